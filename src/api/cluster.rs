@@ -1,0 +1,103 @@
+//! The cluster as a whole, and the owners of a key.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{RawQuery, State};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Api;
+use super::extract::Query;
+use crate::dispatch::{Topology, key};
+use crate::problem::{Code, Problem};
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Cluster {
+    #[schema(example = "ringway")]
+    pub name: String,
+    /// The node that answered.
+    #[schema(example = "n1")]
+    pub node: String,
+    /// Equal on nodes that agree on every key's owner.
+    #[schema(example = "5d41402a")]
+    pub ring_checksum: String,
+    /// Members that are alive or suspect.
+    #[schema(example = 3)]
+    pub live_members: usize,
+    /// Members that own keys.
+    #[schema(example = 3)]
+    pub ring_members: usize,
+    pub store: Store,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Store {
+    /// False, since this version has no replicated store.
+    pub available: bool,
+}
+
+impl Api {
+    pub(super) fn cluster(&self, topology: &Topology) -> Cluster {
+        Cluster {
+            name: self.cluster.to_string(),
+            node: self.dispatcher.directory.me.to_string(),
+            ring_checksum: topology.ring_checksum(),
+            live_members: topology.members.iter().filter(|member| member.state.is_live()).count(),
+            ring_members: topology.ring.members().len(),
+            store: Store { available: false },
+        }
+    }
+}
+
+/// Describe the cluster
+#[utoipa::path(get, path = "/v1/cluster", tag = "cluster", responses(
+    (status = OK, description = "The cluster, as this node sees it", body = Cluster),
+))]
+pub async fn get_cluster(State(api): State<Arc<Api>>) -> Json<Cluster> {
+    Json(api.cluster(&api.dispatcher.directory.topology()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct OwnerCount {
+    /// The most members to name.
+    #[param(minimum = 1, default = 1)]
+    n: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Owners {
+    /// The owner first, then those that would inherit the key. Empty while no app is healthy.
+    #[schema(example = json!(["n2", "n3"]))]
+    pub owners: Vec<String>,
+    /// The key's FarmHash `Fingerprint32`, which is its place on the ring.
+    #[schema(value_type = u64, example = 603_346_334)]
+    pub position: u32,
+    #[schema(example = "5d41402a")]
+    pub ring_checksum: String,
+}
+
+/// Find a key's owners
+#[utoipa::path(get, path = "/v1/owners", tag = "cluster",
+    params(("key" = String, Query, description = "Any bytes, percent-encoded", min_length = 1, example = "alice"), OwnerCount),
+    responses(
+        (status = OK, description = "The key's preference list", body = Owners),
+        (status = BAD_REQUEST, description = "The key is missing, empty, repeated or too long, or `n` is not valid"),
+    ),
+)]
+pub async fn get_owners(
+    State(api): State<Arc<Api>>,
+    Query(OwnerCount { n }): Query<OwnerCount>,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Owners>, Problem> {
+    let count = n.unwrap_or(1) as usize;
+    if count == 0 {
+        return Err(Code::BadRequest.because("`n` must be at least 1"));
+    }
+    let keys = key::in_query(query.as_deref(), "key");
+    let position = key::position(keys, &"the query parameter `key`", api.server.limits().key_size)?;
+    let topology = api.dispatcher.directory.topology();
+    let owners = topology.ring.owners(position).take(count).map(ToString::to_string).collect();
+    Ok(Json(Owners { owners, position: position.0, ring_checksum: topology.ring_checksum() }))
+}

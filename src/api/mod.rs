@@ -1,0 +1,78 @@
+//! The REST API. Handlers translate between HTTP and the other modules, and the OpenAPI document is
+//! derived from them.
+
+mod cluster;
+mod extract;
+mod guard;
+mod members;
+mod observe;
+mod openapi;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::middleware::from_fn_with_state;
+use axum::response::Redirect;
+use axum::routing::get;
+pub use cluster::{Cluster, Owners};
+use futures_util::FutureExt;
+use http::HeaderValue;
+use http::header::X_CONTENT_TYPE_OPTIONS;
+pub use members::MemberPage;
+use tokio::net::TcpStream;
+use tower::ServiceExt;
+use tower_http::set_header::SetResponseHeaderLayer;
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use utoipa_swagger_ui::SwaggerUi;
+
+use crate::config::{Name, Secret};
+use crate::dispatch::Dispatcher;
+use crate::events::Events;
+use crate::problem::Code;
+use crate::proxy::{Server, Slot};
+use crate::telemetry::Metrics;
+
+pub struct Api {
+    pub server: Server,
+    pub cluster: Name,
+    pub token: Option<Secret>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub events: Events,
+    pub metrics: Metrics,
+}
+
+impl Api {
+    pub fn router(self: &Arc<Self>) -> Router {
+        let (calls, document) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
+            .routes(routes!(cluster::get_cluster))
+            .routes(routes!(cluster::get_owners))
+            .routes(routes!(members::list_members))
+            .routes(routes!(members::get_member))
+            .routes(routes!(observe::follow_events))
+            .routes(routes!(observe::get_metrics))
+            .split_for_parts();
+        let docs = SwaggerUi::new("/docs")
+            .url("/openapi.json", openapi::complete(document))
+            .config(utoipa_swagger_ui::Config::default().validator_url("none"));
+        calls
+            .route_layer(from_fn_with_state(self.clone(), guard::require_token))
+            // The docs say nothing of this cluster, and a browser must load them to be given the token.
+            .merge(docs)
+            .route("/", get(Redirect::temporary("/docs/")))
+            .fallback(async || Code::NotFound.because("there is no such call; `/docs` lists them all"))
+            .method_not_allowed_fallback(async || Code::MethodNotAllowed.because("see the `Allow` header"))
+            .layer(from_fn_with_state(self.clone(), guard::refuse_other_sites))
+            .layer(SetResponseHeaderLayer::if_not_present(
+                X_CONTENT_TYPE_OPTIONS,
+                HeaderValue::from_static("nosniff"),
+            ))
+            .with_state(self.clone())
+    }
+
+    pub async fn serve(self: Arc<Self>, router: Router, socket: TcpStream, slot: Slot) {
+        let handle = |request| router.clone().oneshot(request).map(|Ok(reply)| reply);
+        self.server.serve(Box::new(socket), slot, handle).await;
+    }
+}

@@ -1,0 +1,41 @@
+//! The parts of the OpenAPI document that no single handler owns.
+
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{self, Content, Ref, RefOr, Response};
+
+use crate::problem::Problem;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Ringway", description = "The API of a Ringway cluster. Any node answers for the whole cluster."),
+    components(schemas(Problem)),
+    security(("token" = []), ()),
+    tags(
+        (name = "cluster", description = "The ring and its keys"),
+        (name = "members", description = "The nodes"),
+        (name = "observe", description = "Events and metrics"),
+    ),
+)]
+pub struct Outline;
+
+/// Adds the token, the guard's refusals, and the one body that every error has.
+pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
+    let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", token);
+    let paths = document.paths.paths.values_mut();
+    let operations = paths
+        .flat_map(|path| [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]);
+    for operation in operations.flatten() {
+        let replies = &mut operation.responses.responses;
+        replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
+        replies.insert("403".into(), Response::new("The request came from another site's page").into());
+        for (status, reply) in replies {
+            if let (RefOr::T(reply), true) = (reply, status.starts_with(['4', '5'])) {
+                let problem = Content::new(Some(Ref::from_schema_name("Problem")));
+                reply.content.insert("application/problem+json".into(), problem.into());
+            }
+        }
+    }
+    document
+}

@@ -1,0 +1,77 @@
+//! Calls a node's API.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http::Method;
+use serde::de::DeserializeOwned;
+
+use crate::api::MemberPage;
+use crate::config::Secret;
+use crate::dispatch::MemberStatus;
+use crate::problem::Problem;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Any node's API. A token comes from RINGWAY_API_TOKEN or RINGWAY_API_TOKEN_FILE
+    #[arg(long, env = "RINGWAY_API_URL", value_name = "URL", default_value = "http://127.0.0.1:8081")]
+    pub api: String,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    url: String,
+    token: Option<Secret>,
+}
+
+impl Client {
+    pub fn new(api: &str) -> Result<Self> {
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(TIMEOUT);
+        let scheme = if api.contains("://") { "" } else { "http://" };
+        Ok(Self {
+            http: http.build()?,
+            url: format!("{scheme}{}", api.trim_end_matches('/')),
+            token: Secret::of_api()?,
+        })
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, target: &str) -> Result<T> {
+        let url = &self.url;
+        let mut request = self.http.request(method, format!("{url}{target}"));
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token.expose());
+        }
+        let reply = request.send().await.map_err(|error| {
+            let cause = anyhow::Error::from(error).root_cause().to_string();
+            anyhow::anyhow!("cannot reach {url} ({cause}); start a node, or name one with --api")
+        })?;
+        let status = reply.status();
+        let not_an_api = || {
+            format!(
+                "{url} answered {status}, but not as Ringway's API does; give --api a node's --api-listen address"
+            )
+        };
+        if !status.is_success() {
+            return Err(reply.json::<Problem>().await.ok().with_context(not_an_api)?.into());
+        }
+        reply.json().await.ok().with_context(not_an_api)
+    }
+
+    pub async fn members(&self) -> Result<Vec<MemberStatus>> {
+        let (mut members, mut after) = (Vec::new(), Some(String::new()));
+        while let Some(name) = after {
+            let page: MemberPage = self.call(Method::GET, &format!("/v1/members?after={name}")).await?;
+            members.extend(page.members);
+            after = page.next;
+        }
+        Ok(members)
+    }
+}

@@ -1,0 +1,56 @@
+//! The app that `dev` runs by default. It counts requests in memory, which is right only if all the
+//! requests for a key reach one instance.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use axum::Router;
+use axum::extract::State;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, Uri};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use crate::proxy::headers::RINGWAY_KEY;
+
+/// Past this many keys, counting starts afresh.
+const MAX_KEYS: usize = 100_000;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, env = "PORT")]
+    port: u16,
+    #[arg(long, env = "RINGWAY_NAME")]
+    name: String,
+}
+
+struct Counter {
+    name: String,
+    counts: Mutex<HashMap<String, u64>>,
+}
+
+pub async fn run(Options { port, name }: Options) -> Result<()> {
+    let app = Router::new().fallback(count).with_state(Arc::new(Counter { name, counts: Mutex::default() }));
+    Ok(axum::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?, app).await?)
+}
+
+/// Counts by `Ringway-Key`, or else by path.
+async fn count(
+    State(counter): State<Arc<Counter>>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> impl axum::response::IntoResponse {
+    let key =
+        headers.get(RINGWAY_KEY).map_or(uri.path().into(), |key| String::from_utf8_lossy(key.as_bytes()));
+    let mut counts = counter.counts.lock().expect("no holder panics");
+    if counts.len() >= MAX_KEYS {
+        counts.clear();
+    }
+    let count = *counts.entry(key.to_string()).and_modify(|count| *count += 1).or_insert(1);
+    (
+        [(CONTENT_TYPE, "application/json")],
+        format!("{}\n", json!({ "app": counter.name, "key": key, "count": count })),
+    )
+}

@@ -1,0 +1,192 @@
+//! `ringway dev`: a cluster of real processes on loopback, for a person to try and to break.
+
+pub mod counter;
+mod instance;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use http::Method;
+use instance::{Instance, Recipe};
+use rand::distr::{Alphanumeric, SampleString};
+use tokio::sync::mpsc;
+
+use super::client::{self, Client};
+use super::inspect;
+use crate::api::Cluster;
+use crate::config::Config;
+use crate::process::{Interrupts, Signal, print};
+
+const HELP: &str = "Type `kill n2`, `freeze n2`, `revive n2` or `status`. `quit` or Ctrl-C stops everything.";
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const HINT_AFTER: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many nodes to start
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=50))]
+    nodes: u16,
+    /// A config file for every node. Its names and addresses are overruled
+    #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Your app, to run beside each node in place of the built-in counter. It must listen on 127.0.0.1:$PORT,
+    /// and is also given RINGWAY_NAME, RINGWAY_GATEWAY_URL and RINGWAY_API_URL
+    #[arg(last = true, value_name = "COMMAND")]
+    app: Vec<OsString>,
+}
+
+struct Dev {
+    recipe: Recipe,
+    instances: Vec<Instance>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let mut interrupts = Interrupts::new()?;
+    let mut dev = Dev::new(options)?;
+    let result = tokio::select! {
+        result = dev.operate() => result,
+        () = interrupts.next() => Ok(()),
+    };
+    for instance in &mut dev.instances {
+        instance.kill().await;
+    }
+    result
+}
+
+impl Dev {
+    fn new(Options { nodes, config, app }: Options) -> Result<Self> {
+        let uses_tls =
+            config.as_deref().map(Config::read).transpose()?.is_some_and(|config| config.tls.is_some());
+        let ringway = std::env::current_exe()?;
+        let recipe = Recipe {
+            app: if app.is_empty() { vec![ringway.clone().into(), "counter".into()] } else { app },
+            ringway,
+            config,
+            secret: Alphanumeric.sample_string(&mut rand::rng(), 40),
+            scheme: if uses_tls { "https" } else { "http" },
+        };
+        Ok(Self { recipe, instances: (1..=nodes).map(Instance::new).collect() })
+    }
+
+    async fn operate(&mut self) -> Result<()> {
+        for index in 0..self.instances.len() {
+            self.start(index).await?;
+        }
+        self.await_ring().await?;
+        self.welcome();
+        let mut lines = typed_lines();
+        while let Some(line) = lines.recv().await {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["quit" | "exit"] => return Ok(()),
+                ref words => self.obey(words).await.unwrap_or_else(|error| print(format_args!("{error:#}"))),
+            }
+        }
+        // With no terminal, as under `nohup`, the cluster runs until a signal.
+        std::future::pending().await
+    }
+
+    async fn start(&mut self, index: usize) -> Result<()> {
+        let running = self.instances.iter().filter(|instance| instance.node_id().is_some());
+        let seeds: Vec<_> = running.map(|instance| instance.addresses.peer).collect();
+        self.instances[index].start(&self.recipe, &seeds).await
+    }
+
+    async fn await_ring(&mut self) -> Result<()> {
+        let (started, size, mut has_hinted) = (Instant::now(), self.instances.len(), false);
+        for index in 0..size {
+            let client = Client::new(&self.instances[index].api_url())?;
+            while client.call::<Cluster>(Method::GET, "/v1/cluster").await?.ring_members < size {
+                for instance in &mut self.instances {
+                    if let Some(status) = instance.app_exit_status().filter(|status| !status.success()) {
+                        bail!("the app beside {} ended ({status}) before it was healthy", instance.name());
+                    }
+                }
+                ensure!(
+                    started.elapsed() < START_TIMEOUT,
+                    "the apps did not become healthy; they must listen on 127.0.0.1:$PORT"
+                );
+                if started.elapsed() > HINT_AFTER && !std::mem::replace(&mut has_hinted, true) {
+                    print("Waiting for the apps to listen on 127.0.0.1:$PORT ...");
+                }
+                tokio::time::sleep(Duration::from_millis(25)).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn welcome(&self) {
+        let row = |instance: &Instance| {
+            let id = instance.node_id().unwrap_or_default();
+            [
+                instance.name().to_string(),
+                instance.gateway_url(&self.recipe),
+                instance.api_url(),
+                id.to_string(),
+            ]
+        };
+        let heading = ["NODE", "GATEWAY", "API", "PID"].map(String::from);
+        inspect::print_table(
+            &[heading].into_iter().chain(self.instances.iter().map(row)).collect::<Vec<_>>(),
+        );
+        print("\nOne key reaches one app, through any node:\n");
+        for instance in self.instances.iter().take(3) {
+            print(format_args!("  curl -H 'Ringway-Key: alice' {}/", instance.gateway_url(&self.recipe)));
+        }
+        let api = self.instances[0].api_url();
+        print(format_args!(
+            "\nAsk who owns it, or open {api}/docs:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n\n{HELP}"
+        ));
+    }
+
+    async fn obey(&mut self, words: &[&str]) -> Result<()> {
+        let (verb, name) = match *words {
+            [] => return Ok(()),
+            ["status"] => return self.status().await,
+            [verb @ ("kill" | "freeze" | "revive"), name] => (verb, name),
+            _ => bail!(HELP),
+        };
+        let index = self.instances.iter().position(|instance| instance.name().as_str() == name);
+        let index = index.with_context(|| format!("the nodes are n1 to n{}", self.instances.len()))?;
+        let instance = &mut self.instances[index];
+        match verb {
+            "kill" => {
+                instance.kill().await;
+                print(format_args!("Killed {name} and its app."));
+            }
+            "freeze" => {
+                ensure!(instance.signal(Signal::SIGSTOP), "{name} is dead; revive it first");
+                instance.is_frozen = true;
+                print(format_args!("Froze {name} and its app."));
+            }
+            _ => {
+                if instance.is_whole() {
+                    instance.signal(Signal::SIGCONT);
+                } else {
+                    instance.kill().await;
+                    self.start(index).await?;
+                }
+                self.instances[index].is_frozen = false;
+                print(format_args!("Revived {name} at {}.", self.instances[index].gateway_url(&self.recipe)));
+            }
+        }
+        Ok(())
+    }
+
+    async fn status(&mut self) -> Result<()> {
+        let mut awake = self.instances.iter_mut().filter(|instance| !instance.is_frozen);
+        let api = awake.find_map(|instance| instance.is_whole().then(|| instance.api_url()));
+        inspect::status(client::Options { api: api.context("no node is running; revive one")?, json: false })
+            .await
+    }
+}
+
+/// Read on a thread of its own, since a read from a terminal cannot be cancelled.
+fn typed_lines() -> mpsc::Receiver<String> {
+    let (sender, lines) = mpsc::channel(1);
+    std::thread::spawn(move || {
+        std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.blocking_send(line))
+    });
+    lines
+}

@@ -1,0 +1,78 @@
+//! `status` and `lookup`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Result, ensure};
+use http::Method;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use serde_json::json;
+
+use super::client::{self, Client};
+use crate::api::{Cluster, Owners};
+use crate::dispatch::MemberStatus;
+use crate::process::print;
+
+#[derive(clap::Args)]
+pub struct Lookup {
+    /// The key, as plain bytes with nothing encoded
+    key: OsString,
+    /// How many members to name: the owner, then those that would inherit the key
+    #[arg(short, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    n: u32,
+    #[command(flatten)]
+    client: client::Options,
+}
+
+pub async fn lookup(options: Lookup) -> Result<()> {
+    let key = percent_encode(options.key.as_bytes(), NON_ALPHANUMERIC);
+    let target = format!("/v1/owners?key={key}&n={}", options.n);
+    let found: Owners = Client::new(&options.client.api)?.call(Method::GET, &target).await?;
+    ensure!(!found.owners.is_empty(), "the key has no owner, since no member has a healthy app");
+    print(if options.client.json { serde_json::to_string_pretty(&found)? } else { found.owners.join("\n") });
+    Ok(())
+}
+
+pub async fn status(options: client::Options) -> Result<()> {
+    let client = Client::new(&options.api)?;
+    let (cluster, members) =
+        tokio::try_join!(client.call::<Cluster>(Method::GET, "/v1/cluster"), client.members())?;
+    if options.json {
+        print(format_args!("{:#}", json!({ "cluster": cluster, "members": members })));
+        return Ok(());
+    }
+    let Cluster { name, node, ring_checksum, live_members, ring_members, .. } = cluster;
+    print(format_args!(
+        "Cluster {name}, as {node} sees it: {live_members} live, {ring_members} in ring {ring_checksum}\n"
+    ));
+    let heading = ["NAME", "STATE", "APP", "RING", "WEIGHT", "GATEWAY", "PEER", "VERSION"].map(String::from);
+    print_table(&[heading].into_iter().chain(members.iter().map(row)).collect::<Vec<_>>());
+    if ring_members == 0 {
+        print(
+            "\nNo member has a healthy app, so every request gets 503. Check --app, and that the app runs.",
+        );
+    }
+    Ok(())
+}
+
+fn row(member: &MemberStatus) -> [String; 8] {
+    [
+        member.name.clone(),
+        member.state.to_string(),
+        if member.state.is_live() { member.app.to_string() } else { "-".into() },
+        if member.in_ring { "in" } else { "out" }.into(),
+        member.weight.to_string(),
+        member.gateway_address.to_string(),
+        member.peer_address.to_string(),
+        member.version.clone(),
+    ]
+}
+
+pub fn print_table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) {
+    let widths: [usize; COLUMNS] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    for row in rows {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        print(line.trim_end());
+    }
+}

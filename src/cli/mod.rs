@@ -1,0 +1,105 @@
+//! The commands.
+
+mod client;
+mod dev;
+mod inspect;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::config::{Config, Flags};
+use crate::process::{self, print};
+use crate::{gateway, node, telemetry};
+
+/// Turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
+#[derive(Parser)]
+#[command(version, after_help = "To try it: ringway dev")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a node beside one instance of an app
+    #[command(after_help = "\
+RINGWAY_SECRET admits a node to the cluster, and RINGWAY_API_TOKEN a caller to the API. Each may
+instead name a file, as RINGWAY_SECRET_FILE or RINGWAY_API_TOKEN_FILE.
+
+Example:
+  ringway serve --name n1 --app http://127.0.0.1:3000 --join seed.example:7946")]
+    Serve(Box<Flags>),
+    /// Run a cluster on this machine, to try and to break
+    #[command(
+        after_help = "Examples:\n  ringway dev --nodes 5\n  ringway dev --config ringway.toml -- python app.py"
+    )]
+    Dev(dev::Options),
+    /// Show the cluster's members
+    #[command(after_help = "Example:\n  ringway status --api http://127.0.0.1:8081")]
+    Status(client::Options),
+    /// Show who owns a key
+    #[command(after_help = "Example:\n  ringway lookup alice -n 3")]
+    Lookup(inspect::Lookup),
+    /// Check a config file without starting anything
+    #[command(after_help = "Example:\n  ringway check ringway.toml")]
+    Check {
+        #[arg(env = "RINGWAY_CONFIG")]
+        file: PathBuf,
+    },
+    /// The app that `dev` runs by default
+    #[command(hide = true)]
+    Counter(dev::counter::Options),
+    /// Kill a process group when standard input closes
+    #[command(hide = true)]
+    Watchdog {
+        #[arg(value_parser = clap::value_parser!(i32).range(2..))]
+        group: i32,
+    },
+}
+
+pub fn main() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Serve(flags) => {
+                telemetry::start_logging();
+                block_on(node::run(*flags))
+            }
+            Self::Dev(options) => block_on(dev::run(options)),
+            Self::Status(options) => block_on(inspect::status(options)),
+            Self::Lookup(options) => block_on(inspect::lookup(options)),
+            Self::Check { file } => check(&file),
+            Self::Counter(options) => block_on(dev::counter::run(options)),
+            Self::Watchdog { group } => Ok(process::watch_over(group)?),
+        }
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn check(file: &Path) -> Result<()> {
+    let config = Config::read(file)?;
+    config.tls.as_ref().map(gateway::load_certificate).transpose()?;
+    let names: Vec<_> = config.routes.keys().map(|name| name.as_str()).collect();
+    let routes = if names.is_empty() { "none".into() } else { names.join(", ") };
+    print(format_args!("{} is valid. Routes: {routes}", file.display()));
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! Reads the config file, and points at the line of any mistake.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Config, KeySource};
+
+const MAX_FILE_SIZE: u64 = 4 << 20;
+
+struct Mistake {
+    at: Range<usize>,
+    remedy: String,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read the config file {}", path.display()))?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_SIZE, "{} is larger than the limit of 4 MiB", path.display());
+        let text =
+            String::from_utf8(bytes).with_context(|| format!("{} must be saved as UTF-8", path.display()))?;
+        Self::parse(&text, path)
+    }
+
+    /// Relative paths in `text` start from the directory of `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let mut config = toml::from_str::<Self>(text)
+            .map_err(|error| Mistake { at: error.span().unwrap_or_default(), remedy: error.message().into() })
+            .and_then(|config| config.check_routes().map(|()| config))
+            .map_err(|mistake| mistake.locate(text, path))?;
+        let directory = path.parent().unwrap_or(path);
+        for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]) {
+            *file = directory.join(&file);
+        }
+        Ok(config)
+    }
+
+    fn check_routes(&self) -> Result<(), Mistake> {
+        let mut shapes = std::collections::HashMap::new();
+        for (name, route) in &self.routes {
+            if let Some(twin) = shapes.insert(route.path.get_ref().shape(), name) {
+                let remedy =
+                    format!("the routes `{twin}` and `{name}` match the same paths; change or remove one");
+                return Err(Mistake { at: route.path.span(), remedy });
+            }
+            if let Some(key) = &route.key
+                && let KeySource::Path(parameter) = key.get_ref()
+                && route.path.get_ref().position_of(parameter).is_none()
+            {
+                let remedy = format!(
+                    "the route's path has no `{{{parameter}}}`; add it, or take the key from elsewhere"
+                );
+                return Err(Mistake { at: key.span(), remedy });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Mistake {
+    /// The line itself is left out, since a secret that was put in the file by mistake would be logged.
+    fn locate(self, text: &str, path: &Path) -> anyhow::Error {
+        let before = &text[..text.floor_char_boundary(self.at.start)];
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
+        anyhow!("{}:{line}:{column}: {}", path.display(), self.remedy.trim())
+    }
+}

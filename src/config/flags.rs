@@ -1,0 +1,68 @@
+//! The settings that are also flags and `RINGWAY_*` variables.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::builder::FalseyValueParser;
+use clap::value_parser;
+
+use super::{AppAddress, Config, HostPort, MAX_WEIGHT, Name};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Flags {
+    /// Stable identity and ring position [default: the host name]
+    #[arg(long, env = "RINGWAY_NAME")]
+    name: Option<Name>,
+    /// Name of the cluster [default: ringway]
+    #[arg(long, env = "RINGWAY_CLUSTER", value_name = "NAME")]
+    cluster: Option<Name>,
+    /// The local app, as http://HOST:PORT or unix:PATH. Without one the node owns no keys
+    #[arg(long, env = "RINGWAY_APP", value_name = "URL")]
+    app: Option<AppAddress>,
+    /// The gateway, for the load balancer [default: 127.0.0.1:8080]
+    #[arg(long, env = "RINGWAY_LISTEN", value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// The REST API, metrics and docs [default: 127.0.0.1:8081]
+    #[arg(long, env = "RINGWAY_API_LISTEN", value_name = "IP:PORT")]
+    api_listen: Option<SocketAddr>,
+    /// Gossip (UDP) and peer links (TCP) [default: 127.0.0.1:7946]
+    #[arg(long, env = "RINGWAY_PEER_LISTEN", value_name = "IP:PORT")]
+    peer_listen: Option<SocketAddr>,
+    /// Where other nodes reach the peer port [default: --peer-listen, or this host's one address]
+    #[arg(long, env = "RINGWAY_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<HostPort>,
+    /// A seed; repeat it or separate with commas. A DNS name stands for all its addresses
+    #[arg(long, env = "RINGWAY_JOIN", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    join: Vec<HostPort>,
+    /// This member's share of the keys, relative to the others [default: 1]
+    #[arg(long, env = "RINGWAY_WEIGHT", value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
+    weight: Option<u32>,
+    /// Threads that carry requests [default: one per core]
+    #[arg(long, env = "RINGWAY_WORKERS", value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    workers: Option<u32>,
+    /// Never hold a replica of the store. No node holds one in this version
+    #[arg(long, env = "RINGWAY_NO_STORE", value_parser = FalseyValueParser::new())]
+    no_store: bool,
+    /// A TOML file. Flags beat RINGWAY_* variables, which beat the file
+    #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl Flags {
+    pub(super) fn overrule(self, file: Config) -> Config {
+        Config {
+            name: self.name.or(file.name),
+            cluster: self.cluster.unwrap_or(file.cluster),
+            app: super::App { url: self.app.or(file.app.url), ..file.app },
+            listen: self.listen.unwrap_or(file.listen),
+            api_listen: self.api_listen.unwrap_or(file.api_listen),
+            peer_listen: self.peer_listen.unwrap_or(file.peer_listen),
+            advertise: self.advertise.or(file.advertise),
+            join: if self.join.is_empty() { file.join } else { self.join },
+            weight: self.weight.unwrap_or(file.weight),
+            workers: self.workers.unwrap_or(file.workers),
+            no_store: self.no_store || file.no_store,
+            ..file
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Every setting, its default and its bounds.
+//!
+//! Flags beat `RINGWAY_*` variables, which beat the file. A [`Config`] that exists is valid, and an
+//! unknown setting in the file is an error.
+
+mod file;
+mod flags;
+mod routes;
+mod secret;
+mod sections;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+
+pub use flags::Flags;
+pub use routes::{KeySource, Mode, Part, PathPattern, Route, fold_case};
+pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
+pub use sections::{App, Gossip, Limits, Protocol, Tls};
+use serde::Deserialize;
+use values::count;
+pub use values::{AppAddress, HostPort, Name, Network};
+
+pub const DEFAULT_PEER_PORT: u16 = 7946;
+pub const MAX_WEIGHT: u32 = 100;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Without one, the host name.
+    pub name: Option<Name>,
+    pub cluster: Name,
+    pub listen: SocketAddr,
+    pub api_listen: SocketAddr,
+    pub peer_listen: SocketAddr,
+    pub advertise: Option<HostPort>,
+    pub join: Vec<HostPort>,
+    #[serde(deserialize_with = "count::<_, 1, MAX_WEIGHT>")]
+    pub weight: u32,
+    #[serde(deserialize_with = "count::<_, 1, 1024>")]
+    pub workers: u32,
+    pub no_store: bool,
+    /// Callers whose `X-Forwarded-*` headers are believed.
+    pub trusted_proxies: Vec<Network>,
+    pub app: App,
+    pub tls: Option<Tls>,
+    pub limits: Limits,
+    pub gossip: Gossip,
+    pub routes: BTreeMap<Name, Route>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        Self {
+            name: None,
+            cluster: "ringway".parse().expect("a valid name"),
+            listen: loopback(8080),
+            api_listen: loopback(8081),
+            peer_listen: loopback(DEFAULT_PEER_PORT),
+            advertise: None,
+            join: Vec::new(),
+            weight: 1,
+            workers: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+            no_store: false,
+            trusted_proxies: Vec::new(),
+            app: App::default(),
+            tls: None,
+            limits: Limits::default(),
+            gossip: Gossip::default(),
+            routes: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(flags: &Flags) -> anyhow::Result<Self> {
+        let file = flags.config.as_deref().map(Self::read).transpose()?;
+        Ok(flags.clone().overrule(file.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,160 @@
+//! Routes as the config file writes them.
+
+use std::str::FromStr;
+
+use http::HeaderName;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::values::deserialize_from_str;
+
+deserialize_from_str!(PathPattern, KeySource, Mode);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    /// This path and all below it.
+    pub path: Spanned<PathPattern>,
+    /// Without one, the route is sticky on `Ringway-Key` when a caller sends it.
+    pub key: Option<Spanned<KeySource>>,
+    #[serde(default)]
+    pub mode: Mode,
+    /// Refused by the gateway. Unless this says otherwise, only `/internal` is.
+    pub internal: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Sticky,
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "sticky" => Ok(Self::Sticky),
+            "actor" | "leader" => Err(format!(
+                "mode {text:?} needs a replicated store, which this version lacks; use \"sticky\""
+            )),
+            _ => Err(format!("{text:?} is not a mode; use \"sticky\"")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PathPattern(pub Vec<Part>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// Decoded, and folded by [`fold_case`].
+    Literal(String),
+    Parameter(String),
+}
+
+/// Upper case first, so that `ı` and `ſ`, which some apps read as `i` and `s`, fold to those too.
+pub fn fold_case(text: &str) -> String {
+    text.replace('İ', "i").to_uppercase().to_lowercase()
+}
+
+impl PathPattern {
+    /// Which segment of a matching path holds the parameter.
+    pub fn position_of(&self, parameter: &str) -> Option<usize> {
+        self.0.iter().position(|part| matches!(part, Part::Parameter(name) if name == parameter))
+    }
+
+    /// The literals in place, with `None` for each parameter. Equal shapes match the same paths.
+    pub fn shape(&self) -> Vec<Option<String>> {
+        let literal = |part: &Part| match part {
+            Part::Literal(text) => Some(text.clone()),
+            Part::Parameter(_) => None,
+        };
+        self.0.iter().map(literal).collect()
+    }
+}
+
+impl FromStr for PathPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.starts_with('/') {
+            return Err(format!("the path {text:?} must start with `/`"));
+        }
+        let mut parts = Vec::new();
+        for segment in text.split('/').filter(|segment| !segment.is_empty()) {
+            let part = segment.parse()?;
+            if matches!(part, Part::Parameter(_)) && parts.contains(&part) {
+                return Err(format!("the path names {segment} twice; rename one"));
+            }
+            parts.push(part);
+        }
+        if parts.first() == Some(&Part::Literal("_ringway".into())) {
+            return Err("`/_ringway` is reserved for health checks; choose another path".into());
+        }
+        Ok(Self(parts))
+    }
+}
+
+impl FromStr for Part {
+    type Err = String;
+
+    fn from_str(segment: &str) -> Result<Self, String> {
+        let is_word =
+            |name: &&str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+        if let Some(name) = segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).filter(is_word)
+        {
+            return Ok(Self::Parameter(name.into()));
+        }
+        if segment.contains('*') {
+            return Err("a route already covers every path below its own; remove the `*`".into());
+        }
+        let is_plain = !segment.contains(['{', '}', '?', '#', ';']) && !segment.starts_with(':');
+        match percent_decode_str(segment).decode_utf8() {
+            Ok(text) if is_plain && text != "." && text != ".." => Ok(Self::Literal(fold_case(&text))),
+            _ => Err(format!(
+                "{segment:?} cannot be part of a path; write plain text, or a whole parameter as `{{id}}`"
+            )),
+        }
+    }
+}
+
+/// Where a request carries its key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum KeySource {
+    Path(String),
+    Header(HeaderName),
+    Query(String),
+    Cookie(String),
+}
+
+impl FromStr for KeySource {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text.split_once(':').map(|(place, name)| (place, name.trim()));
+        match parts.filter(|(_, name)| !name.is_empty()) {
+            Some(("path", name)) => Ok(Self::Path(name.into())),
+            Some(("query", name)) => Ok(Self::Query(name.into())),
+            Some(("cookie", name)) => Ok(Self::Cookie(name.into())),
+            Some(("header", name)) => {
+                name.parse().map(Self::Header).map_err(|_| format!("{name:?} is not a header's name"))
+            }
+            _ => Err(format!(
+                "{text:?} is not a key; write `path:NAME`, `header:NAME`, `query:NAME` or `cookie:NAME`"
+            )),
+        }
+    }
+}
+
+impl std::fmt::Display for KeySource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Path(name) => write!(f, "the path parameter `{name}`"),
+            Self::Header(name) => write!(f, "the header `{name}`"),
+            Self::Query(name) => write!(f, "the query parameter `{name}`"),
+            Self::Cookie(name) => write!(f, "the cookie `{name}`"),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The config file's tables for the app, TLS, limits and gossip, with their defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use super::values::{AppAddress, count, duration, size};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table; write `[app]`, and below it `url = \"http://…\"`"
+)]
+pub struct App {
+    pub url: Option<AppAddress>,
+    pub protocol: Protocol,
+    /// Below the 2 s after which some app servers close a connection, so that no request meets the close.
+    #[serde(deserialize_with = "duration")]
+    pub idle_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub connect_timeout: Duration,
+    /// Without one, the app is healthy while it accepts connections.
+    #[serde(deserialize_with = "health_path")]
+    pub health_path: Option<PathAndQuery>,
+    #[serde(deserialize_with = "duration")]
+    pub health_interval: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub health_timeout: Duration,
+    /// Failed checks in a row that take the member out of the ring.
+    #[serde(deserialize_with = "count::<_, 1, 100>")]
+    pub health_failures: u32,
+}
+
+impl Default for App {
+    fn default() -> Self {
+        Self {
+            url: None,
+            protocol: Protocol::Http1,
+            idle_timeout: Duration::from_secs(1),
+            connect_timeout: Duration::from_secs(2),
+            health_path: None,
+            health_interval: Duration::from_secs(1),
+            health_timeout: Duration::from_secs(2),
+            health_failures: 2,
+        }
+    }
+}
+
+fn health_path<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathAndQuery>, D::Error> {
+    let text = String::deserialize(input)?;
+    let path = text.parse().ok().filter(|_| text.starts_with('/'));
+    path.map(Some)
+        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a path; write it as \"/healthz\"")))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    #[default]
+    Http1,
+    Http2,
+}
+
+/// PEM files for the gateway port.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Bounds on what one caller can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    #[serde(deserialize_with = "count::<_, 1, 10_000_000>")]
+    pub connections: u32,
+    /// The request line and all headers together.
+    #[serde(deserialize_with = "size::<_, 1024, { 128 * 1024 }>")]
+    pub header_size: usize,
+    #[serde(deserialize_with = "size::<_, 1, { 16 * 1024 }>")]
+    pub key_size: usize,
+    /// From the first byte of a request to the end of its headers.
+    #[serde(deserialize_with = "duration")]
+    pub header_timeout: Duration,
+    /// The longest pause while a caller sends a body or reads one.
+    #[serde(deserialize_with = "duration")]
+    pub body_timeout: Duration,
+    /// Between requests. Above a load balancer's own, so that the balancer is the one that closes.
+    #[serde(deserialize_with = "duration")]
+    pub idle_timeout: Duration,
+    /// The longest silence on a connection that carries a reply, WebSocket or gRPC call.
+    #[serde(deserialize_with = "duration")]
+    pub stream_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 16_384,
+            header_size: 32 * 1024,
+            key_size: 1024,
+            header_timeout: Duration::from_secs(10),
+            body_timeout: Duration::from_secs(60),
+            idle_timeout: Duration::from_secs(620),
+            stream_timeout: Duration::from_hours(1),
+        }
+    }
+}
+
+/// How quickly failures are noticed, against how long a pause is forgiven.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gossip {
+    /// Each node probes one member per interval, and a probe fails after one interval.
+    #[serde(deserialize_with = "duration")]
+    pub probe_interval: Duration,
+    /// How many others are asked to try a member that has not answered.
+    #[serde(deserialize_with = "count::<_, 0, 16>")]
+    pub indirect_probes: u32,
+    /// A suspect has `suspicion × max(1, log10(members))` to answer, and six times that while nobody
+    /// confirms the suspicion.
+    #[serde(deserialize_with = "duration")]
+    pub suspicion: Duration,
+    /// Between full exchanges of the member list. It stretches with `log2(members)` past 32 members.
+    #[serde(deserialize_with = "duration")]
+    pub sync_interval: Duration,
+    /// How long a faulty or departed member stays listed.
+    #[serde(deserialize_with = "duration")]
+    pub forget_after: Duration,
+}
+
+impl Default for Gossip {
+    fn default() -> Self {
+        Self {
+            probe_interval: Duration::from_millis(500),
+            indirect_probes: 3,
+            suspicion: Duration::from_millis(1500),
+            sync_interval: Duration::from_secs(30),
+            forget_after: Duration::from_hours(1),
+        }
+    }
+}

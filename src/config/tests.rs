@@ -1,0 +1,60 @@
+use std::path::Path;
+
+use super::*;
+
+fn parse(text: &str) -> anyhow::Result<Config> {
+    Config::parse(text, Path::new("etc/ringway.toml"))
+}
+
+#[test]
+fn a_mistake_gives_file_line_and_remedy() {
+    for (text, line, remedy) in [
+        ("\n\nlisen = 1", 3, "expected one of `name`, `cluster`, `listen`"),
+        ("[app]\nhealth = '/'", 2, "`health_path`"),
+        ("app = 'http://127.0.0.1:3000'", 1, "write `[app]`"),
+        ("[app]\nurl = 'https://app'", 2, "http://127.0.0.1:3000"),
+        ("[app]\nidle_timeout = 5", 2, "with a unit"),
+        ("[app]\nidle_timeout = '0s'", 2, "from 1ms"),
+        ("[app]\nhealth_path = 'healthz'", 2, "\"/healthz\""),
+        ("weight = 0", 1, "use 1 to 100"),
+        ("name = 'a b'", 1, "ASCII letters"),
+        ("join = ['host:http']", 1, "host:7946"),
+        ("trusted_proxies = ['lb']", 1, "10.0.0.0/8"),
+        ("[limits]\nheader_size = '1GiB'", 2, "out of range"),
+        ("[routes.a]\npath = 'carts'", 2, "must start with `/`"),
+        ("[routes.a]\npath = '/carts/*'", 2, "remove the `*`"),
+        ("[routes.a]\npath = '/carts/:id'", 2, "`{id}`"),
+        ("[routes.a]\npath = '/{a}/{a}'", 2, "rename one"),
+        ("[routes.a]\npath = '/_Ringway/x'", 2, "reserved"),
+        ("[routes.a]\npath = '/a'\nkey = 'body:id'", 3, "`header:NAME`"),
+        ("[routes.a]\npath = '/a'\nkey = 'path:id'", 3, "has no `{id}`"),
+        ("[routes.a]\npath = '/a'\nmode = 'actor'", 3, "use \"sticky\""),
+        ("[routes.a]\npath = '/a/{x}'\n[routes.b]\npath = '/A/{y}/'", 4, "match the same paths"),
+    ] {
+        let error = parse(text).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("etc/ringway.toml:{line}:")), "{text:?} gave {error}");
+        assert!(error.contains(remedy), "{text:?} gave {error}");
+    }
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_like_a_clean_one() {
+    let clean = "name = 'n1'\n[routes.carts]\npath = '/carts/{id}'\nkey = 'path:id'\n";
+    assert_eq!(parse(&format!("\u{feff}{}", clean.replace('\n', "\r\n"))).unwrap(), parse(clean).unwrap());
+}
+
+#[test]
+fn a_secret_is_the_same_however_it_was_saved() {
+    assert_eq!(Secret::from("\u{feff}open sesame\r\n").expose(), "open sesame");
+}
+
+#[test]
+fn an_error_does_not_repeat_a_misplaced_secret() {
+    assert!(!parse("secret = 'hunter2'").unwrap_err().to_string().contains("hunter2"));
+}
+
+#[test]
+fn certificate_paths_start_from_the_config_file() {
+    let tls = parse("[tls]\ncert = 'cert.pem'\nkey = '/keys/key.pem'").unwrap().tls.unwrap();
+    assert_eq!((tls.cert.to_str(), tls.key.to_str()), (Some("etc/cert.pem"), Some("/keys/key.pem")));
+}

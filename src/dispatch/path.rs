@@ -1,0 +1,80 @@
+//! Reads a path as an app might, so that no spelling of it slips past its route.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode;
+
+pub type Segment<'a> = Cow<'a, [u8]>;
+
+/// Split on `/`, without `;` parameters, each segment decoded once, and empty and dot segments resolved.
+pub fn segments(path: &str) -> Vec<Segment<'_>> {
+    let decoded =
+        split(path.as_bytes()).map(without_parameters).map(|segment| percent_decode(segment).into());
+    resolve(decoded, Dots::AfterEmpties)
+}
+
+/// The same, by an app that reads `%2F` as `/`. `None` if the path has no `%2F`.
+pub fn segments_with_slashes_decoded(path: &str) -> Option<Vec<Segment<'_>>> {
+    let has_one = path.as_bytes().windows(3).any(|escape| escape.eq_ignore_ascii_case(b"%2f"));
+    has_one.then(|| {
+        let path = path.replace("%2F", "/").replace("%2f", "/");
+        segments(&path).into_iter().map(|segment| Cow::Owned(segment.into_owned())).collect()
+    })
+}
+
+/// Whether `is_forbidden` holds for any way in which a server or framework is known to read the path.
+pub fn any_reading(path: &str, is_forbidden: impl Fn(&[Segment<'_>]) -> bool) -> bool {
+    let is_plain = !path.contains(['%', ';', '\\']) && !path.contains("/.") && !path.contains("//");
+    if is_plain {
+        return false;
+    }
+    (0..16).any(|choices: u8| {
+        let [decodes_first, turns_backslashes, drops_parameters, skips_host] =
+            [1, 2, 4, 8].map(|bit| choices & bit != 0);
+        let mut bytes: Vec<u8> =
+            if decodes_first { percent_decode(path.as_bytes()).collect() } else { path.into() };
+        if turns_backslashes {
+            bytes.iter_mut().filter(|byte| **byte == b'\\').for_each(|byte| *byte = b'/');
+        }
+        // A URL parser reads `//host/path` as a host and a path.
+        let host =
+            (skips_host && bytes.starts_with(b"//")).then(|| split(&bytes).position(|part| !part.is_empty()));
+        [Dots::AfterEmpties, Dots::BeforeEmpties, Dots::Kept].into_iter().any(|dots| {
+            let parts = split(&bytes).skip(host.flatten().map_or(0, |host| host + 1));
+            let parts = parts.map(|part| if drops_parameters { without_parameters(part) } else { part });
+            let parts =
+                parts.map(|part| if decodes_first { part.into() } else { percent_decode(part).into() });
+            is_forbidden(&resolve(parts, dots))
+        })
+    })
+}
+
+/// When `.` and `..` are resolved. In `/a//../b`, that decides whether `..` undoes `a`.
+#[derive(Clone, Copy, PartialEq)]
+enum Dots {
+    AfterEmpties,
+    BeforeEmpties,
+    Kept,
+}
+
+fn resolve<'a>(parts: impl Iterator<Item = Segment<'a>>, dots: Dots) -> Vec<Segment<'a>> {
+    let mut segments = Vec::new();
+    for part in parts {
+        match &*part {
+            b"" if dots != Dots::BeforeEmpties => {}
+            b"." if dots != Dots::Kept => {}
+            b".." if dots != Dots::Kept => drop(segments.pop()),
+            _ => segments.push(part),
+        }
+    }
+    segments.retain(|segment| !segment.is_empty());
+    segments
+}
+
+fn split(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|byte| *byte == b'/')
+}
+
+fn without_parameters(segment: &[u8]) -> &[u8] {
+    segment.split(|byte| *byte == b';').next().unwrap_or(segment)
+}

@@ -1,0 +1,165 @@
+//! Finds a request's route, and from it the key.
+//!
+//! An internal route beats every route that is not written below it. Otherwise, from left to right, a
+//! literal beats a parameter, and then the longer route wins.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::{HeaderMap, Uri};
+
+use super::key;
+use super::path::{self, Segment};
+use crate::config::{Config, KeySource, fold_case};
+use crate::problem::{Code, Problem};
+use crate::proxy::headers::RINGWAY_KEY;
+use crate::ring::Position;
+
+pub struct Routes {
+    root: Branch,
+    internal: Vec<Arc<Route>>,
+    max_key_size: usize,
+}
+
+#[derive(Debug)]
+struct Route {
+    /// The literals in place, with `None` for each parameter.
+    shape: Vec<Option<String>>,
+    key: Option<KeySource>,
+    /// Where the key is, if it is in the path.
+    key_segment: Option<usize>,
+    is_internal: bool,
+}
+
+#[derive(Default)]
+struct Branch {
+    literals: BTreeMap<Vec<u8>, Branch>,
+    parameter: Option<Box<Branch>>,
+    route: Option<Arc<Route>>,
+}
+
+/// Where a request should go.
+#[derive(Debug)]
+pub struct Routing {
+    /// `None` for a request with no key, which any app may serve.
+    pub position: Option<Position>,
+}
+
+impl Routes {
+    pub fn new(config: &Config) -> Self {
+        let internal_shape = vec![Some("internal".to_owned())];
+        let mut routes =
+            Self { root: Branch::default(), internal: Vec::new(), max_key_size: config.limits.key_size };
+        for route in config.routes.values() {
+            let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
+            let key_segment =
+                if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None };
+            let is_internal = route.internal.unwrap_or(path.shape() == internal_shape);
+            routes.add(Route { shape: path.shape(), key, key_segment, is_internal });
+        }
+        routes.add(Route { shape: internal_shape, key: None, key_segment: None, is_internal: true });
+        routes
+    }
+
+    /// Routes a request from outside, to which internal routes are closed.
+    pub fn resolve(&self, target: &Uri, headers: &HeaderMap) -> Result<Routing, Problem> {
+        let segments = path::segments(target.path());
+        let route = self.find(&segments);
+        let is_internal = |route: Option<&Route>| route.is_some_and(|route| route.is_internal);
+        if !is_internal(route)
+            && let Some(split_further) = path::segments_with_slashes_decoded(target.path())
+            && self.find(&split_further).map(std::ptr::from_ref) != route.map(std::ptr::from_ref)
+        {
+            return Err(Code::AmbiguousPath
+                .because("this path has one route if `%2F` is a slash, and another if it is not"));
+        }
+        if is_internal(route) || path::any_reading(target.path(), |segments| is_internal(self.find(segments)))
+        {
+            return Err(
+                Code::InternalRoute.because("this path is internal, and closed to callers of the gateway")
+            );
+        }
+        Ok(Routing { position: self.position(route, &segments, target, headers)? })
+    }
+
+    fn position(
+        &self,
+        route: Option<&Route>,
+        segments: &[Segment<'_>],
+        target: &Uri,
+        headers: &HeaderMap,
+    ) -> Result<Option<Position>, Problem> {
+        let max_size = self.max_key_size;
+        let Some((route, source)) = route.and_then(|route| Some((route, route.key.as_ref()?))) else {
+            let mut keys = key::in_header(headers, &RINGWAY_KEY).peekable();
+            let has_key = keys.peek().is_some();
+            return has_key.then(|| key::position(keys, &"the header `Ringway-Key`", max_size)).transpose();
+        };
+        match source {
+            KeySource::Path(_) => {
+                let segment = route.key_segment.and_then(|index| segments.get(index));
+                key::position(segment.map(|segment| Cow::Borrowed(&**segment)).into_iter(), source, max_size)
+            }
+            KeySource::Header(name) => key::position(key::in_header(headers, name), source, max_size),
+            KeySource::Query(name) => key::position(key::in_query(target.query(), name), source, max_size),
+            KeySource::Cookie(name) => key::position(key::in_cookies(headers, name), source, max_size),
+        }
+        .map(Some)
+    }
+
+    /// Of two routes with one shape, the first stays.
+    fn add(&mut self, route: Route) {
+        let branch = route.shape.iter().fold(&mut self.root, |branch, part| match part {
+            Some(literal) => branch.literals.entry(literal.clone().into()).or_default(),
+            None => branch.parameter.get_or_insert_default(),
+        });
+        if branch.route.is_none() {
+            let route = branch.route.insert(route.into());
+            self.internal.extend(route.is_internal.then(|| route.clone()));
+        }
+    }
+
+    fn find(&self, segments: &[Segment<'_>]) -> Option<&Route> {
+        let internal: Vec<&Route> =
+            self.internal.iter().filter(|route| route.matches(segments)).map(Arc::as_ref).collect();
+        let is_unbeaten = |route: &Route| internal.iter().all(|internal| internal.covers(route));
+        self.root.find(segments, &is_unbeaten).or(internal.first().copied())
+    }
+}
+
+impl Branch {
+    fn find(&self, segments: &[Segment<'_>], is_eligible: &impl Fn(&Route) -> bool) -> Option<&Route> {
+        let deeper = segments.split_first().and_then(|(first, rest)| {
+            let literal = if self.literals.is_empty() { None } else { self.literals.get(&*folded(first)) };
+            literal
+                .into_iter()
+                .chain(self.parameter.as_deref())
+                .find_map(|branch| branch.find(rest, is_eligible))
+        });
+        deeper.or_else(|| self.route.as_deref().filter(|route| is_eligible(route)))
+    }
+}
+
+impl Route {
+    fn matches(&self, segments: &[Segment<'_>]) -> bool {
+        let fits = |(part, segment): (&Option<String>, _)| {
+            part.as_ref().is_none_or(|text| folded(segment) == text.as_bytes())
+        };
+        self.shape.len() <= segments.len()
+            && self.shape.iter().zip(segments.iter().map(|segment| &**segment)).all(fits)
+    }
+
+    /// Whether `other` is this route, or is written below it.
+    fn covers(&self, other: &Self) -> bool {
+        self.shape.len() <= other.shape.len()
+            && self.shape.iter().zip(&other.shape).all(|(a, b)| a.is_none() || a == b)
+    }
+}
+
+fn folded(segment: &[u8]) -> Cow<'_, [u8]> {
+    if segment.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return segment.into();
+    }
+    fold_case(&String::from_utf8_lossy(segment)).into_bytes().into()
+}

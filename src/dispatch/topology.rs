@@ -1,0 +1,75 @@
+//! One consistent picture of the cluster: the members, their ring, and the way to each of them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Destination;
+use crate::config::Name;
+use crate::gossip::{Contact, Member, State};
+use crate::ring::{Position, Ring};
+
+#[derive(Default)]
+pub struct Topology {
+    /// Sorted by name.
+    pub members: Vec<Arc<Member>>,
+    pub ring: Arc<Ring>,
+    /// In the order of the ring's members.
+    owners: Vec<Arc<Destination>>,
+    /// Every live member that has an app, in the ring or not, so that leaving it cuts no request off.
+    destinations: HashMap<Name, (Contact, Arc<Destination>)>,
+}
+
+impl Topology {
+    /// The picture that follows this one. `reach` opens the way to a member that is new.
+    pub(super) fn succeeded_by(
+        &self,
+        members: Vec<Arc<Member>>,
+        reach: impl Fn(&Member) -> Option<Arc<Destination>>,
+    ) -> Self {
+        let destination_of = |member: &Arc<Member>| {
+            let known =
+                self.destinations.get(&member.name).filter(|(contact, _)| *contact == member.contact());
+            let destination = known.map(|(_, destination)| destination.clone()).or_else(|| reach(member))?;
+            Some((member.name.clone(), (member.contact(), destination)))
+        };
+        let destinations: HashMap<_, _> =
+            members.iter().filter(|member| member.state.is_live()).filter_map(destination_of).collect();
+
+        let in_ring =
+            members.iter().filter(|member| member.is_ready() && destinations.contains_key(&member.name));
+        let weights: Vec<_> = in_ring.map(|member| (member.name.clone(), member.profile.weight)).collect();
+        let ring =
+            if weights == self.ring.members() { self.ring.clone() } else { Arc::new(Ring::new(weights)) };
+        let owners = ring.members().iter().map(|(name, _)| destinations[name].1.clone()).collect();
+        Self { members, ring, owners, destinations }
+    }
+
+    /// The destinations that died on the way to `next`. One that left has finished its replies.
+    pub(super) fn failed_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
+        let has_failed = |contact: &Contact| {
+            let member = next.member(contact.name.as_str());
+            member.is_none_or(|member| member.state == State::Faulty || member.instance != contact.instance)
+        };
+        self.destinations
+            .values()
+            .filter(move |(contact, _)| has_failed(contact))
+            .map(|(_, destination)| destination)
+    }
+
+    pub fn member(&self, name: &str) -> Option<&Arc<Member>> {
+        self.members.get(self.members.binary_search_by(|member| member.name.as_str().cmp(name)).ok()?)
+    }
+
+    pub fn is_in_ring(&self, name: &Name) -> bool {
+        self.owner_named(name).is_some()
+    }
+
+    pub(super) fn owner_named(&self, name: &Name) -> Option<&Arc<Destination>> {
+        self.owners.get(self.ring.members().binary_search_by(|(member, _)| member.cmp(name)).ok()?)
+    }
+
+    /// The key's owner, and then those that would inherit it.
+    pub(super) fn preference(&self, position: Position) -> impl Iterator<Item = &Arc<Destination>> {
+        self.ring.preference(position).map(|index| &self.owners[index])
+    }
+}

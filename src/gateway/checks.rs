@@ -1,0 +1,41 @@
+//! The paths under `/_ringway`, for load balancers.
+
+use bytes::Bytes;
+use http::Response;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+
+use super::Gateway;
+use crate::problem::{Code, PROXY_STATUS, Problem};
+use crate::proxy::Reply;
+
+impl Gateway {
+    /// `None` for a path that belongs to the app.
+    pub(super) fn answer_check(&self, path: &str) -> Option<Response<Reply>> {
+        let verdict = match path.strip_prefix("/_ringway")? {
+            "/live" => Ok("live\n"),
+            "/ready" => self.readiness().map(|()| "ready\n"),
+            rest if rest.is_empty() || rest.starts_with('/') => {
+                Err(Code::NotFound.because("the reserved paths are `/_ringway/live` and `/_ringway/ready`"))
+            }
+            _ => return None,
+        };
+        Some(verdict.map_or_else(|problem| problem.reply(), passed))
+    }
+
+    /// A node is ready when it can get a request served, by its own app or another's.
+    fn readiness(&self) -> Result<(), Problem> {
+        if self.dispatcher.directory.topology().ring.members().is_empty() {
+            return Err(Code::NotReady.because("no member has a healthy app"));
+        }
+        Ok(())
+    }
+}
+
+fn passed(text: &'static str) -> Response<Reply> {
+    Response::builder()
+        .header(CONTENT_TYPE, "text/plain")
+        .header(CACHE_CONTROL, "no-store")
+        .header(PROXY_STATUS, "ringway; error=proxy_internal_response")
+        .body(Bytes::from(text).into())
+        .expect("the headers are constants")
+}

@@ -1,0 +1,107 @@
+//! HTTP in, from callers on the gateway port and from other nodes on peer links.
+//!
+//! A request counts as forwarded only because it came over a peer link. No header says so, so there is
+//! none that a caller could forge or an app could see.
+
+mod checks;
+mod forwarded;
+mod meter;
+mod tls;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use forwarded::Caller;
+use http::{Request, Response};
+use meter::Meter;
+use rustls::ServerConfig;
+pub use tls::load_certificate;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::{Config, Network};
+use crate::dispatch::Dispatcher;
+use crate::peer::Stream;
+use crate::problem::Problem;
+use crate::proxy::{CallerBody, Failure, Outbound, Reply, Server, Slot};
+use crate::telemetry::Metrics;
+
+pub struct Gateway {
+    pub callers: Server,
+    pub peers: Server,
+    dispatcher: Arc<Dispatcher>,
+    certificate: Option<Arc<ServerConfig>>,
+    trusted_proxies: Vec<Network>,
+    meter: Meter,
+}
+
+impl Gateway {
+    pub fn new(config: &Config, dispatcher: Arc<Dispatcher>, metrics: &Metrics) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            callers: Server::new("gateway", config.limits, metrics),
+            peers: Server::for_peers(config.limits, metrics),
+            dispatcher,
+            certificate: config.tls.as_ref().map(load_certificate).transpose()?,
+            trusted_proxies: config.trusted_proxies.clone(),
+            meter: Meter::new(metrics),
+        }))
+    }
+
+    pub async fn serve_caller(self: Arc<Self>, socket: TcpStream, from: SocketAddr, slot: Slot) {
+        let caller = Caller::new(from.ip(), self.certificate.is_some(), &self.trusted_proxies);
+        let stream: Stream = match self.certificate.clone() {
+            Some(certificate) => {
+                let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
+                let Ok(Ok(stream)) = timeout(self.callers.limits().header_timeout, handshake).await else {
+                    return;
+                };
+                Box::new(stream)
+            }
+            None => Box::new(socket),
+        };
+        let connection = Arc::new((self.clone(), caller));
+        let handle = |request| {
+            let connection = connection.clone();
+            async move { connection.0.handle(&connection.1, request).await }
+        };
+        self.callers.serve(stream, slot, handle).await;
+    }
+
+    pub async fn serve_peer(self: Arc<Self>, link: Stream, slot: Slot) {
+        let handle = |request| {
+            let gateway = self.clone();
+            async move { gateway.deliver(request).await.unwrap_or_else(Failure::for_peer) }
+        };
+        self.peers.serve(link, slot, handle).await;
+    }
+
+    async fn handle(&self, caller: &Caller, request: Request<CallerBody>) -> Response<Reply> {
+        if let Some(reply) = self.answer_check(request.uri().path()) {
+            return reply;
+        }
+        let started = Instant::now();
+        let reply = self.dispatch(caller, request).await.unwrap_or_else(|problem| {
+            self.meter.failed(problem.code);
+            problem.reply()
+        });
+        self.meter.replied(reply.status(), started);
+        reply
+    }
+
+    async fn dispatch(
+        &self,
+        caller: &Caller,
+        request: Request<CallerBody>,
+    ) -> Result<Response<Reply>, Problem> {
+        let mut request = Outbound::new(request, self.callers.limits())?;
+        request.check_size(self.callers.limits())?;
+        caller.mark(&mut request.headers);
+        self.dispatcher.dispatch(request).await
+    }
+
+    async fn deliver(&self, request: Request<CallerBody>) -> Result<Response<Reply>, Failure> {
+        self.dispatcher.deliver(Outbound::new(request, self.peers.limits())?).await
+    }
+}

@@ -1,0 +1,194 @@
+//! Runs the protocol core against real sockets and the clock.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::net::UdpSocket;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep_until;
+use tracing::{debug, warn};
+
+use super::swim::{Effect, Input, Swim};
+use super::{Member, Membership, NameTaken, Packet, Profile, View, calls, seeds};
+use crate::config::{Config, HostPort, Name};
+use crate::peer::{Keys, Links, Rejection, Sealer};
+use crate::telemetry::{Counters, Metrics, Throttle};
+
+/// How long a node goes on gossiping after its goodbye, in case the first packets are lost.
+const FAREWELL: Duration = Duration::from_millis(250);
+const MAX_DATAGRAM_SIZE: usize = 2048;
+
+pub enum Request {
+    Call(Packet, oneshot::Sender<Packet>),
+    Leave,
+}
+
+pub struct Driver {
+    swim: Swim,
+    sealer: Sealer,
+    links: Arc<Links>,
+    seeds: Vec<HostPort>,
+    seeds_tried: bool,
+    calls: JoinSet<Input>,
+    view: watch::Sender<View>,
+    profile: watch::Receiver<Profile>,
+    requests: mpsc::Receiver<Request>,
+    doubts: mpsc::Receiver<Name>,
+    packets: Counters,
+    patience: Gauge,
+    udp_warning: Throttle,
+    seed_warning: Arc<Throttle>,
+}
+
+impl Driver {
+    pub fn new(
+        me: Member,
+        config: &Config,
+        keys: Keys,
+        links: Arc<Links>,
+        metrics: &Metrics,
+    ) -> (Self, Membership) {
+        let (view, view_reader) = watch::channel(View::default());
+        let (profile_writer, profile) = watch::channel(me.profile.clone());
+        let (request_sender, requests) = mpsc::channel(64);
+        let (doubt_sender, doubts) = mpsc::channel(64);
+        let mut driver = Self {
+            sealer: Sealer::new(keys, me.instance),
+            swim: Swim::new(me, config.gossip, rand::random(), Instant::now()),
+            links,
+            seeds: config.join.clone(),
+            seeds_tried: false,
+            calls: JoinSet::new(),
+            view,
+            profile,
+            requests,
+            doubts,
+            packets: metrics.register(
+                "gossip_packets",
+                "UDP packets by what became of them",
+                Counters::default(),
+            ),
+            patience: metrics.register(
+                "gossip_probe_interval_milliseconds",
+                "Rises above its setting while this node itself seems slow",
+                Gauge::default(),
+            ),
+            udp_warning: Throttle::default(),
+            seed_warning: Arc::default(),
+        };
+        driver.publish(true);
+        (
+            driver,
+            Membership {
+                view: view_reader,
+                profile: profile_writer,
+                requests: request_sender,
+                doubts: doubt_sender,
+            },
+        )
+    }
+
+    /// Gossips until this node has left.
+    pub async fn run(mut self, socket: UdpSocket) -> Result<(), NameTaken> {
+        let (seed_sender, mut seed_addresses) = mpsc::channel(1);
+        tokio::spawn(seeds::keep_resolving(self.seeds.clone(), self.view.subscribe(), seed_sender));
+        let mut buffer = [0; MAX_DATAGRAM_SIZE];
+        let mut stop_at = None;
+        while stop_at.is_none_or(|stop_at| Instant::now() < stop_at) {
+            let wake_at = stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
+            let input = tokio::select! {
+                () = sleep_until(wake_at.into()) => Some(Input::Wake),
+                Ok(size) = socket.recv(&mut buffer) => self.open(&mut buffer[..size]),
+                Some(Ok(input)) = self.calls.join_next() => Some(input),
+                Some(name) = self.doubts.recv() => Some(Input::Doubt(name)),
+                Ok(()) = self.profile.changed() => Some(Input::Describe(self.profile.borrow_and_update().clone())),
+                Some(addresses) = seed_addresses.recv() => {
+                    self.seeds_tried = true;
+                    Some(Input::Seeds(addresses))
+                }
+                Some(request) = self.requests.recv() => match request {
+                    Request::Call(call, reply_to) => {
+                        // The caller may have given up.
+                        let _ = reply_to.send(self.swim.answer(Instant::now(), call));
+                        None
+                    }
+                    Request::Leave => {
+                        stop_at = Some(Instant::now() + FAREWELL);
+                        Some(Input::Leave)
+                    }
+                },
+            };
+            if let Some(input) = input {
+                self.swim.step(Instant::now(), input);
+            }
+            self.carry_out_effects(&socket).await?;
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, datagram: &mut [u8]) -> Option<Input> {
+        let packet =
+            self.sealer.open(datagram).and_then(|bytes| Packet::decode(bytes).ok_or(Rejection::Malformed));
+        self.count(packet.as_ref().map_or_else(|rejection| rejection.into(), |_| "received"));
+        packet.ok().map(Input::Datagram)
+    }
+
+    async fn carry_out_effects(&mut self, socket: &UdpSocket) -> Result<(), NameTaken> {
+        let mut has_changed = false;
+        for effect in self.swim.take_effects() {
+            match effect {
+                Effect::Send(to, packet) => {
+                    let datagram = self.sealer.seal(to.instance, packet.encode());
+                    let sent = socket.send_to(&datagram, to.address).await;
+                    self.count(if sent.is_ok() { "sent" } else { "unsendable" });
+                }
+                Effect::Call { address, name, packet } => self.start_call(address, name, packet),
+                Effect::Changed(_) => has_changed = true,
+                Effect::UdpBlocked if self.udp_warning.allows() => warn!(
+                    "members answer probes over TCP but not over UDP, which slows gossip; \
+                     allow UDP in both directions on the peer port"
+                ),
+                Effect::UdpBlocked => {}
+                Effect::NameTaken { holder } => {
+                    return Err(NameTaken { name: self.swim.me().name.clone(), holder });
+                }
+            }
+        }
+        self.publish(has_changed);
+        Ok(())
+    }
+
+    fn start_call(&mut self, address: SocketAddr, name: Option<Name>, packet: Packet) {
+        let (links, seed_warning) = (self.links.clone(), self.seed_warning.clone());
+        self.calls.spawn(async move {
+            let answer = calls::call(&links, address, name.as_ref(), &packet).await;
+            answer.map(Input::Answer).unwrap_or_else(|error| {
+                match name {
+                    None if seed_warning.allows() => {
+                        warn!(seed = %address, %error, "cannot join a seed; will keep trying")
+                    }
+                    _ => debug!(%address, %error, "a gossip call failed"),
+                }
+                Input::Unanswered(packet.body)
+            })
+        });
+    }
+
+    fn publish(&mut self, has_changed: bool) {
+        self.patience.set(self.swim.patience().as_millis() as i64);
+        let was_settled = self.view.borrow().is_settled;
+        let is_settled = was_settled || self.swim.has_joined() || (self.seeds_tried && self.calls.is_empty());
+        if has_changed || is_settled != was_settled {
+            let mut members: Vec<_> = self.swim.members().cloned().collect();
+            members.sort_by(|a, b| a.name.cmp(&b.name));
+            self.view.send_replace(View { members, is_settled });
+        }
+    }
+
+    fn count(&self, fate: &'static str) {
+        self.packets.get_or_create(&[("fate", fate)]).inc();
+    }
+}

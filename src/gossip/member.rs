@@ -1,0 +1,114 @@
+//! What the cluster knows of one member.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::config::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub name: Name,
+    /// Random for each process, which tells a restart or a namesake from the original.
+    pub instance: u64,
+    /// Raised only by the member itself, to outrank what was said of it. No clock is involved.
+    pub incarnation: u64,
+    pub state: State,
+    pub profile: Profile,
+}
+
+/// At one incarnation, a later state overrules an earlier one.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    prost::Enumeration,
+    strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[schema(as = MemberState)]
+pub enum State {
+    Alive = 0,
+    /// It missed a probe, and keeps its keys while it has time to answer.
+    Suspect = 1,
+    Faulty = 2,
+    /// It said goodbye.
+    Left = 3,
+}
+
+/// What a member says of itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    pub peer: SocketAddr,
+    pub gateway: SocketAddr,
+    pub api: SocketAddr,
+    pub weight: u32,
+    pub version: String,
+    pub app: AppHealth,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, prost::Enumeration, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum AppHealth {
+    /// The node has no app, and only routes.
+    None = 0,
+    Healthy = 1,
+    Unhealthy = 2,
+}
+
+/// One process of one member, and where to reach it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Contact {
+    pub name: Name,
+    pub instance: u64,
+    pub address: SocketAddr,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [Self::Alive, Self::Suspect, Self::Faulty, Self::Left];
+
+    pub fn is_live(self) -> bool {
+        self <= Self::Suspect
+    }
+}
+
+impl Member {
+    pub fn new(name: Name, instance: u64, profile: Profile) -> Self {
+        Self { name, instance, incarnation: 0, state: State::Alive, profile }
+    }
+
+    pub fn contact(&self) -> Contact {
+        Contact { name: self.name.clone(), instance: self.instance, address: self.profile.peer }
+    }
+
+    /// Whether it can own keys.
+    pub fn is_ready(&self) -> bool {
+        self.state.is_live() && self.profile.app == AppHealth::Healthy
+    }
+
+    /// Which process spoke, and when. Two records of one edition differ only in their state.
+    pub(super) fn edition(&self) -> (u64, u64) {
+        (self.incarnation, self.instance)
+    }
+
+    /// A total order, so that all nodes settle on one record whatever order they hear them in.
+    pub(super) fn outranks(&self, other: &Self) -> bool {
+        (self.edition(), self.state) > (other.edition(), other.state)
+    }
+
+    pub(super) fn in_state(&self, state: State) -> Self {
+        Self { state, ..self.clone() }
+    }
+}

@@ -1,0 +1,79 @@
+//! Membership: who seems alive and ready. Gossip only ever suggests, and no safety promise rests on it.
+//!
+//! [`swim`] is the protocol, with no I/O. The driver gives it sockets and a clock, on a thread that
+//! users' requests never share, so that load cannot make a healthy node look dead.
+
+mod calls;
+mod driver;
+mod member;
+mod packet;
+mod seeds;
+pub mod swim;
+mod wire;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub use driver::Driver;
+pub use member::{AppHealth, Contact, Member, Profile, State};
+pub use packet::{Body, Packet, Rumor};
+use tokio::sync::{mpsc, watch};
+
+use crate::config::Name;
+pub use crate::peer::SEAL_OVERHEAD;
+use crate::peer::Stream;
+
+/// Neither node's membership changed.
+#[derive(Debug, thiserror::Error)]
+#[error("a live node at {holder} is already named `{name}`; start this one with another --name")]
+pub struct NameTaken {
+    name: Name,
+    holder: SocketAddr,
+}
+
+/// What this node believes of the cluster.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    /// Sorted by name, this node included.
+    pub members: Vec<Arc<Member>>,
+    /// The seeds have had their first chance to answer.
+    pub is_settled: bool,
+}
+
+/// The rest of the node's handle on gossip.
+#[derive(Clone)]
+pub struct Membership {
+    view: watch::Receiver<View>,
+    profile: watch::Sender<Profile>,
+    requests: mpsc::Sender<driver::Request>,
+    doubts: mpsc::Sender<Name>,
+}
+
+impl Membership {
+    pub fn view(&self) -> watch::Receiver<View> {
+        self.view.clone()
+    }
+
+    /// Changes what this node says of itself.
+    pub fn describe(&self, change: impl FnOnce(&mut Profile)) {
+        self.profile.send_modify(change);
+    }
+
+    /// Has a member probed at once, because a link to it broke.
+    pub fn doubt(&self, name: &Name) {
+        // A full queue already holds doubts enough.
+        let _ = self.doubts.try_send(name.clone());
+    }
+
+    /// Serves a link that another node opened for gossip.
+    pub async fn answer(&self, link: Stream) -> std::io::Result<()> {
+        calls::answer(link, &self.requests).await
+    }
+
+    /// Says goodbye, and returns when gossip has stopped.
+    pub async fn leave(&self) {
+        if self.requests.send(driver::Request::Leave).await.is_ok() {
+            self.requests.closed().await;
+        }
+    }
+}

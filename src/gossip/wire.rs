@@ -1,0 +1,211 @@
+//! Packets as protocol buffers. Fields are tagged, so adjacent releases can share a cluster.
+//!
+//! Decoding checks every field; the protocol core never sees a packet that is half valid.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use prost::{Enumeration, Message};
+
+use super::{Body, Contact, Member, Packet, Profile, Rumor};
+use crate::config::{MAX_WEIGHT, Name};
+
+/// No cluster gets this far, so a higher number is damage, and adding to a lower one cannot overflow.
+const MAX_COUNT: u64 = 1 << 53;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct WirePacket {
+    #[prost(message, optional, tag = "1")]
+    from: Option<WireContact>,
+    #[prost(fixed64, tag = "2")]
+    checksum: u64,
+    #[prost(enumeration = "Kind", tag = "3")]
+    kind: i32,
+    /// The one number that a body has, if any.
+    #[prost(uint64, tag = "4")]
+    number: u64,
+    #[prost(message, optional, tag = "5")]
+    target: Option<WireContact>,
+    #[prost(message, repeated, tag = "6")]
+    rumors: Vec<WireRumor>,
+}
+
+#[derive(Clone, Copy, Debug, Enumeration)]
+enum Kind {
+    Gossip = 0,
+    Ping = 1,
+    Ack = 2,
+    PingFor = 3,
+    Nack = 4,
+    Sync = 5,
+    SyncReply = 6,
+    Challenge = 7,
+    Ruling = 8,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct WireContact {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(fixed64, tag = "2")]
+    instance: u64,
+    #[prost(bytes, tag = "3")]
+    address: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct WireRumor {
+    #[prost(message, optional, tag = "1")]
+    contact: Option<WireContact>,
+    #[prost(uint64, tag = "2")]
+    incarnation: u64,
+    #[prost(int32, tag = "3")]
+    state: i32,
+    #[prost(bytes, tag = "4")]
+    gateway: Vec<u8>,
+    #[prost(bytes, tag = "5")]
+    api: Vec<u8>,
+    #[prost(uint32, tag = "6")]
+    weight: u32,
+    #[prost(string, tag = "7")]
+    version: String,
+    #[prost(int32, tag = "8")]
+    app: i32,
+    #[prost(string, repeated, tag = "9")]
+    accusers: Vec<String>,
+    #[prost(uint64, tag = "10")]
+    listed_for_ms: u64,
+}
+
+impl Packet {
+    pub fn encode(&self) -> Vec<u8> {
+        WirePacket::from(self).encode_to_vec()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        WirePacket::decode(bytes).ok()?.check()
+    }
+}
+
+impl Rumor {
+    /// The room it takes in a packet, with its tag and length.
+    pub(super) fn size(&self) -> usize {
+        prost::encoding::message::encoded_len(6, &WireRumor::from(self))
+    }
+}
+
+impl From<&Packet> for WirePacket {
+    fn from(packet: &Packet) -> Self {
+        let (kind, number, target) = match &packet.body {
+            Body::Gossip => (Kind::Gossip, 0, None),
+            Body::Ping { probe } => (Kind::Ping, *probe, None),
+            Body::Ack { probe } => (Kind::Ack, *probe, None),
+            Body::PingFor { probe, target } => (Kind::PingFor, *probe, Some(target.into())),
+            Body::Nack { probe } => (Kind::Nack, *probe, None),
+            Body::Sync => (Kind::Sync, 0, None),
+            Body::SyncReply => (Kind::SyncReply, 0, None),
+            Body::Challenge { uptime } => (Kind::Challenge, uptime.as_micros() as u64, None),
+            Body::Ruling { challenger_stays } => (Kind::Ruling, (*challenger_stays).into(), None),
+        };
+        let rumors = packet.rumors.iter().map(Into::into).collect();
+        Self {
+            from: Some((&packet.from).into()),
+            checksum: packet.checksum,
+            kind: kind.into(),
+            number,
+            target,
+            rumors,
+        }
+    }
+}
+
+impl WirePacket {
+    pub fn check(self) -> Option<Packet> {
+        let number = self.number;
+        let body = match Kind::try_from(self.kind).ok()? {
+            Kind::Gossip => Body::Gossip,
+            Kind::Ping => Body::Ping { probe: number },
+            Kind::Ack => Body::Ack { probe: number },
+            Kind::PingFor => Body::PingFor { probe: number, target: self.target?.check()? },
+            Kind::Nack => Body::Nack { probe: number },
+            Kind::Sync => Body::Sync,
+            Kind::SyncReply => Body::SyncReply,
+            Kind::Challenge => Body::Challenge { uptime: Duration::from_micros(number) },
+            Kind::Ruling => Body::Ruling { challenger_stays: number != 0 },
+        };
+        let rumors = self.rumors.into_iter().map(WireRumor::check).collect::<Option<_>>()?;
+        Some(Packet { from: self.from?.check()?, checksum: self.checksum, body, rumors })
+    }
+}
+
+impl From<&Contact> for WireContact {
+    fn from(contact: &Contact) -> Self {
+        Self { name: contact.name.to_string(), instance: contact.instance, address: pack(contact.address) }
+    }
+}
+
+impl WireContact {
+    fn check(self) -> Option<Contact> {
+        Some(Contact {
+            name: self.name.parse().ok()?,
+            instance: self.instance,
+            address: unpack(&self.address)?,
+        })
+    }
+}
+
+impl From<&Rumor> for WireRumor {
+    fn from(Rumor { member, accusers, listed_for }: &Rumor) -> Self {
+        let profile = &member.profile;
+        Self {
+            contact: Some((&member.contact()).into()),
+            incarnation: member.incarnation,
+            state: member.state.into(),
+            gateway: pack(profile.gateway),
+            api: pack(profile.api),
+            weight: profile.weight,
+            version: profile.version.clone(),
+            app: profile.app.into(),
+            accusers: accusers.iter().map(Name::to_string).collect(),
+            listed_for_ms: listed_for.as_millis() as u64,
+        }
+    }
+}
+
+impl WireRumor {
+    fn check(self) -> Option<Rumor> {
+        let Contact { name, instance, address } = self.contact?.check()?;
+        let is_printable =
+            |text: &String| text.len() <= 64 && text.bytes().all(|byte| byte.is_ascii_graphic());
+        let profile = Profile {
+            peer: address,
+            gateway: unpack(&self.gateway)?,
+            api: unpack(&self.api)?,
+            weight: Some(self.weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight))?,
+            version: Some(self.version).filter(is_printable)?,
+            app: self.app.try_into().ok()?,
+        };
+        let incarnation = Some(self.incarnation).filter(|incarnation| *incarnation < MAX_COUNT)?;
+        Some(Rumor {
+            member: Member { name, instance, incarnation, state: self.state.try_into().ok()?, profile }
+                .into(),
+            accusers: self.accusers.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?,
+            listed_for: Duration::from_millis(self.listed_for_ms),
+        })
+    }
+}
+
+fn pack(address: SocketAddr) -> Vec<u8> {
+    let port = address.port().to_be_bytes();
+    match address.ip() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &port].concat(),
+        IpAddr::V6(ip) => [&ip.octets()[..], &port].concat(),
+    }
+}
+
+fn unpack(bytes: &[u8]) -> Option<SocketAddr> {
+    let (ip, port) = bytes.split_last_chunk()?;
+    let ip =
+        <[u8; 4]>::try_from(ip).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from));
+    Some(SocketAddr::new(ip.ok()?, u16::from_be_bytes(*port)))
+}

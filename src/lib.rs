@@ -1,0 +1,39 @@
+//! Ringway turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
+//!
+//! The modules are listed from the top down: each imports only from those after it.
+//! `docs/architecture.md` follows a request through them.
+
+// Commands, and the wiring of one node.
+pub mod cli;
+
+mod node;
+
+// HTTP in.
+mod gateway;
+
+mod api;
+
+// The one way to call an app.
+mod dispatch;
+
+// Moving bytes, and membership.
+mod proxy;
+
+pub mod gossip;
+
+// These know no feature.
+mod peer;
+
+mod ring;
+
+mod process;
+
+mod events;
+
+mod telemetry;
+
+pub mod config;
+
+mod problem;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");

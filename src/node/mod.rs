@@ -1,0 +1,193 @@
+//! Wires one node together, starts it and stops it.
+//!
+//! The main thread accepts connections, checks the app and handles signals. Workers, one per core,
+//! carry requests. Gossip has a thread to itself.
+
+mod accept;
+mod ports;
+mod threads;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use accept::PeerPort;
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use ports::Ports;
+use serde::{Deserialize, Serialize};
+use threads::Workers;
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+use tracing::info;
+
+use crate::api::Api;
+use crate::config::{Config, Flags, Name, Secret};
+use crate::dispatch::Dispatcher;
+use crate::events::Events;
+use crate::gateway::Gateway;
+use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile};
+use crate::peer::{Keys, Links};
+use crate::process::Interrupts;
+use crate::proxy::{Server, watch_health};
+use crate::telemetry::Metrics;
+
+/// The longest that the first connections wait for the seeds to answer.
+const JOIN_WAIT: Duration = Duration::from_secs(3);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The one line that a node prints on standard output, once it serves. It reveals ports given as 0.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Announcement {
+    pub name: Name,
+    pub gateway: SocketAddr,
+    pub api: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+struct Node {
+    membership: Membership,
+    gateway: Arc<Gateway>,
+    api: Arc<Api>,
+}
+
+/// Runs a node until it is told to stop.
+pub async fn run(flags: Flags) -> Result<()> {
+    let mut interrupts = Interrupts::new()?;
+    let config = Config::load(&flags)?;
+    let (node, mut gossip) = Node::start(&config).await?;
+    tokio::select! {
+        stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
+        () = interrupts.next() => info!("stopping; signal again to exit at once"),
+    }
+    tokio::select! {
+        () = node.stop() => {}
+        () = interrupts.next() => {}
+    }
+    Ok(())
+}
+
+impl Node {
+    async fn start(config: &Config) -> Result<(Self, JoinHandle<Result<(), NameTaken>>)> {
+        let (secret, token) = credentials(config)?;
+        let name = config.name.clone().map_or_else(host_name, Ok)?;
+        allow_many_files();
+        let ports = Ports::bind(config)?;
+        let announcement = Announcement {
+            name: name.clone(),
+            gateway: ports.gateway.local_addr()?,
+            api: ports.api.local_addr()?,
+            peer: ports.peer.local_addr()?,
+        };
+        let me = Member::new(name.clone(), rand::random(), profile(config, &announcement)?);
+        info!(%name, cluster = %config.cluster, peer = %me.profile.peer, "starting Ringway {}", crate::VERSION);
+
+        let (metrics, events) = (Metrics::default(), Events::default());
+        let keys = Keys::new(&config.cluster, secret.as_ref());
+        let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
+        let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
+        let dispatcher = Arc::new(Dispatcher::start(
+            &name,
+            config,
+            membership.clone(),
+            links.clone(),
+            events.clone(),
+            &metrics,
+        ));
+        let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
+        let workers = Workers::start(config.workers)?;
+        let peer_port = PeerPort::new(links, membership.clone(), gateway.clone(), workers.clone(), &metrics);
+        let server = Server::new("api", config.limits, &metrics);
+        let api =
+            Arc::new(Api { server, cluster: config.cluster.clone(), token, dispatcher, events, metrics });
+        let node = Self { membership, gateway, api };
+
+        node.watch_app(config);
+        let gossip_thread = threads::start("gossip".into())?;
+        let (peer, datagrams) = {
+            let _on_that_thread = gossip_thread.enter();
+            (TcpListener::from_std(ports.peer)?, UdpSocket::from_std(ports.gossip)?)
+        };
+        gossip_thread.spawn(peer_port.run(peer));
+        let mut gossip = gossip_thread.spawn(driver.run(datagrams));
+        // Until the seeds have answered, this node would take every key for its own.
+        tokio::select! {
+            stopped = &mut gossip => stopped.context("gossip stopped")??,
+            _ = timeout(JOIN_WAIT, node.api.dispatcher.directory.settled()) => {}
+        }
+
+        tokio::spawn(accept::callers(
+            TcpListener::from_std(ports.gateway)?,
+            node.gateway.clone(),
+            workers.clone(),
+        ));
+        tokio::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
+        info!(gateway = %announcement.gateway, api = %announcement.api, "serving");
+        crate::process::print(serde_json::to_string(&announcement)?);
+        Ok((node, gossip))
+    }
+
+    fn watch_app(&self, config: &Config) {
+        if let Some(app) = self.api.dispatcher.app() {
+            let membership = self.membership.clone();
+            tokio::spawn(watch_health(app.clone(), config.app.clone(), move |is_healthy| {
+                membership.describe(|me| {
+                    me.app = if is_healthy { AppHealth::Healthy } else { AppHealth::Unhealthy }
+                });
+            }));
+        }
+    }
+
+    async fn stop(&self) {
+        self.membership.leave().await;
+        let closed = async {
+            tokio::join!(self.gateway.callers.close(), self.gateway.peers.close(), self.api.server.close())
+        };
+        let _ = timeout(SHUTDOWN_TIMEOUT, closed).await;
+    }
+}
+
+/// The cluster's secret and the API token. No port opens beyond loopback without the matching one.
+fn credentials(config: &Config) -> Result<(Option<Secret>, Option<Secret>)> {
+    let (secret, token) = (Secret::of_cluster()?, Secret::of_api()?);
+    for (address, credential, variable) in
+        [(config.peer_listen, &secret, "RINGWAY_SECRET"), (config.api_listen, &token, "RINGWAY_API_TOKEN")]
+    {
+        ensure!(
+            credential.is_some() || ports::is_loopback(address),
+            "refusing to open {address} to other hosts without {variable}; \
+             set it or {variable}_FILE, for example to the output of `openssl rand -hex 32`"
+        );
+    }
+    Ok((secret, token))
+}
+
+fn host_name() -> Result<Name> {
+    let name = nix::unistd::gethostname()?.to_string_lossy().parse();
+    name.map_err(anyhow::Error::msg).context("the host name will not do; set --name")
+}
+
+fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
+    let peer = ports::advertised(config.advertise.as_ref(), bound.peer)?;
+    let reachable = |bound: SocketAddr| {
+        if bound.ip().is_unspecified() { SocketAddr::new(peer.ip(), bound.port()) } else { bound }
+    };
+    Ok(Profile {
+        peer,
+        gateway: reachable(bound.gateway),
+        api: reachable(bound.api),
+        weight: config.weight,
+        version: crate::VERSION.into(),
+        app: if config.app.url.is_some() { AppHealth::Unhealthy } else { AppHealth::None },
+    })
+}
+
+/// The usual soft limit of 1,024 is far below the limit on connections.
+fn allow_many_files() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}

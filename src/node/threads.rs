@@ -1,0 +1,49 @@
+//! The node's threads. Each runs a single-threaded runtime, so a connection lives and dies on one.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tokio::net::TcpStream;
+use tokio::runtime::{Builder, Handle};
+
+/// Starts a thread that runs what is spawned on it, for as long as the process lives.
+pub fn start(name: String) -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(name).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
+
+/// The threads that carry requests. Each clone deals connections out to them in turn.
+pub struct Workers {
+    threads: Vec<Handle>,
+    turn: AtomicUsize,
+}
+
+impl Workers {
+    pub fn start(count: u32) -> io::Result<Self> {
+        let threads =
+            (0..count).map(|number| start(format!("worker-{number}"))).collect::<io::Result<_>>()?;
+        Ok(Self { threads, turn: AtomicUsize::new(0) })
+    }
+
+    /// Moves the socket to the next worker, and has `serve` run there.
+    pub fn take<F>(&self, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
+    where
+        F: Future<Output = ()> + Send,
+    {
+        let socket = socket.into_std();
+        self.threads[self.turn.fetch_add(1, Ordering::Relaxed) % self.threads.len()].spawn(async {
+            match socket.and_then(TcpStream::from_std) {
+                Ok(socket) => serve(socket).await,
+                Err(error) => tracing::warn!(%error, "cannot hand a connection to a worker"),
+            }
+        });
+    }
+}
+
+impl Clone for Workers {
+    fn clone(&self) -> Self {
+        Self { threads: self.threads.clone(), turn: AtomicUsize::new(0) }
+    }
+}

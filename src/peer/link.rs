@@ -1,0 +1,160 @@
+//! Opens and accepts TCP links between nodes.
+//!
+//! A link starts with a plain preamble that says what it is for, so that it can be handed to the right
+//! thread before any costly work. Then comes mutual TLS when there is a secret, and then a greeting in
+//! which each side learns that the other is who it should be.
+
+use std::io;
+use std::net::SocketAddr;
+
+use prost::Message;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::keys::{MutualTls, TLS_NAME};
+use super::{Keys, Stream};
+use crate::config::Name;
+
+const MAGIC: &[u8; 5] = b"RWAY\x01";
+const MAX_GREETING_SIZE: u32 = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Gossip = 1,
+    /// Users' requests, as HTTP.
+    Requests = 2,
+}
+
+/// Nothing but the greeting was sent.
+#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum LinkError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(
+        "the other side does not speak this version's peer protocol; use the address of a --peer-listen port"
+    )]
+    NotRingway,
+    #[error("only one side has a secret; give every node the same RINGWAY_SECRET")]
+    OneSidedSecret,
+    #[error("TLS failed ({0}); give every node the same --cluster and RINGWAY_SECRET")]
+    Tls(io::Error),
+    #[error("the other node is in the cluster {0:?}; give every node the same --cluster")]
+    OtherCluster(String),
+    #[error("the address now belongs to {0:?}")]
+    OtherMember(String),
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Greeting {
+    #[prost(string, tag = "1")]
+    cluster: String,
+    #[prost(string, tag = "2")]
+    name: String,
+}
+
+pub struct Links {
+    greeting: Greeting,
+    tls: Option<MutualTls>,
+}
+
+impl Links {
+    pub fn new(cluster: &Name, me: &Name, keys: &Keys) -> anyhow::Result<Self> {
+        let greeting = Greeting { cluster: cluster.to_string(), name: me.to_string() };
+        Ok(Self { greeting, tls: keys.mutual_tls()? })
+    }
+
+    /// Connects to the member `expected`, or to any member when it is a seed that we ask.
+    pub async fn open(
+        &self,
+        to: SocketAddr,
+        expected: Option<&Name>,
+        purpose: Purpose,
+    ) -> Result<Stream, LinkError> {
+        let mut socket = TcpStream::connect(to).await?;
+        socket.set_nodelay(true)?;
+        socket.write_all(&self.preamble(purpose)).await?;
+        self.read_preamble(&mut socket).await?;
+        let mut stream: Stream = match &self.tls {
+            Some(tls) => {
+                let name = ServerName::try_from(TLS_NAME).expect("a valid DNS name");
+                Box::new(
+                    TlsConnector::from(tls.client.clone()).connect(name, socket).await.map_err(tls_error)?,
+                )
+            }
+            None => Box::new(socket),
+        };
+        let name = self.greet(&mut stream).await?;
+        if expected.is_some_and(|expected| expected.as_str() != name) {
+            return Err(LinkError::OtherMember(name));
+        }
+        Ok(stream)
+    }
+
+    /// The first, cheap half of accepting a link. Nothing is known of the other side yet.
+    pub async fn purpose_of(&self, socket: &mut TcpStream) -> Result<Purpose, LinkError> {
+        socket.write_all(&self.preamble(Purpose::Gossip)).await?;
+        self.read_preamble(socket).await
+    }
+
+    /// The second half. Only a node of this cluster gets through.
+    pub async fn admit(&self, socket: TcpStream) -> Result<Stream, LinkError> {
+        let mut stream: Stream = match &self.tls {
+            Some(tls) => {
+                Box::new(TlsAcceptor::from(tls.server.clone()).accept(socket).await.map_err(tls_error)?)
+            }
+            None => Box::new(socket),
+        };
+        self.greet(&mut stream).await?;
+        Ok(stream)
+    }
+
+    fn preamble(&self, purpose: Purpose) -> Vec<u8> {
+        [MAGIC, &[self.tls.is_some().into(), purpose as u8][..]].concat()
+    }
+
+    async fn read_preamble(&self, socket: &mut TcpStream) -> Result<Purpose, LinkError> {
+        let mut preamble = [0; MAGIC.len() + 2];
+        socket.read_exact(&mut preamble).await?;
+        let [magic @ .., has_secret, purpose] = preamble;
+        let purpose = [Purpose::Gossip, Purpose::Requests].into_iter().find(|known| *known as u8 == purpose);
+        let purpose = purpose.filter(|_| magic == *MAGIC).ok_or(LinkError::NotRingway)?;
+        if has_secret == u8::from(self.tls.is_some()) { Ok(purpose) } else { Err(LinkError::OneSidedSecret) }
+    }
+
+    /// Returns the other side's name.
+    async fn greet(&self, stream: &mut Stream) -> Result<String, LinkError> {
+        write_frame(stream, &self.greeting).await?;
+        let theirs: Greeting = read_frame(stream, MAX_GREETING_SIZE).await?;
+        if theirs.cluster == self.greeting.cluster {
+            Ok(theirs.name)
+        } else {
+            Err(LinkError::OtherCluster(theirs.cluster))
+        }
+    }
+}
+
+fn tls_error(error: io::Error) -> LinkError {
+    if error.kind() == io::ErrorKind::InvalidData { LinkError::Tls(error) } else { LinkError::Io(error) }
+}
+
+/// Sends a message after its length.
+pub async fn write_frame(stream: &mut Stream, message: &impl Message) -> io::Result<()> {
+    let mut frame = (message.encoded_len() as u32).to_be_bytes().to_vec();
+    message.encode(&mut frame)?;
+    stream.write_all(&frame).await?;
+    stream.flush().await
+}
+
+pub async fn read_frame<M: Message + Default>(stream: &mut Stream, max_size: u32) -> io::Result<M> {
+    let size = stream.read_u32().await?;
+    if size > max_size {
+        let complaint = format!("a frame of {size} bytes is over the limit of {max_size}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
+    }
+    let mut frame = vec![0; size as usize];
+    stream.read_exact(&mut frame).await?;
+    Ok(M::decode(frame.as_slice())?)
+}

@@ -1,0 +1,150 @@
+//! Seals UDP packets so that each opens once, and only in the process it was meant for.
+//!
+//! A packet is `version (1) | sender (16) | counter (8) | ciphertext | tag (16)`. The recipient's
+//! instance is authenticated but not sent, so a packet cannot be replayed to another node, nor to the
+//! same node after a restart.
+
+use std::collections::{HashMap, VecDeque};
+
+use aws_lc_rs::aead::{Aad, LessSafeKey, Nonce};
+
+use super::Keys;
+
+const VERSION: u8 = 1;
+/// Processes whose counters are remembered. Only holders of the secret can add one.
+const MAX_SENDERS: usize = 65_536;
+
+/// The bytes that sealing adds to a packet.
+pub const SEAL_OVERHEAD: usize = 1 + size_of::<SenderId>() + size_of::<u64>() + aws_lc_rs::aead::MAX_TAG_LEN;
+
+type SenderId = [u8; 16];
+
+/// Why a packet was dropped. Nothing was changed by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Rejection {
+    Malformed,
+    /// Of another cluster or secret, meant for another process, or tampered with.
+    Foreign,
+    Replayed,
+}
+
+pub struct Sealer {
+    keys: Keys,
+    instance: u64,
+    id: SenderId,
+    key: LessSafeKey,
+    counter: u64,
+    windows: HashMap<SenderId, Window>,
+    oldest_first: VecDeque<SenderId>,
+}
+
+impl Sealer {
+    /// Opens the packets that were sealed for `instance`.
+    pub fn new(keys: Keys, instance: u64) -> Self {
+        let id: SenderId = rand::random();
+        let key = keys.for_packets_of(&id);
+        Self { keys, instance, id, key, counter: 0, windows: HashMap::new(), oldest_first: VecDeque::new() }
+    }
+
+    pub fn seal(&mut self, recipient: u64, mut payload: Vec<u8>) -> Vec<u8> {
+        self.counter += 1;
+        self.key
+            .seal_in_place_append_tag(nonce(self.counter), Aad::from(recipient.to_be_bytes()), &mut payload)
+            .expect("a packet is far below the cipher's limit");
+        [&[VERSION][..], &self.id, &self.counter.to_be_bytes(), &payload].concat()
+    }
+
+    pub fn open<'a>(&mut self, packet: &'a mut [u8]) -> Result<&'a [u8], Rejection> {
+        let Some((&mut VERSION, rest)) = packet.split_first_mut() else { return Err(Rejection::Malformed) };
+        let (&mut sender, rest): (&mut SenderId, _) =
+            rest.split_first_chunk_mut().ok_or(Rejection::Malformed)?;
+        let (&mut counter, sealed) = rest.split_first_chunk_mut().ok_or(Rejection::Malformed)?;
+        let counter = u64::from_be_bytes(counter);
+        let payload = (self.keys.for_packets_of(&sender))
+            .open_in_place(nonce(counter), Aad::from(self.instance.to_be_bytes()), sealed)
+            .map_err(|_| Rejection::Foreign)?;
+        if self.window_of(sender).admit(counter) { Ok(payload) } else { Err(Rejection::Replayed) }
+    }
+
+    fn window_of(&mut self, sender: SenderId) -> &mut Window {
+        if !self.windows.contains_key(&sender) {
+            self.oldest_first.push_back(sender);
+            if self.oldest_first.len() > MAX_SENDERS
+                && let Some(oldest) = self.oldest_first.pop_front()
+            {
+                self.windows.remove(&oldest);
+            }
+        }
+        self.windows.entry(sender).or_default()
+    }
+}
+
+fn nonce(counter: u64) -> Nonce {
+    let mut bytes = [0; 12];
+    bytes[4..].copy_from_slice(&counter.to_be_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}
+
+/// Which of a sender's latest 128 counters have been seen. Anything older counts as seen.
+#[derive(Default)]
+struct Window {
+    highest: u64,
+    seen: u128,
+}
+
+impl Window {
+    fn admit(&mut self, counter: u64) -> bool {
+        let shifted = |bits: u128, by: u64| bits.unbounded_shl(by.try_into().unwrap_or(u32::MAX));
+        if counter > self.highest {
+            self.seen = shifted(self.seen, counter - self.highest);
+            self.highest = counter;
+        }
+        let bit = shifted(1, self.highest - counter);
+        let is_new = bit & !self.seen != 0;
+        self.seen |= bit;
+        is_new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sealer(cluster: &str, secret: &str, instance: u64) -> Sealer {
+        Sealer::new(Keys::new(&cluster.parse().unwrap(), Some(&secret.into())), instance)
+    }
+
+    #[test]
+    fn a_packet_opens_once_even_out_of_order() {
+        let (mut sender, mut recipient) = (sealer("c", "s", 1), sealer("c", "s", 2));
+        let packets: Vec<_> = (0..200).map(|i| sender.seal(2, vec![i])).collect();
+        assert_eq!(packets[0].len(), 1 + SEAL_OVERHEAD);
+        for i in [150, 199, 100] {
+            assert_eq!(recipient.open(&mut packets[i].clone()), Ok(&[i as u8][..]));
+        }
+        for i in [150, 199, 100, 0] {
+            assert_eq!(recipient.open(&mut packets[i].clone()), Err(Rejection::Replayed));
+        }
+    }
+
+    #[test]
+    fn only_the_intended_process_of_the_same_cluster_opens_a_packet() {
+        let packet = sealer("c", "s", 1).seal(2, b"hello".into());
+        for mut stranger in [sealer("other", "s", 2), sealer("c", "other", 2), sealer("c", "s", 3)] {
+            assert_eq!(stranger.open(&mut packet.clone()), Err(Rejection::Foreign));
+        }
+    }
+
+    #[test]
+    fn a_damaged_packet_is_rejected_and_does_not_block_the_real_one() {
+        let (mut packet, mut recipient) = (sealer("c", "s", 1).seal(2, b"hello".into()), sealer("c", "s", 2));
+        for i in 0..packet.len() {
+            let mut flipped = packet.clone();
+            flipped[i] ^= 1;
+            assert!(recipient.open(&mut flipped).is_err(), "byte {i} flipped");
+            assert!(recipient.open(&mut packet.clone()[..i]).is_err(), "cut at {i}");
+        }
+        assert!(recipient.open(&mut packet).is_ok());
+    }
+}

@@ -1,0 +1,149 @@
+//! The one way an error becomes a reply: an RFC 9457 body with an RFC 9209 `Proxy-Status`.
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+/// What went wrong, for programs to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[schema(as = ProblemCode)]
+pub enum Code {
+    BadRequest,
+    BadKey,
+    AmbiguousPath,
+    Unauthorized,
+    Forbidden,
+    InternalRoute,
+    NotFound,
+    MethodNotAllowed,
+    RequestTimeout,
+    TargetTooLong,
+    HeadersTooLarge,
+    NotImplemented,
+    TooManyConnections,
+    NotReady,
+    NoOwner,
+    Unreachable,
+    BreakerOpen,
+    Overloaded,
+    ConnectionLost,
+    BadReply,
+    Timeout,
+}
+
+impl Code {
+    /// The status, and the error type from RFC 9209's registry.
+    fn meaning(self) -> (StatusCode, &'static str) {
+        use StatusCode as S;
+        match self {
+            Self::BadRequest | Self::BadKey | Self::AmbiguousPath => (S::BAD_REQUEST, "http_request_error"),
+            Self::Unauthorized => (S::UNAUTHORIZED, "http_request_denied"),
+            Self::Forbidden | Self::InternalRoute => (S::FORBIDDEN, "http_request_denied"),
+            Self::NotFound => (S::NOT_FOUND, "http_request_error"),
+            Self::MethodNotAllowed => (S::METHOD_NOT_ALLOWED, "http_request_error"),
+            Self::RequestTimeout => (S::REQUEST_TIMEOUT, "http_request_error"),
+            Self::TargetTooLong => (S::URI_TOO_LONG, "http_request_error"),
+            Self::HeadersTooLarge => (S::REQUEST_HEADER_FIELDS_TOO_LARGE, "http_request_error"),
+            Self::NotImplemented => (S::NOT_IMPLEMENTED, "http_request_error"),
+            Self::TooManyConnections | Self::Overloaded => {
+                (S::SERVICE_UNAVAILABLE, "connection_limit_reached")
+            }
+            Self::NotReady => (S::SERVICE_UNAVAILABLE, "proxy_internal_response"),
+            Self::NoOwner | Self::Unreachable | Self::BreakerOpen => {
+                (S::SERVICE_UNAVAILABLE, "destination_unavailable")
+            }
+            Self::ConnectionLost => (S::BAD_GATEWAY, "connection_terminated"),
+            Self::BadReply => (S::BAD_GATEWAY, "http_protocol_error"),
+            Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
+        }
+    }
+
+    /// An error with this code. `detail` names the cause and, where there is one, the remedy.
+    pub fn because(self, detail: impl Into<String>) -> Problem {
+        let (status, _) = self.meaning();
+        Problem {
+            kind: "about:blank".into(),
+            title: status.canonical_reason().unwrap_or_default().into(),
+            status: status.as_u16(),
+            code: self,
+            detail: detail.into(),
+            outcome: None,
+        }
+    }
+}
+
+/// What became of a request that Ringway tried to pass on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// No app saw any of it, so it is safe to send again.
+    NotSent,
+    /// An app may have acted on it.
+    Unknown,
+}
+
+/// An error, as RFC 9457 describes it.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{detail}")]
+pub struct Problem {
+    #[serde(rename = "type")]
+    #[schema(example = "about:blank")]
+    kind: String,
+    #[schema(example = "Not Found")]
+    title: String,
+    #[schema(example = 404)]
+    status: u16,
+    pub code: Code,
+    /// The cause, for people.
+    #[schema(example = "no member is named `n9`")]
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    outcome: Option<Outcome>,
+}
+
+impl Problem {
+    pub fn with_outcome(self, outcome: Outcome) -> Self {
+        Self { outcome: Some(outcome), ..self }
+    }
+
+    pub fn reply<B: From<Bytes>>(&self) -> Response<B> {
+        let (status, proxy_error) = self.code.meaning();
+        let mut body = serde_json::to_vec(self).expect("a problem is plain data");
+        body.push(b'\n');
+        let mut reply = Response::builder()
+            .status(status)
+            .header(CONTENT_TYPE, "application/problem+json")
+            .header(CACHE_CONTROL, "no-store")
+            .header(PROXY_STATUS, format!("ringway; error={proxy_error}"));
+        match status {
+            StatusCode::SERVICE_UNAVAILABLE => reply = reply.header(RETRY_AFTER, HeaderValue::from(1)),
+            StatusCode::UNAUTHORIZED => reply = reply.header(WWW_AUTHENTICATE, "Bearer"),
+            _ => {}
+        }
+        reply.body(Bytes::from(body).into()).expect("the headers are constants")
+    }
+
+    /// The whole reply as HTTP/1.1, for a connection that ends before it has carried a request.
+    pub fn last_words(&self) -> Bytes {
+        let (head, body) = self.reply::<Bytes>().into_parts();
+        let mut wire = format!("HTTP/1.1 {}\r\nconnection: close\r\n", head.status).into_bytes();
+        for (name, value) in &head.headers {
+            wire.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+        }
+        wire.extend(format!("content-length: {}\r\n\r\n", body.len()).bytes().chain(body));
+        wire.into()
+    }
+}
+
+impl axum::response::IntoResponse for Problem {
+    fn into_response(self) -> axum::response::Response {
+        self.reply()
+    }
+}

@@ -1,0 +1,30 @@
+//! This process's signals and output, and its children.
+
+mod group;
+
+use std::io::{self, Write};
+
+pub use group::{Group, Signal, command, watch_over};
+use tokio::signal::unix::{self, SignalKind};
+
+/// Requests to stop: SIGTERM, or Ctrl-C.
+pub struct Interrupts([unix::Signal; 2]);
+
+impl Interrupts {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self([unix::signal(SignalKind::terminate())?, unix::signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Prints a line. Unlike `println!`, it does not panic when the reader has gone, as after `| head`.
+pub fn print(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}

@@ -1,0 +1,29 @@
+//! Moves HTTP between a caller and an upstream: the local app, or a peer.
+//!
+//! - The upstream sees the request as sent, and the caller the reply as given, apart from hop-by-hop
+//!   headers.
+//! - Bodies stream with backpressure, and one that is cut off never looks complete.
+//! - A connection to an upstream carries one request at a time, even over HTTP/2, so that a slow reader
+//!   holds up nobody else.
+//! - Every [`Failure`] says whether the request was sent.
+
+mod caller;
+mod connect;
+mod failure;
+pub mod headers;
+mod health;
+mod pool;
+mod reply;
+mod request;
+mod server;
+mod tunnel;
+mod upload;
+mod upstream;
+
+pub use connect::Connector;
+pub use failure::Failure;
+pub use health::watch_health;
+pub use reply::Reply;
+pub use request::Outbound;
+pub use server::{CallerBody, Server, Slot};
+pub use upstream::Upstream;

@@ -1,0 +1,72 @@
+//! Idle connections to one upstream. Each thread has its own, so a request never crosses threads.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
+
+use thread_local::ThreadLocal;
+use tokio::time::{Instant, sleep_until};
+
+use super::connect::Connection;
+use crate::config::Protocol;
+
+pub struct Pool {
+    idle_timeout: Duration,
+    threads: ThreadLocal<Arc<Mutex<Idle>>>,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// With when each expires, oldest first. The newest is used first, so that a surplus ages out.
+    connections: VecDeque<(Instant, Connection)>,
+    has_reaper: bool,
+}
+
+impl Pool {
+    pub fn new(idle_timeout: Duration) -> Self {
+        Self { idle_timeout, threads: ThreadLocal::new() }
+    }
+
+    pub fn take(&self, protocol: Protocol) -> Option<Connection> {
+        let mut idle = lock(self.threads.get()?);
+        let now = Instant::now();
+        loop {
+            let newest =
+                idle.connections.iter().rposition(|(_, connection)| connection.protocol() == protocol)?;
+            let (expiry, connection) = idle.connections.remove(newest)?;
+            if now < expiry && connection.is_ready() {
+                return Some(connection);
+            }
+        }
+    }
+
+    /// A connection that is not ready for another request is closed instead.
+    pub fn give_back(&self, connection: Connection) {
+        if !connection.is_ready() {
+            return;
+        }
+        let shared = self.threads.get_or_default();
+        let mut idle = lock(shared);
+        idle.connections.push_back((Instant::now() + self.idle_timeout, connection));
+        if !std::mem::replace(&mut idle.has_reaper, true) {
+            tokio::spawn(reap(Arc::downgrade(shared)));
+        }
+    }
+}
+
+async fn reap(idle: Weak<Mutex<Idle>>) {
+    while let Some(next_expiry) = idle.upgrade().and_then(|idle| close_expired(&mut lock(&idle))) {
+        sleep_until(next_expiry).await;
+    }
+}
+
+fn close_expired(idle: &mut Idle) -> Option<Instant> {
+    let now = Instant::now();
+    while idle.connections.pop_front_if(|(expiry, _)| *expiry <= now).is_some() {}
+    idle.has_reaper = !idle.connections.is_empty();
+    idle.connections.front().map(|(expiry, _)| *expiry)
+}
+
+fn lock(idle: &Mutex<Idle>) -> MutexGuard<'_, Idle> {
+    idle.lock().expect("no holder panics")
+}

@@ -1,0 +1,173 @@
+//! A request on its way through: checked, rid of what belonged to the last hop, and ready to be sent.
+
+use bytes::Bytes;
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE};
+use http::request::Parts;
+use http::uri::{Authority, PathAndQuery};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
+use http_body::Body;
+use hyper::upgrade::OnUpgrade;
+
+use super::caller::{MAX_HEADERS, headers_too_large};
+use super::upload::{Reader, Upload};
+use super::{Failure, headers};
+use crate::config::{Limits, Protocol};
+use crate::problem::{Code, Problem};
+
+pub struct Outbound {
+    pub method: Method,
+    /// Path and query as they were sent. The host is always in `headers`.
+    pub target: Uri,
+    pub headers: HeaderMap,
+    /// What the caller spoke.
+    pub(super) protocol: Protocol,
+    pub(super) body: Upload,
+    /// The caller's side of a WebSocket, should the upstream agree to one.
+    pub(super) upgrade: Option<OnUpgrade>,
+    accepts_trailers: bool,
+}
+
+impl Outbound {
+    pub fn new<B>(request: Request<B>, limits: &Limits) -> Result<Self, Problem>
+    where
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + 'static,
+    {
+        let (Parts { method, uri, version, mut headers, mut extensions, .. }, body) = request.into_parts();
+        if method == Method::CONNECT {
+            return Err(
+                Code::NotImplemented.because("Ringway is a reverse proxy, and opens no CONNECT tunnels")
+            );
+        }
+        if headers::has_other_transfer_coding(&headers) {
+            return Err(
+                Code::NotImplemented.because("the only transfer coding that is supported is `chunked`")
+            );
+        }
+        let protocol = if version == Version::HTTP_2 { Protocol::Http2 } else { Protocol::Http1 };
+        if protocol == Protocol::Http2 {
+            headers::join_cookies(&mut headers);
+        }
+        // Any other upgrade, such as h2c, would be a tunnel for requests that no route has checked.
+        let upgrade = extensions.remove::<OnUpgrade>().filter(|_| {
+            headers::lists(&headers, &UPGRADE, "websocket")
+                && headers::lists(&headers, &CONNECTION, "upgrade")
+        });
+        let accepts_trailers = protocol == Protocol::Http2 || headers::lists(&headers, &TE, "trailers");
+        headers::remove_hop_by_hop(&mut headers);
+        if version == Version::HTTP_10 {
+            headers.remove(EXPECT);
+        }
+        let target = move_host_to_headers(uri, version, &mut headers)?;
+
+        let is_stream = headers::has_media_type(&headers, "application/grpc");
+        let mut body = Upload::new(body, if is_stream { limits.stream_timeout } else { limits.body_timeout });
+        if protocol == Protocol::Http2 && headers.contains_key(TRAILER) {
+            // HTTP/1.1 can only carry trailers after chunks.
+            headers.remove(CONTENT_LENGTH);
+            body.hide_length();
+        }
+        Ok(Self { method, target, headers, protocol, body, upgrade, accepts_trailers })
+    }
+
+    /// A request of Ringway's own, with no body.
+    pub(super) fn get(host: HeaderValue, target: PathAndQuery) -> Self {
+        Self {
+            method: Method::GET,
+            target: target.into(),
+            headers: HeaderMap::from_iter([(HOST, host)]),
+            protocol: Protocol::Http1,
+            body: Upload::default(),
+            upgrade: None,
+            accepts_trailers: false,
+        }
+    }
+
+    /// hyper holds HTTP/1 to the limits as it parses. This holds HTTP/2 to the same.
+    pub fn check_size(&self, limits: &Limits) -> Result<(), Problem> {
+        let size = || {
+            let target = self.target.path_and_query().map_or(0, |target| target.as_str().len());
+            self.headers
+                .iter()
+                .fold(target, |size, (name, value)| size + name.as_str().len() + value.len() + 4)
+        };
+        let is_too_large = self.protocol == Protocol::Http2
+            && (self.headers.len() > MAX_HEADERS || size() > limits.header_size);
+        if is_too_large { Err(headers_too_large(limits)) } else { Ok(()) }
+    }
+
+    /// Keeps up to `limit` bytes of the body as it streams, so that it can be sent again.
+    pub fn keep_body(&mut self, limit: usize) {
+        self.body.keep_up_to(limit);
+    }
+
+    /// Whether all of the body that has been read is still at hand.
+    pub fn can_be_sent(&self) -> bool {
+        self.body.is_whole()
+    }
+
+    /// The request as the next hop gets it. Any earlier copy loses the body.
+    pub(super) fn to_http(&self, protocol: Protocol) -> Result<Request<Reader>, Failure> {
+        let mut request = Request::new(self.body.reader());
+        *request.method_mut() = self.method.clone();
+        *request.headers_mut() = self.headers.clone();
+        let is_chunked = request.body().size_hint().exact().is_none();
+        let headers = request.headers_mut();
+        if self.accepts_trailers {
+            headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        if protocol == Protocol::Http2 {
+            *request.uri_mut() = self.absolute_target(headers.remove(HOST))?;
+            return Ok(request);
+        }
+        if self.upgrade.is_some() {
+            headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+            headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        }
+        if is_chunked {
+            // Left to itself, hyper would drop such a body from a GET.
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if !request.body().is_end_stream() && headers::lists(&self.headers, &EXPECT, "100-continue") {
+            let go_ahead = request.body_mut().hold_back();
+            hyper::ext::on_informational(&mut request, move |reply| {
+                if reply.status() == http::StatusCode::CONTINUE {
+                    go_ahead.cancel();
+                }
+            });
+        }
+        *request.uri_mut() = self.target.clone();
+        Ok(request)
+    }
+
+    fn absolute_target(&self, host: Option<HeaderValue>) -> Result<Uri, Failure> {
+        let mut parts = self.target.clone().into_parts();
+        parts.scheme = Some(http::uri::Scheme::HTTP);
+        parts.authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
+        Uri::from_parts(parts)
+            .map_err(|_| Failure::not_sent(Code::BadRequest, "the `Host` header is not a host"))
+    }
+}
+
+/// Returns what is left of the target. A host in the target beats the header (RFC 9112, section 3.2.2).
+fn move_host_to_headers(uri: Uri, version: Version, headers: &mut HeaderMap) -> Result<Uri, Problem> {
+    if let Some(authority) = uri.authority() {
+        let host = authority.as_str().rsplit('@').next().and_then(|host| HeaderValue::from_str(host).ok());
+        let (Some(host), Some(target)) = (host, uri.path_and_query()) else {
+            return Err(Code::BadRequest.because("the request's target must be a path, or a whole URL"));
+        };
+        headers.insert(HOST, host);
+        // `http://host?query` has no path of its own.
+        let target = if target.as_str().starts_with('?') {
+            format!("/{}", target.as_str()).parse()
+        } else {
+            Ok(target.clone().into())
+        };
+        return target.map_err(|_| Code::TargetTooLong.because("the request's target is too long"));
+    }
+    match headers.get_all(HOST).iter().count() {
+        1 => {}
+        0 if version == Version::HTTP_10 => drop(headers.insert(HOST, HeaderValue::from_static("localhost"))),
+        _ => return Err(Code::BadRequest.because("a request needs exactly one `Host` header")),
+    }
+    Ok(uri)
+}

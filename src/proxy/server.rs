@@ -1,0 +1,267 @@
+//! Serves HTTP/1 and HTTP/2 on one connection, within the limits.
+
+use std::convert::Infallible;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::Failure;
+use super::caller::{Activity, Busy, CallerSocket, MAX_HEADERS};
+use crate::config::Limits;
+use crate::peer::Stream;
+use crate::problem::{Code, Problem};
+use crate::telemetry::Metrics;
+
+const SPARE_SLOTS: usize = 128;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+const STREAMS_PER_CONNECTION: u32 = 128;
+pub(super) const STREAM_WINDOW: u32 = 256 * 1024;
+
+/// The connections of one port.
+pub struct Server {
+    http1: http1::Builder,
+    http2: http2::Builder<TokioExecutor>,
+    limits: Limits,
+    is_for_peers: bool,
+    slots: Arc<Semaphore>,
+    /// For connections past the limit, while they are told so.
+    spare_slots: Arc<Semaphore>,
+    gauge: Gauge,
+    open: TaskTracker,
+    closing: CancellationToken,
+}
+
+/// A connection's place among those that a [`Server`] allows.
+pub struct Slot {
+    is_spare: bool,
+    gauge: Gauge,
+    _permit: OwnedSemaphorePermit,
+    _open: TaskTrackerToken,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.gauge.dec();
+    }
+}
+
+impl Server {
+    pub fn new(port: &str, limits: Limits, metrics: &Metrics) -> Self {
+        let mut http1 = http1::Builder::new();
+        http1.header_read_timeout(None).max_header_size(limits.header_size);
+        let mut http2 = http2::Builder::new(TokioExecutor::new());
+        http2
+            .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            .initial_stream_window_size(STREAM_WINDOW)
+            // Room for every stream at once, so that stalled uploads leave the others their share.
+            .initial_connection_window_size(STREAM_WINDOW * STREAMS_PER_CONNECTION)
+            // Well above the limit, so that a request just past it is refused with a reason.
+            .max_header_list_size(4 * limits.header_size as u32);
+        Self {
+            http1,
+            http2,
+            limits,
+            is_for_peers: false,
+            slots: Arc::new(Semaphore::new(limits.connections as usize)),
+            spare_slots: Arc::new(Semaphore::new(SPARE_SLOTS)),
+            gauge: metrics.register(&format!("{port}_connections"), "Open connections", Gauge::default()),
+            open: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        }
+    }
+
+    /// For peer links: whatever a gateway let in must fit, with the headers that it added.
+    pub fn for_peers(limits: Limits, metrics: &Metrics) -> Self {
+        let connections = limits.connections.saturating_mul(4);
+        let mut server =
+            Self::new("peer", Limits { connections, header_size: 300 * 1024, ..limits }, metrics);
+        server.http1.max_headers(MAX_HEADERS + 16);
+        Self { is_for_peers: true, ..server }
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// `None` when there is no room even to refuse a connection politely.
+    pub fn admit(&self) -> Option<Slot> {
+        let regular = self.slots.clone().try_acquire_owned();
+        let is_spare = regular.is_err();
+        let permit = regular.or_else(|_| self.spare_slots.clone().try_acquire_owned()).ok()?;
+        self.gauge.inc();
+        Some(Slot { is_spare, gauge: self.gauge.clone(), _permit: permit, _open: self.open.token() })
+    }
+
+    /// Has each connection close once its requests are answered, and waits until all have.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.open.close();
+        self.open.wait().await;
+    }
+
+    /// Completes once [`Self::close`] has been called.
+    pub fn closing(&self) -> impl Future<Output = ()> + use<> {
+        // A token of its own, so that polling it takes no lock that other threads want.
+        self.closing.child_token().cancelled_owned()
+    }
+
+    pub async fn serve<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
+    where
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + Unpin + 'static,
+    {
+        if slot.is_spare {
+            Box::pin(self.refuse(stream, slot)).await
+        } else {
+            self.run(stream, slot, handle).await
+        }
+    }
+
+    async fn refuse(&self, stream: Stream, slot: Slot) {
+        let detail = format!("this node has its limit of {} connections", self.limits.connections);
+        let refusal = |_| {
+            let failure = Failure::not_sent(Code::TooManyConnections, &detail);
+            let mut reply =
+                if self.is_for_peers { failure.for_peer() } else { Problem::from(failure).reply() };
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            std::future::ready(reply)
+        };
+        let _ = tokio::time::timeout(REFUSAL_TIMEOUT, self.run(stream, slot, refusal)).await;
+    }
+
+    async fn run<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
+    where
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + Unpin + 'static,
+    {
+        let activity = Arc::new(Activity::default());
+        let mut socket = CallerSocket::new(stream, activity.clone(), self.limits, slot);
+        let service = service_fn(|request: Request<Incoming>| {
+            let (busy, version) = (Busy::new(&activity), request.version());
+            let has_body = !request.body().is_end_stream();
+            activity.is_uploading.store(has_body, Relaxed);
+            let request =
+                request.map(|body| CallerBody { body, busy: has_body.then(|| Busy::new(&activity)) });
+            handle(request).map(move |reply| Ok::<_, Infallible>(finish(reply, version, busy)))
+        });
+        let Some(Ok(is_http2)) = self.closing.run_until_cancelled(socket.speaks_http2()).await else {
+            return;
+        };
+        let (socket, closing) = (TokioIo::new(socket), self.closing());
+        let result = if is_http2 {
+            Box::pin(drive(self.http2.serve_connection(socket, service), closing, |open| {
+                open.graceful_shutdown()
+            }))
+            .await
+        } else {
+            drive(self.http1.serve_connection(socket, service).with_upgrades(), closing, |open| {
+                open.graceful_shutdown()
+            })
+            .await
+        };
+        if let Err(error) = result {
+            tracing::debug!(%error, "a connection ended early");
+        }
+    }
+}
+
+async fn drive<C: Future>(
+    connection: C,
+    closing: impl Future<Output = ()>,
+    wind_down: impl FnOnce(Pin<&mut C>),
+) -> C::Output {
+    let mut connection = pin!(connection);
+    tokio::select! {
+        biased;
+        result = &mut connection => return result,
+        () = closing => wind_down(connection.as_mut()),
+    }
+    connection.await
+}
+
+fn finish<B>(mut reply: Response<B>, version: Version, busy: Busy) -> Response<Sending<B>> {
+    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+        busy.0.is_upgraded.store(true, Relaxed);
+    } else if version < Version::HTTP_2 && reply.status().as_u16() >= 300 && busy.0.is_uploading.load(Relaxed)
+    {
+        // The rest of a refused body may never be read, or sent.
+        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    reply.map(|body| Sending { body, _busy: busy })
+}
+
+/// A request's body, which keeps its connection from counting as idle.
+pub struct CallerBody {
+    body: Incoming,
+    busy: Option<Busy>,
+}
+
+impl Body for CallerBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let is_last = frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
+        if (is_last || self.body.is_end_stream())
+            && let Some(busy) = self.busy.take()
+        {
+            busy.0.is_uploading.store(false, Relaxed);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A reply's body, which does the same.
+struct Sending<B> {
+    body: B,
+    _busy: Busy,
+}
+
+impl<B: Body + Unpin> Body for Sending<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,237 @@
+//! A request's body. It streams, and its first bytes are kept so that another attempt can send them.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::reply::CutOff;
+use super::{Failure, headers};
+use crate::problem::Code;
+
+/// An upstream that ignores `Expect: 100-continue` gets the body after this long (RFC 9110, section 10.1.1).
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// `None` for a request with no body, which then costs nothing.
+#[derive(Clone, Default)]
+pub struct Upload(Option<Arc<Mutex<Source>>>);
+
+struct Source {
+    body: axum::body::Body,
+    length: Option<u64>,
+    /// All that has been read, until that is more than `keep_limit`.
+    kept: Option<Vec<u8>>,
+    keep_limit: usize,
+    /// Set at the end of the body, with its trailers.
+    end: Option<Option<HeaderMap>>,
+    /// Only the latest reader may read.
+    readers: u32,
+    waiting_reader: Option<Waker>,
+    last_progress: Instant,
+    max_pause: Duration,
+    pause: Option<Pin<Box<Sleep>>>,
+    failure: Option<Failure>,
+}
+
+impl Upload {
+    pub fn new(
+        body: impl Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + 'static,
+        max_pause: Duration,
+    ) -> Self {
+        Self((!body.is_end_stream()).then(|| {
+            Arc::new(Mutex::new(Source {
+                length: body.size_hint().exact(),
+                body: axum::body::Body::new(body),
+                kept: Some(Vec::new()),
+                keep_limit: 0,
+                end: None,
+                readers: 0,
+                waiting_reader: None,
+                last_progress: Instant::now(),
+                max_pause,
+                pause: None,
+                failure: None,
+            }))
+        }))
+    }
+
+    pub fn hide_length(&mut self) {
+        if let Some(mut source) = self.source() {
+            source.length = None;
+        }
+    }
+
+    pub fn keep_up_to(&mut self, limit: usize) {
+        if let Some(mut source) =
+            self.source().filter(|source| source.length.is_none_or(|length| length <= limit as u64))
+        {
+            source.keep_limit = limit;
+        }
+    }
+
+    /// Whether a new reader would get the whole body. Earlier readers are stopped, so that it stays so.
+    pub fn is_whole(&self) -> bool {
+        self.source().is_none_or(|mut source| {
+            let is_whole = source.kept.is_some() && source.failure.is_none();
+            if is_whole {
+                source.stop_reader();
+            }
+            is_whole
+        })
+    }
+
+    /// Why the caller's side of the body failed, if it did.
+    pub fn failure(&self) -> Option<Failure> {
+        self.source()?.failure.clone()
+    }
+
+    /// Since when the upstream, and not the caller, has been the one to wait for.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        self.source().map(|source| if source.pause.is_some() { Instant::now() } else { source.last_progress })
+    }
+
+    pub fn reader(&self) -> Reader {
+        let (number, remaining) = self.source().map_or((0, Some(0)), |mut source| {
+            source.stop_reader();
+            (source.readers, source.length)
+        });
+        Reader {
+            upload: self.clone(),
+            number,
+            remaining,
+            has_started: false,
+            has_ended: self.0.is_none(),
+            hold: None,
+        }
+    }
+
+    fn source(&self) -> Option<MutexGuard<'_, Source>> {
+        Some(self.0.as_ref()?.lock().expect("no holder panics"))
+    }
+}
+
+impl Source {
+    fn stop_reader(&mut self) {
+        self.readers += 1;
+        self.pause = None;
+        if let Some(reader) = self.waiting_reader.take() {
+            reader.wake();
+        }
+    }
+
+    /// The next data from the caller, or `None` once `end` is set.
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
+        if self.end.is_some() {
+            return Poll::Ready(Ok(None));
+        }
+        let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
+            self.waiting_reader = Some(cx.waker().clone());
+            ready!(self.pause.get_or_insert_with(|| Box::pin(sleep(self.max_pause))).poll_unpin(cx));
+            let detail =
+                format!("the request's body paused for {}", humantime::format_duration(self.max_pause));
+            return Poll::Ready(Err(Failure::unknown(Code::RequestTimeout, detail)));
+        };
+        (self.pause, self.last_progress) = (None, Instant::now());
+        let frame = frame
+            .transpose()
+            .map_err(|_| Failure::unknown(Code::BadRequest, "the request's body was cut off or malformed"))?;
+        match frame.map(Frame::into_data) {
+            Some(Ok(data)) => {
+                self.kept.take_if(|kept| kept.len() + data.len() > self.keep_limit);
+                if let Some(kept) = &mut self.kept {
+                    kept.extend_from_slice(&data);
+                }
+                return Poll::Ready(Ok(Some(data)));
+            }
+            Some(Err(frame)) => {
+                let mut trailers = frame.into_trailers().unwrap_or_default();
+                headers::remove_where(&mut trailers, |name| {
+                    headers::is_reserved(name) || name.starts_with("x-forwarded-")
+                });
+                self.end = Some(Some(trailers));
+            }
+            None => self.end = Some(None),
+        }
+        Poll::Ready(Ok(None))
+    }
+}
+
+/// One attempt's view of the body: what was kept, then the rest as it arrives.
+pub struct Reader {
+    upload: Upload,
+    number: u32,
+    remaining: Option<u64>,
+    has_started: bool,
+    has_ended: bool,
+    hold: Option<BoxFuture<'static, ()>>,
+}
+
+impl Reader {
+    /// Asks the caller for nothing until the token is cancelled, so that the upstream can refuse first.
+    pub fn hold_back(&mut self) -> CancellationToken {
+        let go_ahead = CancellationToken::new();
+        let signal = go_ahead.clone().cancelled_owned();
+        self.hold = Some(async { drop(timeout(CONTINUE_TIMEOUT, signal).await) }.boxed());
+        go_ahead
+    }
+}
+
+impl Body for Reader {
+    type Data = Bytes;
+    type Error = CutOff;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, CutOff>>> {
+        let this = &mut *self;
+        if let Some(hold) = &mut this.hold {
+            ready!(hold.poll_unpin(cx));
+            this.hold = None;
+        }
+        let Some(mut source) = this.upload.source().filter(|_| !this.has_ended) else {
+            return Poll::Ready(None);
+        };
+        let is_first_read = !std::mem::replace(&mut this.has_started, true);
+        if source.readers != this.number
+            || source.failure.is_some()
+            || (is_first_read && source.kept.is_none())
+        {
+            return Poll::Ready(Some(Err(CutOff)));
+        }
+        let data = match source.kept.as_deref().filter(|kept| is_first_read && !kept.is_empty()) {
+            Some(kept) => Ok(Some(Bytes::copy_from_slice(kept))),
+            None => ready!(source.poll_data(cx)),
+        };
+        Poll::Ready(match data {
+            Ok(Some(data)) => {
+                this.remaining = this.remaining.map(|remaining| remaining.saturating_sub(data.len() as u64));
+                Some(Ok(Frame::data(data)))
+            }
+            Ok(None) => {
+                this.has_ended = true;
+                source.end.clone().flatten().map(Frame::trailers).map(Ok)
+            }
+            Err(failure) => {
+                source.failure = Some(failure);
+                Some(Err(CutOff))
+            }
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.has_ended
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.remaining.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}

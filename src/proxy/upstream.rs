@@ -1,0 +1,205 @@
+//! Sends one request to one upstream, and says exactly how far it got.
+
+use std::error::Error as _;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
+use http::{HeaderValue, Response, StatusCode, Version};
+use hyper::body::Incoming;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::connect::Connection;
+use super::failure::RINGWAY_FAILURE;
+use super::pool::Pool;
+use super::{Connector, Failure, Outbound, Reply, headers};
+use crate::config::Protocol;
+use crate::problem::Code;
+
+/// Most replies come sooner than this, and are spared the cost of watching for anything else.
+const USUAL_WAIT: Duration = Duration::from_millis(250);
+
+pub struct Upstream {
+    /// How errors name it, such as "the app on n2".
+    title: String,
+    pub(super) connector: Connector,
+    connect_timeout: Duration,
+    pool: Pool,
+    gone: CancellationToken,
+    /// Set by every reply that is not an error, and cleared by the health check that reads it.
+    pub(super) has_answered: AtomicBool,
+}
+
+/// A connection that is in use. It returns to the pool when the reply's body is dropped.
+pub(super) struct Lease {
+    upstream: Arc<Upstream>,
+    connection: Option<Connection>,
+}
+
+impl Upstream {
+    pub fn new(
+        title: String,
+        connector: Connector,
+        connect_timeout: Duration,
+        idle_timeout: Duration,
+    ) -> Arc<Self> {
+        let (pool, gone) = (Pool::new(idle_timeout), CancellationToken::new());
+        Arc::new(Self { title, connector, connect_timeout, pool, gone, has_answered: AtomicBool::new(false) })
+    }
+
+    /// Ends everything that waits on this upstream. A frozen host closes no sockets by itself.
+    pub fn abandon(&self) {
+        self.gone.cancel();
+    }
+
+    /// `patience` is how long the reply may take to begin, not counting time spent on the request's body.
+    pub async fn send(
+        self: &Arc<Self>,
+        request: &Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let protocol = self.protocol_for(request);
+        let mut message = request.to_http(protocol)?;
+        loop {
+            let pooled = self.pool.take(protocol);
+            let is_reused = pooled.is_some();
+            let mut connection = match pooled {
+                Some(connection) => connection,
+                None => Box::pin(self.connect(protocol, patience)).await?,
+            };
+            let mut exchange = pin!(connection.send(message));
+            let result = match timeout(USUAL_WAIT.min(patience), &mut exchange).await {
+                Ok(result) => result,
+                Err(_) => tokio::select! {
+                    biased;
+                    result = exchange => result,
+                    failure = Box::pin(self.give_up(request, patience)) => return Err(failure),
+                },
+            };
+            match result {
+                Ok(reply) => return self.pass_on(request, reply, connection),
+                Err(mut error) => match error.take_message() {
+                    Some(unsent) if is_reused => message = unsent,
+                    Some(_) => return Err(self.unreachable("it closed the connection at once")),
+                    None => {
+                        return Err(request.body.failure().unwrap_or_else(|| self.explain(error.error())));
+                    }
+                },
+            }
+        }
+    }
+
+    /// A peer link speaks what the caller spoke, since only HTTP/2 carries undeclared trailers.
+    fn protocol_for(&self, request: &Outbound) -> Protocol {
+        match &self.connector {
+            _ if request.upgrade.is_some() => Protocol::Http1,
+            Connector::App { protocol, .. } => *protocol,
+            Connector::Peer { .. } => request.protocol,
+        }
+    }
+
+    async fn connect(&self, protocol: Protocol, patience: Duration) -> Result<Connection, Failure> {
+        match timeout(self.connect_timeout.min(patience), self.connector.connect(protocol)).await {
+            Ok(connection) => connection.map_err(|error| self.unreachable(error)),
+            Err(_) => Err(self.unreachable("connecting timed out")),
+        }
+    }
+
+    /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
+    async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
+        let timed_out = async {
+            let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
+            while Instant::now() < deadline {
+                sleep_until(deadline).await;
+                deadline = request.body.stalled_since().map_or(deadline, |since| since + patience);
+            }
+        };
+        let title = &self.title;
+        tokio::select! {
+            () = timed_out => {
+                let waited = humantime::format_duration(Duration::from_millis(patience.as_millis() as u64));
+                Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}"))
+            }
+            () = self.gone.cancelled() => Failure::unknown(Code::ConnectionLost, format!("{title} went away before it answered")),
+        }
+    }
+
+    fn pass_on(
+        self: &Arc<Self>,
+        request: &Outbound,
+        reply: Response<Incoming>,
+        connection: Connection,
+    ) -> Result<Response<Reply>, Failure> {
+        let lease = Lease { upstream: self.clone(), connection: Some(connection) };
+        let (mut head, body) = reply.into_parts();
+        if let Some(marker) = head.headers.remove(RINGWAY_FAILURE)
+            && matches!(self.connector, Connector::Peer { .. })
+        {
+            return Err(Failure::from_peer(&marker));
+        }
+        let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
+        if is_upgrade && !(request.upgrade.is_some() && headers::lists(&head.headers, &UPGRADE, "websocket"))
+        {
+            return Err(self.bad_reply("it switched to a protocol that was not asked for"));
+        }
+        if headers::has_other_transfer_coding(&head.headers) {
+            return Err(self.bad_reply("it uses a transfer coding other than `chunked`"));
+        }
+        headers::remove_hop_by_hop(&mut head.headers);
+        if is_upgrade {
+            head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+            head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        }
+        // HTTP/1.1 can only carry trailers after chunks.
+        let hides_length = head.version == Version::HTTP_2 && head.headers.contains_key(TRAILER);
+        if hides_length || head.status == StatusCode::NO_CONTENT {
+            head.headers.remove(CONTENT_LENGTH);
+        }
+        head.version = Version::HTTP_11;
+        if !head.status.is_server_error() && !self.has_answered.load(Relaxed) {
+            self.has_answered.store(true, Relaxed);
+        }
+        Ok(Response::from_parts(head, Reply::streamed(body, lease, hides_length)))
+    }
+
+    fn explain(&self, error: &hyper::Error) -> Failure {
+        let reset =
+            error.source().and_then(|source| source.downcast_ref::<h2::Error>()).and_then(h2::Error::reason);
+        if reset == Some(h2::Reason::REFUSED_STREAM) {
+            self.unreachable("it refused the stream")
+        } else if error.is_parse() {
+            self.bad_reply(error)
+        } else {
+            Failure::unknown(
+                Code::ConnectionLost,
+                format!("the connection to {} broke before it answered", self.title),
+            )
+        }
+    }
+
+    fn unreachable(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::not_sent(Code::Unreachable, format!("cannot reach {}: {cause}", self.title))
+    }
+
+    fn bad_reply(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::unknown(Code::BadReply, format!("the reply of {} is not valid: {cause}", self.title))
+    }
+}
+
+impl Lease {
+    pub fn upstream_gone(&self) -> impl Future<Output = ()> + use<> {
+        self.upstream.gone.clone().cancelled_owned()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            self.upstream.pool.give_back(connection);
+        }
+    }
+}

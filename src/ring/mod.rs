@@ -1,0 +1,78 @@
+//! The consistent-hash ring: which member owns a key, and who is next.
+//!
+//! A ring is a pure function of its members' names and weights. Join order and CPU play no part, and
+//! a join or leave moves only that member's keys.
+
+mod hash;
+#[cfg(test)]
+mod tests;
+
+pub use hash::fingerprint32;
+
+use crate::config::Name;
+
+const POINTS_PER_WEIGHT: u32 = 1024;
+
+/// A key's place on the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position(pub u32);
+
+impl Position {
+    pub fn of(key: &[u8]) -> Self {
+        Self(fingerprint32(key))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Ring {
+    /// Names and weights, sorted by name. Lookups answer with indexes into this list.
+    members: Vec<(Name, u32)>,
+    /// Position and member index. Sorting these breaks ties by name.
+    points: Vec<(u32, u32)>,
+}
+
+impl Ring {
+    pub fn new(mut members: Vec<(Name, u32)>) -> Self {
+        members.sort();
+        let mut points = Vec::new();
+        for (index, (name, weight)) in (0..).zip(&members) {
+            let point = |i| (fingerprint32(format!("{name}#{i}").as_bytes()), index);
+            points.extend((0..weight * POINTS_PER_WEIGHT).map(point));
+        }
+        points.sort_unstable();
+        Self { members, points }
+    }
+
+    pub fn members(&self) -> &[(Name, u32)] {
+        &self.members
+    }
+
+    /// Equal on two nodes when they agree on every key's owner.
+    pub fn checksum(&self) -> u32 {
+        let listing: String = self.members.iter().map(|(name, weight)| format!("{name}*{weight};")).collect();
+        fingerprint32(listing.as_bytes())
+    }
+
+    /// Every member once, the owner first: the order in which they would inherit the key.
+    pub fn preference(&self, Position(position): Position) -> impl Iterator<Item = usize> {
+        let (before, from) = self.points.split_at(self.points.partition_point(|(at, _)| *at < position));
+        // The latest member is kept apart so that asking for the owner alone allocates nothing.
+        let (mut latest, mut earlier) = (None, Vec::new());
+        from.iter()
+            .chain(before)
+            .map(|(_, member)| *member as usize)
+            .filter(move |member| {
+                let is_new = latest != Some(*member) && !earlier.contains(member);
+                if is_new {
+                    earlier.extend(latest.replace(*member));
+                }
+                is_new
+            })
+            .take(self.members.len())
+    }
+
+    /// The names of [`Self::preference`].
+    pub fn owners(&self, position: Position) -> impl Iterator<Item = &Name> {
+        self.preference(position).map(|member| &self.members[member].0)
+    }
+}

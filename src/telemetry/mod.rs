@@ -1,0 +1,60 @@
+//! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
+
+mod throttle;
+
+use std::io::IsTerminal;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+pub use throttle::Throttle;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+
+/// Counters that differ in one label with a fixed set of values.
+pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
+/// Gauges that differ in labels whose values come from the cluster or the config.
+pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
+
+/// Logs go to standard error, filtered by `RINGWAY_LOG`.
+pub fn start_logging() {
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("RINGWAY_LOG");
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
+#[derive(Clone, Debug)]
+pub struct Metrics(Arc<Mutex<Registry>>);
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(Registry::with_prefix("ringway"))))
+    }
+}
+
+impl Metrics {
+    pub fn register<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
+        self.registry().register(name, help, metric.clone());
+        metric
+    }
+
+    /// The OpenMetrics text format.
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry())
+            .expect("a string takes any write");
+        text
+    }
+
+    fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.0.lock().expect("no holder panics")
+    }
+}

@@ -84,6 +84,12 @@ impl State {
     }
 }
 
+impl Profile {
+    pub fn new(peer: SocketAddr, gateway: SocketAddr, api: SocketAddr, weight: u32, app: AppHealth) -> Self {
+        Self { peer, gateway, api, weight, version: crate::VERSION.into(), app }
+    }
+}
+
 impl Member {
     pub fn new(name: Name, instance: u64, profile: Profile) -> Self {
         Self { name, instance, incarnation: 0, state: State::Alive, profile }

@@ -173,14 +173,8 @@ fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
     let reachable = |bound: SocketAddr| {
         if bound.ip().is_unspecified() { SocketAddr::new(peer.ip(), bound.port()) } else { bound }
     };
-    Ok(Profile {
-        peer,
-        gateway: reachable(bound.gateway),
-        api: reachable(bound.api),
-        weight: config.weight,
-        version: crate::VERSION.into(),
-        app: if config.app.url.is_some() { AppHealth::Unhealthy } else { AppHealth::None },
-    })
+    let app = if config.app.url.is_some() { AppHealth::Unhealthy } else { AppHealth::None };
+    Ok(Profile::new(peer, reachable(bound.gateway), reachable(bound.api), config.weight, app))
 }
 
 /// The usual soft limit of 1,024 is far below the limit on connections.

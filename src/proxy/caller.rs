@@ -279,6 +279,11 @@ impl AsyncWrite for CallerSocket {
             self.is_flushed = true;
         }
         self.notice_if_idle();
+        // hyper does not read again after a reply until it is woken, and the next deadline may be nearer.
+        let due = self.deadline();
+        if due < self.timer.deadline() && self.poll_timer(cx, due).is_ready() {
+            cx.waker().wake_by_ref();
+        }
         Poll::Ready(Ok(()))
     }
 

@@ -90,8 +90,13 @@ impl Server {
     /// For peer links: whatever a gateway let in must fit, with the headers that it added.
     pub fn for_peers(limits: Limits, metrics: &Metrics) -> Self {
         let connections = limits.connections.saturating_mul(4);
-        let mut server =
-            Self::new("peer", Limits { connections, header_size: 300 * 1024, ..limits }, metrics);
+        // Longer than the other side keeps an idle link, so that no request meets the close.
+        let idle_timeout = Duration::from_secs(120);
+        let mut server = Self::new(
+            "peer",
+            Limits { connections, idle_timeout, header_size: 300 * 1024, ..limits },
+            metrics,
+        );
         server.http1.max_headers(MAX_HEADERS + 16);
         Self { is_for_peers: true, ..server }
     }

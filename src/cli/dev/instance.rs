@@ -34,9 +34,10 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub fn new(number: u16) -> Self {
+    pub fn new(number: u16, any_ports: bool) -> Self {
         let name: Name = format!("n{number}").parse().expect("a valid name");
-        let (gateway, api) = (loopback(GATEWAY_PORTS + number), loopback(API_PORTS + number));
+        let [gateway, api] =
+            [GATEWAY_PORTS, API_PORTS].map(|base| loopback(if any_ports { 0 } else { base + number }));
         Self {
             addresses: Announcement { name, gateway, api, peer: loopback(0) },
             is_frozen: false,

@@ -28,6 +28,9 @@ pub struct Options {
     /// How many nodes to start
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=50))]
     nodes: u16,
+    /// Take any free ports, instead of trying 7101 and up for gateways and 7201 and up for APIs
+    #[arg(long)]
+    any_ports: bool,
     /// A config file for every node. Its names and addresses are overruled
     #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -56,7 +59,7 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 impl Dev {
-    fn new(Options { nodes, config, app }: Options) -> Result<Self> {
+    fn new(Options { nodes, any_ports, config, app }: Options) -> Result<Self> {
         let uses_tls =
             config.as_deref().map(Config::read).transpose()?.is_some_and(|config| config.tls.is_some());
         let ringway = std::env::current_exe()?;
@@ -67,7 +70,7 @@ impl Dev {
             secret: Alphanumeric.sample_string(&mut rand::rng(), 40),
             scheme: if uses_tls { "https" } else { "http" },
         };
-        Ok(Self { recipe, instances: (1..=nodes).map(Instance::new).collect() })
+        Ok(Self { recipe, instances: (1..=nodes).map(|number| Instance::new(number, any_ports)).collect() })
     }
 
     async fn operate(&mut self) -> Result<()> {

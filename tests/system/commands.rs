@@ -1,0 +1,151 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::process::Stdio;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout};
+
+use crate::support::http::get;
+use crate::support::{Cluster, Launch, SECRET, ringway, run, soon, until};
+
+#[tokio::test]
+async fn status_and_lookup_ask_a_node() {
+    let cluster = Cluster::of(3).await;
+    let api = format!("--api=http://{}", cluster.nodes[0].api);
+    let status = run(&["status", &api]).await.unwrap();
+    assert!(
+        status.contains("3 live")
+            && status.lines().any(|line| line.starts_with("n3") && line.contains("alive")),
+        "{status}"
+    );
+    let json: serde_json::Value =
+        serde_json::from_str(&run(&["status", "--json", &api]).await.unwrap()).unwrap();
+    assert_eq!(json["members"][1]["name"], "n2");
+    assert_eq!(run(&["lookup", "ü1", "-n", "2", &api]).await.unwrap(), "n1\nn2\n");
+    assert!(run(&["lookup", "", &api]).await.unwrap_err().contains("is empty"));
+    let wrong_port = format!("--api={}", cluster.nodes[0].gateway);
+    assert!(run(&["status", &wrong_port]).await.unwrap_err().contains("--api-listen"));
+}
+
+#[tokio::test]
+async fn check_points_at_the_line() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().to_str().unwrap();
+    std::fs::write(path, "[routes.carts]\npath = '/carts/{id}'\n").unwrap();
+    assert!(run(&["check", path]).await.unwrap().contains("is valid"));
+    std::fs::write(path, "[routes.carts]\npath = '/carts/{id}'\nkye = 'path:id'\n").unwrap();
+    assert!(run(&["check", path]).await.unwrap_err().contains(&format!("{path}:3:1: unknown field `kye`")));
+}
+
+#[tokio::test]
+async fn flags_beat_variables_which_beat_the_file() {
+    let from_file =
+        Launch::named("n1").config("cluster = 'file'").env("RINGWAY_PORT", "tcp://set-by-kubernetes");
+    let from_variable = from_file.clone().env("RINGWAY_CLUSTER", "variable");
+    let from_flag = from_variable.clone().flag("--cluster", "flag");
+    for (launch, expected) in [(from_file, "file"), (from_variable, "variable"), (from_flag, "flag")] {
+        assert_eq!(launch.start().await.ask("/v1/cluster").await["name"], expected);
+    }
+}
+
+#[tokio::test]
+async fn a_port_in_use_names_its_flag() {
+    let first = Launch::named("n1").start().await;
+    let log = Launch::named("n2").flag("--listen", first.gateway).try_start().await.err().unwrap();
+    assert!(log.contains("choose another with --listen"), "{log}");
+}
+
+struct Dev {
+    process: Child,
+    output: Lines<BufReader<ChildStdout>>,
+}
+
+impl Dev {
+    fn start(arguments: &[&str]) -> Self {
+        let mut command = ringway();
+        command.args(["dev", "--any-ports"]).args(arguments).env("RINGWAY_SECRET", SECRET);
+        let mut process =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        Self { output: BufReader::new(process.stdout.take().unwrap()).lines(), process }
+    }
+
+    async fn line(&mut self, start: &str) -> String {
+        loop {
+            let line = soon(start, self.output.next_line()).await.unwrap().expect("dev ended");
+            if line.starts_with(start) {
+                return line;
+            }
+        }
+    }
+
+    async fn gateway_of(&mut self, name: &str) -> SocketAddr {
+        let row = self.line(&format!("{name}  ")).await;
+        row.split_whitespace().nth(1).unwrap().trim_start_matches("http://").parse().unwrap()
+    }
+
+    async fn say(&mut self, command: &str) {
+        self.process.stdin.as_mut().unwrap().write_all(format!("{command}\n").as_bytes()).await.unwrap();
+    }
+
+    /// The apps and the watchdogs hold `dev`'s standard error, so it ends only when they all have.
+    async fn await_no_process(&mut self) {
+        soon("every process to end", self.process.stderr.as_mut().unwrap().read_to_end(&mut Vec::new()))
+            .await
+            .unwrap();
+    }
+}
+
+#[tokio::test]
+async fn dev_runs_a_cluster_that_a_person_can_break() {
+    let mut dev = Dev::start(&[]);
+    let gateways = [dev.gateway_of("n1").await, dev.gateway_of("n2").await, dev.gateway_of("n3").await];
+    let count = async |gateway| get(gateway, "/").key("alice").await;
+    for (expected, gateway) in (1..).zip(gateways) {
+        assert_eq!(
+            count(gateway).await.json(),
+            serde_json::json!({ "app": "n3", "key": "alice", "count": expected })
+        );
+    }
+    for (verb, reply) in [("kill", "Killed"), ("freeze", "Froze")] {
+        dev.say(&format!("{verb} n3")).await;
+        dev.line(reply).await;
+        until("a survivor answers", async || {
+            matches!(count(gateways[0]).await.header("ringway-owner"), "n1" | "n2")
+        })
+        .await;
+        dev.say("revive n3").await;
+        dev.line("Revived").await;
+        until("n3 is back", async || count(gateways[0]).await.header("ringway-owner") == "n3").await;
+    }
+    dev.say("freeze n1\nquit").await;
+    dev.await_no_process().await;
+    assert!(dev.process.wait().await.unwrap().success());
+}
+
+#[tokio::test]
+async fn dev_runs_the_users_app_and_leaves_nothing_behind_even_when_killed() {
+    let app = r#"echo "env $RINGWAY_NAME $RINGWAY_GATEWAY_URL $RINGWAY_API_URL secret=$RINGWAY_SECRET."; sleep 600 & "$0" counter"#;
+    let mut dev = Dev::start(&["--nodes", "1", "--", "sh", "-c", app, env!("CARGO_BIN_EXE_ringway")]);
+    let (variables, gateway) = (dev.line("env ").await, dev.gateway_of("n1").await);
+    assert!(
+        variables.starts_with(&format!("env n1 http://{gateway} http://127.0.0.1:"))
+            && variables.ends_with("secret=.")
+    );
+    assert_eq!(get(gateway, "/").await.owner(), "n1");
+
+    dev.process.kill().await.unwrap();
+    dev.await_no_process().await;
+    until("the node is gone", async || tokio::net::TcpStream::connect(gateway).await.is_err()).await;
+}
+
+#[tokio::test]
+async fn dev_says_when_the_app_cannot_run() {
+    assert!(
+        run(&["dev", "--any-ports", "--", "no-such-program"])
+            .await
+            .unwrap_err()
+            .contains("cannot run the app, no-such-program")
+    );
+    assert!(run(&["dev", "--any-ports", "--", "false"]).await.unwrap_err().contains("before it was healthy"));
+}

@@ -1,0 +1,93 @@
+//! Clusters in the shapes that tests need.
+
+use super::app::{App, Requests};
+use super::{Launch, Node};
+
+/// Nodes named `n1`, `n2` and so on, each beside an app.
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub apps: Vec<App>,
+    config: String,
+}
+
+impl Cluster {
+    pub async fn of(size: usize) -> Self {
+        Self::configured(size, "").await
+    }
+
+    pub async fn configured(size: usize, config: &str) -> Self {
+        let mut cluster = Self { nodes: Vec::new(), apps: Vec::new(), config: config.into() };
+        for _ in 0..size {
+            cluster.add(App::start().await).await;
+        }
+        cluster
+    }
+
+    /// Adds a node beside this app, and waits until every ring has every node.
+    pub async fn add(&mut self, app: App) {
+        let launch = Launch::named(&format!("n{}", self.nodes.len() + 1))
+            .config(&self.config)
+            .flag("--app", app.url());
+        self.nodes.push(self.nodes.iter().fold(launch, Launch::join).start().await);
+        self.apps.push(app);
+        self.await_whole_ring().await;
+    }
+
+    /// Starts a dead node again, on new ports.
+    pub async fn restart(&mut self, index: usize) {
+        let others = self.nodes.iter().filter(|node| node.name != self.nodes[index].name);
+        self.nodes[index] = others.fold(self.nodes[index].launch.clone(), Launch::join).start().await;
+    }
+
+    pub async fn await_whole_ring(&self) {
+        let names: Vec<_> = self.nodes.iter().map(|node| node.name.as_str()).collect();
+        for node in &self.nodes {
+            node.await_ring(&names).await;
+        }
+    }
+
+    /// Keys whose preference list starts with these members.
+    pub async fn keys_of(&self, owners: &[&str], count: usize) -> Vec<String> {
+        let mut keys = Vec::new();
+        for key in (0..10_000).map(|number| format!("key-{number}")) {
+            let found = self.nodes[0].ask(&format!("/v1/owners?key={key}&n={}", owners.len())).await;
+            if found["owners"] == serde_json::json!(owners) {
+                keys.push(key);
+            }
+            if keys.len() == count {
+                return keys;
+            }
+        }
+        panic!("no keys belong to {owners:?}");
+    }
+
+    pub async fn key_of(&self, owners: &[&str]) -> String {
+        self.keys_of(owners, 1).await.remove(0)
+    }
+}
+
+/// A node with no app in front of one with an app, so that every request is forwarded.
+pub struct TwoHops {
+    pub front: Node,
+    pub owner: Node,
+}
+
+impl TwoHops {
+    pub async fn start(config: &str) -> (Self, App) {
+        let app = App::start().await;
+        (Self::before(&app, config).await, app)
+    }
+
+    pub async fn by_hand(config: &str) -> (Self, Requests) {
+        let (app, requests) = App::by_hand().await;
+        (Self::before(&app, config).await, requests)
+    }
+
+    pub async fn before(app: &App, config: &str) -> Self {
+        let owner = Launch::named("owner").config(config).flag("--app", app.url()).start().await;
+        let front = Launch::named("front").config(config).join(&owner).start().await;
+        front.await_ring(&["owner"]).await;
+        owner.await_ring(&["owner"]).await;
+        Self { front, owner }
+    }
+}

@@ -1,0 +1,182 @@
+//! One real `ringway serve` process.
+
+use std::net::SocketAddr;
+use std::process::{ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+use super::http::{Call, get};
+use super::{SECRET, soon, until};
+
+/// The binary, untouched by the variables of whoever runs the tests.
+pub fn ringway() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringway"));
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH")).kill_on_drop(true);
+    command
+}
+
+/// What a command printed: its output if it succeeded, and its complaint if not.
+pub async fn run(arguments: &[&str]) -> Result<String, String> {
+    let output = soon("a command", ringway().args(arguments).output()).await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+/// How to start a node. It has a secret and free ports unless it is told otherwise.
+#[derive(Clone)]
+pub struct Launch {
+    name: String,
+    config: String,
+    flags: Vec<String>,
+    variables: Vec<(String, Option<String>)>,
+}
+
+pub struct Node {
+    pub name: String,
+    pub gateway: SocketAddr,
+    pub api: SocketAddr,
+    pub peer: SocketAddr,
+    pub launch: Launch,
+    process: Child,
+    files: TempDir,
+}
+
+impl Launch {
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), config: String::new(), flags: Vec::new(), variables: Vec::new() }
+            .env("RINGWAY_SECRET", SECRET)
+            .env("RINGWAY_WORKERS", "2")
+            .env("RINGWAY_LISTEN", "127.0.0.1:0")
+            .env("RINGWAY_API_LISTEN", "127.0.0.1:0")
+            .env("RINGWAY_PEER_LISTEN", "127.0.0.1:0")
+    }
+
+    pub fn config(self, config: &str) -> Self {
+        Self { config: config.into(), ..self }
+    }
+
+    pub fn flag(mut self, flag: &str, value: impl ToString) -> Self {
+        self.flags.extend([flag.into(), value.to_string()]);
+        self
+    }
+
+    pub fn join(self, seed: &Node) -> Self {
+        self.flag("--join", seed.peer)
+    }
+
+    pub fn env(mut self, variable: &str, value: impl ToString) -> Self {
+        self.variables.push((variable.into(), Some(value.to_string())));
+        self
+    }
+
+    pub fn without(mut self, variable: &str) -> Self {
+        self.variables.push((variable.into(), None));
+        self
+    }
+
+    pub async fn start(self) -> Node {
+        self.try_start().await.unwrap_or_else(|log| panic!("the node did not start:\n{log}"))
+    }
+
+    /// The error is the log of a node that refused to start.
+    pub async fn try_start(self) -> Result<Node, String> {
+        let files = TempDir::new().unwrap();
+        let (config, log) = (files.path().join("ringway.toml"), files.path().join("log"));
+        std::fs::write(&config, &self.config).unwrap();
+        let mut command = ringway();
+        command.args(["serve", "--no-store", "--name", &self.name, "--config"]).arg(config).args(&self.flags);
+        for (variable, value) in &self.variables {
+            match value {
+                Some(value) => command.env(variable, value),
+                None => command.env_remove(variable),
+            };
+        }
+        let mut process =
+            command.stdout(Stdio::piped()).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+        let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
+        let Some(line) = soon("the node's addresses", output.next_line()).await.unwrap() else {
+            assert!(!process.wait().await.unwrap().success());
+            return Err(std::fs::read_to_string(log).unwrap());
+        };
+        let announcement: Value = serde_json::from_str(&line).unwrap();
+        let [gateway, api, peer] = ["gateway", "api", "peer"].map(|port| {
+            let bound: SocketAddr = announcement[port].as_str().unwrap().parse().unwrap();
+            SocketAddr::from(([127, 0, 0, 1], bound.port()))
+        });
+        Ok(Node { name: self.name.clone(), gateway, api, peer, launch: self, process, files })
+    }
+}
+
+impl Node {
+    /// A request to the gateway.
+    pub fn get(&self, target: &str) -> Call {
+        get(self.gateway, target)
+    }
+
+    pub fn post(&self, target: &str) -> Call {
+        self.get(target).method("POST")
+    }
+
+    /// What the API says.
+    pub async fn ask(&self, target: &str) -> Value {
+        get(self.api, target).await.expect(200).json()
+    }
+
+    pub async fn member(&self, name: &str) -> Value {
+        get(self.api, &format!("/v1/members/{name}")).await.json()
+    }
+
+    /// The names in its ring.
+    pub async fn ring(&self) -> Vec<String> {
+        let members = self.ask("/v1/members").await["members"].as_array().unwrap().clone();
+        members
+            .iter()
+            .filter(|member| member["in_ring"] == true)
+            .map(|member| member["name"].as_str().unwrap().into())
+            .collect()
+    }
+
+    pub async fn await_ring(&self, names: &[&str]) {
+        until(&format!("{}'s ring is {names:?}", self.name), async || self.ring().await == names).await;
+    }
+
+    /// The value of one series, such as `requests_total{status="2xx"}`, or 0 if it is absent.
+    pub async fn metric(&self, series: &str) -> f64 {
+        let text = get(self.api, "/metrics").await.text();
+        let value = text.lines().find_map(|line| line.strip_prefix(&format!("ringway_{series} ")));
+        value.map_or(0.0, |value| value.parse().unwrap())
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.files.path().join("log")).unwrap()
+    }
+
+    pub async fn await_log(&self, text: &str) {
+        until(&format!("{} logs {text:?}", self.name), async || self.log().contains(text)).await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.process.id().unwrap().cast_signed()), signal).unwrap();
+    }
+
+    pub async fn kill(&mut self) {
+        self.process.kill().await.unwrap();
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        soon("the node's exit", self.process.wait()).await.unwrap()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("---- the log of {} ----\n{}", self.name, self.log());
+        }
+    }
+}

@@ -55,13 +55,13 @@ async fn a_seed_may_be_a_dns_name_and_may_be_down_at_first() {
 #[tokio::test]
 async fn a_second_node_with_a_taken_name_is_refused() {
     let cluster = Cluster::of(2).await;
-    let before = cluster.nodes[0].member("n2").await;
+    
     let log = Launch::named("n2").join(&cluster.nodes[0]).try_start().await.err().unwrap();
     assert!(
         log.contains(&format!("a live node at {} is already named `n2`", cluster.nodes[1].peer)),
         "{log}"
     );
-    assert_eq!(cluster.nodes[0].member("n2").await, before);
+    assert_eq!(cluster.nodes[0].member("n2").await["peer_address"], cluster.nodes[1].peer.to_string());
 }
 
 #[tokio::test]

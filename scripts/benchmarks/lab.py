@@ -1,0 +1,112 @@
+"""Starts, measures and stops the processes of one benchmark."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+CORES = sorted(os.sched_getaffinity(0))
+CONTENDER_CORE, LOAD_CORE = CORES[0], CORES[-1]
+MIB = 1 << 20
+
+# Below the range from which the system gives out ports, so no outgoing connection takes one meanwhile.
+_ports = itertools.cycle(range(21_000, 30_000))
+
+
+@dataclass(frozen=True)
+class Settings:
+    ringway: Path
+    rounds: int
+    seconds: int
+
+
+class Process:
+    """A program that runs as a single process."""
+
+    def __init__(self, popen: subprocess.Popen[bytes]) -> None:
+        self.popen = popen
+        self.files = Path(f"/proc/{popen.pid}")
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads."""
+        return sum(int(file.read_text().split()[0]) for file in self.files.glob("task/*/schedstat")) / 1e9
+
+    def memory(self, field: str = "VmHWM") -> float:
+        """Resident MiB: at their peak, or now with `VmRSS`."""
+        line = next(line for line in (self.files / "status").read_text().splitlines() if field in line)
+        return int(line.split()[1]) / 1024
+
+    def signal(self, number: signal.Signals) -> None:
+        self.popen.send_signal(number)
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Lab(contextlib.ExitStack):
+    """Whatever is started in a lab ends with it."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ringway-bench-")))
+        self._names = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def file(self, text: str = "") -> Path:
+        path = self.directory / str(next(self._names))
+        path.write_text(text)
+        return path
+
+    def start(
+        self,
+        command: Sequence[object],
+        core: int | None = None,
+        variables: Mapping[str, str] | None = None,
+        log: Path | None = None,
+    ) -> Process:
+        pin = [] if core is None else ["taskset", "-c", core]
+        environment = {"PATH": os.environ["PATH"], **(variables or {})}
+        with (log or self.file()).open("w") as output:
+            arguments = [str(argument) for argument in [*pin, *command]]
+            process = Process(subprocess.Popen(arguments, env=environment, stdout=output, stderr=output))
+        self.callback(process.kill)
+        return process
+
+
+def free_port() -> int:
+    return next(port for port in _ports if not is_listening(port))
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def until(what: str, condition: Callable[[], object], limit: float = 60, pause: float = 0.02) -> float:
+    """Waits for a condition, and returns the seconds that it took."""
+    started = time.monotonic()
+    while True:
+        with contextlib.suppress(OSError):
+            if condition():
+                return time.monotonic() - started
+        if time.monotonic() - started > limit:
+            raise TimeoutError(f"gave up waiting until {what}")
+        time.sleep(pause)
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [heading, ["---"] * len(heading), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -24,6 +24,8 @@ pub mod gossip;
 // These know no feature.
 mod peer;
 
+mod resilience;
+
 mod ring;
 
 mod process;

@@ -35,6 +35,7 @@ pub enum Code {
     ConnectionLost,
     BadReply,
     Timeout,
+    Loop,
 }
 
 impl Code {
@@ -60,6 +61,7 @@ impl Code {
             }
             Self::ConnectionLost => (S::BAD_GATEWAY, "connection_terminated"),
             Self::BadReply => (S::BAD_GATEWAY, "http_protocol_error"),
+            Self::Loop => (S::LOOP_DETECTED, "proxy_loop_detected"),
             Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
         }
     }

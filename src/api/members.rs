@@ -1,16 +1,22 @@
 //! The members.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::Api;
 use super::extract::{Paging, Path, Query};
-use crate::dispatch::MemberStatus;
+use crate::dispatch::{MemberStatus, Topology};
+use crate::gossip::Member;
 use crate::problem::{Code, Problem};
+
+/// Reached only if a contrary order overtakes the one that was given.
+const SHOW_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct MemberPage {
@@ -45,9 +51,90 @@ pub async fn get_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
-    let topology = api.dispatcher.directory.topology();
-    let member = topology
-        .member(&name)
-        .ok_or_else(|| Code::NotFound.because(format!("no member is named {name:?}")))?;
-    Ok(Json(topology.status_of(member)))
+    Ok(Json(api.member(&name)?.1))
+}
+
+/// Drain a member
+///
+/// It fails readiness and leaves the ring. It finishes the requests that it has, and goes on forwarding.
+#[utoipa::path(post, path = "/v1/members/{name}/drain", tag = "members", params(("name" = String, Path, example = "n1")), responses(
+    (status = OK, description = "The member, now drained", body = MemberStatus),
+    (status = NOT_FOUND, description = "No member has this name"),
+    (status = SERVICE_UNAVAILABLE, description = "The member cannot be reached"),
+))]
+pub async fn drain_member(
+    State(api): State<Arc<Api>>,
+    Path(name): Path<String>,
+) -> Result<Json<MemberStatus>, Problem> {
+    api.set_drained(&name, true).await
+}
+
+/// Undrain a member
+#[utoipa::path(post, path = "/v1/members/{name}/undrain", tag = "members", params(("name" = String, Path, example = "n1")), responses(
+    (status = OK, description = "The member, no longer drained", body = MemberStatus),
+    (status = NOT_FOUND, description = "No member has this name"),
+    (status = SERVICE_UNAVAILABLE, description = "The member cannot be reached"),
+))]
+pub async fn undrain_member(
+    State(api): State<Arc<Api>>,
+    Path(name): Path<String>,
+) -> Result<Json<MemberStatus>, Problem> {
+    api.set_drained(&name, false).await
+}
+
+/// Undamp a member
+///
+/// It returns to the ring, and every node clears its flap score.
+#[utoipa::path(post, path = "/v1/members/{name}/undamp", tag = "members", params(("name" = String, Path, example = "n1")), responses(
+    (status = OK, description = "The member, no longer damped", body = MemberStatus),
+    (status = NOT_FOUND, description = "No member has this name"),
+))]
+pub async fn undamp_member(
+    State(api): State<Arc<Api>>,
+    Path(name): Path<String>,
+) -> Result<Json<MemberStatus>, Problem> {
+    let (member, _) = api.member(&name)?;
+    api.dispatcher.membership.undamp(&member.name).await;
+    tracing::info!("undamped {name}, as asked through the API");
+    api.status_once(&name, |topology, member| !topology.status_of(member).damped).await
+}
+
+impl Api {
+    fn member(&self, name: &str) -> Result<(Arc<Member>, MemberStatus), Problem> {
+        let topology = self.dispatcher.directory.topology();
+        let member = topology
+            .member(name)
+            .ok_or_else(|| Code::NotFound.because(format!("no member is named {name:?}")))?;
+        Ok((member.clone(), topology.status_of(member)))
+    }
+
+    async fn set_drained(&self, name: &str, is_drained: bool) -> Result<Json<MemberStatus>, Problem> {
+        let (member, _) = self.member(name)?;
+        if !member.state.is_live() {
+            return Err(
+                Code::Unreachable.because(format!("{name} is {}, so it takes no orders", member.state))
+            );
+        }
+        let ordered = self.dispatcher.membership.drain(&member, is_drained).await;
+        ordered.map_err(|error| Code::Unreachable.because(format!("cannot reach {name}: {error}")))?;
+        tracing::info!(
+            "{} {name}, as asked through the API",
+            if is_drained { "drained" } else { "undrained" }
+        );
+        self.status_once(name, |_, member| member.profile.is_drained == is_drained).await
+    }
+
+    /// Waits for a change to show, so that a caller who reads next from this node sees it.
+    async fn status_once(
+        &self,
+        name: &str,
+        shows: impl Fn(&Topology, &Member) -> bool,
+    ) -> Result<Json<MemberStatus>, Problem> {
+        let shown = self
+            .dispatcher
+            .directory
+            .until(|topology| topology.member(name).is_none_or(|member| shows(topology, member)));
+        let _ = timeout(SHOW_TIMEOUT, shown).await;
+        Ok(Json(self.member(name)?.1))
+    }
 }

@@ -7,18 +7,20 @@ mod guard;
 mod members;
 mod observe;
 mod openapi;
+mod services;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::response::Redirect;
-use axum::routing::get;
+use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
 use futures_util::FutureExt;
 use http::HeaderValue;
 use http::header::X_CONTENT_TYPE_OPTIONS;
 pub use members::MemberPage;
+pub use observe::BreakerPage;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
 use tower_http::set_header::SetResponseHeaderLayer;
@@ -50,6 +52,10 @@ impl Api {
             .routes(routes!(cluster::get_owners))
             .routes(routes!(members::list_members))
             .routes(routes!(members::get_member))
+            .routes(routes!(members::drain_member))
+            .routes(routes!(members::undrain_member))
+            .routes(routes!(members::undamp_member))
+            .routes(routes!(observe::list_breakers))
             .routes(routes!(observe::follow_events))
             .routes(routes!(observe::get_metrics))
             .split_for_parts();
@@ -57,6 +63,7 @@ impl Api {
             .url("/openapi.json", openapi::complete(document))
             .config(utoipa_swagger_ui::Config::default().validator_url("none"));
         calls
+            .route(&format!("{}{{*rest}}", services::PREFIX), any(services::call_service))
             .route_layer(from_fn_with_state(self.clone(), guard::require_token))
             // The docs say nothing of this cluster, and a browser must load them to be given the token.
             .merge(docs)

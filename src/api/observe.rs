@@ -1,25 +1,31 @@
-//! The control stream and the metrics.
+//! The control stream, the breakers and the metrics.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
+use utoipa::ToSchema;
 
 use super::Api;
+use super::extract::{Paging, Query};
+use crate::dispatch::BreakerStatus;
 use crate::events::Event;
+use crate::problem::Problem;
 
 /// Follow the control stream
 ///
-/// Server-sent events with JSON data. The first is `state`, with the cluster and all its members. Then
-/// come `member`, `member_forgotten` and `ring` as things change. A reader that falls behind gets
-/// `lagged`, and then `state` again.
+/// Server-sent events with JSON data. The first is `state`, with the cluster, members and breakers. Then
+/// come `member`, `member_forgotten`, `ring`, `breaker` and `reload` as things change. A reader that falls
+/// behind gets `lagged`, and then `state` again.
 #[utoipa::path(get, path = "/v1/events", tag = "observe", responses(
     (status = OK, description = "A stream that lasts until the node stops", content_type = "text/event-stream", body = String),
 ))]
@@ -51,7 +57,34 @@ async fn next_batch(api: &Api, changes: &mut Receiver<Event>) -> Option<Vec<Even
 fn state(api: &Api) -> Event {
     let topology = api.dispatcher.directory.topology();
     let members: Vec<_> = topology.members.iter().map(|member| topology.status_of(member)).collect();
-    Event::new("state", &json!({ "cluster": api.cluster(&topology), "members": members }))
+    Event::new(
+        "state",
+        &json!({ "cluster": api.cluster(&topology), "members": members, "breakers": api.dispatcher.breakers() }),
+    )
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct BreakerPage {
+    /// Sorted by id.
+    pub breakers: Vec<BreakerStatus>,
+    /// Pass this as `after` for the next page. Absent on the last one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub next: Option<String>,
+}
+
+/// List this node's circuit breakers
+#[utoipa::path(get, path = "/v1/breakers", tag = "observe", params(Paging), responses(
+    (status = OK, description = "One page of breakers: for its app, its peers and the services", body = BreakerPage),
+    (status = BAD_REQUEST, description = "`limit` is out of range"),
+))]
+pub async fn list_breakers(
+    State(api): State<Arc<Api>>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<BreakerPage>, Problem> {
+    let breakers = api.dispatcher.breakers();
+    let (page, next) = paging.cut(&breakers, |breaker| &breaker.id)?;
+    Ok(Json(BreakerPage { breakers: page.to_vec(), next }))
 }
 
 /// Read this node's metrics

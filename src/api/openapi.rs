@@ -14,13 +14,15 @@ use crate::problem::Problem;
     tags(
         (name = "cluster", description = "The ring and its keys"),
         (name = "members", description = "The nodes"),
-        (name = "observe", description = "Events and metrics"),
+        (name = "observe", description = "Events, breakers and metrics"),
+        (name = "services", description = "Calls to outside services"),
     ),
 )]
 pub struct Outline;
 
 /// Adds the token, the guard's refusals, and the one body that every error has.
 pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
+    super::services::document(&mut document.paths);
     let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", token);
     let paths = document.paths.paths.values_mut();

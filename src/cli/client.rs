@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use http::Method;
 use serde::de::DeserializeOwned;
 
-use crate::api::MemberPage;
+use crate::api::{BreakerPage, MemberPage};
 use crate::config::Secret;
-use crate::dispatch::MemberStatus;
+use crate::dispatch::{BreakerStatus, MemberStatus};
 use crate::problem::Problem;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -66,12 +66,24 @@ impl Client {
     }
 
     pub async fn members(&self) -> Result<Vec<MemberStatus>> {
-        let (mut members, mut after) = (Vec::new(), Some(String::new()));
-        while let Some(name) = after {
-            let page: MemberPage = self.call(Method::GET, &format!("/v1/members?after={name}")).await?;
-            members.extend(page.members);
-            after = page.next;
+        self.list("/v1/members", |page: MemberPage| (page.members, page.next)).await
+    }
+
+    pub async fn breakers(&self) -> Result<Vec<BreakerStatus>> {
+        self.list("/v1/breakers", |page: BreakerPage| (page.breakers, page.next)).await
+    }
+
+    async fn list<P: DeserializeOwned, T>(
+        &self,
+        path: &str,
+        open: fn(P) -> (Vec<T>, Option<String>),
+    ) -> Result<Vec<T>> {
+        let (mut all, mut after) = (Vec::new(), Some(String::new()));
+        while let Some(last) = after {
+            let (items, next) = open(self.call(Method::GET, &format!("{path}?after={last}")).await?);
+            all.extend(items);
+            after = next;
         }
-        Ok(members)
+        Ok(all)
     }
 }

@@ -12,6 +12,7 @@ use super::client::{self, Client};
 use crate::api::{Cluster, Owners};
 use crate::dispatch::MemberStatus;
 use crate::process::print;
+use crate::resilience::BreakerState;
 
 #[derive(clap::Args)]
 pub struct Lookup {
@@ -35,33 +36,62 @@ pub async fn lookup(options: Lookup) -> Result<()> {
 
 pub async fn status(options: client::Options) -> Result<()> {
     let client = Client::new(&options.api)?;
-    let (cluster, members) =
-        tokio::try_join!(client.call::<Cluster>(Method::GET, "/v1/cluster"), client.members())?;
+    let (cluster, members, breakers) = tokio::try_join!(
+        client.call::<Cluster>(Method::GET, "/v1/cluster"),
+        client.members(),
+        client.breakers()
+    )?;
     if options.json {
-        print(format_args!("{:#}", json!({ "cluster": cluster, "members": members })));
+        print(format_args!("{:#}", json!({ "cluster": cluster, "members": members, "breakers": breakers })));
         return Ok(());
     }
     let Cluster { name, node, ring_checksum, live_members, ring_members, .. } = cluster;
     print(format_args!(
         "Cluster {name}, as {node} sees it: {live_members} live, {ring_members} in ring {ring_checksum}\n"
     ));
-    let heading = ["NAME", "STATE", "APP", "RING", "WEIGHT", "GATEWAY", "PEER", "VERSION"].map(String::from);
+    let heading =
+        ["NAME", "STATE", "APP", "RING", "WEIGHT", "ROUTES", "GATEWAY", "PEER", "VERSION"].map(String::from);
     print_table(&[heading].into_iter().chain(members.iter().map(row)).collect::<Vec<_>>());
     if ring_members == 0 {
-        print(
-            "\nNo member has a healthy app, so every request gets 503. Check --app, and that the app runs.",
-        );
+        print("\nNo member is in the ring, so every request gets 503. Check --app, and that the app runs.");
+    }
+    let own_routes = members.iter().find(|member| member.name == node).map(|me| &me.routes_checksum);
+    let differing =
+        members.iter().filter(|member| member.state.is_live() && Some(&member.routes_checksum) != own_routes);
+    let differing: Vec<_> = differing.map(|member| member.name.as_str()).collect();
+    if !differing.is_empty() {
+        print(format_args!(
+            "\nRoutes differ from {node}'s on {}. Give every node the same config, and send SIGHUP.",
+            differing.join(", ")
+        ));
+    }
+    for breaker in breakers.iter().filter(|breaker| breaker.state != BreakerState::Closed) {
+        let extent = if breaker.partial { " for some keys or paths" } else { "" };
+        print(format_args!(
+            "\n{node}'s breaker for the {} {} is {}{extent}.",
+            breaker.kind, breaker.name, breaker.state
+        ));
     }
     Ok(())
 }
 
-fn row(member: &MemberStatus) -> [String; 8] {
+pub fn place_in_ring(member: &MemberStatus) -> &'static str {
+    match member {
+        MemberStatus { in_ring: true, .. } => "in",
+        MemberStatus { draining: true, .. } => "out (draining)",
+        MemberStatus { damped: true, .. } => "out (damped)",
+        _ => "out",
+    }
+}
+
+fn row(member: &MemberStatus) -> [String; 9] {
     [
         member.name.clone(),
         member.state.to_string(),
         if member.state.is_live() { member.app.to_string() } else { "-".into() },
-        if member.in_ring { "in" } else { "out" }.into(),
+        place_in_ring(member).into(),
         member.weight.to_string(),
+        member.routes_checksum.clone(),
         member.gateway_address.to_string(),
         member.peer_address.to_string(),
         member.version.clone(),

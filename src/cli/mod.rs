@@ -3,6 +3,7 @@
 mod client;
 mod dev;
 mod inspect;
+mod members;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,8 +12,9 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::config::{Config, Flags};
+use crate::dispatch::Plan;
 use crate::process::{self, print};
-use crate::{gateway, node, telemetry};
+use crate::{node, proxy, telemetry};
 
 /// Turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
 #[derive(Parser)]
@@ -43,6 +45,15 @@ Example:
     /// Show who owns a key
     #[command(after_help = "Example:\n  ringway lookup alice -n 3")]
     Lookup(inspect::Lookup),
+    /// Take a member out of the ring, letting its requests finish
+    #[command(after_help = "Example:\n  ringway drain n2")]
+    Drain(members::Order),
+    /// Put a drained member back
+    #[command(after_help = "Example:\n  ringway undrain n2")]
+    Undrain(members::Order),
+    /// Put back a member that was damped for flapping
+    #[command(after_help = "Example:\n  ringway undamp n2")]
+    Undamp(members::Order),
     /// Check a config file without starting anything
     #[command(after_help = "Example:\n  ringway check ringway.toml")]
     Check {
@@ -80,6 +91,9 @@ impl Command {
             Self::Dev(options) => block_on(dev::run(options)),
             Self::Status(options) => block_on(inspect::status(options)),
             Self::Lookup(options) => block_on(inspect::lookup(options)),
+            Self::Drain(options) => block_on(members::order("drain", options)),
+            Self::Undrain(options) => block_on(members::order("undrain", options)),
+            Self::Undamp(options) => block_on(members::order("undamp", options)),
             Self::Check { file } => check(&file),
             Self::Counter(options) => block_on(dev::counter::run(options)),
             Self::Watchdog { group } => Ok(process::watch_over(group)?),
@@ -97,7 +111,8 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
 
 fn check(file: &Path) -> Result<()> {
     let config = Config::read(file)?;
-    config.tls.as_ref().map(gateway::load_certificate).transpose()?;
+    config.tls.as_ref().map(proxy::load_certificate).transpose()?;
+    Plan::check(&config)?;
     let names: Vec<_> = config.routes.keys().map(|name| name.as_str()).collect();
     let routes = if names.is_empty() { "none".into() } else { names.join(", ") };
     print(format_args!("{} is valid. Routes: {routes}", file.display()));

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use toml::Spanned;
 
-use super::{Config, KeySource};
+use super::{Config, DEFAULT_POLICY, KeySource, Name};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
@@ -33,13 +34,44 @@ impl Config {
         let text = text.trim_start_matches('\u{feff}');
         let mut config = toml::from_str::<Self>(text)
             .map_err(|error| Mistake { at: error.span().unwrap_or_default(), remedy: error.message().into() })
-            .and_then(|config| config.check_routes().map(|()| config))
+            .and_then(|config| config.check_routes().and(config.check_references()).map(|()| config))
             .map_err(|mistake| mistake.locate(text, path))?;
         let directory = path.parent().unwrap_or(path);
-        for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]) {
+        let authorities = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
+        for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]).chain(authorities) {
             *file = directory.join(&file);
         }
         Ok(config)
+    }
+
+    fn check_references(&self) -> Result<(), Mistake> {
+        let missing = |table, name: &Spanned<Name>| {
+            Err(Mistake {
+                at: name.span(),
+                remedy: format!("there is no `[{table}.{}]`; add it, or name another", name.get_ref()),
+            })
+        };
+        let of_services = self.services.values().map(|service| &service.policy);
+        for policy in self.routes.values().map(|route| &route.policy).chain(of_services).flatten() {
+            if !self.policies.contains_key(policy.get_ref()) && policy.get_ref().as_str() != DEFAULT_POLICY {
+                return missing("policies", policy);
+            }
+        }
+        for route in self.routes.values() {
+            match (&route.service, &route.key) {
+                (Some(service), _) if !self.services.contains_key(service.get_ref()) => {
+                    return missing("services", service);
+                }
+                (Some(_), Some(key)) => {
+                    return Err(Mistake {
+                        at: key.span(),
+                        remedy: "a route to a service has no owner to find; remove its `key`".into(),
+                    });
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn check_routes(&self) -> Result<(), Mistake> {

@@ -5,9 +5,11 @@
 
 mod file;
 mod flags;
+mod resilience;
 mod routes;
 mod secret;
 mod sections;
+mod services;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -16,14 +18,18 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 pub use flags::Flags;
+pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
 pub use routes::{KeySource, Mode, Part, PathPattern, Route, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};
 use serde::Deserialize;
+pub use services::{Service, ServiceUrl};
+use toml::Spanned;
 use values::count;
 pub use values::{AppAddress, HostPort, Name, Network};
 
 pub const DEFAULT_PEER_PORT: u16 = 7946;
+const DEFAULT_POLICY: &str = "default";
 pub const MAX_WEIGHT: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -48,6 +54,13 @@ pub struct Config {
     pub tls: Option<Tls>,
     pub limits: Limits,
     pub gossip: Gossip,
+    pub damping: Damping,
+    pub breaker: Breaker,
+    pub overload: Overload,
+    pub retry_budget: RetryBudget,
+    pub shutdown: Shutdown,
+    pub policies: BTreeMap<Name, Policy>,
+    pub services: BTreeMap<Name, Service>,
     pub routes: BTreeMap<Name, Route>,
 }
 
@@ -70,6 +83,13 @@ impl Default for Config {
             tls: None,
             limits: Limits::default(),
             gossip: Gossip::default(),
+            damping: Damping::default(),
+            breaker: Breaker::default(),
+            overload: Overload::default(),
+            retry_budget: RetryBudget::default(),
+            shutdown: Shutdown::default(),
+            policies: BTreeMap::new(),
+            services: BTreeMap::new(),
             routes: BTreeMap::new(),
         }
     }
@@ -79,5 +99,11 @@ impl Config {
     pub fn load(flags: &Flags) -> anyhow::Result<Self> {
         let file = flags.config.as_deref().map(Self::read).transpose()?;
         Ok(flags.clone().overrule(file.unwrap_or_default()))
+    }
+
+    /// The policy of this name, or else the one named `default`, or else the built-in one.
+    pub fn policy(&self, name: Option<&Spanned<Name>>) -> Policy {
+        let name = name.map_or(DEFAULT_POLICY, |name| name.get_ref().as_str());
+        self.policies.get(name).cloned().unwrap_or_default()
     }
 }

@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::Name;
 use super::values::deserialize_from_str;
 
 deserialize_from_str!(PathPattern, KeySource, Mode);
@@ -22,6 +23,13 @@ pub struct Route {
     pub mode: Mode,
     /// Refused by the gateway. Unless this says otherwise, only `/internal` is.
     pub internal: Option<bool>,
+    /// Without one, its service's or else the default.
+    pub policy: Option<Spanned<Name>>,
+    /// The app recognises a repeated request, so any method may be retried.
+    #[serde(default)]
+    pub dedupes: bool,
+    /// Serves the route in place of the app.
+    pub service: Option<Spanned<Name>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

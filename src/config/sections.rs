@@ -84,6 +84,9 @@ pub struct Limits {
     pub header_size: usize,
     #[serde(deserialize_with = "size::<_, 1, { 16 * 1024 }>")]
     pub key_size: usize,
+    /// A larger body streams through, and is never sent twice.
+    #[serde(deserialize_with = "size::<_, 0, { 64 << 20 }>")]
+    pub replay_size: usize,
     /// From the first byte of a request to the end of its headers.
     #[serde(deserialize_with = "duration")]
     pub header_timeout: Duration,
@@ -104,6 +107,7 @@ impl Default for Limits {
             connections: 16_384,
             header_size: 32 * 1024,
             key_size: 1024,
+            replay_size: 64 * 1024,
             header_timeout: Duration::from_secs(10),
             body_timeout: Duration::from_secs(60),
             idle_timeout: Duration::from_secs(620),

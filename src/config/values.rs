@@ -50,6 +50,12 @@ impl FromStr for Name {
     }
 }
 
+impl std::borrow::Borrow<str> for Name {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
@@ -159,6 +165,21 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
             "{value} is not a duration from 1ms to a year; write it in quotes with a unit, as \"250ms\" or \"5s\""
         ))
     })
+}
+
+pub fn some_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    duration(input).map(Some)
+}
+
+/// A number within bounds, whole or not.
+pub fn number<'de, D: Deserializer<'de>, const MIN: u32, const MAX: u32>(input: D) -> Result<f64, D::Error> {
+    let number = f64::deserialize(input)?;
+    let is_allowed = (f64::from(MIN)..=f64::from(MAX)).contains(&number);
+    if is_allowed {
+        Ok(number)
+    } else {
+        Err(D::Error::custom(format!("{number} is out of range; use {MIN} to {MAX}")))
+    }
 }
 
 /// A size such as `"64KiB"`, within bounds given in bytes.

@@ -1,56 +1,144 @@
-//! One place that requests can be sent.
+//! One place that requests can be sent, behind its guard.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, Response};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::config::{App, Name};
+use crate::config::{App, Breaker, Config, Name, Overload};
+use crate::events::Events;
 use crate::gossip::Member;
 use crate::peer::Links;
+use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Connector, Failure, Outbound, Reply, Upstream};
+use crate::resilience::{BreakerState, Guard, Reading, Refusal, Subject, Verdict};
 
 /// For TCP, TLS and the greeting together. A frozen node still completes the first.
 const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PEER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Destination {
+    pub kind: Kind,
     pub name: Name,
     pub upstream: Arc<Upstream>,
-    pub kind: Kind,
+    pub guard: Guard,
+    /// `Ringway-Owner`, for the local app's replies.
+    owner: Option<HeaderValue>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[schema(as = UpstreamKind)]
 pub enum Kind {
-    /// With the value of `Ringway-Owner`.
-    App(HeaderValue),
+    App,
     Peer,
+    Service,
 }
 
-impl Destination {
-    pub fn app(me: &Name, app: &App) -> Option<Arc<Self>> {
+/// The answering node's breaker for one upstream.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Breaker)]
+pub struct BreakerStatus {
+    /// The kind and the name together, which is unique.
+    #[schema(example = "peer/n2")]
+    pub id: String,
+    pub kind: Kind,
+    #[schema(example = "n2")]
+    pub name: String,
+    pub state: BreakerState,
+    /// Whether the state holds only for the keys or paths that failed.
+    pub partial: bool,
+}
+
+impl BreakerStatus {
+    pub(super) fn new(kind: Kind, name: &Name, Reading { state, partial }: Reading) -> Self {
+        Self { id: format!("{kind}/{name}"), kind, name: name.to_string(), state, partial }
+    }
+}
+
+/// Makes destinations that are guarded alike.
+#[derive(Clone)]
+pub struct Outfitter {
+    pub breaker: Breaker,
+    pub overload: Overload,
+    pub events: Events,
+}
+
+impl Outfitter {
+    pub fn new(config: &Config, events: Events) -> Self {
+        Self { breaker: config.breaker, overload: config.overload, events }
+    }
+
+    pub fn app(&self, me: &Name, app: &App) -> Option<Arc<Destination>> {
         let connector = Connector::App { address: app.url.clone()?, protocol: app.protocol };
         let upstream =
             Upstream::new(format!("the app on {me}"), connector, app.connect_timeout, app.idle_timeout);
         // Never freed, so that copying it into each reply touches no counter shared between threads.
-        let owner = HeaderValue::from_static(me.to_string().leak());
-        Some(Arc::new(Self { name: me.clone(), upstream, kind: Kind::App(owner) }))
+        let owner = Some(HeaderValue::from_static(me.to_string().leak()));
+        Some(Arc::new(Destination { owner, ..self.destination(Kind::App, me, upstream) }))
     }
 
-    pub fn peer(member: &Member, links: &Arc<Links>) -> Arc<Self> {
-        let name = member.name.clone();
+    pub fn peer(&self, member: &Member, links: &Arc<Links>) -> Arc<Destination> {
+        let name = &member.name;
         let connector =
             Connector::Peer { links: links.clone(), name: name.clone(), address: member.profile.peer };
         let upstream =
             Upstream::new(format!("the node {name}"), connector, PEER_CONNECT_TIMEOUT, PEER_IDLE_TIMEOUT);
-        Arc::new(Self { name, upstream, kind: Kind::Peer })
+        Arc::new(self.destination(Kind::Peer, name, upstream))
     }
 
-    pub async fn send(&self, request: &Outbound, patience: Duration) -> Result<Response<Reply>, Failure> {
-        let mut reply = self.upstream.send(request, patience).await?;
-        if let Kind::App(owner) = &self.kind {
+    pub fn destination(&self, kind: Kind, name: &Name, upstream: Arc<Upstream>) -> Destination {
+        let (events, subject) = (self.events.clone(), name.clone());
+        let guard = Guard::new(self.breaker, self.overload, move |reading| {
+            let status = BreakerStatus::new(kind, &subject, reading);
+            tracing::info!(state = %status.state, partial = status.partial, "breaker {}", status.id);
+            events.announce("breaker", &status);
+        });
+        Destination { kind, name: name.clone(), upstream, guard, owner: None }
+    }
+}
+
+impl Destination {
+    pub async fn send(
+        &self,
+        request: &Outbound,
+        subject: impl Fn() -> Subject,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let mut pass = self.guard.admit(subject).await.map_err(|refusal| self.explain(refusal))?;
+        let mut result = self.upstream.send(request, patience).await;
+        pass.verdict = judge(&result);
+        if let (Ok(reply), Some(owner)) = (&mut result, &self.owner) {
             reply.headers_mut().insert(RINGWAY_OWNER, owner.clone());
         }
-        Ok(reply)
+        result
+    }
+
+    fn explain(&self, refusal: Refusal) -> Failure {
+        let title = self.upstream.title();
+        match refusal {
+            Refusal::BreakerOpen => Failure::not_sent(
+                Code::BreakerOpen,
+                format!("{title} has been failing, so its breaker is open"),
+            ),
+            Refusal::Overloaded => {
+                Failure::not_sent(Code::Overloaded, format!("{title} has its limit of requests in flight"))
+            }
+        }
+    }
+}
+
+/// Any other status is the app's own business, and any other failure is the caller's or a guard's.
+fn judge(result: &Result<Response<Reply>, Failure>) -> Verdict {
+    match result {
+        Ok(reply) if matches!(reply.status().as_u16(), 502..=504) => Verdict::Failed,
+        Ok(_) => Verdict::Healthy,
+        Err(Failure { outcome: Outcome::NotSent, code: Code::Unreachable, .. }) => Verdict::Unreachable,
+        Err(Failure { code: Code::ConnectionLost | Code::BadReply | Code::Timeout, .. }) => Verdict::Failed,
+        Err(_) => Verdict::Inconclusive,
     }
 }

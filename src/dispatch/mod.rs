@@ -1,8 +1,10 @@
-//! The one way to call an app: find the route, the key and its owner, and send the request there.
+//! The one way to call an app or a service: find the route, the key and its owner, and keep trying for
+//! as long as that is safe.
 //!
-//! Only the first node chooses. A node that is forwarded a request gives it to its own app whatever its
-//! ring says, so a request is served while rings disagree, and can never loop.
+//! Only the first node chooses and retries. A node that is forwarded a request gives it to its own app
+//! once, whatever its ring says, so attempts never multiply and no request can loop.
 
+mod attempts;
 mod destination;
 mod directory;
 pub mod key;
@@ -11,34 +13,68 @@ mod report;
 mod routes;
 #[cfg(test)]
 mod routes_tests;
+mod services;
+mod subject;
 mod topology;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use destination::{Destination, Kind};
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use attempts::{Attempts, Target};
+pub use destination::BreakerStatus;
+use destination::{Destination, Kind, Outfitter};
 pub use directory::Directory;
+use futures_util::FutureExt;
 use http::Response;
 pub use report::MemberStatus;
 use report::Reporter;
-pub use routes::{Routes, Routing};
+use routes::{Routes, Terms};
+pub use services::Service;
+use services::Services;
+use tokio_util::sync::CancellationToken;
 pub use topology::Topology;
 
-use crate::config::{Config, Name};
+use crate::config::{Config, Limits, Name};
 use crate::events::Events;
 use crate::gossip::Membership;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Failure, Outbound, Reply, Upstream};
-use crate::ring::Position;
-use crate::telemetry::Metrics;
+use crate::resilience::Budget;
+use crate::telemetry::{Counters, Metrics};
 
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often breakers are read, so that one that turns half-open is announced even with no traffic.
+const BREAKER_TICK: Duration = Duration::from_millis(500);
 
 pub struct Dispatcher {
     pub directory: Arc<Directory>,
+    pub membership: Membership,
+    plan: ArcSwap<Plan>,
+    outfitter: Outfitter,
+    budget: Budget,
+    limits: Limits,
+    retries: Counters,
+    ending_streams: CancellationToken,
+}
+
+/// What a reload replaces, as one. A request keeps the plan that it began with.
+pub struct Plan {
     routes: Routes,
-    membership: Membership,
+    services: Services,
+}
+
+impl Plan {
+    /// Fails as a node would on this config.
+    pub fn check(config: &Config) -> Result<()> {
+        Self::new(config, &Outfitter::new(config, Events::default()), &Services::new()).map(drop)
+    }
+
+    fn new(config: &Config, outfitter: &Outfitter, before: &Services) -> Result<Self> {
+        let services = services::build(config, outfitter, before)?;
+        Ok(Self { routes: Routes::new(config, &services), services })
+    }
 }
 
 impl Dispatcher {
@@ -50,61 +86,146 @@ impl Dispatcher {
         links: Arc<Links>,
         events: Events,
         metrics: &Metrics,
-    ) -> Self {
-        let directory = Directory::new(me.clone(), Destination::app(me, &config.app), links);
-        tokio::spawn(directory.clone().follow(membership.view(), Reporter::new(events, metrics)));
-        Self { directory, routes: Routes::new(config), membership }
+    ) -> Result<Arc<Self>> {
+        let outfitter = Outfitter::new(config, events.clone());
+        let directory = Directory::new(me.clone(), outfitter.app(me, &config.app), outfitter.clone(), links);
+        let dispatcher = Arc::new(Self {
+            plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
+            directory,
+            membership,
+            outfitter,
+            budget: Budget::new(config.retry_budget),
+            limits: config.limits,
+            retries: metrics.register(
+                "retries",
+                "Further tries of a request, and those that the budget refused",
+                Counters::default(),
+            ),
+            ending_streams: CancellationToken::new(),
+        });
+        dispatcher.publish_routes();
+        report::register_upstreams(&dispatcher, metrics);
+        tokio::spawn(
+            dispatcher.directory.clone().follow(dispatcher.membership.view(), Reporter::new(events, metrics)),
+        );
+        tokio::spawn(dispatcher.clone().watch_breakers());
+        Ok(dispatcher)
+    }
+
+    /// Takes on new routes, services and policies. After an error nothing has changed.
+    pub fn reload(&self, config: &Config) -> Result<()> {
+        self.plan.store(Plan::new(config, &self.outfitter, &self.plan.load().services)?.into());
+        self.publish_routes();
+        Ok(())
     }
 
     pub fn app(&self) -> Option<&Arc<Upstream>> {
         self.directory.app.as_ref().map(|app| &app.upstream)
     }
 
-    /// Sends a caller's request to the owner of its key.
-    pub async fn dispatch(&self, request: Outbound) -> Result<Response<Reply>, Problem> {
-        let Routing { position } = self.routes.resolve(&request.target, &request.headers)?;
-        let destination = self.choose(position)?;
-        let mut reply = destination.send(&request, REPLY_TIMEOUT).await.inspect_err(|_| {
-            if matches!(destination.kind, Kind::Peer) {
-                self.membership.doubt(&destination.name);
-            }
-        })?;
-        if Reply::is_endless(&reply) {
-            Reply::flow_until(
-                &mut reply,
-                request,
-                moved(self.directory.clone(), position, destination.name.clone()),
-            );
-        }
-        Ok(reply)
+    pub fn service(&self, name: &str) -> Option<Arc<Service>> {
+        self.plan.load().services.get(name).cloned()
     }
 
-    /// Gives a request that another node forwarded to the local app.
+    /// Sorted by id.
+    pub fn breakers(&self) -> Vec<BreakerStatus> {
+        let status = |to: &Arc<Destination>| BreakerStatus::new(to.kind, &to.name, to.guard.read());
+        let mut breakers: Vec<_> = self.destinations().iter().map(status).collect();
+        breakers.sort_by(|a, b| a.id.cmp(&b.id));
+        breakers
+    }
+
+    /// Whether there is any app or service that a request could be sent to.
+    pub fn can_serve(&self) -> bool {
+        !self.directory.topology().ring.members().is_empty()
+            || (self.app().is_none() && self.plan.load().routes.lead_to_a_service)
+    }
+
+    /// Cuts every WebSocket and event stream, so that their clients reconnect elsewhere.
+    pub fn end_streams(&self) {
+        self.ending_streams.cancel();
+    }
+
+    /// Sends a caller's request where its route says.
+    pub async fn dispatch(&self, mut request: Outbound) -> Result<Response<Reply>, Problem> {
+        let plan = self.plan.load_full();
+        let routing = plan.routes.resolve(&request.target, &request.headers)?;
+        let target = match routing.service {
+            Some(service) => {
+                let whole_target = request.target.to_string();
+                service.address(&mut request, &whole_target)?;
+                Target::Service(service)
+            }
+            None => Target::Apps(routing.position),
+        };
+        self.send(request, target, routing.terms).await
+    }
+
+    /// Sends an app's request to `below`, a path and query under a service's URL.
+    pub async fn call(
+        &self,
+        service: &Service,
+        below: &str,
+        mut request: Outbound,
+    ) -> Result<Response<Reply>, Problem> {
+        service.address(&mut request, below)?;
+        self.send(request, Target::Service(service), &service.terms).await
+    }
+
+    /// Gives a request that another node forwarded to the local app. That node holds the timeout.
     pub async fn deliver(&self, request: Outbound) -> Result<Response<Reply>, Failure> {
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
-        let mut reply = self.directory.app.as_ref().ok_or_else(no_app)?.send(&request, REPLY_TIMEOUT).await?;
+        let key = || self.plan.load().routes.resolve(&request.target, &request.headers).ok()?.position;
+        let app = self.directory.app.as_ref().ok_or_else(no_app)?;
+        let mut reply =
+            app.send(&request, || subject::of(&request, key()), self.limits.stream_timeout).await?;
         if Reply::is_endless(&reply) {
-            Reply::flow_until(&mut reply, request, std::future::pending());
+            Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
         }
         Ok(reply)
     }
 
-    fn choose(&self, position: Option<Position>) -> Result<Arc<Destination>, Failure> {
-        let topology = self.directory.topology();
-        let local = topology.owner_named(&self.directory.me).filter(|_| position.is_none());
-        let chosen = local
-            .or_else(|| topology.preference(position.unwrap_or_else(|| Position(rand::random()))).next());
-        chosen.cloned().ok_or_else(|| Failure::not_sent(Code::NoOwner, "no member has a healthy app"))
+    async fn send(
+        &self,
+        mut request: Outbound,
+        target: Target<'_>,
+        terms: &Terms,
+    ) -> Result<Response<Reply>, Problem> {
+        request.keep_body(self.limits.replay_size);
+        let (mut reply, holder) = Attempts::new(self, &request, target, terms).run().await?;
+        if Reply::is_endless(&reply) {
+            let key = if let Target::Apps(key) = target { key } else { None };
+            let (moved, ending) =
+                (self.directory.moved_from(&holder.name, key), self.ending_streams.child_token());
+            Reply::flow_until(&mut reply, request, ending.run_until_cancelled_owned(moved).map(drop));
+        }
+        Ok(reply)
     }
-}
 
-/// Completes when the key belongs to a member other than `holder`.
-async fn moved(directory: Arc<Directory>, position: Option<Position>, holder: Name) {
-    let mut changes = directory.changes();
-    let has_moved = || {
-        position.is_some_and(|position| {
-            directory.topology().ring.owners(position).next().is_some_and(|owner| *owner != holder)
-        })
-    };
-    while !has_moved() && changes.changed().await.is_ok() {}
+    fn destinations(&self) -> Vec<Arc<Destination>> {
+        let (topology, plan) = (self.directory.topology(), self.plan.load());
+        topology
+            .destinations()
+            .chain(plan.services.values().map(|service| &service.destination))
+            .cloned()
+            .collect()
+    }
+
+    fn publish_routes(&self) {
+        let checksum = self.plan.load().routes.checksum();
+        self.membership.describe(move |me| me.routes_checksum = checksum);
+    }
+
+    fn count_retry(&self, kind: &'static str) {
+        self.retries.get_or_create(&[("kind", kind)]).inc();
+    }
+
+    async fn watch_breakers(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(BREAKER_TICK).await;
+            for destination in self.destinations().iter().filter(|destination| !destination.guard.is_calm()) {
+                destination.guard.read();
+            }
+        }
+    }
 }

@@ -49,6 +49,13 @@ pub fn any_reading(path: &str, is_forbidden: impl Fn(&[Segment<'_>]) -> bool) ->
     })
 }
 
+/// Whether any reading has a `..` segment, even by a server that decodes twice.
+pub fn could_climb(path: &str) -> bool {
+    let climbs =
+        |path: &str| any_reading(path, |segments| segments.iter().any(|segment| **segment == *b".."));
+    climbs(path) || climbs(&percent_decode(path.as_bytes()).decode_utf8_lossy())
+}
+
 /// When `.` and `..` are resolved. In `/a//../b`, that decides whether `..` undoes `a`.
 #[derive(Clone, Copy, PartialEq)]
 enum Dots {

@@ -1,6 +1,7 @@
-//! Tells users about members: in the API, the log, the control stream and the metrics.
+//! Tells users about members and upstreams: in the API, the log, the control stream and the metrics.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -9,7 +10,8 @@ use serde_json::json;
 use tracing::{info, warn};
 use utoipa::ToSchema;
 
-use super::Topology;
+use super::{Destination, Dispatcher, Topology};
+use crate::config::Name;
 use crate::events::Events;
 use crate::gossip::{AppHealth, Member, State};
 use crate::telemetry::{Gauges, Metrics};
@@ -26,6 +28,11 @@ pub struct MemberStatus {
     pub in_ring: bool,
     /// Whether it is kept out of the ring for flapping.
     pub damped: bool,
+    /// Whether it was drained, or is stopping.
+    pub draining: bool,
+    /// Equal on members whose routes agree.
+    #[schema(example = "7d793037")]
+    pub routes_checksum: String,
     #[schema(example = 1)]
     pub weight: u32,
     #[schema(value_type = String, example = "10.0.0.1:7946")]
@@ -49,7 +56,9 @@ impl Topology {
             state: member.state,
             app: profile.app,
             in_ring: self.is_in_ring(&member.name),
-            damped: false,
+            damped: self.damped.contains(&member.name) && !self.is_in_ring(&member.name),
+            draining: member.state.is_live() && profile.is_draining(),
+            routes_checksum: format!("{:08x}", profile.routes_checksum),
             weight: profile.weight,
             peer_address: profile.peer,
             gateway_address: profile.gateway,
@@ -67,6 +76,8 @@ impl Topology {
 pub struct Reporter {
     events: Events,
     members: Gauges,
+    damped: Gauge,
+    other_routes: Gauge,
     ring_members: Gauge,
     ring_checksum: Gauge,
     ring_changes: Counter,
@@ -77,6 +88,16 @@ impl Reporter {
         Self {
             events,
             members: metrics.register("members", "Members by state", Gauges::default()),
+            damped: metrics.register(
+                "members_damped",
+                "Members kept out of the ring for flapping",
+                Gauge::default(),
+            ),
+            other_routes: metrics.register(
+                "members_with_other_routes",
+                "Live members whose routes differ from this node's",
+                Gauge::default(),
+            ),
             ring_members: metrics.register("ring_members", "Members that own keys", Gauge::default()),
             ring_checksum: metrics.register(
                 "ring_checksum",
@@ -87,16 +108,18 @@ impl Reporter {
         }
     }
 
-    pub fn report(&self, old: &Topology, new: &Topology) {
+    pub fn report(&self, me: &Name, old: &Topology, new: &Topology) {
         for member in &new.members {
             let (was, is) =
                 (old.member(member.name.as_str()).map(|member| old.status_of(member)), new.status_of(member));
             if was.as_ref() != Some(&is) {
                 self.events.announce("member", &is);
             }
-            if was.is_none_or(|was| (was.state, was.app, was.in_ring) != (is.state, is.app, is.in_ring)) {
+            let gist = |status: &MemberStatus| (status.state, status.app, status.in_ring, status.damped);
+            if was.is_none_or(|was| gist(&was) != gist(&is)) {
                 match is.state {
                     State::Faulty => warn!(peer = %is.peer_address, "{} is faulty", is.name),
+                    State::Alive if is.damped => warn!(app = %is.app, "{} is damped for flapping", is.name),
                     _ => {
                         info!(peer = %is.peer_address, app = %is.app, in_ring = is.in_ring, state = %is.state, "member {}", is.name)
                     }
@@ -115,7 +138,28 @@ impl Reporter {
             let count = new.members.iter().filter(|member| member.state == state).count();
             self.members.get_or_create(&vec![("state", state.to_string())]).set(count as i64);
         }
+        let my_routes = new.member(me.as_str()).map(|me| me.profile.routes_checksum);
+        let differing = new
+            .members
+            .iter()
+            .filter(|member| member.state.is_live() && Some(member.profile.routes_checksum) != my_routes);
+        self.other_routes.set(differing.count() as i64);
+        self.damped.set(new.damped.iter().filter(|name| !new.is_in_ring(name)).count() as i64);
         self.ring_members.set(new.ring.members().len() as i64);
         self.ring_checksum.set(new.ring.checksum().into());
     }
+}
+
+pub fn register_upstreams(dispatcher: &Arc<Dispatcher>, metrics: &Metrics) {
+    let register = |name, help, read: fn(&Destination) -> i64| {
+        let dispatcher = dispatcher.clone();
+        let sample = move |to: &Arc<Destination>| {
+            (vec![("kind", to.kind.to_string()), ("name", to.name.to_string())], read(to))
+        };
+        metrics.register_reader(name, help, move || dispatcher.destinations().iter().map(sample).collect());
+    };
+    register("breaker_state", "0 when closed, 1 when half-open and 2 when open", |to| {
+        to.guard.read().state as i64
+    });
+    register("upstream_in_flight", "Requests whose replies have not begun", |to| to.guard.in_flight() as i64);
 }

@@ -8,21 +8,31 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::{HeaderMap, Uri};
+use serde_json::json;
 
-use super::key;
 use super::path::{self, Segment};
-use crate::config::{Config, KeySource, fold_case};
+use super::{Service, Services, key};
+use crate::config::{Config, KeySource, Policy, fold_case};
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_KEY;
-use crate::ring::Position;
+use crate::ring::{Position, fingerprint32};
 
 pub struct Routes {
     root: Branch,
     internal: Vec<Arc<Route>>,
+    /// For requests that match no route.
+    default_terms: Terms,
     max_key_size: usize,
+    checksum: u32,
+    pub lead_to_a_service: bool,
 }
 
-#[derive(Debug)]
+/// How a request may be retried.
+pub struct Terms {
+    pub policy: Policy,
+    pub dedupes: bool,
+}
+
 struct Route {
     /// The literals in place, with `None` for each parameter.
     shape: Vec<Option<String>>,
@@ -30,6 +40,8 @@ struct Route {
     /// Where the key is, if it is in the path.
     key_segment: Option<usize>,
     is_internal: bool,
+    terms: Terms,
+    service: Option<Arc<Service>>,
 }
 
 #[derive(Default)]
@@ -40,30 +52,57 @@ struct Branch {
 }
 
 /// Where a request should go.
-#[derive(Debug)]
-pub struct Routing {
+pub struct Routing<'a> {
     /// `None` for a request with no key, which any app may serve.
     pub position: Option<Position>,
+    pub service: Option<&'a Service>,
+    pub terms: &'a Terms,
 }
 
 impl Routes {
-    pub fn new(config: &Config) -> Self {
-        let internal_shape = vec![Some("internal".to_owned())];
-        let mut routes =
-            Self { root: Branch::default(), internal: Vec::new(), max_key_size: config.limits.key_size };
+    pub fn new(config: &Config, services: &Services) -> Self {
+        let default_terms = || Terms { policy: config.policy(None), dedupes: false };
+        let internal = Route {
+            shape: vec![Some("internal".into())],
+            key: None,
+            key_segment: None,
+            is_internal: true,
+            terms: default_terms(),
+            service: None,
+        };
+        let mut routes = Self {
+            root: Branch::default(),
+            internal: Vec::new(),
+            default_terms: default_terms(),
+            max_key_size: config.limits.key_size,
+            checksum: 0,
+            lead_to_a_service: config.routes.values().any(|route| route.service.is_some()),
+        };
         for route in config.routes.values() {
             let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
             let key_segment =
                 if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None };
-            let is_internal = route.internal.unwrap_or(path.shape() == internal_shape);
-            routes.add(Route { shape: path.shape(), key, key_segment, is_internal });
+            let is_internal = route.internal.unwrap_or(path.shape() == internal.shape);
+            let service = route.service.as_ref().and_then(|name| services.get(name.get_ref())).cloned();
+            let inherited = service.as_ref().map_or(&routes.default_terms, |service| &service.terms);
+            let policy = route
+                .policy
+                .as_ref()
+                .map_or_else(|| inherited.policy.clone(), |name| config.policy(Some(name)));
+            let terms = Terms { policy, dedupes: route.dedupes || inherited.dedupes };
+            routes.add(Route { shape: path.shape(), key, key_segment, is_internal, terms, service });
         }
-        routes.add(Route { shape: internal_shape, key: None, key_segment: None, is_internal: true });
+        routes.add(internal);
         routes
     }
 
+    /// Equal on nodes that send every request to the same place, whatever their routes are named.
+    pub fn checksum(&self) -> u32 {
+        self.checksum
+    }
+
     /// Routes a request from outside, to which internal routes are closed.
-    pub fn resolve(&self, target: &Uri, headers: &HeaderMap) -> Result<Routing, Problem> {
+    pub fn resolve(&self, target: &Uri, headers: &HeaderMap) -> Result<Routing<'_>, Problem> {
         let segments = path::segments(target.path());
         let route = self.find(&segments);
         let is_internal = |route: Option<&Route>| route.is_some_and(|route| route.is_internal);
@@ -80,7 +119,11 @@ impl Routes {
                 Code::InternalRoute.because("this path is internal, and closed to callers of the gateway")
             );
         }
-        Ok(Routing { position: self.position(route, &segments, target, headers)? })
+        let terms = route.map_or(&self.default_terms, |route| &route.terms);
+        let service = route.and_then(|route| route.service.as_deref());
+        let position =
+            if service.is_some() { None } else { self.position(route, &segments, target, headers)? };
+        Ok(Routing { position, service, terms })
     }
 
     fn position(
@@ -116,6 +159,7 @@ impl Routes {
         });
         if branch.route.is_none() {
             let route = branch.route.insert(route.into());
+            self.checksum ^= route.fingerprint();
             self.internal.extend(route.is_internal.then(|| route.clone()));
         }
     }
@@ -142,6 +186,19 @@ impl Branch {
 }
 
 impl Route {
+    fn fingerprint(&self) -> u32 {
+        let key = match &self.key {
+            Some(KeySource::Path(_)) | None => json!(self.key_segment),
+            Some(KeySource::Header(name)) => json!({ "header": name.as_str() }),
+            Some(KeySource::Query(name)) => json!({ "query": name }),
+            Some(KeySource::Cookie(name)) => json!({ "cookie": name }),
+        };
+        let service = self.service.as_ref().map(|service| &service.destination.name);
+        fingerprint32(
+            json!([self.shape, key, self.is_internal, self.terms.dedupes, service]).to_string().as_bytes(),
+        )
+    }
+
     fn matches(&self, segments: &[Segment<'_>]) -> bool {
         let fits = |(part, segment): (&Option<String>, _)| {
             part.as_ref().is_none_or(|text| folded(segment) == text.as_bytes())

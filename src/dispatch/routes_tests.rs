@@ -25,7 +25,7 @@ fn resolve_in(
     target: &str,
     headers: &[(&'static str, &[u8])],
 ) -> Result<Option<Position>, Code> {
-    let routes = Routes::new(&Config::parse(config, Path::new("test.toml")).unwrap());
+    let routes = Routes::new(&Config::parse(config, Path::new("test.toml")).unwrap(), &Default::default());
     let header = |(name, value): &(&'static str, &[u8])| {
         (HeaderName::from_static(name), HeaderValue::from_bytes(value).unwrap())
     };
@@ -162,4 +162,14 @@ fn only_an_explicit_setting_opens_the_default_internal_route() {
         resolve_in("routes.x = { path = '/internal', internal = false }", "/internal/a", &[]),
         Ok(None)
     );
+}
+
+#[test]
+fn the_checksum_follows_what_routes_do_and_not_their_names() {
+    let checksum =
+        |config| Routes::new(&Config::parse(config, Path::new("")).unwrap(), &Default::default()).checksum();
+    let carts = checksum("routes.a = { path = '/carts/{id}', key = 'path:id' }");
+    assert_eq!(carts, checksum("routes.b = { path = '/Carts/{cart}/', key = 'path:cart' }"));
+    assert_ne!(carts, checksum("routes.a = { path = '/carts/{id}', key = 'query:id' }"));
+    assert_ne!(carts, checksum("routes.a = { path = '/carts/{id}', key = 'path:id', dedupes = true }"));
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Destination;
 use crate::config::Name;
-use crate::gossip::{Contact, Member, State};
+use crate::gossip::{Contact, Member, State, View};
 use crate::ring::{Position, Ring};
 
 #[derive(Default)]
@@ -13,6 +13,7 @@ pub struct Topology {
     /// Sorted by name.
     pub members: Vec<Arc<Member>>,
     pub ring: Arc<Ring>,
+    pub(super) damped: Vec<Name>,
     /// In the order of the ring's members.
     owners: Vec<Arc<Destination>>,
     /// Every live member that has an app, in the ring or not, so that leaving it cuts no request off.
@@ -23,7 +24,7 @@ impl Topology {
     /// The picture that follows this one. `reach` opens the way to a member that is new.
     pub(super) fn succeeded_by(
         &self,
-        members: Vec<Arc<Member>>,
+        View { members, damped, .. }: View,
         reach: impl Fn(&Member) -> Option<Arc<Destination>>,
     ) -> Self {
         let destination_of = |member: &Arc<Member>| {
@@ -35,13 +36,17 @@ impl Topology {
         let destinations: HashMap<_, _> =
             members.iter().filter(|member| member.state.is_live()).filter_map(destination_of).collect();
 
-        let in_ring =
+        let ready =
             members.iter().filter(|member| member.is_ready() && destinations.contains_key(&member.name));
+        // Those that are stopping or damped own keys only when nobody else can.
+        let reluctance = |member: &Member| (member.profile.is_stopping, damped.contains(&member.name));
+        let least = ready.clone().map(|member| reluctance(member)).min();
+        let in_ring = ready.filter(|member| Some(reluctance(member)) == least);
         let weights: Vec<_> = in_ring.map(|member| (member.name.clone(), member.profile.weight)).collect();
         let ring =
             if weights == self.ring.members() { self.ring.clone() } else { Arc::new(Ring::new(weights)) };
         let owners = ring.members().iter().map(|(name, _)| destinations[name].1.clone()).collect();
-        Self { members, ring, owners, destinations }
+        Self { members, ring, damped, owners, destinations }
     }
 
     /// The destinations that died on the way to `next`. One that left has finished its replies.
@@ -54,6 +59,10 @@ impl Topology {
             .values()
             .filter(move |(contact, _)| has_failed(contact))
             .map(|(_, destination)| destination)
+    }
+
+    pub(super) fn destinations(&self) -> impl Iterator<Item = &Arc<Destination>> {
+        self.destinations.values().map(|(_, destination)| destination)
     }
 
     pub fn member(&self, name: &str) -> Option<&Arc<Member>> {

@@ -24,7 +24,11 @@ impl Gateway {
 
     /// A node is ready when it can get a request served, by its own app or another's.
     fn readiness(&self) -> Result<(), Problem> {
-        if self.dispatcher.directory.topology().ring.members().is_empty() {
+        let topology = self.dispatcher.directory.topology();
+        if topology.member(self.dispatcher.directory.me.as_str()).is_some_and(|me| me.profile.is_draining()) {
+            return Err(Code::NotReady.because("this node is draining"));
+        }
+        if !self.dispatcher.can_serve() {
             return Err(Code::NotReady.because("no member has a healthy app"));
         }
         Ok(())

@@ -6,17 +6,17 @@
 mod checks;
 mod forwarded;
 mod meter;
-mod tls;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use arc_swap::ArcSwapOption;
 use forwarded::Caller;
 use http::{Request, Response};
 use meter::Meter;
 use rustls::ServerConfig;
-pub use tls::load_certificate;
+
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -25,14 +25,14 @@ use crate::config::{Config, Network};
 use crate::dispatch::Dispatcher;
 use crate::peer::Stream;
 use crate::problem::Problem;
-use crate::proxy::{CallerBody, Failure, Outbound, Reply, Server, Slot};
+use crate::proxy::{CallerBody, Failure, Outbound, Reply, Server, Slot, load_certificate};
 use crate::telemetry::Metrics;
 
 pub struct Gateway {
     pub callers: Server,
     pub peers: Server,
     dispatcher: Arc<Dispatcher>,
-    certificate: Option<Arc<ServerConfig>>,
+    pub certificate: ArcSwapOption<ServerConfig>,
     trusted_proxies: Vec<Network>,
     meter: Meter,
 }
@@ -43,15 +43,16 @@ impl Gateway {
             callers: Server::new("gateway", config.limits, metrics),
             peers: Server::for_peers(config.limits, metrics),
             dispatcher,
-            certificate: config.tls.as_ref().map(load_certificate).transpose()?,
+            certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),
             trusted_proxies: config.trusted_proxies.clone(),
             meter: Meter::new(metrics),
         }))
     }
 
     pub async fn serve_caller(self: Arc<Self>, socket: TcpStream, from: SocketAddr, slot: Slot) {
-        let caller = Caller::new(from.ip(), self.certificate.is_some(), &self.trusted_proxies);
-        let stream: Stream = match self.certificate.clone() {
+        let certificate = self.certificate.load_full();
+        let caller = Caller::new(from.ip(), certificate.is_some(), &self.trusted_proxies);
+        let stream: Stream = match certificate {
             Some(certificate) => {
                 let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
                 let Ok(Ok(stream)) = timeout(self.callers.limits().header_timeout, handshake).await else {

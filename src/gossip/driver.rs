@@ -12,9 +12,9 @@ use tokio::time::sleep_until;
 use tracing::{debug, warn};
 
 use super::swim::{Effect, Input, Swim};
-use super::{Member, Membership, NameTaken, Packet, Profile, View, calls, seeds};
+use super::{Contact, Member, Membership, NameTaken, Packet, Profile, View, calls, seeds};
 use crate::config::{Config, HostPort, Name};
-use crate::peer::{Keys, Links, Rejection, Sealer};
+use crate::peer::{Keys, LinkError, Links, Rejection, Sealer};
 use crate::telemetry::{Counters, Metrics, Throttle};
 
 /// How long a node goes on gossiping after its goodbye, in case the first packets are lost.
@@ -23,8 +23,12 @@ const MAX_DATAGRAM_SIZE: usize = 2048;
 
 pub enum Request {
     Call(Packet, oneshot::Sender<Packet>),
+    Drain { member: Contact, is_drained: bool, reply_to: oneshot::Sender<Result<(), LinkError>> },
+    Undamp(Name),
     Leave,
 }
+
+pub type Change = Box<dyn FnOnce(&mut Profile) + Send>;
 
 pub struct Driver {
     swim: Swim,
@@ -32,9 +36,11 @@ pub struct Driver {
     links: Arc<Links>,
     seeds: Vec<HostPort>,
     seeds_tried: bool,
+    /// Set once this node has said goodbye.
+    stop_at: Option<Instant>,
     calls: JoinSet<Input>,
     view: watch::Sender<View>,
-    profile: watch::Receiver<Profile>,
+    changes: mpsc::UnboundedReceiver<Change>,
     requests: mpsc::Receiver<Request>,
     doubts: mpsc::Receiver<Name>,
     packets: Counters,
@@ -52,18 +58,19 @@ impl Driver {
         metrics: &Metrics,
     ) -> (Self, Membership) {
         let (view, view_reader) = watch::channel(View::default());
-        let (profile_writer, profile) = watch::channel(me.profile.clone());
+        let (change_sender, changes) = mpsc::unbounded_channel();
         let (request_sender, requests) = mpsc::channel(64);
         let (doubt_sender, doubts) = mpsc::channel(64);
         let mut driver = Self {
             sealer: Sealer::new(keys, me.instance),
-            swim: Swim::new(me, config.gossip, rand::random(), Instant::now()),
+            swim: Swim::new(me, config.gossip, config.damping, rand::random(), Instant::now()),
             links,
             seeds: config.join.clone(),
             seeds_tried: false,
             calls: JoinSet::new(),
             view,
-            profile,
+            changes,
+            stop_at: None,
             requests,
             doubts,
             packets: metrics.register(
@@ -84,7 +91,7 @@ impl Driver {
             driver,
             Membership {
                 view: view_reader,
-                profile: profile_writer,
+                changes: change_sender,
                 requests: request_sender,
                 doubts: doubt_sender,
             },
@@ -96,30 +103,23 @@ impl Driver {
         let (seed_sender, mut seed_addresses) = mpsc::channel(1);
         tokio::spawn(seeds::keep_resolving(self.seeds.clone(), self.view.subscribe(), seed_sender));
         let mut buffer = [0; MAX_DATAGRAM_SIZE];
-        let mut stop_at = None;
-        while stop_at.is_none_or(|stop_at| Instant::now() < stop_at) {
-            let wake_at = stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
+        while self.stop_at.is_none_or(|stop_at| Instant::now() < stop_at) {
+            let wake_at = self.stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
             let input = tokio::select! {
                 () = sleep_until(wake_at.into()) => Some(Input::Wake),
                 Ok(size) = socket.recv(&mut buffer) => self.open(&mut buffer[..size]),
                 Some(Ok(input)) = self.calls.join_next() => Some(input),
                 Some(name) = self.doubts.recv() => Some(Input::Doubt(name)),
-                Ok(()) = self.profile.changed() => Some(Input::Describe(self.profile.borrow_and_update().clone())),
+                Some(change) = self.changes.recv() => {
+                    let mut profile = self.swim.me().profile.clone();
+                    change(&mut profile);
+                    Some(Input::Describe(profile))
+                }
                 Some(addresses) = seed_addresses.recv() => {
                     self.seeds_tried = true;
                     Some(Input::Seeds(addresses))
                 }
-                Some(request) = self.requests.recv() => match request {
-                    Request::Call(call, reply_to) => {
-                        // The caller may have given up.
-                        let _ = reply_to.send(self.swim.answer(Instant::now(), call));
-                        None
-                    }
-                    Request::Leave => {
-                        stop_at = Some(Instant::now() + FAREWELL);
-                        Some(Input::Leave)
-                    }
-                },
+                Some(request) = self.requests.recv() => self.on_request(request),
             };
             if let Some(input) = input {
                 self.swim.step(Instant::now(), input);
@@ -127,6 +127,34 @@ impl Driver {
             self.carry_out_effects(&socket).await?;
         }
         Ok(())
+    }
+
+    /// A reply is dropped if whoever asked has given up.
+    fn on_request(&mut self, request: Request) -> Option<Input> {
+        match request {
+            Request::Call(call, reply_to) => drop(reply_to.send(self.swim.answer(Instant::now(), call))),
+            Request::Drain { member, is_drained, reply_to } if member == self.swim.me().contact() => {
+                drop(reply_to.send(Ok(())));
+                return Some(Input::Describe(Profile { is_drained, ..self.swim.me().profile.clone() }));
+            }
+            Request::Drain { member, is_drained, reply_to } => {
+                let (links, order) = (self.links.clone(), self.swim.drain_order(is_drained));
+                self.calls.spawn(async move {
+                    let answer = calls::call(&links, member.address, Some(&member.name), &order).await;
+                    let input = answer
+                        .as_ref()
+                        .map_or(Input::Unanswered(order.body), |answer| Input::Answer(answer.clone()));
+                    drop(reply_to.send(answer.map(drop)));
+                    input
+                });
+            }
+            Request::Undamp(name) => return Some(Input::Undamp(name)),
+            Request::Leave => {
+                self.stop_at = Some(Instant::now() + FAREWELL);
+                return Some(Input::Leave);
+            }
+        }
+        None
     }
 
     fn open(&mut self, datagram: &mut [u8]) -> Option<Input> {
@@ -184,7 +212,7 @@ impl Driver {
         if has_changed || is_settled != was_settled {
             let mut members: Vec<_> = self.swim.members().cloned().collect();
             members.sort_by(|a, b| a.name.cmp(&b.name));
-            self.view.send_replace(View { members, is_settled });
+            self.view.send_replace(View { members, damped: self.swim.damped(), is_settled });
         }
     }
 

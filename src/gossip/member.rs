@@ -54,6 +54,10 @@ pub struct Profile {
     pub weight: u32,
     pub version: String,
     pub app: AppHealth,
+    /// By an operator, until it is undrained or restarts.
+    pub is_drained: bool,
+    pub is_stopping: bool,
+    pub routes_checksum: u32,
 }
 
 #[derive(
@@ -86,7 +90,21 @@ impl State {
 
 impl Profile {
     pub fn new(peer: SocketAddr, gateway: SocketAddr, api: SocketAddr, weight: u32, app: AppHealth) -> Self {
-        Self { peer, gateway, api, weight, version: crate::VERSION.into(), app }
+        Self {
+            peer,
+            gateway,
+            api,
+            weight,
+            version: crate::VERSION.into(),
+            app,
+            is_drained: false,
+            is_stopping: false,
+            routes_checksum: 0,
+        }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_drained || self.is_stopping
     }
 }
 
@@ -101,7 +119,7 @@ impl Member {
 
     /// Whether it can own keys.
     pub fn is_ready(&self) -> bool {
-        self.state.is_live() && self.profile.app == AppHealth::Healthy
+        self.state.is_live() && self.profile.app == AppHealth::Healthy && !self.profile.is_drained
     }
 
     /// Which process spoke, and when. Two records of one edition differ only in their state.

@@ -16,12 +16,12 @@ use std::sync::Arc;
 
 pub use driver::Driver;
 pub use member::{AppHealth, Contact, Member, Profile, State};
-pub use packet::{Body, Packet, Rumor};
-use tokio::sync::{mpsc, watch};
+pub use packet::{Body, Damping, Packet, Rumor};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::Name;
 pub use crate::peer::SEAL_OVERHEAD;
-use crate::peer::Stream;
+use crate::peer::{LinkError, Stream};
 
 /// Neither node's membership changed.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +36,8 @@ pub struct NameTaken {
 pub struct View {
     /// Sorted by name, this node included.
     pub members: Vec<Arc<Member>>,
+    /// Those to keep out of the ring for flapping.
+    pub damped: Vec<Name>,
     /// The seeds have had their first chance to answer.
     pub is_settled: bool,
 }
@@ -44,7 +46,7 @@ pub struct View {
 #[derive(Clone)]
 pub struct Membership {
     view: watch::Receiver<View>,
-    profile: watch::Sender<Profile>,
+    changes: mpsc::UnboundedSender<driver::Change>,
     requests: mpsc::Sender<driver::Request>,
     doubts: mpsc::Sender<Name>,
 }
@@ -55,8 +57,23 @@ impl Membership {
     }
 
     /// Changes what this node says of itself.
-    pub fn describe(&self, change: impl FnOnce(&mut Profile)) {
-        self.profile.send_modify(change);
+    pub fn describe(&self, change: impl FnOnce(&mut Profile) + Send + 'static) {
+        // It fails only once this node has left.
+        let _ = self.changes.send(Box::new(change));
+    }
+
+    /// Drains or undrains a live member, and returns when the member has taken the order.
+    pub async fn drain(&self, member: &Member, is_drained: bool) -> Result<(), LinkError> {
+        let (reply_to, reply) = oneshot::channel();
+        let _ = self
+            .requests
+            .send(driver::Request::Drain { member: member.contact(), is_drained, reply_to })
+            .await;
+        reply.await.unwrap_or_else(|_| Err(std::io::Error::other("this node has left the cluster").into()))
+    }
+
+    pub async fn undamp(&self, name: &Name) {
+        let _ = self.requests.send(driver::Request::Undamp(name.clone())).await;
     }
 
     /// Has a member probed at once, because a link to it broke.

@@ -44,6 +44,17 @@ pub enum Body {
     Ruling {
         challenger_stays: bool,
     },
+    /// "Has this member's flap score passed the limit for you too?" Only a yes is answered.
+    DoesItFlap {
+        subject: Contact,
+    },
+    ItFlaps {
+        subject: Contact,
+    },
+    /// An operator's order, for the recipient itself. TCP only.
+    Drain {
+        is_drained: bool,
+    },
 }
 
 /// One node's record of a member.
@@ -54,10 +65,27 @@ pub struct Rumor {
     pub accusers: Vec<Name>,
     /// For a dead member: how much longer it stays listed, so that passing it on does not renew it.
     pub listed_for: Duration,
+    pub damping: Damping,
+}
+
+/// The cluster's latest decision on whether a member flaps. Unlike the rest, the member has no say in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Damping {
+    /// Counts the decisions.
+    pub epoch: u64,
+    pub is_damped: bool,
+    /// Passed on only while it is damped.
+    pub score: f64,
+}
+
+impl Damping {
+    pub(super) fn rank(self) -> (u64, bool) {
+        (self.epoch, self.is_damped)
+    }
 }
 
 impl From<Arc<Member>> for Rumor {
     fn from(member: Arc<Member>) -> Self {
-        Self { member, accusers: Vec::new(), listed_for: Duration::ZERO }
+        Self { member, accusers: Vec::new(), listed_for: Duration::ZERO, damping: Damping::default() }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use prost::{Enumeration, Message};
 
-use super::{Body, Contact, Member, Packet, Profile, Rumor};
+use super::{Body, Contact, Damping, Member, Packet, Profile, Rumor};
 use crate::config::{MAX_WEIGHT, Name};
 
 /// No cluster gets this far, so a higher number is damage, and adding to a lower one cannot overflow.
@@ -41,6 +41,9 @@ enum Kind {
     SyncReply = 6,
     Challenge = 7,
     Ruling = 8,
+    DoesItFlap = 9,
+    ItFlaps = 10,
+    Drain = 11,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -75,6 +78,18 @@ struct WireRumor {
     accusers: Vec<String>,
     #[prost(uint64, tag = "10")]
     listed_for_ms: u64,
+    #[prost(bool, tag = "11")]
+    is_drained: bool,
+    #[prost(bool, tag = "12")]
+    is_stopping: bool,
+    #[prost(fixed32, tag = "13")]
+    routes_checksum: u32,
+    #[prost(uint64, tag = "14")]
+    damping_epoch: u64,
+    #[prost(bool, tag = "15")]
+    is_damped: bool,
+    #[prost(float, tag = "16")]
+    flap_score: f32,
 }
 
 impl Packet {
@@ -102,6 +117,9 @@ impl From<&Packet> for WirePacket {
             Body::Ack { probe } => (Kind::Ack, *probe, None),
             Body::PingFor { probe, target } => (Kind::PingFor, *probe, Some(target.into())),
             Body::Nack { probe } => (Kind::Nack, *probe, None),
+            Body::DoesItFlap { subject } => (Kind::DoesItFlap, 0, Some(subject.into())),
+            Body::ItFlaps { subject } => (Kind::ItFlaps, 0, Some(subject.into())),
+            Body::Drain { is_drained } => (Kind::Drain, (*is_drained).into(), None),
             Body::Sync => (Kind::Sync, 0, None),
             Body::SyncReply => (Kind::SyncReply, 0, None),
             Body::Challenge { uptime } => (Kind::Challenge, uptime.as_micros() as u64, None),
@@ -128,6 +146,9 @@ impl WirePacket {
             Kind::Ack => Body::Ack { probe: number },
             Kind::PingFor => Body::PingFor { probe: number, target: self.target?.check()? },
             Kind::Nack => Body::Nack { probe: number },
+            Kind::DoesItFlap => Body::DoesItFlap { subject: self.target?.check()? },
+            Kind::ItFlaps => Body::ItFlaps { subject: self.target?.check()? },
+            Kind::Drain => Body::Drain { is_drained: number != 0 },
             Kind::Sync => Body::Sync,
             Kind::SyncReply => Body::SyncReply,
             Kind::Challenge => Body::Challenge { uptime: Duration::from_micros(number) },
@@ -155,7 +176,7 @@ impl WireContact {
 }
 
 impl From<&Rumor> for WireRumor {
-    fn from(Rumor { member, accusers, listed_for }: &Rumor) -> Self {
+    fn from(Rumor { member, accusers, listed_for, damping }: &Rumor) -> Self {
         let profile = &member.profile;
         Self {
             contact: Some((&member.contact()).into()),
@@ -168,6 +189,12 @@ impl From<&Rumor> for WireRumor {
             app: profile.app.into(),
             accusers: accusers.iter().map(Name::to_string).collect(),
             listed_for_ms: listed_for.as_millis() as u64,
+            is_drained: profile.is_drained,
+            is_stopping: profile.is_stopping,
+            routes_checksum: profile.routes_checksum,
+            damping_epoch: damping.epoch,
+            is_damped: damping.is_damped,
+            flap_score: if damping.is_damped { damping.score as f32 } else { 0.0 },
         }
     }
 }
@@ -184,6 +211,9 @@ impl WireRumor {
             weight: Some(self.weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight))?,
             version: Some(self.version).filter(is_printable)?,
             app: self.app.try_into().ok()?,
+            is_drained: self.is_drained,
+            is_stopping: self.is_stopping,
+            routes_checksum: self.routes_checksum,
         };
         let incarnation = Some(self.incarnation).filter(|incarnation| *incarnation < MAX_COUNT)?;
         Some(Rumor {
@@ -191,6 +221,11 @@ impl WireRumor {
                 .into(),
             accusers: self.accusers.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?,
             listed_for: Duration::from_millis(self.listed_for_ms),
+            damping: Damping {
+                epoch: Some(self.damping_epoch).filter(|epoch| *epoch < MAX_COUNT)?,
+                is_damped: self.is_damped,
+                score: Some(self.flap_score.into()).filter(|score: &f64| score.is_finite())?,
+            },
         })
     }
 }

@@ -4,6 +4,7 @@
 //! carry requests. Gossip has a thread to itself.
 
 mod accept;
+mod lifecycle;
 mod ports;
 mod threads;
 
@@ -12,12 +13,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use accept::PeerPort;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ports::Ports;
+use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
 use threads::Workers;
 use tokio::net::{TcpListener, UdpSocket};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
@@ -27,7 +30,7 @@ use crate::config::{Config, Flags, Name, Secret};
 use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gateway::Gateway;
-use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile};
+use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile};
 use crate::peer::{Keys, Links};
 use crate::process::Interrupts;
 use crate::proxy::{Server, watch_health};
@@ -35,7 +38,6 @@ use crate::telemetry::Metrics;
 
 /// The longest that the first connections wait for the seeds to answer.
 const JOIN_WAIT: Duration = Duration::from_secs(3);
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The one line that a node prints on standard output, once it serves. It reveals ports given as 0.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,7 +49,9 @@ pub struct Announcement {
 }
 
 struct Node {
-    membership: Membership,
+    /// As it was at the start.
+    config: Config,
+    reload_failed: Gauge,
     gateway: Arc<Gateway>,
     api: Arc<Api>,
 }
@@ -55,17 +59,20 @@ struct Node {
 /// Runs a node until it is told to stop.
 pub async fn run(flags: Flags) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
-    let config = Config::load(&flags)?;
-    let (node, mut gossip) = Node::start(&config).await?;
-    tokio::select! {
-        stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
-        () = interrupts.next() => info!("stopping; signal again to exit at once"),
+    let mut hangups = signal(SignalKind::hangup())?;
+    let (node, mut gossip) = Node::start(&Config::load(&flags)?).await?;
+    loop {
+        tokio::select! {
+            stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
+            _ = hangups.recv() => node.reload(&flags),
+            () = interrupts.next() => break,
+        }
     }
+    info!("draining, and then stopping; signal again to exit at once");
     tokio::select! {
-        () = node.stop() => {}
-        () = interrupts.next() => {}
+        () = node.stop() => Ok(()),
+        () = interrupts.next() => bail!("stopped at once by a second signal"),
     }
-    Ok(())
 }
 
 impl Node {
@@ -87,23 +94,19 @@ impl Node {
         let keys = Keys::new(&config.cluster, secret.as_ref());
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
-        let dispatcher = Arc::new(Dispatcher::start(
-            &name,
-            config,
-            membership.clone(),
-            links.clone(),
-            events.clone(),
-            &metrics,
-        ));
+        let dispatcher =
+            Dispatcher::start(&name, config, membership.clone(), links.clone(), events.clone(), &metrics)?;
         let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
         let workers = Workers::start(config.workers)?;
-        let peer_port = PeerPort::new(links, membership.clone(), gateway.clone(), workers.clone(), &metrics);
+        let peer_port = PeerPort::new(links, membership, gateway.clone(), workers.clone(), &metrics);
+        let reload_failed =
+            metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
         let server = Server::new("api", config.limits, &metrics);
         let api =
             Arc::new(Api { server, cluster: config.cluster.clone(), token, dispatcher, events, metrics });
-        let node = Self { membership, gateway, api };
+        let node = Self { config: config.clone(), reload_failed, gateway, api };
 
-        node.watch_app(config);
+        node.watch_app();
         let gossip_thread = threads::start("gossip".into())?;
         let (peer, datagrams) = {
             let _on_that_thread = gossip_thread.enter();
@@ -128,23 +131,15 @@ impl Node {
         Ok((node, gossip))
     }
 
-    fn watch_app(&self, config: &Config) {
+    fn watch_app(&self) {
         if let Some(app) = self.api.dispatcher.app() {
-            let membership = self.membership.clone();
-            tokio::spawn(watch_health(app.clone(), config.app.clone(), move |is_healthy| {
-                membership.describe(|me| {
+            let membership = self.api.dispatcher.membership.clone();
+            tokio::spawn(watch_health(app.clone(), self.config.app.clone(), move |is_healthy| {
+                membership.describe(move |me| {
                     me.app = if is_healthy { AppHealth::Healthy } else { AppHealth::Unhealthy }
                 });
             }));
         }
-    }
-
-    async fn stop(&self) {
-        self.membership.leave().await;
-        let closed = async {
-            tokio::join!(self.gateway.callers.close(), self.gateway.peers.close(), self.api.server.close())
-        };
-        let _ = timeout(SHUTDOWN_TIMEOUT, closed).await;
     }
 }
 

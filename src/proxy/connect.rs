@@ -7,16 +7,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use anyhow::Result;
+use http::uri::Scheme;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::ClientConfig;
+use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsConnector;
 
 use super::server::STREAM_WINDOW;
+use super::tls::client_config;
 use super::upload::Reader;
-use crate::config::{AppAddress, Name, Protocol};
+use crate::config::{AppAddress, HostPort, Name, Protocol, Service};
 use crate::peer::{Links, Purpose, Stream};
 
 const MAX_REPLY_HEADERS: usize = 256;
@@ -24,8 +29,21 @@ const MAX_REPLY_HEAD_SIZE: usize = 128 * 1024;
 
 /// How to reach an upstream.
 pub enum Connector {
-    App { address: AppAddress, protocol: Protocol },
-    Peer { links: Arc<Links>, name: Name, address: SocketAddr },
+    App {
+        address: AppAddress,
+        protocol: Protocol,
+    },
+    Peer {
+        links: Arc<Links>,
+        name: Name,
+        address: SocketAddr,
+    },
+    /// With TLS settings for each protocol, since a WebSocket needs HTTP/1.1 whatever `protocol` is.
+    Service {
+        address: HostPort,
+        protocol: Protocol,
+        tls: Option<(ServerName<'static>, [Arc<ClientConfig>; 2])>,
+    },
 }
 
 pub(super) enum Connection {
@@ -34,13 +52,32 @@ pub(super) enum Connection {
 }
 
 impl Connector {
-    pub(super) async fn open(&self) -> Result<Stream> {
+    pub fn service(service: &Service, authorities: &[CertificateDer<'static>]) -> Result<Self> {
+        let address = service.url.address.clone();
+        let tls = || -> Result<_> {
+            let configs =
+                [client_config(authorities, Protocol::Http1)?, client_config(authorities, Protocol::Http2)?];
+            Ok((ServerName::try_from(address.host.clone())?, configs))
+        };
+        Ok(Self::Service {
+            tls: service.url.uses_tls.then(tls).transpose()?,
+            address,
+            protocol: service.protocol,
+        })
+    }
+
+    pub(super) fn scheme(&self) -> Scheme {
+        if matches!(self, Self::Service { tls: Some(_), .. }) { Scheme::HTTPS } else { Scheme::HTTP }
+    }
+
+    pub(super) async fn open(&self, protocol: Protocol) -> Result<Stream> {
         Ok(match self {
             Self::App { address: AppAddress::Unix(path), .. } => Box::new(UnixStream::connect(path).await?),
-            Self::App { address: AppAddress::Tcp(address), .. } => {
-                let socket = TcpStream::connect((address.host.as_str(), address.port.unwrap_or(80))).await?;
-                socket.set_nodelay(true)?;
-                Box::new(socket)
+            Self::App { address: AppAddress::Tcp(address), .. }
+            | Self::Service { address, tls: None, .. } => Box::new(dial(address, 80).await?),
+            Self::Service { address, tls: Some((name, configs)), .. } => {
+                let tls = TlsConnector::from(configs[usize::from(protocol == Protocol::Http2)].clone());
+                Box::new(tls.connect(name.clone(), dial(address, 443).await?).await?)
             }
             Self::Peer { links, name, address } => {
                 links.open(*address, Some(name), Purpose::Requests).await?
@@ -49,7 +86,7 @@ impl Connector {
     }
 
     pub(super) async fn connect(&self, protocol: Protocol) -> Result<Connection> {
-        let socket = TokioIo::new(UpstreamSocket { stream: self.open().await?, is_broken: false });
+        let socket = TokioIo::new(UpstreamSocket { stream: self.open(protocol).await?, is_broken: false });
         // A peer's reply is an app's reply with a few more headers.
         let margin = usize::from(matches!(self, Self::Peer { .. }));
         let max_head_size = MAX_REPLY_HEAD_SIZE + 16 * 1024 * margin;
@@ -71,6 +108,12 @@ impl Connector {
             }
         })
     }
+}
+
+async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect((address.host.as_str(), address.port.unwrap_or(default_port))).await?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
 }
 
 impl Connection {

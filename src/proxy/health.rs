@@ -58,7 +58,7 @@ async fn check(app: &Arc<Upstream>, settings: &App) -> Result<(), String> {
 /// The status of the health path, if there is one.
 async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<Option<StatusCode>, String> {
     let Some(path) = &settings.health_path else {
-        return app.connector.open().await.map(|_| None).map_err(|error| error.to_string());
+        return app.connector.open(settings.protocol).await.map(|_| None).map_err(|error| error.to_string());
     };
     let host = match &settings.url {
         Some(AppAddress::Tcp(address)) => {

@@ -1,4 +1,4 @@
-//! Moves HTTP between a caller and an upstream: the local app, or a peer.
+//! Moves HTTP between a caller and an upstream: the local app, a peer or an outside service.
 //!
 //! - The upstream sees the request as sent, and the caller the reply as given, apart from hop-by-hop
 //!   headers.
@@ -16,6 +16,7 @@ mod pool;
 mod reply;
 mod request;
 mod server;
+mod tls;
 mod tunnel;
 mod upload;
 mod upstream;
@@ -26,4 +27,5 @@ pub use health::watch_health;
 pub use reply::Reply;
 pub use request::Outbound;
 pub use server::{CallerBody, Server, Slot};
+pub use tls::{authorities_of, load_certificate};
 pub use upstream::Upstream;

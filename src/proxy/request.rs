@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
-use http::uri::{Authority, PathAndQuery};
+use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use http_body::Body;
 use hyper::upgrade::OnUpgrade;
@@ -106,7 +106,11 @@ impl Outbound {
     }
 
     /// The request as the next hop gets it. Any earlier copy loses the body.
-    pub(super) fn to_http(&self, protocol: Protocol) -> Result<Request<Reader>, Failure> {
+    pub(super) fn to_http(
+        &self,
+        protocol: Protocol,
+        scheme: impl FnOnce() -> Scheme,
+    ) -> Result<Request<Reader>, Failure> {
         let mut request = Request::new(self.body.reader());
         *request.method_mut() = self.method.clone();
         *request.headers_mut() = self.headers.clone();
@@ -116,7 +120,7 @@ impl Outbound {
             headers.insert(TE, HeaderValue::from_static("trailers"));
         }
         if protocol == Protocol::Http2 {
-            *request.uri_mut() = self.absolute_target(headers.remove(HOST))?;
+            *request.uri_mut() = self.absolute_target(scheme(), headers.remove(HOST))?;
             return Ok(request);
         }
         if self.upgrade.is_some() {
@@ -139,9 +143,9 @@ impl Outbound {
         Ok(request)
     }
 
-    fn absolute_target(&self, host: Option<HeaderValue>) -> Result<Uri, Failure> {
+    fn absolute_target(&self, scheme: Scheme, host: Option<HeaderValue>) -> Result<Uri, Failure> {
         let mut parts = self.target.clone().into_parts();
-        parts.scheme = Some(http::uri::Scheme::HTTP);
+        parts.scheme = Some(scheme);
         parts.authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
         Uri::from_parts(parts)
             .map_err(|_| Failure::not_sent(Code::BadRequest, "the `Host` header is not a host"))

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -45,6 +46,7 @@ pub struct Server {
     spare_slots: Arc<Semaphore>,
     gauge: Gauge,
     open: TaskTracker,
+    keeps_alive: AtomicBool,
     closing: CancellationToken,
 }
 
@@ -83,6 +85,7 @@ impl Server {
             spare_slots: Arc::new(Semaphore::new(SPARE_SLOTS)),
             gauge: metrics.register(&format!("{port}_connections"), "Open connections", Gauge::default()),
             open: TaskTracker::new(),
+            keeps_alive: AtomicBool::new(true),
             closing: CancellationToken::new(),
         }
     }
@@ -112,6 +115,11 @@ impl Server {
         let permit = regular.or_else(|_| self.spare_slots.clone().try_acquire_owned()).ok()?;
         self.gauge.inc();
         Some(Slot { is_spare, gauge: self.gauge.clone(), _permit: permit, _open: self.open.token() })
+    }
+
+    /// Has each further HTTP/1 reply close its connection. Unlike closing an idle one, that races no request.
+    pub fn stop_keeping_alive(&self) {
+        self.keeps_alive.store(false, Relaxed);
     }
 
     /// Has each connection close once its requests are answered, and waits until all have.
@@ -159,12 +167,13 @@ impl Server {
         let activity = Arc::new(Activity::default());
         let mut socket = CallerSocket::new(stream, activity.clone(), self.limits, slot);
         let service = service_fn(|request: Request<Incoming>| {
-            let (busy, version) = (Busy::new(&activity), request.version());
+            let (busy, version, keep_alive) =
+                (Busy::new(&activity), request.version(), self.keeps_alive.load(Relaxed));
             let has_body = !request.body().is_end_stream();
             activity.is_uploading.store(has_body, Relaxed);
             let request =
                 request.map(|body| CallerBody { body, busy: has_body.then(|| Busy::new(&activity)) });
-            handle(request).map(move |reply| Ok::<_, Infallible>(finish(reply, version, busy)))
+            handle(request).map(move |reply| Ok::<_, Infallible>(finish(reply, version, keep_alive, busy)))
         });
         let Some(Ok(is_http2)) = self.closing.run_until_cancelled(socket.speaks_http2()).await else {
             return;
@@ -201,12 +210,12 @@ async fn drive<C: Future>(
     connection.await
 }
 
-fn finish<B>(mut reply: Response<B>, version: Version, busy: Busy) -> Response<Sending<B>> {
+fn finish<B>(mut reply: Response<B>, version: Version, keep_alive: bool, busy: Busy) -> Response<Sending<B>> {
+    // The rest of a refused body may never be read, or sent.
+    let has_refused_body = reply.status().as_u16() >= 300 && busy.0.is_uploading.load(Relaxed);
     if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
         busy.0.is_upgraded.store(true, Relaxed);
-    } else if version < Version::HTTP_2 && reply.status().as_u16() >= 300 && busy.0.is_uploading.load(Relaxed)
-    {
-        // The rest of a refused body may never be read, or sent.
+    } else if version < Version::HTTP_2 && (has_refused_body || !keep_alive) {
         reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     reply.map(|body| Sending { body, _busy: busy })

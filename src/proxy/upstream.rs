@@ -51,6 +51,10 @@ impl Upstream {
         Arc::new(Self { title, connector, connect_timeout, pool, gone, has_answered: AtomicBool::new(false) })
     }
 
+    pub fn title(&self) -> &str {
+        &self.title
+    }
+
     /// Ends everything that waits on this upstream. A frozen host closes no sockets by itself.
     pub fn abandon(&self) {
         self.gone.cancel();
@@ -63,7 +67,7 @@ impl Upstream {
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let protocol = self.protocol_for(request);
-        let mut message = request.to_http(protocol)?;
+        let mut message = request.to_http(protocol, || self.connector.scheme())?;
         loop {
             let pooled = self.pool.take(protocol);
             let is_reused = pooled.is_some();
@@ -97,7 +101,7 @@ impl Upstream {
     fn protocol_for(&self, request: &Outbound) -> Protocol {
         match &self.connector {
             _ if request.upgrade.is_some() => Protocol::Http1,
-            Connector::App { protocol, .. } => *protocol,
+            Connector::App { protocol, .. } | Connector::Service { protocol, .. } => *protocol,
             Connector::Peer { .. } => request.protocol,
         }
     }

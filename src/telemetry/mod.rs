@@ -1,5 +1,6 @@
 //! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
 
+mod reader;
 mod throttle;
 
 use std::io::IsTerminal;
@@ -9,6 +10,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
+use reader::{Reader, Samples};
 pub use throttle::Throttle;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
@@ -44,6 +46,16 @@ impl Metrics {
     pub fn register<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
         self.registry().register(name, help, metric.clone());
         metric
+    }
+
+    /// Gauges that are read at each scrape, so that a series ends with what it measures.
+    pub fn register_reader(
+        &self,
+        name: &'static str,
+        help: &'static str,
+        read: impl Fn() -> Samples + Send + Sync + 'static,
+    ) {
+        self.registry().register_collector(Box::new(Reader { name, help, read: Box::new(read) }));
     }
 
     /// The OpenMetrics text format.

@@ -2,6 +2,7 @@
 //!
 //! Each scenario runs from several seeds. `SEED=7` replays one, and `SEEDS=1000` tries many.
 
+mod damping;
 mod failures;
 mod identity;
 mod sim;

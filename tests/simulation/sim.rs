@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use ringway::config::{Gossip, Name};
+use ringway::config::{Damping, Gossip, Name};
 use ringway::gossip::swim::{Effect, Input, Swim};
 use ringway::gossip::{AppHealth, Contact, Member, Packet, Profile, SEAL_OVERHEAD, State};
 
@@ -21,6 +21,7 @@ pub type Id = usize;
 
 pub struct Sim {
     pub tuning: Gossip,
+    pub damping: Damping,
     pub loss: f64,
     pub delay: std::ops::Range<Duration>,
     pub nodes: Vec<Node>,
@@ -76,6 +77,7 @@ impl Sim {
         let now = Instant::now();
         Self {
             tuning: Gossip::default(),
+            damping: Damping::default(),
             loss: 0.0,
             delay: Duration::from_micros(200)..Duration::from_millis(2),
             nodes: Vec::new(),
@@ -134,7 +136,7 @@ impl Sim {
         let peer = node.address;
         let profile = Profile::new(peer, peer, peer, 1, AppHealth::Healthy);
         let me = Member::new(node.name.clone(), instance, profile);
-        node.swim = Some(Swim::new(me, self.tuning, self.rng.random(), self.now));
+        node.swim = Some(Swim::new(me, self.tuning, self.damping, self.rng.random(), self.now));
         (node.wake_at, node.paused_until) = (None, None);
         self.listeners.insert(peer, id);
         self.schedule(Duration::ZERO, id, Event::Resolve { instance });

@@ -1,13 +1,10 @@
 //! The app sees the request as sent, and the caller the reply as given, through two hops.
 
-use std::sync::Arc;
-
 use http::Version;
-use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
 
 use crate::support::app::App;
 use crate::support::http::{Answer, Wire};
+use crate::support::tls::Certificate;
 use crate::support::{Launch, TwoHops, until};
 
 #[tokio::test]
@@ -236,28 +233,10 @@ async fn connections_to_the_app_are_reused_checked_and_closed_when_idle() {
 
 #[tokio::test]
 async fn callers_may_use_tls_with_either_protocol() {
-    let (directory, identity) =
-        (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["shop.test".into()]).unwrap());
-    let (cert, key) = (directory.path().join("cert.pem"), directory.path().join("key.pem"));
-    std::fs::write(&cert, format!("\u{feff}{}", identity.cert.pem().replace('\n', "\r\n"))).unwrap();
-    std::fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
-    let (hops, app) = TwoHops::start(&format!("tls = {{ cert = {cert:?}, key = {key:?} }}")).await;
-
+    let certificate = Certificate::new();
+    let (hops, app) = TwoHops::start(&certificate.config()).await;
     for protocol in ["h2", "http/1.1"] {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(identity.cert.der().clone()).unwrap();
-        let config =
-            rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let mut config = config
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        config.alpn_protocols = vec![protocol.into()];
-        let socket = TcpStream::connect(hops.front.gateway).await.unwrap();
-        let stream = tokio_rustls::TlsConnector::from(Arc::new(config))
-            .connect(ServerName::try_from("shop.test").unwrap(), socket);
-        let stream = stream.await.unwrap();
+        let stream = certificate.connect(hops.front.gateway, protocol).await.unwrap();
         assert_eq!(stream.get_ref().1.alpn_protocol(), Some(protocol.as_bytes()));
         let reply =
             hops.front.post("/").http2(protocol == "h2").body("hello").open_over(stream).await.unwrap();

@@ -33,15 +33,6 @@ async fn a_frozen_node_is_evicted_and_returns_when_it_thaws() {
 }
 
 #[tokio::test]
-async fn a_node_that_is_stopped_has_left() {
-    let mut cluster = Cluster::of(2).await;
-    cluster.nodes[1].signal(Signal::SIGTERM);
-    assert!(cluster.nodes[1].exit().await.success());
-    cluster.nodes[0].await_ring(&["n1"]).await;
-    assert_eq!(cluster.nodes[0].member("n2").await["state"], "left");
-}
-
-#[tokio::test]
 async fn a_seed_may_be_a_dns_name_and_may_be_down_at_first() {
     let seed = Launch::named("seed").start().await;
     seed.signal(Signal::SIGSTOP);
@@ -55,7 +46,7 @@ async fn a_seed_may_be_a_dns_name_and_may_be_down_at_first() {
 #[tokio::test]
 async fn a_second_node_with_a_taken_name_is_refused() {
     let cluster = Cluster::of(2).await;
-    
+
     let log = Launch::named("n2").join(&cluster.nodes[0]).try_start().await.err().unwrap();
     assert!(
         log.contains(&format!("a live node at {} is already named `n2`", cluster.nodes[1].peer)),

@@ -57,7 +57,7 @@ async fn only_a_member_with_a_healthy_app_is_in_the_ring() {
     assert_eq!(n1.get("/").key(&key).await.owner(), "n2");
     assert_eq!(n1.member("n1").await["state"], "alive");
 
-    cluster.apps[1].kill();
+    cluster.apps[1].kill().await;
     n1.await_ring(&[]).await;
     assert_eq!(n1.get("/").key(&key).await.problem(503, "no_owner")["outcome"], "not_sent");
     n1.get("/_ringway/ready").await.problem(503, "not_ready");

@@ -24,6 +24,11 @@ impl Swim {
             } else if is_whole_table {
                 self.invite_back(&rumor.member);
             }
+            if self.member(&rumor.member.name).is_some()
+                && self.merge_damping(&rumor.member.name, rumor.damping)
+            {
+                self.spread(&rumor.member.name);
+            }
         }
         if is_whole_table { self.join() } else { self.sync_if_out_of_step(packet) }
     }
@@ -99,6 +104,7 @@ impl Swim {
     /// The one place where another member's record changes.
     pub(super) fn record(&mut self, rumor: &Rumor) {
         let (member, name) = (rumor.member.clone(), &rumor.member.name);
+        self.score_change(&member);
         self.suspicions.remove(name);
         if member.state.is_live() {
             if self.table.get_live(name).is_none() {

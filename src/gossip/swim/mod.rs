@@ -7,6 +7,7 @@
 //!   least the shortest suspicion time, during which the member can refute it.
 //! - Of two live processes with one name, the elder keeps it.
 
+mod damping;
 mod identity;
 mod merge;
 mod probe;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
+use self::damping::Flaps;
 use self::identity::Identity;
 use self::probe::Prober;
 use self::rumors::Rumors;
@@ -30,7 +32,7 @@ use self::suspicion::Suspicion;
 use self::sync::Syncs;
 use self::table::Table;
 use super::{Body, Contact, Member, Packet, Profile};
-use crate::config::{Gossip, Name};
+use crate::config::{self, Gossip, Name};
 
 #[derive(Debug)]
 pub enum Input {
@@ -47,6 +49,8 @@ pub enum Input {
     Doubt(Name),
     /// This node's own profile changed.
     Describe(Profile),
+    /// An operator lets this member back into the ring.
+    Undamp(Name),
     Leave,
 }
 
@@ -75,11 +79,12 @@ pub struct Swim {
     suspicions: BTreeMap<Name, Suspicion>,
     rumors: Rumors,
     syncs: Syncs,
+    flaps: Flaps,
     effects: Vec<Effect>,
 }
 
 impl Swim {
-    pub fn new(me: Member, tuning: Gossip, seed: u64, now: Instant) -> Self {
+    pub fn new(me: Member, tuning: Gossip, damping: config::Damping, seed: u64, now: Instant) -> Self {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
         Self {
             me: me.into(),
@@ -89,6 +94,7 @@ impl Swim {
             suspicions: BTreeMap::new(),
             rumors: Rumors::new(now),
             syncs: Syncs::new(now, &tuning, &mut rng),
+            flaps: Flaps::new(damping),
             effects: Vec::new(),
             tuning,
             rng,
@@ -107,6 +113,7 @@ impl Swim {
             Input::Seeds(addresses) => self.contact_seeds(addresses),
             Input::Doubt(name) => self.doubt(&name),
             Input::Describe(profile) => self.describe(profile),
+            Input::Undamp(name) => self.decide(&name, false),
             Input::Leave => self.leave(),
         }
     }
@@ -118,12 +125,21 @@ impl Swim {
         match call.body {
             Body::Ping { probe } => self.compose(&call.from.name, Body::Ack { probe }),
             Body::Sync => self.whole_table(Some(&call.from.name), Body::SyncReply),
+            Body::Drain { is_drained } => {
+                self.describe(Profile { is_drained, ..self.me.profile.clone() });
+                self.packet(Body::Gossip, Vec::from_iter(self.rumor_about(&self.me.name)))
+            }
             Body::Challenge { uptime } => {
                 let challenger_stays = self.judge_challenge(&call.from, uptime);
                 self.packet(Body::Ruling { challenger_stays }, Vec::new())
             }
             _ => self.packet(Body::Gossip, Vec::new()),
         }
+    }
+
+    /// The call that drains or undrains a member.
+    pub fn drain_order(&self, is_drained: bool) -> Packet {
+        self.packet(Body::Drain { is_drained }, Vec::new())
     }
 
     /// What the steps so far ask of the driver.
@@ -178,6 +194,8 @@ impl Swim {
             Body::Ping { probe } => self.send(packet.from, Body::Ack { probe }),
             Body::Ack { probe } => self.on_ack(probe),
             Body::PingFor { probe, target } => self.probe_for(packet.from, probe, target),
+            Body::DoesItFlap { subject } => self.answer_inquiry(packet.from, subject),
+            Body::ItFlaps { subject } => self.count_vote(&packet.from.name, &subject.name),
             Body::Nack { probe } => self.prober.on_nack(probe),
             _ => {}
         }

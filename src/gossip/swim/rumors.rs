@@ -112,12 +112,13 @@ impl Swim {
     }
 
     pub(super) fn checksum(&self) -> u64 {
-        self.table.checksum().wrapping_add(digest(&self.me))
+        self.table.checksum().wrapping_add(digest(&self.me)) ^ self.damping_checksum()
     }
 
     pub(super) fn rumor_about(&self, name: &Name) -> Option<Rumor> {
         let is_me = *name == self.me.name;
         let mut rumor = Rumor::from(if is_me { &self.me } else { self.table.get(name)? }.clone());
+        rumor.damping = self.flaps.of(name, self.now);
         if let Some(suspicion) = self.suspicions.get(name) {
             rumor.accusers.clone_from(&suspicion.accusers);
         } else if let Some(tombstone) = self.table.tombstone(name) {

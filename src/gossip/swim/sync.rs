@@ -49,6 +49,7 @@ impl Swim {
             self.syncs.next_search = self.now + self.tuning.probe_interval * 2;
             self.effects.extend(self.table.forget(self.now).into_iter().map(Effect::Changed));
             self.search_for_the_lost();
+            self.review_flaps();
         }
     }
 

@@ -108,8 +108,9 @@ impl App {
     }
 
     /// Drops every connection, and refuses new ones.
-    pub fn kill(&self) {
+    pub async fn kill(&self) {
         self.running.cancel();
+        super::until("the app is dead", async || self.open_connections() == 0).await;
     }
 
     pub fn revive(&mut self) {

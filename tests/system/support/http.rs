@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::Frame;
@@ -94,10 +94,10 @@ impl Call {
 
 impl IntoFuture for Call {
     type Output = Answer;
-    type IntoFuture = LocalBoxFuture<'static, Answer>;
+    type IntoFuture = BoxFuture<'static, Answer>;
 
     fn into_future(self) -> Self::IntoFuture {
-        async { Answer::read(self.open().await.unwrap()).await.unwrap() }.boxed_local()
+        async { Answer::read(self.open().await.unwrap()).await.unwrap() }.boxed()
     }
 }
 

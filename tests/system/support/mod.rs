@@ -3,12 +3,15 @@
 pub mod app;
 mod cluster;
 pub mod http;
+mod load;
 mod node;
 mod relay;
+pub mod tls;
 
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, TwoHops};
+pub use load::Load;
 pub use node::{Launch, Node, ringway, run};
 pub use relay::{Relay, Udp};
 

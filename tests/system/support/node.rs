@@ -160,6 +160,16 @@ impl Node {
         until(&format!("{} logs {text:?}", self.name), async || self.log().contains(text)).await;
     }
 
+    /// Replaces the config file, and waits until the node has taken or refused it.
+    pub async fn reload(&self, config: &str) {
+        let reloads =
+            || self.log().matches("reloaded").count() + self.log().matches("old config stays").count();
+        let before = reloads();
+        std::fs::write(self.files.path().join("ringway.toml"), config).unwrap();
+        self.signal(Signal::SIGHUP);
+        until("the reload", async || reloads() > before).await;
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.process.id().unwrap().cast_signed()), signal).unwrap();
     }

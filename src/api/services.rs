@@ -1,0 +1,101 @@
+//! Lets an app call an outside service, under that service's policy and breaker.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use http::header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, LOCATION};
+use http::{HeaderName, HeaderValue};
+use url::Url;
+use utoipa::PartialSchema;
+use utoipa::openapi::path::{OperationBuilder, ParameterBuilder, ParameterIn};
+use utoipa::openapi::request_body::RequestBodyBuilder;
+use utoipa::openapi::{self, Content, HttpMethod, Paths};
+
+use super::Api;
+use crate::config::ServiceUrl;
+use crate::problem::{Code, Problem};
+use crate::proxy::{Outbound, headers};
+
+pub const PREFIX: &str = "/v1/services/";
+/// Becomes the service's `Authorization`, since the request's own holds the API token.
+const RINGWAY_AUTHORIZATION: HeaderName = HeaderName::from_static("ringway-authorization");
+
+/// Reads the target itself, since an extractor would decode it.
+pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Problem> {
+    let mut request = Outbound::new(request, api.server.limits())?;
+    let target = request.target.to_string();
+    let rest = target.strip_prefix(PREFIX).unwrap_or_default();
+    let (name, below) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let unknown = || Code::NotFound.because(format!("the config names no service {name:?}"));
+    let service = api.dispatcher.service(name).ok_or_else(unknown)?;
+
+    if api.token.is_some() {
+        request.headers.remove(AUTHORIZATION);
+    }
+    if let Some(credentials) = request.headers.remove(RINGWAY_AUTHORIZATION) {
+        request.headers.insert(AUTHORIZATION, credentials);
+    }
+    headers::remove_where(&mut request.headers, headers::is_reserved);
+
+    let mut reply = api.dispatcher.call(&service, below, request).await?;
+    // A service's page must not run with the API's origin.
+    reply.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+    if reply.status().is_redirection() {
+        let location = reply.headers_mut().remove(LOCATION);
+        let location = location.and_then(|location| relocate(&location, service.url(), below, name));
+        reply.headers_mut().extend(location.map(|location| (LOCATION, location)));
+    }
+    Ok(reply.map(Body::new))
+}
+
+/// The app's client would resolve a relative redirect against this API, and follow it with the token.
+/// So one within the service is pointed back through its prefix, and any other is made absolute.
+fn relocate(location: &HeaderValue, service: &ServiceUrl, below: &str, name: &str) -> Option<HeaderValue> {
+    let called = Url::parse(&format!("{service}{below}")).ok()?;
+    let next = called.join(&String::from_utf8_lossy(location.as_bytes())).ok()?;
+    let within = next[url::Position::BeforePath..]
+        .strip_prefix(&service.path)
+        .filter(|_| next.origin() == called.origin());
+    match within.filter(|below| below.is_empty() || below.starts_with(['/', '?', '#'])) {
+        Some(below) => format!("{PREFIX}{name}{below}").try_into().ok(),
+        None => next.as_str().try_into().ok(),
+    }
+}
+
+/// One handler serves every method, which the macros cannot describe with distinct ids.
+pub fn document(paths: &mut Paths) {
+    let parameter = |name, description| {
+        let parameter =
+            ParameterBuilder::new().name(name).description(Some(description)).parameter_in(ParameterIn::Path);
+        parameter.required(openapi::Required::True).schema(Some(String::schema())).build()
+    };
+    for (method, verb, has_body) in [
+        (HttpMethod::Get, "get", false),
+        (HttpMethod::Post, "post", true),
+        (HttpMethod::Put, "put", true),
+        (HttpMethod::Patch, "patch", true),
+        (HttpMethod::Delete, "delete", false),
+    ] {
+        let body = RequestBodyBuilder::new()
+            .content("application/json", Content::new(Some(serde_json::Value::schema())));
+        let operation = OperationBuilder::new()
+            .tag("services")
+            .operation_id(Some(format!("{verb}_service")))
+            .summary(Some("Call an outside service"))
+            .description(Some(
+                "Any method, query and body is passed on, under the service's policy and breaker.",
+            ))
+            .parameter(parameter("name", "A service in the config"))
+            .parameter(parameter("path", "Appended to the service's URL. It may have many segments"))
+            .request_body(has_body.then(|| body.build()))
+            .response("400", openapi::Response::new("The path has a `..` segment"))
+            .response("404", openapi::Response::new("The config names no such service"))
+            .response("502", openapi::Response::new("The connection broke, and the outcome is unknown"))
+            .response("503", openapi::Response::new("The request was not sent"))
+            .response("504", openapi::Response::new("There was no reply in time, and the outcome is unknown"))
+            .response("default", openapi::Response::new("The service's own reply, with any status"));
+        paths.add_path_operation(format!("{PREFIX}{{name}}/{{path}}"), vec![method], operation);
+    }
+}

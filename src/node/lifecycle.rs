@@ -1,0 +1,64 @@
+//! What a node does on a signal: reload its config, or stop with no request lost.
+
+use anyhow::Result;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::Node;
+use crate::config::{Config, Flags};
+use crate::proxy::load_certificate;
+
+impl Node {
+    pub(super) fn reload(&self, flags: &Flags) {
+        match self.try_reload(flags) {
+            Ok(()) => {
+                info!("reloaded the routes, services, policies and certificates");
+                self.api.events.announce("reload", &json!({ "ok": true }));
+                self.reload_failed.set(0);
+            }
+            Err(cause) => {
+                error!("the old config stays, since the new one is not valid: {cause:#}");
+                self.api.events.announce("reload", &json!({ "ok": false, "error": format!("{cause:#}") }));
+                self.reload_failed.set(1);
+            }
+        }
+    }
+
+    /// Whatever can fail comes before anything changes.
+    fn try_reload(&self, flags: &Flags) -> Result<()> {
+        let config = Config::load(flags)?;
+        anyhow::ensure!(
+            config.tls.is_some() == self.config.tls.is_some(),
+            "turning TLS on or off needs a restart"
+        );
+        let certificate = config.tls.as_ref().map(load_certificate).transpose()?;
+        self.api.dispatcher.reload(&config)?;
+        self.gateway.certificate.store(certificate);
+
+        let Config { routes, services, policies, tls, .. } = self.config.clone();
+        if (Config { routes, services, policies, tls, ..config }) != self.config {
+            warn!("other settings have changed too, and take effect at the next start");
+        }
+        Ok(())
+    }
+
+    pub(super) async fn stop(&self) {
+        let (gateway, dispatcher, settings) = (&self.gateway, &self.api.dispatcher, self.config.shutdown);
+        // The keys move and the load balancer notices, while everything that still arrives is served.
+        dispatcher.membership.describe(|me| me.is_stopping = true);
+        gateway.callers.stop_keeping_alive();
+        sleep(settings.grace).await;
+
+        dispatcher.end_streams();
+        let finished = async {
+            // The API closes last, since the app may call services until its last request is done.
+            tokio::join!(gateway.callers.close(), gateway.peers.close());
+            self.api.server.close().await;
+        };
+        if timeout(settings.timeout, finished).await.is_err() {
+            warn!("cutting off the requests that are still open");
+        }
+        dispatcher.membership.leave().await;
+    }
+}

@@ -1,0 +1,69 @@
+//! Certificates: the gateway's own, and those that vouch for outside services.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use crate::config::{Protocol, Service, Tls};
+use crate::peer::tls_provider;
+
+pub fn load_certificate(tls: &Tls) -> Result<Arc<ServerConfig>> {
+    let (cert, key) = (tls.cert.display(), tls.key.display());
+    let private_key = PrivateKeyDer::from_pem_slice(read(&tls.key)?.as_bytes())
+        .with_context(|| format!("{key} holds no unencrypted PEM private key"))?;
+    let mut config = ServerConfig::builder_with_provider(tls_provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(read_certificates(&tls.cert)?, private_key)
+        .with_context(|| format!("cannot serve {cert} with {key}"))?;
+    config.alpn_protocols = [Protocol::Http2, Protocol::Http1].map(alpn).into();
+    Ok(config.into())
+}
+
+/// Whom a service's certificate must be signed by. Empty for a service without TLS.
+pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>> {
+    match &service.ca_file {
+        _ if !service.url.uses_tls => Ok(Vec::new()),
+        Some(file) => read_certificates(file),
+        None => Ok(rustls_native_certs::load_native_certs().certs),
+    }
+}
+
+pub(super) fn client_config(
+    authorities: &[CertificateDer<'static>],
+    protocol: Protocol,
+) -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities.iter().cloned());
+    ensure!(
+        !roots.is_empty(),
+        "there is no certificate authority to trust; install the system's, or set `ca_file`"
+    );
+    let mut config = ClientConfig::builder_with_provider(tls_provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    config.alpn_protocols = vec![alpn(protocol)];
+    Ok(config.into())
+}
+
+fn alpn(protocol: Protocol) -> Vec<u8> {
+    if protocol == Protocol::Http2 { "h2" } else { "http/1.1" }.into()
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates: Vec<_> = CertificateDer::pem_slice_iter(read(path)?.as_bytes())
+        .collect::<Result<_, _>>()
+        .with_context(|| format!("{} is not valid PEM", path.display()))?;
+    ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(certificates)
+}
+
+fn read(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}

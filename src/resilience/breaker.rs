@@ -1,0 +1,202 @@
+//! A circuit breaker, as a state machine with no clock.
+//!
+//! It opens only for what its failures had in common. If they were all for one key or one path, it
+//! refuses that key or path, and everyone else keeps the upstream.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::config;
+
+/// Past this many, the oldest is closed.
+const MAX_CIRCUITS: usize = 64;
+/// A key or path that nobody has asked for in this long is given a fresh start.
+const FORGET_NARROW_AFTER: Duration = Duration::from_secs(60);
+
+/// The traits of a request that could be why it fails, as hashes. As a scope, `None` matches anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Subject(pub [Option<u32>; 3]);
+
+impl Subject {
+    const EVERYTHING: Self = Self([None; 3]);
+
+    fn shared_with(self, other: Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].filter(|_| self.0[index] == other.0[index])))
+    }
+
+    fn covers(self, other: Self) -> bool {
+        self.shared_with(other) == self
+    }
+}
+
+/// What a request showed of the upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Healthy,
+    /// The fault may lie in this request.
+    Failed,
+    /// The fault cannot lie in this request, since it was never sent.
+    Unreachable,
+    /// Nothing, as when the caller hung up.
+    Inconclusive,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum BreakerState {
+    #[default]
+    Closed,
+    HalfOpen,
+    Open,
+}
+
+/// A breaker as users see it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Reading {
+    pub state: BreakerState,
+    /// The state holds only for some keys or paths.
+    pub partial: bool,
+}
+
+/// Numbers admitted requests in order, so that one from before a circuit opened is not taken for its probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+pub struct Breaker {
+    settings: config::Breaker,
+    /// Failures since the last success, and what they share.
+    streak: Option<(u32, Subject)>,
+    /// Those that are not closed.
+    circuits: Vec<Circuit>,
+    tickets: u64,
+}
+
+struct Circuit {
+    scope: Subject,
+    open_until: Instant,
+    /// The last ticket given out before it opened. Later ones in its scope are probes.
+    opened_after: Ticket,
+    /// The probes that hold a place. One that hangs loses its place, though its result still counts.
+    probes: Vec<(Ticket, Instant)>,
+    successes: u32,
+}
+
+impl Breaker {
+    pub fn new(settings: config::Breaker) -> Self {
+        Self { settings, streak: None, circuits: Vec::new(), tickets: 0 }
+    }
+
+    /// Closed, with no failure since the last success. A success then changes nothing.
+    pub fn is_calm(&self) -> bool {
+        self.streak.is_none() && self.circuits.is_empty()
+    }
+
+    pub fn admit(&mut self, subject: Subject, now: Instant) -> Option<Ticket> {
+        self.expire(now);
+        let places = self.settings.probes as usize;
+        let has_place = |circuit: &Circuit| {
+            now >= circuit.open_until && circuit.probes.len() + (circuit.successes as usize) < places
+        };
+        if !self.circuits.iter().filter(|circuit| circuit.scope.covers(subject)).all(has_place) {
+            return None;
+        }
+        self.tickets += 1;
+        for circuit in self.circuits.iter_mut().filter(|circuit| circuit.scope.covers(subject)) {
+            circuit.probes.push((Ticket(self.tickets), now));
+        }
+        Some(Ticket(self.tickets))
+    }
+
+    pub fn record(&mut self, ticket: Ticket, subject: Subject, verdict: Verdict, now: Instant) {
+        let (latest, reopen_until) = (Ticket(self.tickets), now + self.settings.open_for);
+        for circuit in self
+            .circuits
+            .iter_mut()
+            .filter(|circuit| circuit.scope.covers(subject) && ticket > circuit.opened_after)
+        {
+            circuit.probes.retain(|(probe, _)| *probe != ticket);
+            match verdict {
+                Verdict::Healthy => circuit.successes += 1,
+                Verdict::Failed | Verdict::Unreachable => {
+                    *circuit = Circuit::open(circuit.scope, reopen_until, latest)
+                }
+                Verdict::Inconclusive => {}
+            }
+        }
+        self.circuits.retain(|circuit| circuit.successes < self.settings.probes);
+        match verdict {
+            Verdict::Healthy => self.streak = None,
+            Verdict::Failed => self.count_failure(subject, now),
+            Verdict::Unreachable => self.count_failure(Subject::EVERYTHING, now),
+            Verdict::Inconclusive => {}
+        }
+    }
+
+    pub fn read(&mut self, now: Instant) -> Reading {
+        self.expire(now);
+        let state_of = |circuit: &Circuit| {
+            if now < circuit.open_until { BreakerState::Open } else { BreakerState::HalfOpen }
+        };
+        match self.circuits.iter().find(|circuit| circuit.scope == Subject::EVERYTHING) {
+            Some(whole) => Reading { state: state_of(whole), partial: false },
+            None => self
+                .circuits
+                .iter()
+                .map(state_of)
+                .max()
+                .map(|state| Reading { state, partial: true })
+                .unwrap_or_default(),
+        }
+    }
+
+    fn count_failure(&mut self, subject: Subject, now: Instant) {
+        // What is already shut out says nothing about the rest.
+        if self.circuits.iter().any(|circuit| circuit.scope.covers(subject)) {
+            return;
+        }
+        let (count, scope) = self
+            .streak
+            .take()
+            .map_or((1, subject), |(count, shared)| (count + 1, shared.shared_with(subject)));
+        if count < self.settings.failures {
+            self.streak = Some((count, scope));
+            return;
+        }
+        self.circuits.retain(|narrower| !scope.covers(narrower.scope));
+        if self.circuits.len() == MAX_CIRCUITS {
+            self.circuits.remove(0);
+        }
+        self.circuits.push(Circuit::open(scope, now + self.settings.open_for, Ticket(self.tickets)));
+    }
+
+    fn expire(&mut self, now: Instant) {
+        self.circuits.retain(|circuit| {
+            circuit.scope == Subject::EVERYTHING || now < circuit.open_until + FORGET_NARROW_AFTER
+        });
+        for circuit in &mut self.circuits {
+            circuit.probes.retain(|(_, started)| now < *started + self.settings.open_for);
+        }
+    }
+}
+
+impl Circuit {
+    fn open(scope: Subject, until: Instant, opened_after: Ticket) -> Self {
+        Self { scope, open_until: until, opened_after, probes: Vec::new(), successes: 0 }
+    }
+}

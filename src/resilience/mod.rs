@@ -1,0 +1,14 @@
+//! Retries, circuit breakers and caps on load, for anything that calls an upstream.
+//!
+//! The rule that all of it serves: a request that may have been acted on is sent again only if doing
+//! it twice is harmless.
+
+mod breaker;
+#[cfg(test)]
+mod breaker_tests;
+mod guard;
+mod retry;
+
+pub use breaker::{BreakerState, Reading, Subject, Verdict};
+pub use guard::{Guard, Refusal};
+pub use retry::{Budget, Ending, Retries};

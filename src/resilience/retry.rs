@@ -1,0 +1,182 @@
+//! Decides whether to try again, and when. It does no waiting itself.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use http::HeaderMap;
+use http::header::RETRY_AFTER;
+use tower::retry::budget::{Budget as _, TpsBudget};
+
+use crate::config::{Jitter, Mishap, Policy, RetryBudget};
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Answered { status: u16, retry_after: Option<Duration> },
+    Failed(Mishap),
+}
+
+impl Ending {
+    pub fn answered(status: u16, headers: &HeaderMap) -> Self {
+        let wait = |text: &str| {
+            if text.bytes().all(|byte| byte.is_ascii_digit()) && !text.is_empty() {
+                return Some(Duration::from_secs(text.parse().unwrap_or(u64::MAX)));
+            }
+            Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
+        };
+        Self::Answered {
+            status,
+            retry_after: headers.get(RETRY_AFTER).and_then(|value| wait(value.to_str().ok()?)),
+        }
+    }
+}
+
+/// One request's attempts under a policy.
+pub struct Retries<'a> {
+    policy: &'a Policy,
+    is_repeatable: bool,
+    deadline: Instant,
+    attempts: u32,
+}
+
+impl<'a> Retries<'a> {
+    /// `is_repeatable` says that doing the request twice is harmless.
+    pub fn new(policy: &'a Policy, is_repeatable: bool, now: Instant) -> Self {
+        Self { policy, is_repeatable, deadline: now + policy.deadline(), attempts: 1 }
+    }
+
+    /// How long an attempt that starts now may take.
+    pub fn patience(&self, now: Instant) -> Duration {
+        self.policy.attempt_timeout.min(self.deadline.saturating_duration_since(now))
+    }
+
+    /// Whether the policy retries such an ending, and it is safe to.
+    pub fn allows(&self, ending: Ending) -> bool {
+        match ending {
+            Ending::Answered { status, .. } => {
+                self.is_repeatable && self.policy.retry_statuses.contains(&status)
+            }
+            Ending::Failed(mishap) => {
+                (self.is_repeatable || mishap == Mishap::NotSent) && self.policy.retry_on.contains(&mishap)
+            }
+        }
+    }
+
+    /// How long to wait before the next attempt, if there is to be one. `chance` is random, from 0 to 1.
+    pub fn next_delay(&mut self, ending: Ending, now: Instant, chance: f64) -> Option<Duration> {
+        let policy = self.policy;
+        let asked = if let Ending::Answered { retry_after: Some(asked), .. } = ending {
+            asked
+        } else {
+            Duration::ZERO
+        };
+        if !self.allows(ending) || self.attempts >= policy.max_attempts || asked > policy.max_retry_after {
+            return None;
+        }
+        let grown = policy.initial_delay.as_secs_f64() * policy.multiplier.powf(f64::from(self.attempts - 1));
+        let share = if policy.jitter == Jitter::Full { chance } else { 1.0 };
+        let delay = Duration::from_secs_f64(grown.min(policy.max_delay.as_secs_f64()) * share).max(asked);
+        self.attempts += 1;
+        (now + delay < self.deadline).then_some(delay)
+    }
+}
+
+/// Keeps retries to a share of the requests, so that they cannot multiply the load on what is failing.
+pub struct Budget(TpsBudget);
+
+impl Budget {
+    pub fn new(settings: RetryBudget) -> Self {
+        // tower divides by the ratio, so a tiny one is taken as none.
+        let ratio = if settings.ratio < 0.001 { 0.0 } else { settings.ratio as f32 };
+        Self(TpsBudget::new(Duration::from_secs(10), settings.per_second, ratio))
+    }
+
+    pub fn note_request(&self) {
+        self.0.deposit();
+    }
+
+    pub fn take_retry(&self) -> bool {
+        self.0.withdraw()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUSY: Ending = Ending::Answered { status: 503, retry_after: None };
+
+    fn policy(text: &str) -> Policy {
+        toml::from_str(text).unwrap()
+    }
+
+    /// The delays, in milliseconds, of a request whose attempts all end like this at once.
+    fn delays(policy: &Policy, is_repeatable: bool, ending: Ending, chance: f64) -> Vec<u128> {
+        let mut now = Instant::now();
+        let mut retries = Retries::new(policy, is_repeatable, now);
+        let next = || retries.next_delay(ending, now, chance).inspect(|delay| now += *delay);
+        std::iter::from_fn(next).map(|delay| delay.as_millis()).collect()
+    }
+
+    #[test]
+    fn delays_grow_up_to_the_longest_and_jitter_shortens_them() {
+        let growing = "max_attempts = 5\ninitial_delay = '100ms'\nmultiplier = 3\nmax_delay = '1s'\n";
+        assert_eq!(delays(&policy(growing), true, BUSY, 0.5), [50, 150, 450, 500]);
+        assert_eq!(
+            delays(&policy(&format!("{growing}jitter = 'none'")), true, BUSY, 0.5),
+            [100, 300, 900, 1000]
+        );
+    }
+
+    #[test]
+    fn only_what_was_not_sent_is_retried_for_a_request_that_is_not_repeatable() {
+        let policy = Policy::default();
+        for ending in [BUSY, Ending::Failed(Mishap::ConnectionLost), Ending::Failed(Mishap::Timeout)] {
+            assert_eq!(
+                (delays(&policy, false, ending, 1.0).len(), delays(&policy, true, ending, 1.0).len()),
+                (0, 2)
+            );
+        }
+        assert_eq!(delays(&policy, false, Ending::Failed(Mishap::NotSent), 1.0).len(), 2);
+    }
+
+    #[test]
+    fn the_policy_chooses_what_is_retried() {
+        let policy = policy("retry_on = ['timeout']\nretry_statuses = [429]");
+        let is_retried = |ending| !delays(&policy, true, ending, 1.0).is_empty();
+        assert!(
+            is_retried(Ending::Failed(Mishap::Timeout))
+                && is_retried(Ending::answered(429, &HeaderMap::new()))
+        );
+        assert!(!is_retried(Ending::Failed(Mishap::NotSent)) && !is_retried(BUSY));
+    }
+
+    #[test]
+    fn nothing_runs_past_the_deadline() {
+        let (policy, now) = (
+            policy("max_attempts = 100\nmultiplier = 1\nattempt_timeout = '100ms'\ndeadline = '120ms'"),
+            Instant::now(),
+        );
+        assert_eq!(delays(&policy, true, BUSY, 1.0), [50, 50]);
+        let retries = Retries::new(&policy, true, now);
+        assert_eq!(
+            [0, 90].map(|ms| retries.patience(now + Duration::from_millis(ms)).as_millis()),
+            [100, 30]
+        );
+    }
+
+    #[test]
+    fn retry_after_is_waited_out_or_left_to_the_caller() {
+        let asking = |value: &str| {
+            let ending =
+                Ending::answered(503, &HeaderMap::from_iter([(RETRY_AFTER, value.parse().unwrap())]));
+            delays(&Policy::default(), true, ending, 1.0)
+        };
+        assert_eq!(asking("2"), [2000, 2000]);
+        for too_long in ["6", "99999999999999999999999", "Fri, 01 Jan 2100 00:00:00 GMT"] {
+            assert_eq!(asking(too_long), [], "{too_long}");
+        }
+        for no_wait in ["soon", "-1", "Thu, 01 Jan 2015 00:00:00 GMT"] {
+            assert_eq!(asking(no_wait), [50, 100], "{no_wait}");
+        }
+    }
+}

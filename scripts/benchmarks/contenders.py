@@ -124,7 +124,7 @@ def nginx(lab: Lab, upstream: int, tls_in: Path | None = None, tls_out: Path | N
 
 def run_haproxy(lab: Lab, bind_options: str, lines: Sequence[str], core: int | None) -> Server:
     port = free_port()
-    opening = ["global", "nbthread 1", "maxconn 4096", "ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256"]
+    opening = ["global", "nbthread 1", "maxconn 8000", "ssl-default-bind-ciphersuites TLS_AES_128_GCM_SHA256"]
     opening += ["listen proxy", "mode http", "timeout connect 2s", "timeout client 60s", "timeout server 60s"]
     config = lab.file("\n".join([*opening, f"bind 127.0.0.1:{port} {bind_options}", *lines, ""]))
     return started(lab.start(["haproxy", "-db", "-f", config], core), port)

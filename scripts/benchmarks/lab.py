@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from typing import Self
 REPOSITORY = Path(__file__).resolve().parents[2]
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDER_CORE, LOAD_CORE = CORES[0], CORES[-1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 MIB = 1 << 20
 
 # Below the range from which the system gives out ports, so no outgoing connection takes one meanwhile.

@@ -39,7 +39,14 @@ impl Config {
         let directory = path.parent().unwrap_or(path);
         let authorities = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
         for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]).chain(authorities) {
-            *file = directory.join(&file);
+            *file.get_mut() = directory.join(file.get_ref());
+            if !file.get_ref().exists() {
+                let remedy = format!(
+                    "there is no file {}; a relative path starts from this file's directory",
+                    file.get_ref().display()
+                );
+                return Err(Mistake { at: file.span(), remedy }.locate(text, path));
+            }
         }
         Ok(config)
     }
@@ -102,6 +109,10 @@ impl Mistake {
         let before = &text[..text.floor_char_boundary(self.at.start)];
         let line = before.matches('\n').count() + 1;
         let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
-        anyhow!("{}:{line}:{column}: {}", path.display(), self.remedy.trim())
+        anyhow!(
+            "{}:{line}:{column}: {}",
+            path.display(),
+            self.remedy.trim().replace("expected a sequence", "expected a list, in square brackets")
+        )
     }
 }

@@ -25,8 +25,8 @@ pub use sections::{App, Gossip, Limits, Protocol, Tls};
 use serde::Deserialize;
 pub use services::{Service, ServiceUrl};
 use toml::Spanned;
-use values::count;
 pub use values::{AppAddress, HostPort, Name, Network};
+use values::{count, socket_address};
 
 pub const DEFAULT_PEER_PORT: u16 = 7946;
 const DEFAULT_POLICY: &str = "default";
@@ -38,8 +38,11 @@ pub struct Config {
     /// Without one, the host name.
     pub name: Option<Name>,
     pub cluster: Name,
+    #[serde(deserialize_with = "socket_address")]
     pub listen: SocketAddr,
+    #[serde(deserialize_with = "socket_address")]
     pub api_listen: SocketAddr,
+    #[serde(deserialize_with = "socket_address")]
     pub peer_listen: SocketAddr,
     pub advertise: Option<HostPort>,
     pub join: Vec<HostPort>,

@@ -23,8 +23,8 @@ pub struct Policy {
     pub max_delay: Duration,
     pub jitter: Jitter,
     /// Until a reply begins. Time spent on the request's body does not count.
-    #[serde(deserialize_with = "duration")]
-    pub attempt_timeout: Duration,
+    #[serde(deserialize_with = "some_duration")]
+    attempt_timeout: Option<Duration>,
     #[serde(deserialize_with = "some_duration")]
     deadline: Option<Duration>,
     pub retry_on: Vec<Mishap>,
@@ -52,8 +52,6 @@ pub enum Mishap {
     Timeout,
 }
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-
 impl Default for Policy {
     fn default() -> Self {
         Self {
@@ -62,7 +60,7 @@ impl Default for Policy {
             multiplier: 2.0,
             max_delay: Duration::from_secs(1),
             jitter: Jitter::Full,
-            attempt_timeout: DEFAULT_TIMEOUT,
+            attempt_timeout: None,
             deadline: None,
             retry_on: vec![Mishap::NotSent, Mishap::ConnectionLost, Mishap::Timeout],
             retry_statuses: vec![502, 503, 504],
@@ -72,9 +70,14 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// `usual` is the caller's choice for a policy that sets none.
+    pub fn attempt_timeout(&self, usual: Duration) -> Duration {
+        self.attempt_timeout.unwrap_or(usual)
+    }
+
     /// For all attempts and waits together. Unless it is set, it leaves room for one whole attempt.
-    pub fn deadline(&self) -> Duration {
-        self.deadline.unwrap_or(self.attempt_timeout.max(DEFAULT_TIMEOUT))
+    pub fn deadline(&self, usual: Duration) -> Duration {
+        self.deadline.unwrap_or(self.attempt_timeout(usual).max(usual))
     }
 }
 

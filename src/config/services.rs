@@ -23,7 +23,7 @@ pub struct Service {
     #[serde(default)]
     pub protocol: Protocol,
     /// PEM certificates to trust instead of the system's.
-    pub ca_file: Option<PathBuf>,
+    pub ca_file: Option<Spanned<PathBuf>>,
     /// These replace the top-level tables.
     pub breaker: Option<Breaker>,
     pub overload: Option<Overload>,

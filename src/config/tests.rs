@@ -16,6 +16,9 @@ fn a_mistake_gives_file_line_and_remedy() {
         ("[app]\nidle_timeout = 5", 2, "with a unit"),
         ("[app]\nidle_timeout = '0s'", 2, "from 1ms"),
         ("[app]\nhealth_path = 'healthz'", 2, "\"/healthz\""),
+        ("listen = 'localhost:80'", 1, "127.0.0.1:8080"),
+        ("join = 'host'", 1, "square brackets"),
+        ("[tls]\ncert = 'cert.pem'\nkey = 'key.pem'", 2, "no file etc/cert.pem"),
         ("weight = 0", 1, "use 1 to 100"),
         ("name = 'a b'", 1, "ASCII letters"),
         ("join = ['host:http']", 1, "host:7946"),
@@ -58,10 +61,4 @@ fn a_secret_is_the_same_however_it_was_saved() {
 #[test]
 fn an_error_does_not_repeat_a_misplaced_secret() {
     assert!(!parse("secret = 'hunter2'").unwrap_err().to_string().contains("hunter2"));
-}
-
-#[test]
-fn certificate_paths_start_from_the_config_file() {
-    let tls = parse("[tls]\ncert = 'cert.pem'\nkey = '/keys/key.pem'").unwrap().tls.unwrap();
-    assert_eq!((tls.cert.to_str(), tls.key.to_str()), (Some("etc/cert.pem"), Some("/keys/key.pem")));
 }

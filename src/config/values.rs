@@ -167,6 +167,13 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
     })
 }
 
+pub fn socket_address<'de, D: Deserializer<'de>>(input: D) -> Result<std::net::SocketAddr, D::Error> {
+    let text = String::deserialize(input)?;
+    text.parse().map_err(|_| {
+        D::Error::custom(format!("{text:?} is not an IP address and port; write it as \"127.0.0.1:8080\""))
+    })
+}
+
 pub fn some_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     duration(input).map(Some)
 }

@@ -5,7 +5,7 @@
 //! draw on the budget.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::Response;
 
@@ -15,11 +15,12 @@ use crate::config::Mishap;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply};
-use crate::resilience::{Ending, Retries};
+use crate::resilience::{Budget, Ending, Retries};
 use crate::ring::Position;
 
 /// The most members that one attempt tries to connect to.
 const MAX_CONNECTS: usize = 3;
+const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A reply, and who gave it.
 pub type Answer = (Response<Reply>, Arc<Destination>);
@@ -49,8 +50,9 @@ impl<'a> Attempts<'a> {
         target: Target<'a>,
         terms: &'a Terms,
     ) -> Self {
-        let retries =
-            Retries::new(&terms.policy, terms.dedupes || request.method.is_idempotent(), Instant::now());
+        let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
+        let is_repeatable = terms.dedupes || request.method.is_idempotent();
+        let retries = Retries::new(&terms.policy, is_repeatable, usual_timeout, Instant::now());
         Self { dispatcher, request, target, retries, passed_over: Vec::new(), lost_by: None }
     }
 
@@ -120,7 +122,7 @@ impl<'a> Attempts<'a> {
         &mut self,
         result: &Result<Answer, Failure>,
         tried: Option<Arc<Destination>>,
-    ) -> Option<std::time::Duration> {
+    ) -> Option<Duration> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
         let is_paid_for = self.budget().take_retry();
@@ -165,7 +167,7 @@ impl<'a> Attempts<'a> {
             .cloned()
     }
 
-    fn budget(&self) -> &crate::resilience::Budget {
+    fn budget(&self) -> &Budget {
         match self.target {
             Target::Apps(_) => &self.dispatcher.budget,
             Target::Service(service) => &service.budget,

@@ -7,7 +7,7 @@ use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::config::{App, Breaker, Config, Name, Overload};
+use crate::config::{App, Breaker, Config, Limits, Name, Overload};
 use crate::events::Events;
 use crate::gossip::Member;
 use crate::peer::Links;
@@ -65,18 +65,24 @@ impl BreakerStatus {
 pub struct Outfitter {
     pub breaker: Breaker,
     pub overload: Overload,
+    pub limits: Limits,
     pub events: Events,
 }
 
 impl Outfitter {
     pub fn new(config: &Config, events: Events) -> Self {
-        Self { breaker: config.breaker, overload: config.overload, events }
+        Self { breaker: config.breaker, overload: config.overload, limits: config.limits, events }
     }
 
     pub fn app(&self, me: &Name, app: &App) -> Option<Arc<Destination>> {
         let connector = Connector::App { address: app.url.clone()?, protocol: app.protocol };
-        let upstream =
-            Upstream::new(format!("the app on {me}"), connector, app.connect_timeout, app.idle_timeout);
+        let upstream = Upstream::new(
+            format!("the app on {me}"),
+            connector,
+            app.connect_timeout,
+            app.idle_timeout,
+            self.limits,
+        );
         // Never freed, so that copying it into each reply touches no counter shared between threads.
         let owner = Some(HeaderValue::from_static(me.to_string().leak()));
         Some(Arc::new(Destination { owner, ..self.destination(Kind::App, me, upstream) }))
@@ -86,8 +92,13 @@ impl Outfitter {
         let name = &member.name;
         let connector =
             Connector::Peer { links: links.clone(), name: name.clone(), address: member.profile.peer };
-        let upstream =
-            Upstream::new(format!("the node {name}"), connector, PEER_CONNECT_TIMEOUT, PEER_IDLE_TIMEOUT);
+        let upstream = Upstream::new(
+            format!("the node {name}"),
+            connector,
+            PEER_CONNECT_TIMEOUT,
+            PEER_IDLE_TIMEOUT,
+            self.limits,
+        );
         Arc::new(self.destination(Kind::Peer, name, upstream))
     }
 

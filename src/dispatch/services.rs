@@ -44,8 +44,13 @@ pub fn build(config: &Config, outfitter: &Outfitter, before: &Services) -> Resul
             Some(old) => (old.destination.clone(), old.budget.clone()),
             None => {
                 let connector = Connector::service(settings, &authorities)?;
-                let upstream =
-                    Upstream::new(format!("the service {name}"), connector, CONNECT_TIMEOUT, IDLE_TIMEOUT);
+                let upstream = Upstream::new(
+                    format!("the service {name}"),
+                    connector,
+                    CONNECT_TIMEOUT,
+                    IDLE_TIMEOUT,
+                    outfitter.limits,
+                );
                 let (breaker, overload) = (
                     settings.breaker.unwrap_or(outfitter.breaker),
                     settings.overload.unwrap_or(outfitter.overload),

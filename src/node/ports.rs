@@ -74,6 +74,9 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
+    // Otherwise megabytes queue in the kernel, and a slow but steady reader looks as if it had stopped.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(128 * 1024)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())

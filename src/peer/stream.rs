@@ -11,31 +11,31 @@ use tokio_rustls::{client, server};
 pub type Stream = Box<dyn Io>;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {
-    /// Makes the close a reset, so that the other side cannot take it for an orderly end.
-    fn break_off(&self);
+    /// A reset cannot be taken for an orderly end. It holds even if this process is killed.
+    fn reset_on_close(&self, resets: bool);
 }
 
 impl Io for TcpStream {
-    fn break_off(&self) {
+    fn reset_on_close(&self, resets: bool) {
         // This fails only on a socket that is already broken.
-        let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+        let _ = SockRef::from(self).set_linger(resets.then_some(Duration::ZERO));
     }
 }
 
 impl Io for UnixStream {
     /// Unix sockets have no reset.
-    fn break_off(&self) {}
+    fn reset_on_close(&self, _: bool) {}
 }
 
 impl Io for client::TlsStream<TcpStream> {
-    fn break_off(&self) {
-        self.get_ref().0.break_off();
+    fn reset_on_close(&self, resets: bool) {
+        self.get_ref().0.reset_on_close(resets);
     }
 }
 
 impl Io for server::TlsStream<TcpStream> {
-    fn break_off(&self) {
-        self.get_ref().0.break_off();
+    fn reset_on_close(&self, resets: bool) {
+        self.get_ref().0.reset_on_close(resets);
     }
 }
 

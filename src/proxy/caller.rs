@@ -3,54 +3,25 @@
 //! It times out each phase of a connection, gives hyper's bare refusals a problem body, lingers before
 //! it closes so that the last reply is not lost to a reset, and resets when a reply was cut off.
 
+use std::time::Duration;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::Slot;
+use super::exchange::{Activity, LINGER};
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 
-const LINGER: Duration = Duration::from_secs(2);
 pub(super) const MAX_HEADERS: usize = 100;
-
-/// What the requests on a connection tell its socket.
-#[derive(Default)]
-pub(super) struct Activity {
-    /// How many [`Busy`] guards exist.
-    holders: AtomicU32,
-    /// Set by each request, and cleared by the socket once the reply has been written out.
-    is_busy: AtomicBool,
-    pub is_upgraded: AtomicBool,
-    /// The latest request has a body that has not been read to its end.
-    pub is_uploading: AtomicBool,
-}
-
-/// Held for as long as a request, or either of its bodies, is under way.
-pub(super) struct Busy(pub Arc<Activity>);
-
-impl Busy {
-    pub fn new(activity: &Arc<Activity>) -> Self {
-        activity.holders.fetch_add(1, Relaxed);
-        activity.is_busy.store(true, Relaxed);
-        Self(activity.clone())
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.holders.fetch_sub(1, Relaxed);
-    }
-}
 
 pub(super) struct CallerSocket {
     stream: Stream,
@@ -66,6 +37,7 @@ pub(super) struct CallerSocket {
     unread: Bytes,
     is_flushed: bool,
     is_write_blocked: bool,
+    resets_if_killed: bool,
     last_words: Option<Bytes>,
     /// Set once our side has been closed in order.
     linger_until: Option<Instant>,
@@ -79,7 +51,7 @@ impl CallerSocket {
             stream,
             activity,
             limits,
-            timer: Box::pin(sleep(limits.idle_timeout)),
+            timer: Box::pin(sleep(Duration::MAX)),
             last_progress: now,
             idle_since: now,
             head_since: None,
@@ -87,6 +59,7 @@ impl CallerSocket {
             unread: Bytes::new(),
             is_flushed: true,
             is_write_blocked: false,
+            resets_if_killed: false,
             last_words: None,
             linger_until: None,
             _slot: slot,
@@ -159,6 +132,9 @@ impl CallerSocket {
                 ready!(this.poll_last_words(cx))?;
                 Pin::new(&mut this.stream).poll_shutdown(cx)
             }))?;
+            if self.resets_if_killed {
+                self.stream.reset_on_close(false);
+            }
         }
         let linger_until = *self.linger_until.get_or_insert_with(|| Instant::now() + LINGER);
         while !self.is_upgraded() && self.poll_timer(cx, linger_until).is_pending() {
@@ -233,6 +209,12 @@ impl AsyncRead for CallerSocket {
         if this.is_busy() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
+        if this.is_http2 && !this.activity.closing.is_cancelled() {
+            // A GOAWAY tells a request that crosses it that it was not processed.
+            this.activity.closing.cancel();
+            this.idle_since = Instant::now();
+            return this.poll_timer(cx, this.deadline()).map(Ok);
+        }
         let complaint = |_| {
             let limit = humantime::format_duration(this.limits.header_timeout);
             Code::RequestTimeout
@@ -260,6 +242,10 @@ impl AsyncWrite for CallerSocket {
             self.last_words = Some(self.refusal(&bufs[0]).last_words());
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
         }
+        if !self.resets_if_killed && self.activity.ends_by_closing.load(Relaxed) {
+            self.resets_if_killed = true;
+            self.stream.reset_on_close(true);
+        }
         self.is_flushed = false;
         let written = ready!(self.bounded_write(cx, |this, cx| match bufs {
             [only] => Pin::new(&mut this.stream).poll_write(cx, only),
@@ -279,9 +265,14 @@ impl AsyncWrite for CallerSocket {
             self.is_flushed = true;
         }
         self.notice_if_idle();
-        // hyper does not read again after a reply until it is woken, and the next deadline may be nearer.
+        // hyper flushes whenever it is woken, but does not always read, so the timer is minded here too.
         let due = self.deadline();
-        if due < self.timer.deadline() && self.poll_timer(cx, due).is_ready() {
+        let needs_a_look =
+            (due < self.timer.deadline() || self.timer.is_elapsed()) && self.last_words.is_none();
+        if needs_a_look && self.linger_until.is_none() && self.poll_timer(cx, due).is_ready() {
+            if self.is_busy() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+            }
             cx.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
@@ -293,10 +284,10 @@ impl AsyncWrite for CallerSocket {
 }
 
 impl Drop for CallerSocket {
-    /// An HTTP/1.0 caller would take an orderly close for the end of the body.
+    /// Anything but an orderly close shows as a break.
     fn drop(&mut self) {
         if self.linger_until.is_none() {
-            self.stream.break_off();
+            self.stream.reset_on_close(true);
         }
     }
 }

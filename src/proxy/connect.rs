@@ -1,10 +1,9 @@
 //! Opens connections to upstreams.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
+
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use anyhow::Result;
 use http::uri::Scheme;
@@ -14,11 +13,12 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
 use super::server::STREAM_WINDOW;
+use super::socket::UpstreamSocket;
 use super::tls::client_config;
 use super::upload::Reader;
 use crate::config::{AppAddress, HostPort, Name, Protocol, Service};
@@ -85,15 +85,17 @@ impl Connector {
         })
     }
 
-    pub(super) async fn connect(&self, protocol: Protocol) -> Result<Connection> {
-        let socket = TokioIo::new(UpstreamSocket { stream: self.open(protocol).await?, is_broken: false });
+    pub(super) async fn handshake(&self, socket: UpstreamSocket, protocol: Protocol) -> Result<Connection> {
+        let socket = TokioIo::new(socket);
         // A peer's reply is an app's reply with a few more headers.
         let margin = usize::from(matches!(self, Self::Peer { .. }));
         let max_head_size = MAX_REPLY_HEAD_SIZE + 16 * 1024 * margin;
         Ok(match protocol {
             Protocol::Http1 => {
                 let mut http = http1::Builder::new();
-                http.max_headers(MAX_REPLY_HEADERS + 8 * margin).max_header_size(max_head_size);
+                http.max_headers(MAX_REPLY_HEADERS + 8 * margin)
+                    .max_header_size(max_head_size)
+                    .max_buf_size(max_head_size);
                 let (mut sender, connection) = http.handshake(socket).await?;
                 tokio::spawn(connection.with_upgrades());
                 sender.ready().await?;
@@ -141,77 +143,5 @@ impl Connection {
             Self::Http1(sender) => futures_util::future::Either::Left(sender.try_send_request(request)),
             Self::Http2(sender) => futures_util::future::Either::Right(sender.try_send_request(request)),
         }
-    }
-}
-
-/// An upstream may refuse an upload and close without reading it. hyper gives up at the first failed
-/// write, so this hides such failures, and lets the read that follows find the reply or the break.
-pub(super) struct UpstreamSocket {
-    stream: Stream,
-    is_broken: bool,
-}
-
-impl UpstreamSocket {
-    pub fn into_stream(self) -> Stream {
-        self.stream
-    }
-
-    fn write_or<T>(
-        &mut self,
-        pretence: T,
-        write: impl FnOnce(Pin<&mut Stream>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        if !self.is_broken {
-            match write(Pin::new(&mut self.stream)) {
-                Poll::Ready(Err(_)) => self.is_broken = true,
-                result => return result,
-            }
-        }
-        Poll::Ready(Ok(pretence))
-    }
-}
-
-impl AsyncRead for UpstreamSocket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        std::task::ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        // The failed write used up the socket's error, so what looks like an orderly end is not one.
-        if self.is_broken && buf.filled().len() == before {
-            return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for UpstreamSocket {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.write_or(buf.len(), |stream| stream.poll_write(cx, buf))
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.write_or(bufs.iter().map(|buf| buf.len()).sum(), |stream| match bufs {
-            [only] => stream.poll_write(cx, only),
-            _ => stream.poll_write_vectored(cx, bufs),
-        })
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.write_or((), |stream| stream.poll_flush(cx))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

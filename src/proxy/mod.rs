@@ -9,6 +9,7 @@
 
 mod caller;
 mod connect;
+mod exchange;
 mod failure;
 pub mod headers;
 mod health;
@@ -16,16 +17,18 @@ mod pool;
 mod reply;
 mod request;
 mod server;
+mod socket;
 mod tls;
 mod tunnel;
 mod upload;
 mod upstream;
 
 pub use connect::Connector;
+pub use exchange::CallerBody;
 pub use failure::Failure;
 pub use health::watch_health;
 pub use reply::Reply;
 pub use request::Outbound;
-pub use server::{CallerBody, Server, Slot};
+pub use server::{Server, Slot};
 pub use tls::{authorities_of, load_certificate};
 pub use upstream::Upstream;

@@ -25,6 +25,8 @@ pub struct Outbound {
     /// The caller's side of a WebSocket, should the upstream agree to one.
     pub(super) upgrade: Option<OnUpgrade>,
     accepts_trailers: bool,
+    /// Its messages may be far apart, and its clients set deadlines of their own.
+    pub is_grpc: bool,
 }
 
 impl Outbound {
@@ -52,21 +54,21 @@ impl Outbound {
             headers::lists(&headers, &UPGRADE, "websocket")
                 && headers::lists(&headers, &CONNECTION, "upgrade")
         });
-        let accepts_trailers = protocol == Protocol::Http2 || headers::lists(&headers, &TE, "trailers");
+        let accepts_trailers = headers::lists(&headers, &TE, "trailers");
         headers::remove_hop_by_hop(&mut headers);
         if version == Version::HTTP_10 {
             headers.remove(EXPECT);
         }
         let target = move_host_to_headers(uri, version, &mut headers)?;
 
-        let is_stream = headers::has_media_type(&headers, "application/grpc");
-        let mut body = Upload::new(body, if is_stream { limits.stream_timeout } else { limits.body_timeout });
+        let is_grpc = headers::has_media_type(&headers, "application/grpc");
+        let mut body = Upload::new(body, if is_grpc { limits.stream_timeout } else { limits.body_timeout });
         if protocol == Protocol::Http2 && headers.contains_key(TRAILER) {
             // HTTP/1.1 can only carry trailers after chunks.
             headers.remove(CONTENT_LENGTH);
             body.hide_length();
         }
-        Ok(Self { method, target, headers, protocol, body, upgrade, accepts_trailers })
+        Ok(Self { method, target, headers, protocol, body, upgrade, accepts_trailers, is_grpc })
     }
 
     /// A request of Ringway's own, with no body.
@@ -79,6 +81,7 @@ impl Outbound {
             body: Upload::default(),
             upgrade: None,
             accepts_trailers: false,
+            is_grpc: false,
         }
     }
 
@@ -123,8 +126,11 @@ impl Outbound {
             *request.uri_mut() = self.absolute_target(scheme(), headers.remove(HOST))?;
             return Ok(request);
         }
+        if self.accepts_trailers {
+            headers.insert(CONNECTION, HeaderValue::from_static("te"));
+        }
         if self.upgrade.is_some() {
-            headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+            headers.append(CONNECTION, HeaderValue::from_static("Upgrade"));
             headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
         }
         if is_chunked {

@@ -5,18 +5,17 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, ready};
+
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response, StatusCode, Version};
-use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
+use http::{HeaderValue, Request, Response};
+use http_body::Body;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -24,7 +23,8 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Failure;
-use super::caller::{Activity, Busy, CallerSocket, MAX_HEADERS};
+use super::caller::{CallerSocket, MAX_HEADERS};
+use super::exchange::{Activity, CallerBody, Exchange, StreamExecutor};
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
@@ -38,7 +38,7 @@ pub(super) const STREAM_WINDOW: u32 = 256 * 1024;
 /// The connections of one port.
 pub struct Server {
     http1: http1::Builder,
-    http2: http2::Builder<TokioExecutor>,
+    http2: http2::Builder<StreamExecutor>,
     limits: Limits,
     is_for_peers: bool,
     slots: Arc<Semaphore>,
@@ -68,7 +68,7 @@ impl Server {
     pub fn new(port: &str, limits: Limits, metrics: &Metrics) -> Self {
         let mut http1 = http1::Builder::new();
         http1.header_read_timeout(None).max_header_size(limits.header_size);
-        let mut http2 = http2::Builder::new(TokioExecutor::new());
+        let mut http2 = http2::Builder::new(StreamExecutor(limits.body_timeout));
         http2
             .max_concurrent_streams(STREAMS_PER_CONNECTION)
             .initial_stream_window_size(STREAM_WINDOW)
@@ -95,9 +95,11 @@ impl Server {
         let connections = limits.connections.saturating_mul(4);
         // Longer than the other side keeps an idle link, so that no request meets the close.
         let idle_timeout = Duration::from_secs(120);
+        // The first node times the caller, whom only it can see.
+        let body_timeout = limits.stream_timeout;
         let mut server = Self::new(
             "peer",
-            Limits { connections, idle_timeout, header_size: 300 * 1024, ..limits },
+            Limits { connections, idle_timeout, body_timeout, header_size: 300 * 1024, ..limits },
             metrics,
         );
         server.http1.max_headers(MAX_HEADERS + 16);
@@ -164,21 +166,16 @@ impl Server {
         F: Future<Output = Response<B>> + Send + 'static,
         B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + Unpin + 'static,
     {
-        let activity = Arc::new(Activity::default());
+        let activity = Activity::new(self.closing.child_token());
         let mut socket = CallerSocket::new(stream, activity.clone(), self.limits, slot);
-        let service = service_fn(|request: Request<Incoming>| {
-            let (busy, version, keep_alive) =
-                (Busy::new(&activity), request.version(), self.keeps_alive.load(Relaxed));
-            let has_body = !request.body().is_end_stream();
-            activity.is_uploading.store(has_body, Relaxed);
-            let request =
-                request.map(|body| CallerBody { body, busy: has_body.then(|| Busy::new(&activity)) });
-            handle(request).map(move |reply| Ok::<_, Infallible>(finish(reply, version, keep_alive, busy)))
+        let service = service_fn(|request| {
+            let (exchange, request) = Exchange::begin(request, &activity, self.keeps_alive.load(Relaxed));
+            handle(request).map(|reply| Ok::<_, Infallible>(exchange.finish(reply)))
         });
-        let Some(Ok(is_http2)) = self.closing.run_until_cancelled(socket.speaks_http2()).await else {
+        let Some(Ok(is_http2)) = activity.closing.run_until_cancelled(socket.speaks_http2()).await else {
             return;
         };
-        let (socket, closing) = (TokioIo::new(socket), self.closing());
+        let (socket, closing) = (TokioIo::new(socket), activity.closing.cancelled());
         let result = if is_http2 {
             Box::pin(drive(self.http2.serve_connection(socket, service), closing, |open| {
                 open.graceful_shutdown()
@@ -208,74 +205,4 @@ async fn drive<C: Future>(
         () = closing => wind_down(connection.as_mut()),
     }
     connection.await
-}
-
-fn finish<B>(mut reply: Response<B>, version: Version, keep_alive: bool, busy: Busy) -> Response<Sending<B>> {
-    // The rest of a refused body may never be read, or sent.
-    let has_refused_body = reply.status().as_u16() >= 300 && busy.0.is_uploading.load(Relaxed);
-    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-        busy.0.is_upgraded.store(true, Relaxed);
-    } else if version < Version::HTTP_2 && (has_refused_body || !keep_alive) {
-        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-    }
-    reply.map(|body| Sending { body, _busy: busy })
-}
-
-/// A request's body, which keeps its connection from counting as idle.
-pub struct CallerBody {
-    body: Incoming,
-    busy: Option<Busy>,
-}
-
-impl Body for CallerBody {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        let is_last = frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
-        if (is_last || self.body.is_end_stream())
-            && let Some(busy) = self.busy.take()
-        {
-            busy.0.is_uploading.store(false, Relaxed);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-/// A reply's body, which does the same.
-struct Sending<B> {
-    body: B,
-    _busy: Busy,
-}
-
-impl<B: Body + Unpin> Body for Sending<B> {
-    type Data = B::Data;
-    type Error = B::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
 }

@@ -12,13 +12,13 @@ use crate::config::{Protocol, Service, Tls};
 use crate::peer::tls_provider;
 
 pub fn load_certificate(tls: &Tls) -> Result<Arc<ServerConfig>> {
-    let (cert, key) = (tls.cert.display(), tls.key.display());
-    let private_key = PrivateKeyDer::from_pem_slice(read(&tls.key)?.as_bytes())
+    let (cert, key) = (tls.cert.get_ref().display(), tls.key.get_ref().display());
+    let private_key = PrivateKeyDer::from_pem_slice(read(tls.key.get_ref())?.as_bytes())
         .with_context(|| format!("{key} holds no unencrypted PEM private key"))?;
     let mut config = ServerConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(read_certificates(&tls.cert)?, private_key)
+        .with_single_cert(read_certificates(tls.cert.get_ref())?, private_key)
         .with_context(|| format!("cannot serve {cert} with {key}"))?;
     config.alpn_protocols = [Protocol::Http2, Protocol::Http1].map(alpn).into();
     Ok(config.into())
@@ -28,7 +28,7 @@ pub fn load_certificate(tls: &Tls) -> Result<Arc<ServerConfig>> {
 pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>> {
     match &service.ca_file {
         _ if !service.url.uses_tls => Ok(Vec::new()),
-        Some(file) => read_certificates(file),
+        Some(file) => read_certificates(file.get_ref()),
         None => Ok(rustls_native_certs::load_native_certs().certs),
     }
 }

@@ -9,15 +9,18 @@ use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
 use http::{HeaderValue, Response, StatusCode, Version};
+use http_body::Body;
 use hyper::body::Incoming;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::connect::Connection;
 use super::failure::RINGWAY_FAILURE;
 use super::pool::Pool;
+use super::socket::UpstreamSocket;
 use super::{Connector, Failure, Outbound, Reply, headers};
-use crate::config::Protocol;
+use crate::config::{Limits, Protocol};
 use crate::problem::Code;
 
 /// Most replies come sooner than this, and are spared the cost of watching for anything else.
@@ -28,6 +31,8 @@ pub struct Upstream {
     title: String,
     pub(super) connector: Connector,
     connect_timeout: Duration,
+    limits: Limits,
+    slots: Arc<Semaphore>,
     pool: Pool,
     gone: CancellationToken,
     /// Set by every reply that is not an error, and cleared by the health check that reads it.
@@ -46,9 +51,20 @@ impl Upstream {
         connector: Connector,
         connect_timeout: Duration,
         idle_timeout: Duration,
+        limits: Limits,
     ) -> Arc<Self> {
+        let slots = Arc::new(Semaphore::new(limits.connections as usize));
         let (pool, gone) = (Pool::new(idle_timeout), CancellationToken::new());
-        Arc::new(Self { title, connector, connect_timeout, pool, gone, has_answered: AtomicBool::new(false) })
+        Arc::new(Self {
+            title,
+            connector,
+            connect_timeout,
+            limits,
+            slots,
+            pool,
+            gone,
+            has_answered: AtomicBool::new(false),
+        })
     }
 
     pub fn title(&self) -> &str {
@@ -107,7 +123,19 @@ impl Upstream {
     }
 
     async fn connect(&self, protocol: Protocol, patience: Duration) -> Result<Connection, Failure> {
-        match timeout(self.connect_timeout.min(patience), self.connector.connect(protocol)).await {
+        let no_slot = |_| {
+            Failure::not_sent(
+                Code::TooManyConnections,
+                format!("{} has its limit of connections", self.title),
+            )
+        };
+        let slot = self.slots.clone().try_acquire_owned().map_err(no_slot)?;
+        let connect = async {
+            let socket =
+                UpstreamSocket::new(self.connector.open(protocol).await?, self.limits.stream_timeout, slot);
+            self.connector.handshake(socket, protocol).await
+        };
+        match timeout(self.connect_timeout.min(patience), connect).await {
             Ok(connection) => connection.map_err(|error| self.unreachable(error)),
             Err(_) => Err(self.unreachable("connecting timed out")),
         }
@@ -162,6 +190,11 @@ impl Upstream {
         let hides_length = head.version == Version::HTTP_2 && head.headers.contains_key(TRAILER);
         if hides_length || head.status == StatusCode::NO_CONTENT {
             head.headers.remove(CONTENT_LENGTH);
+        } else if let Some(length) = body.size_hint().exact().filter(|length| *length > 0)
+            && headers::elements(&head.headers, &CONTENT_LENGTH).nth(1).is_some()
+        {
+            // HTTP/1.1 tolerates a length that is repeated, and HTTP/2 does not.
+            head.headers.insert(CONTENT_LENGTH, length.into());
         }
         head.version = Version::HTTP_11;
         if !head.status.is_server_error() && !self.has_answered.load(Relaxed) {

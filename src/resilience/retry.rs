@@ -34,19 +34,22 @@ impl Ending {
 pub struct Retries<'a> {
     policy: &'a Policy,
     is_repeatable: bool,
+    attempt_timeout: Duration,
     deadline: Instant,
     attempts: u32,
 }
 
 impl<'a> Retries<'a> {
     /// `is_repeatable` says that doing the request twice is harmless.
-    pub fn new(policy: &'a Policy, is_repeatable: bool, now: Instant) -> Self {
-        Self { policy, is_repeatable, deadline: now + policy.deadline(), attempts: 1 }
+    pub fn new(policy: &'a Policy, is_repeatable: bool, usual_timeout: Duration, now: Instant) -> Self {
+        let (attempt_timeout, deadline) =
+            (policy.attempt_timeout(usual_timeout), now + policy.deadline(usual_timeout));
+        Self { policy, is_repeatable, attempt_timeout, deadline, attempts: 1 }
     }
 
     /// How long an attempt that starts now may take.
     pub fn patience(&self, now: Instant) -> Duration {
-        self.policy.attempt_timeout.min(self.deadline.saturating_duration_since(now))
+        self.attempt_timeout.min(self.deadline.saturating_duration_since(now))
     }
 
     /// Whether the policy retries such an ending, and it is safe to.
@@ -112,7 +115,7 @@ mod tests {
     /// The delays, in milliseconds, of a request whose attempts all end like this at once.
     fn delays(policy: &Policy, is_repeatable: bool, ending: Ending, chance: f64) -> Vec<u128> {
         let mut now = Instant::now();
-        let mut retries = Retries::new(policy, is_repeatable, now);
+        let mut retries = Retries::new(policy, is_repeatable, Duration::from_secs(60), now);
         let next = || retries.next_delay(ending, now, chance).inspect(|delay| now += *delay);
         std::iter::from_fn(next).map(|delay| delay.as_millis()).collect()
     }
@@ -157,7 +160,7 @@ mod tests {
             Instant::now(),
         );
         assert_eq!(delays(&policy, true, BUSY, 1.0), [50, 50]);
-        let retries = Retries::new(&policy, true, now);
+        let retries = Retries::new(&policy, true, Duration::from_secs(60), now);
         assert_eq!(
             [0, 90].map(|ms| retries.patience(now + Duration::from_millis(ms)).as_millis()),
             [100, 30]

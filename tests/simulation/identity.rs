@@ -136,3 +136,18 @@ fn a_stranger_at_a_dead_members_address_is_not_that_member() {
         assert_eq!(sim.swim(stranger).members().count(), 1);
     });
 }
+
+#[test]
+fn a_process_that_thaws_gives_way_to_its_replacement() {
+    from_each_seed(|sim| {
+        sim.grow(3);
+        sim.run_for(secs(60));
+        sim.pause(2, secs(15));
+        sim.run_for(secs(5));
+        let replacement = sim.add(&[0]);
+        sim.nodes[replacement].name = sim.nodes[2].name.clone();
+        sim.start(replacement);
+        sim.converge();
+        assert!(sim.nodes[2].was_refused && !sim.nodes[replacement].was_refused);
+    });
+}

@@ -29,8 +29,7 @@ async fn the_target_host_and_header_bytes_arrive_as_sent() {
         assert_eq!(seen.headers["host"], "Shop.Example:8443");
         assert_eq!(seen.headers["x-bytes"].as_bytes(), b"\xff\t\xc3\xa9");
         assert_eq!(Vec::from_iter(seen.headers.get_all("x-many")), ["1", "2, 3"]);
-        let mut names =
-            Vec::from_iter(seen.headers.keys().map(|name| name.as_str()).filter(|name| *name != "te"));
+        let mut names = Vec::from_iter(seen.headers.keys().map(|name| name.as_str()));
         names.sort_unstable();
         let expected =
             "host ringway-source x-bytes x-empty x-forwarded-for x-forwarded-host x-forwarded-proto x-many";
@@ -244,4 +243,13 @@ async fn callers_may_use_tls_with_either_protocol() {
         assert_eq!(app.last_seen().headers["x-forwarded-proto"], "https");
     }
     until("idle connections to the app are closed", async || app.open_connections() == 0).await;
+}
+
+#[tokio::test]
+async fn http2_callers_get_nothing_that_only_http1_allows() {
+    let (hops, mut app) = TwoHops::by_hand("").await;
+    assert!(hops.front.get("/_ringway/ready").method("HEAD").http2(true).await.expect(200).body.is_empty());
+    let repeated = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\nContent-Length: 2\r\n\r\nok";
+    let (reply, _) = tokio::join!(hops.front.get("/").http2(true).into_future(), app.answer(repeated));
+    assert_eq!(Vec::from_iter(reply.headers.get_all("content-length")), ["2"]);
 }

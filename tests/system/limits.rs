@@ -1,7 +1,7 @@
 //! Each limit refuses quickly, and says why.
 
 use crate::support::http::Wire;
-use crate::support::{TwoHops, until};
+use crate::support::{TwoHops, soon, until};
 
 #[track_caller]
 fn assert_problem(reply: &str, status: u16, code: &str) {
@@ -115,4 +115,46 @@ async fn connections_past_the_limit_are_told_so() {
     hops.front.get("/").await.problem(503, "too_many_connections");
     held.pop();
     until("there is room again", async || hops.front.get("/").await.status == 200).await;
+}
+
+#[tokio::test]
+async fn a_connection_that_hyper_has_stopped_reading_still_times_out() {
+    let (hops, app) = TwoHops::start("limits.stream_timeout = '1s'").await;
+    let mut caller = Wire::send(hops.owner.gateway, "GET /events HTTP/1.1\r\nHost: a\r\n\r\n\r\n").await;
+    caller.read_through("data: first").await;
+    drop(caller);
+    until("both sides are closed", async || {
+        hops.owner.metric("gateway_connections").await == 0.0 && app.open_connections() == 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_http2_caller_that_stops_reading_is_cut_off_and_an_idle_one_is_told_to_go_away() {
+    let (hops, _app) = TwoHops::start("limits = { body_timeout = '300ms', idle_timeout = '1s' }").await;
+    let socket = tokio::net::TcpStream::connect(hops.front.gateway).await.unwrap();
+    let (mut sender, connection) = h2::client::handshake(socket).await.unwrap();
+    let connection = tokio::spawn(connection);
+    let (reply, mut upload) =
+        sender.send_request(http::Request::get("http://a/endless").body(()).unwrap(), true).unwrap();
+    let _unread = reply.await.unwrap();
+    soon("the reset", std::future::poll_fn(|cx| upload.poll_reset(cx))).await.unwrap();
+
+    soon("the close", connection).await.unwrap().unwrap();
+    assert!(sender.ready().await.unwrap_err().is_go_away());
+}
+
+#[tokio::test]
+async fn connections_to_one_upstream_are_limited_too() {
+    let (hops, _app) = TwoHops::start("limits.connections = 4").await;
+    let socket = tokio::net::TcpStream::connect(hops.front.gateway).await.unwrap();
+    let (mut sender, connection) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    let mut open = Vec::new();
+    for expected in [200, 200, 200, 200, 503] {
+        let (reply, _) =
+            sender.send_request(http::Request::get("http://a/events").body(()).unwrap(), true).unwrap();
+        open.push(reply.await.unwrap());
+        assert_eq!(open.last().unwrap().status(), expected);
+    }
 }

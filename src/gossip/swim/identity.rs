@@ -10,14 +10,15 @@ use crate::gossip::{Body, Contact, Member, Profile, State};
 const GOODBYES: usize = 16;
 
 pub struct Identity {
-    started: Instant,
+    /// A long stall resets it, so a process that thaws gives way to the one that replaced it.
+    pub awake_since: Instant,
     /// While a challenge is out: the highest incarnation of the other process with this node's name.
     rival: Option<u64>,
 }
 
 impl Identity {
-    pub fn new(started: Instant) -> Self {
-        Self { started, rival: None }
+    pub fn new(awake_since: Instant) -> Self {
+        Self { awake_since, rival: None }
     }
 }
 
@@ -117,6 +118,6 @@ impl Swim {
     }
 
     fn uptime(&self) -> Duration {
-        self.now - self.identity.started
+        self.now - self.identity.awake_since
     }
 }

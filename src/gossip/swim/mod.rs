@@ -5,7 +5,7 @@
 //! - Only a member raises its own incarnation, and records are totally ordered, so all nodes converge.
 //! - No node declares a member faulty on another's word. It first holds the member suspect for at
 //!   least the shortest suspicion time, during which the member can refute it.
-//! - Of two live processes with one name, the elder keeps it.
+//! - Of two live processes with one name, the one that has run longer without a stall keeps it.
 
 mod damping;
 mod identity;
@@ -174,6 +174,9 @@ impl Swim {
         self.now = now;
         if stall >= self.tuning.forget_after {
             self.distrust_table();
+        }
+        if stall > self.tuning.suspicion {
+            self.identity.awake_since = now;
         }
         if stall > self.tuning.probe_interval / 5 {
             self.prober.excuse_stall();

@@ -1,6 +1,7 @@
 //! Lets an app call an outside service, under that service's policy and breaker.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -24,7 +25,7 @@ const RINGWAY_AUTHORIZATION: HeaderName = HeaderName::from_static("ringway-autho
 
 /// Reads the target itself, since an extractor would decode it.
 pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Problem> {
-    let mut request = Outbound::new(request, api.server.limits())?;
+    let mut request = Outbound::new(request, api.server.limits(), Instant::now())?;
     let target = request.target.to_string();
     let rest = target.strip_prefix(PREFIX).unwrap_or_default();
     let (name, below) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
@@ -39,7 +40,7 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     }
     headers::remove_where(&mut request.headers, headers::is_reserved);
 
-    let mut reply = api.dispatcher.call(&service, below, request).await?;
+    let mut reply = api.dispatcher.call(&service, below, &mut request).await?;
     // A service's page must not run with the API's origin.
     reply.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     if reply.status().is_redirection() {

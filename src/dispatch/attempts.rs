@@ -37,6 +37,8 @@ pub struct Attempts<'a> {
     request: &'a Outbound,
     target: Target<'a>,
     retries: Retries<'a>,
+    /// Read again only after a wait, since a look at the clock is a cost that shows.
+    now: Instant,
     /// Those that the next choice passes over.
     passed_over: Vec<Arc<Destination>>,
     /// The last that lost this request's connection.
@@ -52,8 +54,9 @@ impl<'a> Attempts<'a> {
     ) -> Self {
         let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
         let is_repeatable = terms.dedupes || request.method.is_idempotent();
-        let retries = Retries::new(&terms.policy, is_repeatable, usual_timeout, Instant::now());
-        Self { dispatcher, request, target, retries, passed_over: Vec::new(), lost_by: None }
+        let now = request.arrived;
+        let retries = Retries::new(&terms.policy, is_repeatable, usual_timeout, now);
+        Self { dispatcher, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
     }
 
     pub async fn run(mut self) -> Result<Answer, Failure> {
@@ -69,6 +72,7 @@ impl<'a> Attempts<'a> {
                 last_sent = Some(result);
             }
             Box::pin(tokio::time::sleep(delay)).await;
+            self.now = Instant::now();
         }
     }
 
@@ -77,11 +81,12 @@ impl<'a> Attempts<'a> {
         let (request, key) = (self.request, if let Target::Apps(key) = self.target { key } else { None });
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
-            let patience = self.retries.patience(Instant::now());
+            let patience = self.retries.patience(self.now);
             let failure = match destination.send(request, || subject::of(request, key), patience).await {
                 Ok(reply) => return (Ok((reply, destination)), None),
                 Err(failure) => failure,
             };
+            self.now = Instant::now();
             if destination.kind == Kind::Peer
                 && matches!(failure.code, Code::Unreachable | Code::ConnectionLost | Code::Timeout)
             {
@@ -113,7 +118,7 @@ impl<'a> Attempts<'a> {
     }
 
     fn may_fail_over(&self) -> bool {
-        let has_time = !self.retries.patience(Instant::now()).is_zero();
+        let has_time = !self.retries.patience(self.now).is_zero();
         has_time && self.retries.allows(Ending::Failed(Mishap::NotSent)) && self.request.can_be_sent()
     }
 

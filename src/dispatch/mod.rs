@@ -147,13 +147,13 @@ impl Dispatcher {
     }
 
     /// Sends a caller's request where its route says.
-    pub async fn dispatch(&self, mut request: Outbound) -> Result<Response<Reply>, Problem> {
+    pub async fn dispatch(&self, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
         let plan = self.plan.load_full();
         let routing = plan.routes.resolve(&request.target, &request.headers)?;
         let target = match routing.service {
             Some(service) => {
                 let whole_target = request.target.to_string();
-                service.address(&mut request, &whole_target)?;
+                service.address(request, &whole_target)?;
                 Target::Service(service)
             }
             None => Target::Apps(routing.position),
@@ -166,19 +166,18 @@ impl Dispatcher {
         &self,
         service: &Service,
         below: &str,
-        mut request: Outbound,
+        request: &mut Outbound,
     ) -> Result<Response<Reply>, Problem> {
-        service.address(&mut request, below)?;
+        service.address(request, below)?;
         self.send(request, Target::Service(service), &service.terms).await
     }
 
     /// Gives a request that another node forwarded to the local app. That node holds the timeout.
-    pub async fn deliver(&self, request: Outbound) -> Result<Response<Reply>, Failure> {
+    pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
         let key = || self.plan.load().routes.resolve(&request.target, &request.headers).ok()?.position;
         let app = self.directory.app.as_ref().ok_or_else(no_app)?;
-        let mut reply =
-            app.send(&request, || subject::of(&request, key()), self.limits.stream_timeout).await?;
+        let mut reply = app.send(request, || subject::of(request, key()), self.limits.stream_timeout).await?;
         if Reply::is_endless(&reply) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
         }
@@ -187,12 +186,12 @@ impl Dispatcher {
 
     async fn send(
         &self,
-        mut request: Outbound,
+        request: &mut Outbound,
         target: Target<'_>,
         terms: &Terms,
     ) -> Result<Response<Reply>, Problem> {
         request.keep_body(self.limits.replay_size);
-        let (mut reply, holder) = Attempts::new(self, &request, target, terms).run().await?;
+        let (mut reply, holder) = Attempts::new(self, request, target, terms).run().await?;
         if Reply::is_endless(&reply) {
             let key = if let Target::Apps(key) = target { key } else { None };
             let (moved, ending) =

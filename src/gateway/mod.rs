@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
 use forwarded::Caller;
+use futures_util::future::Either;
 use http::{Request, Response};
 use meter::Meter;
 use rustls::ServerConfig;
@@ -63,46 +64,58 @@ impl Gateway {
             None => Box::new(socket),
         };
         let connection = Arc::new((self.clone(), caller));
-        let handle = |request| {
-            let connection = connection.clone();
-            async move { connection.0.handle(&connection.1, request).await }
-        };
+        let handle = |request| handle_caller(connection.clone(), request);
         self.callers.serve(stream, slot, handle).await;
     }
 
     pub async fn serve_peer(self: Arc<Self>, link: Stream, slot: Slot) {
-        let handle = |request| {
-            let gateway = self.clone();
-            async move { gateway.deliver(request).await.unwrap_or_else(Failure::for_peer) }
-        };
-        self.peers.serve(link, slot, handle).await;
+        self.peers.serve(link, slot, |request| handle_peer(self.clone(), request)).await;
     }
 
-    async fn handle(&self, caller: &Caller, request: Request<CallerBody>) -> Response<Reply> {
-        if let Some(reply) = self.answer_check(request.uri().path()) {
-            return reply;
-        }
-        let started = Instant::now();
-        let reply = self.dispatch(caller, request).await.unwrap_or_else(|problem| {
-            self.meter.failed(problem.code);
-            problem.reply()
-        });
-        self.meter.replied(reply.status(), started);
-        reply
-    }
-
-    async fn dispatch(
+    fn check(
         &self,
         caller: &Caller,
         request: Request<CallerBody>,
-    ) -> Result<Response<Reply>, Problem> {
-        let mut request = Outbound::new(request, self.callers.limits())?;
+        arrived: Instant,
+    ) -> Result<Outbound, Problem> {
+        let mut request = Outbound::new(request, self.callers.limits(), arrived)?;
         request.check_size(self.callers.limits())?;
         caller.mark(&mut request.headers);
-        self.dispatcher.dispatch(request).await
+        Ok(request)
     }
+}
 
-    async fn deliver(&self, request: Request<CallerBody>) -> Result<Response<Reply>, Failure> {
-        self.dispatcher.deliver(Outbound::new(request, self.peers.limits())?).await
+/// The future is boxed, since hyper would otherwise copy all of it from layer to layer.
+fn handle_caller(
+    connection: Arc<(Arc<Gateway>, Caller)>,
+    request: Request<CallerBody>,
+) -> impl Future<Output = Response<Reply>> {
+    let ((gateway, caller), arrived) = (&*connection, Instant::now());
+    if let Some(reply) = gateway.answer_check(request.uri().path()) {
+        return Either::Left(std::future::ready(reply));
     }
+    let mut request = gateway.check(caller, request, arrived);
+    Either::Right(Box::pin(async move {
+        let gateway = &connection.0;
+        let result = match &mut request {
+            Ok(request) => gateway.dispatcher.dispatch(request).await,
+            Err(problem) => Err(problem.clone()),
+        };
+        let reply = result.unwrap_or_else(|problem| {
+            gateway.meter.failed(problem.code);
+            problem.reply()
+        });
+        gateway.meter.replied(reply.status(), arrived);
+        reply
+    }))
+}
+
+fn handle_peer(gateway: Arc<Gateway>, request: Request<CallerBody>) -> impl Future<Output = Response<Reply>> {
+    let mut request = Outbound::new(request, gateway.peers.limits(), Instant::now());
+    Box::pin(async move {
+        match &mut request {
+            Ok(request) => gateway.dispatcher.deliver(request).await.unwrap_or_else(Failure::for_peer),
+            Err(problem) => Failure::from(problem.clone()).for_peer(),
+        }
+    })
 }

@@ -3,11 +3,11 @@
 //! It times out each phase of a connection, gives hyper's bare refusals a problem body, lingers before
 //! it closes so that the last reply is not lost to a reset, and resets when a reply was cut off.
 
-use std::time::Duration;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use std::task::{Context, Poll, ready};
 
@@ -17,6 +17,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::Slot;
 use super::exchange::{Activity, LINGER};
+use super::socket::write_pieces;
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
@@ -247,10 +248,8 @@ impl AsyncWrite for CallerSocket {
             self.stream.reset_on_close(true);
         }
         self.is_flushed = false;
-        let written = ready!(self.bounded_write(cx, |this, cx| match bufs {
-            [only] => Pin::new(&mut this.stream).poll_write(cx, only),
-            _ => Pin::new(&mut this.stream).poll_write_vectored(cx, bufs),
-        }));
+        let written =
+            ready!(self.bounded_write(cx, |this, cx| write_pieces(Pin::new(&mut this.stream), cx, bufs)));
         self.last_progress = Instant::now();
         Poll::Ready(written)
     }

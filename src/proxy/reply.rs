@@ -54,12 +54,15 @@ impl Reply {
     /// Lets an endless reply flow until `stop` completes, or its upstream is gone.
     pub fn flow_until(
         reply: &mut Response<Self>,
-        request: Outbound,
+        request: &mut Outbound,
         stop: impl Future<Output = ()> + Send + 'static,
     ) {
         let is_upgrade = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
-        let sides =
-            request.upgrade.filter(|_| is_upgrade).map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
+        let sides = request
+            .upgrade
+            .take()
+            .filter(|_| is_upgrade)
+            .map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
         let Kind::Streamed(streamed) = &mut reply.body_mut().0 else { return };
         let interruption = select(stop.boxed(), streamed.lease.upstream_gone().boxed()).map(drop);
         match sides {

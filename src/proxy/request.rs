@@ -7,6 +7,7 @@ use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use http_body::Body;
 use hyper::upgrade::OnUpgrade;
+use std::time::Instant;
 
 use super::caller::{MAX_HEADERS, headers_too_large};
 use super::upload::{Reader, Upload};
@@ -19,6 +20,7 @@ pub struct Outbound {
     /// Path and query as they were sent. The host is always in `headers`.
     pub target: Uri,
     pub headers: HeaderMap,
+    pub arrived: Instant,
     /// What the caller spoke.
     pub(super) protocol: Protocol,
     pub(super) body: Upload,
@@ -30,7 +32,7 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn new<B>(request: Request<B>, limits: &Limits) -> Result<Self, Problem>
+    pub fn new<B>(request: Request<B>, limits: &Limits, arrived: Instant) -> Result<Self, Problem>
     where
         B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + 'static,
     {
@@ -68,7 +70,7 @@ impl Outbound {
             headers.remove(CONTENT_LENGTH);
             body.hide_length();
         }
-        Ok(Self { method, target, headers, protocol, body, upgrade, accepts_trailers, is_grpc })
+        Ok(Self { method, target, headers, arrived, protocol, body, upgrade, accepts_trailers, is_grpc })
     }
 
     /// A request of Ringway's own, with no body.
@@ -77,6 +79,7 @@ impl Outbound {
             method: Method::GET,
             target: target.into(),
             headers: HeaderMap::from_iter([(HOST, host)]),
+            arrived: Instant::now(),
             protocol: Protocol::Http1,
             body: Upload::default(),
             upgrade: None,

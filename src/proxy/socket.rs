@@ -12,6 +12,21 @@ use tokio::time::{Sleep, sleep};
 
 use crate::peer::Stream;
 
+/// A small message is joined first, since copying it costs less than the kernel's longer path for `writev`.
+pub(super) fn write_pieces(
+    stream: Pin<&mut Stream>,
+    cx: &mut Context<'_>,
+    pieces: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    match pieces {
+        [only] => stream.poll_write(cx, only),
+        [head, body] if head.len() + body.len() <= 4096 => {
+            stream.poll_write(cx, &[&**head, &**body].concat())
+        }
+        _ => stream.poll_write_vectored(cx, pieces),
+    }
+}
+
 pub(super) struct UpstreamSocket {
     pub stream: Stream,
     /// An upstream may refuse an upload and close without reading it. hyper gives up at the first failed
@@ -73,10 +88,7 @@ impl AsyncWrite for UpstreamSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.write_or(cx, bufs.iter().map(|buf| buf.len()).sum(), |stream, cx| match bufs {
-            [only] => stream.poll_write(cx, only),
-            _ => stream.poll_write_vectored(cx, bufs),
-        })
+        self.write_or(cx, bufs.iter().map(|buf| buf.len()).sum(), |stream, cx| write_pieces(stream, cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -8,7 +8,8 @@ use tokio::runtime::{Builder, Handle};
 
 /// Starts a thread that runs what is spawned on it, for as long as the process lives.
 pub fn start(name: String) -> io::Result<Handle> {
-    let runtime = Builder::new_current_thread().enable_all().build()?;
+    // Longer runs between looks at the sockets batch the system calls, which makes each one cheaper.
+    let runtime = Builder::new_current_thread().event_interval(256).enable_all().build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(name).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
     Ok(handle)

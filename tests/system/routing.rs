@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::support::app::App;
+use crate::support::app::{App, NO_ANSWER};
 use crate::support::{Cluster, Launch};
 
 #[tokio::test]
@@ -106,4 +106,19 @@ async fn internal_and_reserved_paths_never_reach_the_app() {
     }
     cluster.nodes[0].get("/_ringway/other").await.problem(404, "not_found");
     assert!(cluster.apps[0].seen().is_empty());
+}
+
+#[tokio::test]
+async fn an_app_too_busy_for_its_health_check_is_healthy_while_it_answers_requests() {
+    let config = "app = { health_path = '/healthz', health_interval = '50ms', health_timeout = '1s', health_failures = 1 }";
+    let cluster = Cluster::configured(1, config).await;
+    let (node, app) = (&cluster.nodes[0], &cluster.apps[0]);
+    app.set_health(NO_ANSWER);
+    let before = app.health_checks();
+    crate::support::until("two checks have timed out", async || {
+        node.get("/").await.expect(200);
+        app.health_checks() > before + 2
+    })
+    .await;
+    node.await_ring(&[]).await;
 }

@@ -27,6 +27,9 @@ use tokio_util::sync::CancellationToken;
 use super::http::Wire;
 use super::soon;
 
+/// For [`App::set_health`].
+pub const NO_ANSWER: u16 = 0;
+
 /// | path | reply |
 /// | --- | --- |
 /// | `/echo` | the request's body and trailers, as they stream |
@@ -49,6 +52,7 @@ struct State {
     seen: Mutex<Vec<Parts>>,
     open_connections: AtomicUsize,
     health: AtomicU16,
+    health_checks: AtomicUsize,
     status: AtomicU16,
     is_released: watch::Sender<bool>,
 }
@@ -97,6 +101,7 @@ impl App {
             seen: Mutex::default(),
             open_connections: 0.into(),
             health: 200.into(),
+            health_checks: 0.into(),
             status: 200.into(),
             is_released: watch::Sender::new(false),
         };
@@ -150,6 +155,10 @@ impl App {
             .await;
     }
 
+    pub fn health_checks(&self) -> usize {
+        self.state.health_checks.load(SeqCst)
+    }
+
     pub fn open_connections(&self) -> usize {
         self.state.open_connections.load(SeqCst)
     }
@@ -201,12 +210,15 @@ async fn respond(state: Arc<State>, mut request: Request<Incoming>) -> hyper::Re
     let upgrade = hyper::upgrade::on(&mut request);
     let (head, body) = request.into_parts();
     let (path, reply) = (head.uri.path(), Response::builder());
-    if path != "/healthz" {
+    if path == "/healthz" {
+        state.health_checks.fetch_add(1, SeqCst);
+    } else {
         state.seen.lock().unwrap().push(head.clone());
     }
     let mut is_released = state.is_released.subscribe();
     let released = async move { drop(is_released.wait_for(|is_released| *is_released).await) };
     let reply = match path {
+        "/healthz" if state.health.load(SeqCst) == NO_ANSWER => std::future::pending().await,
         "/healthz" => reply.status(state.health.load(SeqCst)).body(Body::empty()),
         "/echo" => {
             let echoed = ["trailer", "content-type"]

@@ -16,8 +16,15 @@ mod api;
 // The one way to call an app.
 mod dispatch;
 
-// Moving bytes, and membership.
+// Who may act on a request now.
+mod role;
+
+// Moving bytes, sessions, replication and membership.
 mod proxy;
+
+mod lease;
+
+mod store;
 
 pub mod gossip;
 

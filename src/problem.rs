@@ -36,6 +36,12 @@ pub enum Code {
     BadReply,
     Timeout,
     Loop,
+    Conflict,
+    BodyTooLarge,
+    NoLeader,
+    RoutesDiffer,
+    StoreUnavailable,
+    DiskFull,
 }
 
 impl Code {
@@ -61,6 +67,11 @@ impl Code {
             }
             Self::ConnectionLost => (S::BAD_GATEWAY, "connection_terminated"),
             Self::BadReply => (S::BAD_GATEWAY, "http_protocol_error"),
+            Self::Conflict => (S::CONFLICT, "http_request_error"),
+            Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, "http_request_error"),
+            Self::NoLeader | Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "destination_unavailable"),
+            Self::RoutesDiffer => (S::SERVICE_UNAVAILABLE, "proxy_configuration_error"),
+            Self::DiskFull => (S::INSUFFICIENT_STORAGE, "proxy_internal_error"),
             Self::Loop => (S::LOOP_DETECTED, "proxy_loop_detected"),
             Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
         }

@@ -11,6 +11,7 @@ use super::Api;
 use super::extract::Query;
 use crate::dispatch::{Topology, key};
 use crate::problem::{Code, Problem};
+use crate::store::Shape;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Cluster {
@@ -33,11 +34,28 @@ pub struct Cluster {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Store {
-    /// False, since this version has no replicated store.
+    /// Whether the answering node's session with the store is live.
     pub available: bool,
+    /// The member that leads the store. It need not lead any role.
+    #[schema(required)]
+    pub leader: Option<String>,
+    pub voters: Vec<String>,
+    /// Replicas that are catching up.
+    pub learners: Vec<String>,
+    /// What is wrong, and what to do.
+    #[schema(required)]
+    pub problem: Option<String>,
 }
 
 impl Api {
+    fn store(&self) -> Store {
+        let roles = &self.dispatcher.roles;
+        let (available, Shape { leader, voters, learners, warning }) =
+            (roles.lease.live_session().is_some(), roles.store.shape().unwrap_or_default());
+        let problem = if available { warning } else { Some(roles.store.trouble()) };
+        Store { available, leader: available.then_some(leader), voters, learners, problem }
+    }
+
     pub(super) fn cluster(&self, topology: &Topology) -> Cluster {
         Cluster {
             name: self.cluster.to_string(),
@@ -45,7 +63,7 @@ impl Api {
             ring_checksum: topology.ring_checksum(),
             live_members: topology.members.iter().filter(|member| member.state.is_live()).count(),
             ring_members: topology.ring.members().len(),
-            store: Store { available: false },
+            store: self.store(),
         }
     }
 }

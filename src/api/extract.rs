@@ -1,14 +1,17 @@
 //! axum's extractors, with refusals that are problems, and the one way to page a list.
 
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request::Parts;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use crate::problem::{Code, Problem};
 
 const MAX_PAGE: usize = 1000;
+const MAX_BODY_SIZE: usize = 64 * 1024;
+const BODY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 pub struct Query<T>(pub T);
 
@@ -29,6 +32,25 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
         path.map(|path| Self(path.0)).map_err(|error| Code::BadRequest.because(error.body_text()))
+    }
+}
+
+/// JSON, whatever the content type says, so that a plain `curl -d` works. No body is an empty object.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let bytes = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), MAX_BODY_SIZE)).await;
+        let bytes = bytes.map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))?;
+        let bytes = bytes.map_err(|_| {
+            Code::BodyTooLarge
+                .because(format!("the body must arrive whole, and be at most {MAX_BODY_SIZE} bytes"))
+        })?;
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let parsed = serde_json::from_slice(if json.trim_ascii().is_empty() { b"{}" } else { json });
+        parsed.map(Self).map_err(|error| Code::BadRequest.because(format!("the body is not valid: {error}")))
     }
 }
 

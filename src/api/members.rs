@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use utoipa::ToSchema;
@@ -14,6 +15,7 @@ use super::extract::{Paging, Path, Query};
 use crate::dispatch::{MemberStatus, Topology};
 use crate::gossip::Member;
 use crate::problem::{Code, Problem};
+use crate::store::Retirement;
 
 /// Reached only if a contrary order overtakes the one that was given.
 const SHOW_TIMEOUT: Duration = Duration::from_secs(2);
@@ -52,6 +54,50 @@ pub async fn get_member(
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
     Ok(Json(api.member(&name)?.1))
+}
+
+/// Retire a member
+///
+/// Its replica leaves the store. A live member is drained, and can then be stopped; a dead one is no longer listed.
+#[utoipa::path(delete, path = "/v1/members/{name}", tag = "members", params(("name" = String, Path, example = "n1")), responses(
+    (status = NO_CONTENT, description = "It is retired"),
+    (status = NOT_FOUND, description = "No member or voter has this name"),
+    (status = CONFLICT, description = "The store would lose its majority"),
+    (status = SERVICE_UNAVAILABLE, description = "The store or the member cannot be reached"),
+))]
+pub async fn retire_member(
+    State(api): State<Arc<Api>>,
+    Path(name): Path<String>,
+) -> Result<StatusCode, Problem> {
+    let (store, listed) = (&api.dispatcher.roles.store, api.member(&name));
+    // Drained first, so that the store does not take it straight back as a spare.
+    let undo_drain = match &listed {
+        Ok((member, _)) if member.state.is_live() && !member.profile.is_drained => {
+            if store.is_founded() {
+                store.retire(&name, Retirement::Check).await?;
+            }
+            api.set_drained(&name, true).await.map(|_| true)?
+        }
+        _ => false,
+    };
+    let was_voter = if store.is_founded() { store.retire(&name, Retirement::Do).await } else { Ok(false) };
+    if was_voter.is_err() && undo_drain {
+        api.set_drained(&name, false).await.map(drop)?;
+    }
+    match (was_voter?, listed) {
+        (false, Err(not_found)) => return Err(not_found),
+        (_, Ok((member, _))) if !member.state.is_live() => {
+            api.dispatcher.membership.forget(&member.name).await;
+            let _ = timeout(
+                SHOW_TIMEOUT,
+                api.dispatcher.directory.until(|topology| topology.member(&name).is_none()),
+            )
+            .await;
+        }
+        _ => {}
+    }
+    tracing::info!("retired {name:?}, as asked through the API");
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Drain a member

@@ -7,6 +7,7 @@ mod guard;
 mod members;
 mod observe;
 mod openapi;
+mod roles;
 mod services;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use http::HeaderValue;
 use http::header::X_CONTENT_TYPE_OPTIONS;
 pub use members::MemberPage;
 pub use observe::BreakerPage;
+pub use roles::RolePage;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
 use tower_http::set_header::SetResponseHeaderLayer;
@@ -43,6 +45,7 @@ pub struct Api {
     pub dispatcher: Arc<Dispatcher>,
     pub events: Events,
     pub metrics: Metrics,
+    pub dropped_calls: prometheus_client::metrics::counter::Counter,
 }
 
 impl Api {
@@ -51,10 +54,15 @@ impl Api {
             .routes(routes!(cluster::get_cluster))
             .routes(routes!(cluster::get_owners))
             .routes(routes!(members::list_members))
-            .routes(routes!(members::get_member))
+            .routes(routes!(members::get_member, members::retire_member))
             .routes(routes!(members::drain_member))
             .routes(routes!(members::undrain_member))
             .routes(routes!(members::undamp_member))
+            .routes(routes!(roles::list_roles))
+            .routes(routes!(roles::get_role, roles::put_role, roles::delete_role))
+            .routes(routes!(roles::transfer_role))
+            .routes(routes!(roles::resign_role))
+            .routes(routes!(roles::get_gates, roles::put_gates, roles::reset_gates))
             .routes(routes!(observe::list_breakers))
             .routes(routes!(observe::follow_events))
             .routes(routes!(observe::get_metrics))

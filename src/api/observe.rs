@@ -23,8 +23,8 @@ use crate::problem::Problem;
 
 /// Follow the control stream
 ///
-/// Server-sent events with JSON data. The first is `state`, with the cluster, members and breakers. Then
-/// come `member`, `member_forgotten`, `ring`, `breaker` and `reload` as things change. A reader that falls
+/// Server-sent events with JSON data. The first is `state`, with the cluster, members, breakers and
+/// roles. Then come events such as `node_started`, `member`, `ring` and `role`. A reader that falls
 /// behind gets `lagged`, and then `state` again.
 #[utoipa::path(get, path = "/v1/events", tag = "observe", responses(
     (status = OK, description = "A stream that lasts until the node stops", content_type = "text/event-stream", body = String),
@@ -59,7 +59,7 @@ fn state(api: &Api) -> Event {
     let members: Vec<_> = topology.members.iter().map(|member| topology.status_of(member)).collect();
     Event::new(
         "state",
-        &json!({ "cluster": api.cluster(&topology), "members": members, "breakers": api.dispatcher.breakers() }),
+        &json!({ "cluster": api.cluster(&topology), "members": members, "breakers": api.dispatcher.breakers(), "roles": api.dispatcher.roles.statuses() }),
     )
 }
 

@@ -14,6 +14,7 @@ use crate::problem::Problem;
     tags(
         (name = "cluster", description = "The ring and its keys"),
         (name = "members", description = "The nodes"),
+        (name = "roles", description = "Leaders, standbys and their gates"),
         (name = "observe", description = "Events, breakers and metrics"),
         (name = "services", description = "Calls to outside services"),
     ),
@@ -30,6 +31,14 @@ pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
         .flat_map(|path| [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]);
     for operation in operations.flatten() {
         let replies = &mut operation.responses.responses;
+        if operation.tags.iter().flatten().any(|tag| tag == "roles") {
+            replies.insert("400".into(), Response::new("A name, parameter or body is not valid").into());
+            replies.insert("404".into(), Response::new("There is no such role").into());
+            replies.insert(
+                "503".into(),
+                Response::new("The store is unavailable. A change may still take effect").into(),
+            );
+        }
         replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
         replies.insert("403".into(), Response::new("The request came from another site's page").into());
         for (status, reply) in replies {

@@ -1,9 +1,10 @@
-//! `status` and `lookup`.
+//! `status`, `lookup` and `events`.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::json;
@@ -34,6 +35,33 @@ pub async fn lookup(options: Lookup) -> Result<()> {
     Ok(())
 }
 
+/// Prints a line for each event, until the node stops or the reader goes away.
+pub async fn events(options: client::Options) -> Result<()> {
+    let mut stream = Client::new(&options.api)?.send(Method::GET, "/v1/events", None).await?;
+    let (mut unread, mut kind) = (Vec::new(), String::new());
+    while let Some(bytes) = stream.chunk().await.context("the node went away")? {
+        unread.extend(bytes);
+        while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
+            let line = String::from_utf8(unread.drain(..=end).collect())?;
+            match line.trim_end().split_once(": ") {
+                Some(("event", name)) => kind = name.into(),
+                Some(("data", data)) => {
+                    let line = if options.json {
+                        format!(r#"{{"event":"{kind}","data":{data}}}"#)
+                    } else {
+                        format!("{kind:16} {data}")
+                    };
+                    if writeln!(std::io::stdout(), "{line}").is_err() {
+                        return Ok(());
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
 pub async fn status(options: client::Options) -> Result<()> {
     let client = Client::new(&options.api)?;
     let (cluster, members, breakers) = tokio::try_join!(
@@ -41,17 +69,34 @@ pub async fn status(options: client::Options) -> Result<()> {
         client.members(),
         client.breakers()
     )?;
+    let roles = if cluster.store.available { client.roles().await.unwrap_or_default() } else { Vec::new() };
     if options.json {
-        print(format_args!("{:#}", json!({ "cluster": cluster, "members": members, "breakers": breakers })));
+        print(format_args!(
+            "{:#}",
+            json!({ "cluster": cluster, "members": members, "breakers": breakers, "roles": roles })
+        ));
         return Ok(());
     }
-    let Cluster { name, node, ring_checksum, live_members, ring_members, .. } = cluster;
+    let Cluster { name, node, ring_checksum, live_members, ring_members, store } = cluster;
     print(format_args!(
         "Cluster {name}, as {node} sees it: {live_members} live, {ring_members} in ring {ring_checksum}\n"
     ));
     let heading =
         ["NAME", "STATE", "APP", "RING", "WEIGHT", "ROUTES", "GATEWAY", "PEER", "VERSION"].map(String::from);
     print_table(&[heading].into_iter().chain(members.iter().map(row)).collect::<Vec<_>>());
+    match &store.leader {
+        Some(leader) => {
+            print(format_args!("\nThe store is led by {leader}. Voters: {}.", store.voters.join(", ")))
+        }
+        None => print("\nThe store is unavailable, so roles and leader routes are too."),
+    }
+    if let Some(problem) = &store.problem {
+        print(format_args!("Note: {problem}."));
+    }
+    if !roles.is_empty() {
+        print("");
+        super::roles::print_roles(&roles);
+    }
     if ring_members == 0 {
         print("\nNo member is in the ring, so every request gets 503. Check --app, and that the app runs.");
     }

@@ -1,4 +1,4 @@
-//! `drain`, `undrain` and `undamp`.
+//! `drain`, `undrain`, `undamp` and `retire`.
 
 use anyhow::Result;
 use http::Method;
@@ -28,5 +28,12 @@ pub async fn order(verb: &str, options: Order) -> Result<()> {
             super::inspect::place_in_ring(&member)
         ));
     }
+    Ok(())
+}
+
+pub async fn retire(Order { member, client }: Order) -> Result<()> {
+    Client::new(&client.api)?.send(Method::DELETE, &format!("/v1/members/{member}"), None).await?;
+    let done = format!("{member} is retired. If it still runs, stop it.");
+    print(if client.json { serde_json::json!({ "retired": member }).to_string() } else { done });
     Ok(())
 }

@@ -4,6 +4,7 @@ mod client;
 mod dev;
 mod inspect;
 mod members;
+mod roles;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -54,6 +55,15 @@ Example:
     /// Put back a member that was damped for flapping
     #[command(after_help = "Example:\n  ringway undamp n2")]
     Undamp(members::Order),
+    /// Take a member out of the store and the ring for good
+    #[command(after_help = "Example:\n  ringway retire n2")]
+    Retire(members::Order),
+    /// Show and move leaders
+    #[command(after_help = "Examples:\n  ringway role list\n  ringway role transfer primary --to n2")]
+    Role(roles::RoleCommand),
+    /// Follow the control stream
+    #[command(after_help = "Example:\n  ringway events --json | jq .")]
+    Events(client::Options),
     /// Check a config file without starting anything
     #[command(after_help = "Example:\n  ringway check ringway.toml")]
     Check {
@@ -63,12 +73,9 @@ Example:
     /// The app that `dev` runs by default
     #[command(hide = true)]
     Counter(dev::counter::Options),
-    /// Kill a process group when standard input closes
+    /// Run a command until a deadline, or until Ringway dies
     #[command(hide = true)]
-    Watchdog {
-        #[arg(value_parser = clap::value_parser!(i32).range(2..))]
-        group: i32,
-    },
+    Watchdog(process::Orders),
 }
 
 pub fn main() -> ExitCode {
@@ -96,7 +103,10 @@ impl Command {
             Self::Undamp(options) => block_on(members::order("undamp", options)),
             Self::Check { file } => check(&file),
             Self::Counter(options) => block_on(dev::counter::run(options)),
-            Self::Watchdog { group } => Ok(process::watch_over(group)?),
+            Self::Watchdog(orders) => std::process::exit(process::watch_over(orders)?),
+            Self::Role(command) => block_on(roles::run(command)),
+            Self::Events(options) => block_on(inspect::events(options)),
+            Self::Retire(options) => block_on(members::retire(options)),
         }
     }
 }

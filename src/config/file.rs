@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use toml::Spanned;
 
-use super::{Config, DEFAULT_POLICY, KeySource, Name};
+use super::{Config, DEFAULT_POLICY, KeySource, Mode, Name};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
@@ -37,6 +37,9 @@ impl Config {
             .and_then(|config| config.check_routes().and(config.check_references()).map(|()| config))
             .map_err(|mistake| mistake.locate(text, path))?;
         let directory = path.parent().unwrap_or(path);
+        for role in config.roles.values_mut() {
+            role.directory = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.into()));
+        }
         let authorities = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
         for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]).chain(authorities) {
             *file.get_mut() = directory.join(file.get_ref());
@@ -65,6 +68,20 @@ impl Config {
             }
         }
         for route in self.routes.values() {
+            let misfit = match route.mode {
+                Mode::Sticky => route
+                    .role
+                    .as_ref()
+                    .map(|role| (role.span(), "only a route with `mode = \"leader\"` has a role; add that")),
+                Mode::Leader => {
+                    let other_target =
+                        route.key.as_ref().map(Spanned::span).or(route.service.as_ref().map(Spanned::span));
+                    other_target.map(|at| (at, "a leader route goes to its role's leader; remove this"))
+                }
+            };
+            if let Some((at, remedy)) = misfit {
+                return Err(Mistake { at, remedy: remedy.into() });
+            }
             match (&route.service, &route.key) {
                 (Some(service), _) if !self.services.contains_key(service.get_ref()) => {
                     return missing("services", service);

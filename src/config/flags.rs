@@ -40,7 +40,13 @@ pub struct Flags {
     /// Threads that carry requests [default: one per core]
     #[arg(long, env = "RINGWAY_WORKERS", value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     workers: Option<u32>,
-    /// Never hold a replica of the store. No node holds one in this version
+    /// Found the store once this many fresh nodes with this flag have met. Use 3, or 1 for a lone node
+    #[arg(long, env = "RINGWAY_EXPECT", value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
+    expect: Option<u32>,
+    /// Where this node's replica of the store lives [default: ./ringway-data]
+    #[arg(long, env = "RINGWAY_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Never hold a replica of the store. The node still has every feature
     #[arg(long, env = "RINGWAY_NO_STORE", value_parser = FalseyValueParser::new())]
     no_store: bool,
     /// A TOML file. Flags beat RINGWAY_* variables, which beat the file
@@ -61,6 +67,8 @@ impl Flags {
             join: if self.join.is_empty() { file.join } else { self.join },
             weight: self.weight.unwrap_or(file.weight),
             workers: self.workers.unwrap_or(file.workers),
+            expect: self.expect.or(file.expect),
+            data_dir: self.data_dir.unwrap_or(file.data_dir),
             no_store: self.no_store || file.no_store,
             ..file
         }

@@ -6,6 +6,7 @@
 mod file;
 mod flags;
 mod resilience;
+mod roles;
 mod routes;
 mod secret;
 mod sections;
@@ -16,9 +17,11 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 pub use flags::Flags;
 pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
+pub use roles::{Gate, Gates, PRIMARY, Role, Store};
 pub use routes::{KeySource, Mode, Part, PathPattern, Route, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};
@@ -51,12 +54,18 @@ pub struct Config {
     #[serde(deserialize_with = "count::<_, 1, 1024>")]
     pub workers: u32,
     pub no_store: bool,
+    pub data_dir: PathBuf,
+    /// Founds the store once this many fresh nodes have met.
+    #[serde(deserialize_with = "expected_nodes")]
+    pub expect: Option<u32>,
     /// Callers whose `X-Forwarded-*` headers are believed.
     pub trusted_proxies: Vec<Network>,
     pub app: App,
     pub tls: Option<Tls>,
     pub limits: Limits,
     pub gossip: Gossip,
+    pub store: Store,
+    pub roles: BTreeMap<Name, Role>,
     pub damping: Damping,
     pub breaker: Breaker,
     pub overload: Overload,
@@ -81,6 +90,10 @@ impl Default for Config {
             weight: 1,
             workers: std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
             no_store: false,
+            data_dir: "ringway-data".into(),
+            expect: None,
+            store: Store::default(),
+            roles: BTreeMap::new(),
             trusted_proxies: Vec::new(),
             app: App::default(),
             tls: None,
@@ -101,7 +114,12 @@ impl Default for Config {
 impl Config {
     pub fn load(flags: &Flags) -> anyhow::Result<Self> {
         let file = flags.config.as_deref().map(Self::read).transpose()?;
-        Ok(flags.clone().overrule(file.unwrap_or_default()))
+        let config = flags.clone().overrule(file.unwrap_or_default());
+        anyhow::ensure!(
+            !config.no_store || config.expect.is_none(),
+            "a node with --no-store cannot found the store; drop --expect"
+        );
+        Ok(config)
     }
 
     /// The policy of this name, or else the one named `default`, or else the built-in one.
@@ -109,4 +127,8 @@ impl Config {
         let name = name.map_or(DEFAULT_POLICY, |name| name.get_ref().as_str());
         self.policies.get(name).cloned().unwrap_or_default()
     }
+}
+
+fn expected_nodes<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    count::<_, 1, 1000>(input).map(Some)
 }

@@ -21,6 +21,8 @@ pub struct Route {
     pub key: Option<Spanned<KeySource>>,
     #[serde(default)]
     pub mode: Mode,
+    /// For `mode = "leader"`. Without one, `primary`.
+    pub role: Option<Spanned<Name>>,
     /// Refused by the gateway. Unless this says otherwise, only `/internal` is.
     pub internal: Option<bool>,
     /// Without one, its service's or else the default.
@@ -36,6 +38,7 @@ pub struct Route {
 pub enum Mode {
     #[default]
     Sticky,
+    Leader,
 }
 
 impl FromStr for Mode {
@@ -44,10 +47,9 @@ impl FromStr for Mode {
     fn from_str(text: &str) -> Result<Self, String> {
         match text {
             "sticky" => Ok(Self::Sticky),
-            "actor" | "leader" => Err(format!(
-                "mode {text:?} needs a replicated store, which this version lacks; use \"sticky\""
-            )),
-            _ => Err(format!("{text:?} is not a mode; use \"sticky\"")),
+            "leader" => Ok(Self::Leader),
+            "actor" => Err("this version has no actors; use \"sticky\" or \"leader\"".into()),
+            _ => Err(format!("{text:?} is not a mode; use \"sticky\" or \"leader\"")),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use http::Response;
 
+use super::leader::{RINGWAY_LEADER_OF, Vacancy};
 use super::routes::Terms;
 use super::{Destination, Dispatcher, Kind, Service, subject};
 use crate::config::Mishap;
@@ -20,6 +21,8 @@ use crate::ring::Position;
 
 /// The most members that one attempt tries to connect to.
 const MAX_CONNECTS: usize = 3;
+/// How often a leader that refused is tried again, while the role shows no change.
+const LEADER_POLL: Duration = Duration::from_millis(100);
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A reply, and who gave it.
@@ -30,11 +33,13 @@ pub enum Target<'a> {
     /// The key's owner, or with no key any app.
     Apps(Option<Position>),
     Service(&'a Service),
+    /// The leader of this role.
+    Leader(&'a str),
 }
 
 pub struct Attempts<'a> {
     dispatcher: &'a Dispatcher,
-    request: &'a Outbound,
+    request: &'a mut Outbound,
     target: Target<'a>,
     retries: Retries<'a>,
     /// Read again only after a wait, since a look at the clock is a cost that shows.
@@ -48,7 +53,7 @@ pub struct Attempts<'a> {
 impl<'a> Attempts<'a> {
     pub fn new(
         dispatcher: &'a Dispatcher,
-        request: &'a Outbound,
+        request: &'a mut Outbound,
         target: Target<'a>,
         terms: &'a Terms,
     ) -> Self {
@@ -64,7 +69,10 @@ impl<'a> Attempts<'a> {
         // Once the request has been sent, a later failure to send it must not tell the caller "not sent".
         let mut last_sent = None;
         loop {
-            let (result, tried) = self.attempt().await;
+            let (result, tried) = match self.target {
+                Target::Leader(role) => Box::pin(self.attempt_leader(role)).await,
+                _ => self.attempt().await,
+            };
             let delay = self.plan_retry(&result, tried);
             let was_sent = !result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent);
             let Some(delay) = delay else { return last_sent.filter(|_| !was_sent).unwrap_or(result) };
@@ -78,7 +86,7 @@ impl<'a> Attempts<'a> {
 
     /// Also gives the last destination that was tried.
     async fn attempt(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
-        let (request, key) = (self.request, if let Target::Apps(key) = self.target { key } else { None });
+        let (request, key) = (&*self.request, if let Target::Apps(key) = self.target { key } else { None });
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
             let patience = self.retries.patience(self.now);
@@ -117,6 +125,43 @@ impl<'a> Attempts<'a> {
         )
     }
 
+    /// Waits out a failover, which like a stand-in is free because nothing is sent.
+    async fn attempt_leader(&mut self, role: &str) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
+        let (dispatcher, mut changes) = (self.dispatcher, self.dispatcher.roles.standings());
+        let give_up_at = Instant::now() + dispatcher.leader_wait;
+        loop {
+            let (request, patience) = (&mut *self.request, self.retries.patience(Instant::now()));
+            let failure = match dispatcher.find_leader(role) {
+                Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
+                Err(Vacancy::Passing(failure)) => failure,
+                Ok(leader) => {
+                    let result = if leader.kind == Kind::App {
+                        dispatcher.lead(role, request, patience).await
+                    } else {
+                        request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
+                        leader.send(request, || subject::of(request, None), patience).await
+                    };
+                    match result {
+                        Err(failure)
+                            if matches!(
+                                failure.code,
+                                Code::NoLeader | Code::Unreachable | Code::BreakerOpen
+                            ) =>
+                        {
+                            failure
+                        }
+                        result => return (result.map(|reply| (reply, leader.clone())), Some(leader)),
+                    }
+                }
+            };
+            let _ = tokio::time::timeout(LEADER_POLL, changes.changed()).await;
+            self.now = Instant::now();
+            if self.now >= give_up_at || !self.may_fail_over() {
+                return (Err(Failure::not_sent(Code::NoLeader, failure.detail)), None);
+            }
+        }
+    }
+
     fn may_fail_over(&self) -> bool {
         let has_time = !self.retries.patience(self.now).is_zero();
         has_time && self.retries.allows(Ending::Failed(Mishap::NotSent)) && self.request.can_be_sent()
@@ -142,6 +187,9 @@ impl<'a> Attempts<'a> {
     /// A member that lost a connection gets one more chance to keep its key. With no budget for that, the
     /// request may still go to a healthy member, so that a crash during a storm of errors loses nothing.
     fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
+        if matches!(self.target, Target::Leader(_)) {
+            return true;
+        }
         let is_second_loss =
             self.lost_by.replace(loser.clone()).is_some_and(|earlier| Arc::ptr_eq(&earlier, &loser));
         if is_paid_for && !is_second_loss {
@@ -163,6 +211,7 @@ impl<'a> Attempts<'a> {
         let key = match self.target {
             Target::Service(service) => return Some(&service.destination).filter(is_open).cloned(),
             Target::Apps(key) => key,
+            Target::Leader(_) => return None,
         };
         let directory = &self.dispatcher.directory;
         let topology = directory.topology();
@@ -174,7 +223,7 @@ impl<'a> Attempts<'a> {
 
     fn budget(&self) -> &Budget {
         match self.target {
-            Target::Apps(_) => &self.dispatcher.budget,
+            Target::Apps(_) | Target::Leader(_) => &self.dispatcher.budget,
             Target::Service(service) => &service.budget,
         }
     }

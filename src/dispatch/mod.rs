@@ -5,9 +5,11 @@
 //! once, whatever its ring says, so attempts never multiply and no request can loop.
 
 mod attempts;
+mod copies;
 mod destination;
 mod directory;
 pub mod key;
+mod leader;
 mod path;
 mod report;
 mod routes;
@@ -23,6 +25,7 @@ use std::time::Duration;
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use attempts::{Attempts, Target};
+use copies::Copies;
 pub use destination::BreakerStatus;
 use destination::{Destination, Kind, Outfitter};
 pub use directory::Directory;
@@ -41,8 +44,11 @@ use crate::events::Events;
 use crate::gossip::Membership;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
+use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply, Upstream};
 use crate::resilience::Budget;
+use crate::ring::Position;
+use crate::role::Roles;
 use crate::telemetry::{Counters, Metrics};
 
 /// How often breakers are read, so that one that turns half-open is announced even with no traffic.
@@ -51,6 +57,9 @@ const BREAKER_TICK: Duration = Duration::from_millis(500);
 pub struct Dispatcher {
     pub directory: Arc<Directory>,
     pub membership: Membership,
+    pub roles: Arc<Roles>,
+    copies: Copies,
+    leader_wait: Duration,
     plan: ArcSwap<Plan>,
     outfitter: Outfitter,
     budget: Budget,
@@ -83,6 +92,7 @@ impl Dispatcher {
         me: &Name,
         config: &Config,
         membership: Membership,
+        roles: Arc<Roles>,
         links: Arc<Links>,
         events: Events,
         metrics: &Metrics,
@@ -93,6 +103,9 @@ impl Dispatcher {
             plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
             directory,
             membership,
+            roles,
+            copies: Copies::new(events.clone(), metrics),
+            leader_wait: config.store.leader_wait,
             outfitter,
             budget: Budget::new(config.retry_budget),
             limits: config.limits,
@@ -156,7 +169,7 @@ impl Dispatcher {
                 service.address(request, &whole_target)?;
                 Target::Service(service)
             }
-            None => Target::Apps(routing.position),
+            None => routing.role.map_or(Target::Apps(routing.position), Target::Leader),
         };
         self.send(request, target, routing.terms).await
     }
@@ -174,14 +187,39 @@ impl Dispatcher {
 
     /// Gives a request that another node forwarded to the local app. That node holds the timeout.
     pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
+        let (role, key) = self.vet_forwarded(request)?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
-        let key = || self.plan.load().routes.resolve(&request.target, &request.headers).ok()?.position;
-        let app = self.directory.app.as_ref().ok_or_else(no_app)?;
-        let mut reply = app.send(request, || subject::of(request, key()), self.limits.stream_timeout).await?;
+        let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
+        let mut reply = match role {
+            Some(role) => Box::pin(self.lead(&role, request, patience)).await?,
+            None => app.send(request, || subject::of(request, key), patience).await?,
+        };
         if Reply::is_endless(&reply) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
         }
         Ok(reply)
+    }
+
+    /// The role that a forwarded request is for, if any, and its key. It is refused if this node's routes
+    /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
+    fn vet_forwarded(&self, request: &Outbound) -> Result<(Option<String>, Option<Position>), Failure> {
+        let (plan, headers) = (self.plan.load(), &request.headers);
+        let role = headers
+            .get(leader::RINGWAY_LEADER_OF)
+            .map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
+        let is_copy = || headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "copy");
+        match plan.routes.resolve(&request.target, headers) {
+            Ok(ours) if ours.role.is_some() && ours.role != role.as_deref() && !is_copy() => {
+                let detail = format!(
+                    "{} has a leader route for this path, and the node that forwarded it has not",
+                    self.directory.me
+                );
+                Err(Failure::not_sent(Code::RoutesDiffer, detail))
+            }
+            Ok(ours) => Ok((role, ours.position)),
+            Err(problem) if problem.code == Code::BadKey => Ok((role, None)),
+            Err(problem) => Err(problem.into()),
+        }
     }
 
     async fn send(
@@ -191,7 +229,7 @@ impl Dispatcher {
         terms: &Terms,
     ) -> Result<Response<Reply>, Problem> {
         request.keep_body(self.limits.replay_size);
-        let (mut reply, holder) = Attempts::new(self, request, target, terms).run().await?;
+        let (mut reply, holder) = Attempts::new(self, &mut *request, target, terms).run().await?;
         if Reply::is_endless(&reply) {
             let key = if let Target::Apps(key) = target { key } else { None };
             let (moved, ending) =

@@ -112,6 +112,11 @@ impl Reporter {
         for member in &new.members {
             let (was, is) =
                 (old.member(member.name.as_str()).map(|member| old.status_of(member)), new.status_of(member));
+            if member.state.is_live()
+                && old.member(member.name.as_str()).is_none_or(|known| known.instance != member.instance)
+            {
+                self.events.announce("node_started", &json!({ "name": member.name }));
+            }
             if was.as_ref() != Some(&is) {
                 self.events.announce("member", &is);
             }

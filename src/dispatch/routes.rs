@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::path::{self, Segment};
 use super::{Service, Services, key};
-use crate::config::{Config, KeySource, Policy, fold_case};
+use crate::config::{Config, KeySource, Mode, PRIMARY, Policy, fold_case};
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_KEY;
 use crate::ring::{Position, fingerprint32};
@@ -42,6 +42,8 @@ struct Route {
     is_internal: bool,
     terms: Terms,
     service: Option<Arc<Service>>,
+    /// For a leader route.
+    role: Option<String>,
 }
 
 #[derive(Default)]
@@ -56,6 +58,7 @@ pub struct Routing<'a> {
     /// `None` for a request with no key, which any app may serve.
     pub position: Option<Position>,
     pub service: Option<&'a Service>,
+    pub role: Option<&'a str>,
     pub terms: &'a Terms,
 }
 
@@ -69,6 +72,7 @@ impl Routes {
             is_internal: true,
             terms: default_terms(),
             service: None,
+            role: None,
         };
         let mut routes = Self {
             root: Branch::default(),
@@ -90,7 +94,9 @@ impl Routes {
                 .as_ref()
                 .map_or_else(|| inherited.policy.clone(), |name| config.policy(Some(name)));
             let terms = Terms { policy, dedupes: route.dedupes || inherited.dedupes };
-            routes.add(Route { shape: path.shape(), key, key_segment, is_internal, terms, service });
+            let role = (route.mode == Mode::Leader)
+                .then(|| route.role.as_ref().map_or(PRIMARY, |role| role.get_ref().as_str()).into());
+            routes.add(Route { shape: path.shape(), key, key_segment, is_internal, terms, service, role });
         }
         routes.add(internal);
         routes
@@ -121,9 +127,13 @@ impl Routes {
         }
         let terms = route.map_or(&self.default_terms, |route| &route.terms);
         let service = route.and_then(|route| route.service.as_deref());
-        let position =
-            if service.is_some() { None } else { self.position(route, &segments, target, headers)? };
-        Ok(Routing { position, service, terms })
+        let role = route.and_then(|route| route.role.as_deref());
+        let position = if service.is_some() || role.is_some() {
+            None
+        } else {
+            self.position(route, &segments, target, headers)?
+        };
+        Ok(Routing { position, service, role, terms })
     }
 
     fn position(
@@ -195,7 +205,9 @@ impl Route {
         };
         let service = self.service.as_ref().map(|service| &service.destination.name);
         fingerprint32(
-            json!([self.shape, key, self.is_internal, self.terms.dedupes, service]).to_string().as_bytes(),
+            json!([self.shape, key, self.is_internal, self.terms.dedupes, service, self.role])
+                .to_string()
+                .as_bytes(),
         )
     }
 

@@ -61,6 +61,10 @@ impl Topology {
             .map(|(_, destination)| destination)
     }
 
+    pub(super) fn destination(&self, name: &str) -> Option<&Arc<Destination>> {
+        self.destinations.get(name).map(|(_, destination)| destination)
+    }
+
     pub(super) fn destinations(&self) -> impl Iterator<Item = &Arc<Destination>> {
         self.destinations.values().map(|(_, destination)| destination)
     }

@@ -14,9 +14,13 @@ impl Gateway {
         let verdict = match path.strip_prefix("/_ringway")? {
             "/live" => Ok("live\n"),
             "/ready" => self.readiness().map(|()| "ready\n"),
-            rest if rest.is_empty() || rest.starts_with('/') => {
-                Err(Code::NotFound.because("the reserved paths are `/_ringway/live` and `/_ringway/ready`"))
+            rest if let Some(role) = rest.strip_prefix("/leader/") => {
+                let is_leader = self.dispatcher.roles.is_leader(role).then_some("leader\n");
+                is_leader.ok_or_else(|| Code::NotReady.because("this node does not lead that role"))
             }
+            rest if rest.is_empty() || rest.starts_with('/') => Err(Code::NotFound.because(
+                "the reserved paths are `/_ringway/live`, `/_ringway/ready` and `/_ringway/leader/ROLE`",
+            )),
             _ => return None,
         };
         Some(verdict.map_or_else(|problem| problem.reply(), passed))

@@ -1,7 +1,8 @@
 //! Runs the protocol core against real sockets and the clock.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::gauge::Gauge;
@@ -24,7 +25,7 @@ const MAX_DATAGRAM_SIZE: usize = 2048;
 pub enum Request {
     Call(Packet, oneshot::Sender<Packet>),
     Drain { member: Contact, is_drained: bool, reply_to: oneshot::Sender<Result<(), LinkError>> },
-    Undamp(Name),
+    Input(Input),
     Leave,
 }
 
@@ -35,7 +36,10 @@ pub struct Driver {
     sealer: Sealer,
     links: Arc<Links>,
     seeds: Vec<HostPort>,
-    seeds_tried: bool,
+    /// `None` until they are first resolved.
+    resolved: Option<seeds::Seeds>,
+    /// Addresses that answered when they were called as seeds.
+    answered: Arc<Mutex<HashSet<SocketAddr>>>,
     /// Set once this node has said goodbye.
     stop_at: Option<Instant>,
     calls: JoinSet<Input>,
@@ -66,7 +70,8 @@ impl Driver {
             swim: Swim::new(me, config.gossip, config.damping, rand::random(), Instant::now()),
             links,
             seeds: config.join.clone(),
-            seeds_tried: false,
+            resolved: None,
+            answered: Arc::default(),
             calls: JoinSet::new(),
             view,
             changes,
@@ -115,9 +120,8 @@ impl Driver {
                     change(&mut profile);
                     Some(Input::Describe(profile))
                 }
-                Some(addresses) = seed_addresses.recv() => {
-                    self.seeds_tried = true;
-                    Some(Input::Seeds(addresses))
+                Some(seeds) = seed_addresses.recv() => {
+                    Some(Input::Seeds(self.resolved.insert(seeds).addresses()))
                 }
                 Some(request) = self.requests.recv() => self.on_request(request),
             };
@@ -148,7 +152,7 @@ impl Driver {
                     input
                 });
             }
-            Request::Undamp(name) => return Some(Input::Undamp(name)),
+            Request::Input(input) => return Some(input),
             Request::Leave => {
                 self.stop_at = Some(Instant::now() + FAREWELL);
                 return Some(Input::Leave);
@@ -179,7 +183,10 @@ impl Driver {
                     "members answer probes over TCP but not over UDP, which slows gossip; \
                      allow UDP in both directions on the peer port"
                 ),
-                Effect::UdpBlocked => {}
+                Effect::OtherStore(address) if self.seed_warning.allows() => warn!(
+                    %address, "ignoring a node that has another store; one of the two has the data directory of another cluster"
+                ),
+                Effect::UdpBlocked | Effect::OtherStore(_) => {}
                 Effect::NameTaken { holder } => {
                     return Err(NameTaken { name: self.swim.me().name.clone(), holder });
                 }
@@ -190,9 +197,13 @@ impl Driver {
     }
 
     fn start_call(&mut self, address: SocketAddr, name: Option<Name>, packet: Packet) {
-        let (links, seed_warning) = (self.links.clone(), self.seed_warning.clone());
+        let (links, seed_warning, answered) =
+            (self.links.clone(), self.seed_warning.clone(), self.answered.clone());
         self.calls.spawn(async move {
             let answer = calls::call(&links, address, name.as_ref(), &packet).await;
+            if name.is_none() && answer.is_ok() {
+                answered.lock().expect("no holder panics").insert(address);
+            }
             answer.map(Input::Answer).unwrap_or_else(|error| {
                 match name {
                     None if seed_warning.allows() => {
@@ -208,12 +219,33 @@ impl Driver {
     fn publish(&mut self, has_changed: bool) {
         self.patience.set(self.swim.patience().as_millis() as i64);
         let was_settled = self.view.borrow().is_settled;
-        let is_settled = was_settled || self.swim.has_joined() || (self.seeds_tried && self.calls.is_empty());
-        if has_changed || is_settled != was_settled {
+        let is_settled =
+            was_settled || self.swim.has_joined() || (self.resolved.is_some() && self.calls.is_empty());
+        let had_seeds_answered = self.view.borrow().have_seeds_answered;
+        let have_seeds_answered = had_seeds_answered || self.have_seeds_answered();
+        if has_changed || (is_settled, have_seeds_answered) != (was_settled, had_seeds_answered) {
             let mut members: Vec<_> = self.swim.members().cloned().collect();
             members.sort_by(|a, b| a.name.cmp(&b.name));
-            self.view.send_replace(View { members, damped: self.swim.damped(), is_settled });
+            self.view.send_replace(View {
+                members,
+                damped: self.swim.damped(),
+                is_settled,
+                have_seeds_answered,
+            });
         }
+    }
+
+    /// Only the founding of the store asks, and only once no call is out whose answer might tell of one.
+    fn have_seeds_answered(&self) -> bool {
+        let (me, answered) = (&self.swim.me().profile, self.answered.lock().expect("no holder panics"));
+        let is_member = |address| {
+            self.swim.members().any(|member| member.state.is_live() && member.profile.peer == address)
+        };
+        let has_answered = |address| answered.contains(&address) || is_member(address);
+        me.store.id == 0
+            && me.store.expect > 0
+            && self.calls.is_empty()
+            && self.resolved.as_ref().is_some_and(|seeds| seeds.have_all_answered(me.peer, has_answered))
     }
 
     fn count(&self, fate: &'static str) {

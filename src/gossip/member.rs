@@ -58,6 +58,25 @@ pub struct Profile {
     pub is_drained: bool,
     pub is_stopping: bool,
     pub routes_checksum: u32,
+    pub store: StoreProfile,
+}
+
+/// A member's part in the store. It only helps nodes find each other; the store itself decides.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct StoreProfile {
+    /// The store that it knows of, or 0.
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// 0 if it can hold no replica.
+    #[prost(fixed64, tag = "2")]
+    pub replica: u64,
+    /// Its `--expect`, or 0.
+    #[prost(uint32, tag = "3")]
+    pub expect: u32,
+    #[prost(bool, tag = "4")]
+    pub is_voter: bool,
+    #[prost(bool, tag = "5")]
+    pub is_disk_low: bool,
 }
 
 #[derive(
@@ -100,6 +119,7 @@ impl Profile {
             is_drained: false,
             is_stopping: false,
             routes_checksum: 0,
+            store: StoreProfile::default(),
         }
     }
 

@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use driver::Driver;
-pub use member::{AppHealth, Contact, Member, Profile, State};
+pub use member::{AppHealth, Contact, Member, Profile, State, StoreProfile};
 pub use packet::{Body, Damping, Packet, Rumor};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -40,6 +40,16 @@ pub struct View {
     pub damped: Vec<Name>,
     /// The seeds have had their first chance to answer.
     pub is_settled: bool,
+    /// Every seed has resolved, and every address of theirs has answered.
+    pub have_seeds_answered: bool,
+}
+
+impl View {
+    /// The record of the node whose view this is.
+    pub fn me(&self, name: &Name) -> &Member {
+        &self.members
+            [self.members.binary_search_by(|member| member.name.cmp(name)).expect("a node lists itself")]
+    }
 }
 
 /// The rest of the node's handle on gossip.
@@ -73,7 +83,11 @@ impl Membership {
     }
 
     pub async fn undamp(&self, name: &Name) {
-        let _ = self.requests.send(driver::Request::Undamp(name.clone())).await;
+        let _ = self.requests.send(driver::Request::Input(swim::Input::Undamp(name.clone()))).await;
+    }
+
+    pub async fn forget(&self, name: &Name) {
+        let _ = self.requests.send(driver::Request::Input(swim::Input::Forget(name.clone()))).await;
     }
 
     /// Has a member probed at once, because a link to it broke.

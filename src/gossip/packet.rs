@@ -11,6 +11,8 @@ pub struct Packet {
     pub from: Contact,
     /// Of the sender's live members. A difference that outlasts the rumors prompts a sync.
     pub checksum: u64,
+    /// The store that the sender knows of, or 0. Nodes that know different ones ignore each other.
+    pub store: u64,
     pub body: Body,
     pub rumors: Vec<Rumor>,
 }

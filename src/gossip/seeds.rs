@@ -16,17 +16,29 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE_WHILE_ALONE: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_secs(5);
 
-pub async fn keep_resolving(
-    seeds: Vec<HostPort>,
-    view: watch::Receiver<View>,
-    driver: mpsc::Sender<Vec<SocketAddr>>,
-) {
+/// The addresses of each seed.
+#[derive(Clone, Default)]
+pub struct Seeds(Vec<Vec<SocketAddr>>);
+
+impl Seeds {
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.0.iter().flatten().copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// A name such as `localhost` also gives addresses of an IP version that this node does not use.
+    pub fn have_all_answered(&self, me: SocketAddr, has_answered: impl Fn(SocketAddr) -> bool) -> bool {
+        self.0.iter().all(|seed| {
+            seed.iter().any(|at| has_answered(*at))
+                && seed.iter().all(|at| at.is_ipv4() != me.is_ipv4() || has_answered(*at))
+        })
+    }
+}
+
+pub async fn keep_resolving(seeds: Vec<HostPort>, view: watch::Receiver<View>, driver: mpsc::Sender<Seeds>) {
     let warning = Throttle::default();
     loop {
-        let mut addresses = join_all(seeds.iter().map(|seed| resolve(seed, &warning))).await.concat();
-        addresses.sort();
-        addresses.dedup();
-        if driver.send(addresses).await.is_err() || seeds.is_empty() {
+        let found = join_all(seeds.iter().map(|seed| resolve(seed, &warning))).await;
+        if driver.send(Seeds(found)).await.is_err() || seeds.is_empty() {
             return;
         }
         sleep(PAUSE_WHILE_ALONE).await;

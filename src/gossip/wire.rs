@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use prost::{Enumeration, Message};
 
-use super::{Body, Contact, Damping, Member, Packet, Profile, Rumor};
+use super::{Body, Contact, Damping, Member, Packet, Profile, Rumor, StoreProfile};
 use crate::config::{MAX_WEIGHT, Name};
 
 /// No cluster gets this far, so a higher number is damage, and adding to a lower one cannot overflow.
@@ -28,6 +28,8 @@ pub struct WirePacket {
     target: Option<WireContact>,
     #[prost(message, repeated, tag = "6")]
     rumors: Vec<WireRumor>,
+    #[prost(uint64, tag = "7")]
+    store: u64,
 }
 
 #[derive(Clone, Copy, Debug, Enumeration)]
@@ -90,6 +92,8 @@ struct WireRumor {
     is_damped: bool,
     #[prost(float, tag = "16")]
     flap_score: f32,
+    #[prost(message, required, tag = "17")]
+    store: StoreProfile,
 }
 
 impl Packet {
@@ -129,6 +133,7 @@ impl From<&Packet> for WirePacket {
         Self {
             from: Some((&packet.from).into()),
             checksum: packet.checksum,
+            store: packet.store,
             kind: kind.into(),
             number,
             target,
@@ -155,7 +160,13 @@ impl WirePacket {
             Kind::Ruling => Body::Ruling { challenger_stays: number != 0 },
         };
         let rumors = self.rumors.into_iter().map(WireRumor::check).collect::<Option<_>>()?;
-        Some(Packet { from: self.from?.check()?, checksum: self.checksum, body, rumors })
+        Some(Packet {
+            from: self.from?.check()?,
+            checksum: self.checksum,
+            store: Some(self.store).filter(|id| *id < MAX_COUNT)?,
+            body,
+            rumors,
+        })
     }
 }
 
@@ -192,6 +203,7 @@ impl From<&Rumor> for WireRumor {
             is_drained: profile.is_drained,
             is_stopping: profile.is_stopping,
             routes_checksum: profile.routes_checksum,
+            store: profile.store,
             damping_epoch: damping.epoch,
             is_damped: damping.is_damped,
             flap_score: if damping.is_damped { damping.score as f32 } else { 0.0 },
@@ -214,6 +226,7 @@ impl WireRumor {
             is_drained: self.is_drained,
             is_stopping: self.is_stopping,
             routes_checksum: self.routes_checksum,
+            store: self.store,
         };
         let incarnation = Some(self.incarnation).filter(|incarnation| *incarnation < MAX_COUNT)?;
         Some(Rumor {

@@ -7,16 +7,18 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::threads::Workers;
+use super::threads::{self, Workers};
 use crate::api::Api;
 use crate::gateway::Gateway;
 use crate::gossip::Membership;
 use crate::peer::{LinkError, Links, Purpose, accept};
+use crate::store::Store;
 use crate::telemetry::{Counters, Metrics, Throttle};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Links on the gossip thread at once: those that have yet to say what they are for, and gossip's own.
 const MAX_PENDING_LINKS: usize = 4096;
+const MAX_STORE_LINKS: usize = 65_536;
 
 pub async fn callers(listener: TcpListener, gateway: Arc<Gateway>, workers: Workers) {
     while let Some((socket, from)) = until(gateway.callers.closing(), accept(&listener)).await {
@@ -48,6 +50,8 @@ async fn until<T>(stop: impl Future<Output = ()>, work: impl Future<Output = T>)
 pub struct PeerPort {
     links: Arc<Links>,
     membership: Membership,
+    store: Store,
+    store_links: Arc<Semaphore>,
     gateway: Arc<Gateway>,
     workers: Workers,
     refusals: Counters,
@@ -58,13 +62,23 @@ impl PeerPort {
     pub fn new(
         links: Arc<Links>,
         membership: Membership,
+        store: Store,
         gateway: Arc<Gateway>,
         workers: Workers,
         metrics: &Metrics,
     ) -> Arc<Self> {
         let refusals =
             metrics.register("peer_links_refused", "Links from strangers, by cause", Counters::default());
-        Arc::new(Self { links, membership, gateway, workers, refusals, warning: Throttle::default() })
+        Arc::new(Self {
+            links,
+            membership,
+            store,
+            store_links: Arc::new(Semaphore::new(MAX_STORE_LINKS)),
+            gateway,
+            workers,
+            refusals,
+            warning: Throttle::default(),
+        })
     }
 
     pub async fn run(self: Arc<Self>, listener: TcpListener) {
@@ -87,6 +101,16 @@ impl PeerPort {
             Purpose::Gossip => {
                 let link = self.handshake(from, self.links.admit(socket)).await?;
                 self.membership.answer(link).await.ok()
+            }
+            Purpose::Store => {
+                let (permit, port) = (self.store_links.clone().try_acquire_owned().ok()?, self.clone());
+                threads::hand_over(&self.store.thread, socket, move |socket| async move {
+                    if let Some(link) = port.handshake(from, port.links.admit(socket)).await {
+                        port.store.serve(link).await;
+                    }
+                    drop(permit);
+                });
+                Some(())
             }
             Purpose::Requests => {
                 let (slot, port) = (self.gateway.peers.admit()?, self.clone());

@@ -1,7 +1,7 @@
 //! Wires one node together, starts it and stops it.
 //!
 //! The main thread accepts connections, checks the app and handles signals. Workers, one per core,
-//! carry requests. Gossip has a thread to itself.
+//! carry requests. Gossip and the store each have a thread to themselves.
 
 mod accept;
 mod lifecycle;
@@ -30,10 +30,13 @@ use crate::config::{Config, Flags, Name, Secret};
 use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gateway::Gateway;
-use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile};
+use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile, StoreProfile};
+use crate::lease::{Lease, Sessions};
 use crate::peer::{Keys, Links};
 use crate::process::Interrupts;
 use crate::proxy::{Server, watch_health};
+use crate::role::{RoleMachine, Roles};
+use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
 
 /// The longest that the first connections wait for the seeds to answer.
@@ -87,23 +90,60 @@ impl Node {
             api: ports.api.local_addr()?,
             peer: ports.peer.local_addr()?,
         };
-        let me = Member::new(name.clone(), rand::random(), profile(config, &announcement)?);
+        let directory = (!config.no_store)
+            .then(|| DataDirectory::open(&config.data_dir, &config.cluster, &name))
+            .transpose()?;
+        let mut me = Member::new(name.clone(), rand::random(), profile(config, &announcement)?);
+        me.profile.store = StoreProfile {
+            id: directory.as_ref().map_or(0, DataDirectory::store),
+            expect: config.expect.unwrap_or(0),
+            ..StoreProfile::default()
+        };
         info!(%name, cluster = %config.cluster, peer = %me.profile.peer, "starting Ringway {}", crate::VERSION);
 
         let (metrics, events) = (Metrics::default(), Events::default());
         let keys = Keys::new(&config.cluster, secret.as_ref());
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
-        let dispatcher =
-            Dispatcher::start(&name, config, membership.clone(), links.clone(), events.clone(), &metrics)?;
+        let machines = Machines(vec![Arc::new(Sessions::default()), Arc::new(RoleMachine)]);
+        let store = Store::start(
+            &name,
+            config,
+            directory,
+            machines,
+            membership.clone(),
+            links.clone(),
+            threads::start("store".into())?,
+        );
+        let lease = Lease::start(name.clone(), store.clone());
+        let roles = Roles::start(&name, config, store.clone(), lease, membership.view(), events.clone());
+        roles.register(&metrics);
+        let dispatcher = Dispatcher::start(
+            &name,
+            config,
+            membership.clone(),
+            roles,
+            links.clone(),
+            events.clone(),
+            &metrics,
+        )?;
         let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
         let workers = Workers::start(config.workers)?;
-        let peer_port = PeerPort::new(links, membership, gateway.clone(), workers.clone(), &metrics);
+        let peer_port = PeerPort::new(links, membership, store, gateway.clone(), workers.clone(), &metrics);
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
         let server = Server::new("api", config.limits, &metrics);
-        let api =
-            Arc::new(Api { server, cluster: config.cluster.clone(), token, dispatcher, events, metrics });
+        let dropped_calls =
+            metrics.register("calls_dropped", "Calls that an output gate dropped", Default::default());
+        let api = Arc::new(Api {
+            dropped_calls,
+            server,
+            cluster: config.cluster.clone(),
+            token,
+            dispatcher,
+            events,
+            metrics,
+        });
         let node = Self { config: config.clone(), reload_failed, gateway, api };
 
         node.watch_app();

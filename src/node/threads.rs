@@ -33,14 +33,25 @@ impl Workers {
     where
         F: Future<Output = ()> + Send,
     {
-        let socket = socket.into_std();
-        self.threads[self.turn.fetch_add(1, Ordering::Relaxed) % self.threads.len()].spawn(async {
-            match socket.and_then(TcpStream::from_std) {
-                Ok(socket) => serve(socket).await,
-                Err(error) => tracing::warn!(%error, "cannot hand a connection to a worker"),
-            }
-        });
+        hand_over(
+            &self.threads[self.turn.fetch_add(1, Ordering::Relaxed) % self.threads.len()],
+            socket,
+            serve,
+        );
     }
+}
+
+pub fn hand_over<F>(thread: &Handle, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
+where
+    F: Future<Output = ()> + Send,
+{
+    let socket = socket.into_std();
+    thread.spawn(async {
+        match socket.and_then(TcpStream::from_std) {
+            Ok(socket) => serve(socket).await,
+            Err(error) => tracing::warn!(%error, "cannot hand a connection to its thread"),
+        }
+    });
 }
 
 impl Clone for Workers {

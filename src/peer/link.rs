@@ -25,6 +25,7 @@ pub enum Purpose {
     Gossip = 1,
     /// Users' requests, as HTTP.
     Requests = 2,
+    Store = 3,
 }
 
 /// Nothing but the greeting was sent.
@@ -119,7 +120,9 @@ impl Links {
         let mut preamble = [0; MAGIC.len() + 2];
         socket.read_exact(&mut preamble).await?;
         let [magic @ .., has_secret, purpose] = preamble;
-        let purpose = [Purpose::Gossip, Purpose::Requests].into_iter().find(|known| *known as u8 == purpose);
+        let purpose = [Purpose::Gossip, Purpose::Requests, Purpose::Store]
+            .into_iter()
+            .find(|known| *known as u8 == purpose);
         let purpose = purpose.filter(|_| magic == *MAGIC).ok_or(LinkError::NotRingway)?;
         if has_secret == u8::from(self.tls.is_some()) { Ok(purpose) } else { Err(LinkError::OneSidedSecret) }
     }

@@ -10,7 +10,7 @@ use tokio_rustls::{client, server};
 
 pub type Stream = Box<dyn Io>;
 
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {
+pub trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     /// A reset cannot be taken for an orderly end. It holds even if this process is killed.
     fn reset_on_close(&self, resets: bool);
 }

@@ -1,47 +1,55 @@
-//! Child processes that cannot outlive this one, and never see the cluster's secret by inheritance.
+//! Child processes that cannot outlive this one or their deadline, and never inherit the cluster's secret.
 //!
-//! Each child leads a process group, so that signals reach whatever it started. A watchdog process
-//! holds a pipe from us, and kills the group when the pipe closes, even if we die by `kill -9`.
+//! Each runs under a [watchdog](super::watchdog) and leads a process group, so that signals reach whatever
+//! it started.
 
 use std::ffi::OsStr;
 use std::io;
-use std::process::{ExitStatus, Stdio};
+use std::os::fd::OwnedFd;
+use std::process::ExitStatus;
+use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
 use nix::sys::signal::killpg;
 use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
 use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 
 use crate::config::CLUSTER_SECRET_VARIABLES;
 
-/// A command for [`Group::spawn`].
-pub fn command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
-    command.process_group(0).stdin(Stdio::null());
+pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
+
+/// A command for [`Group::spawn`]. The deadline is in [uptime](super::uptime).
+pub fn command(arguments: &[impl AsRef<OsStr>], deadline: Duration) -> io::Result<Command> {
+    // Unlike its path, this stays valid while an upgrade replaces the binary.
+    let ringway = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let mut command = Command::new(ringway);
+    command.args(["watchdog", &deadline.as_millis().to_string(), "--"]).args(arguments).process_group(0);
     for variable in CLUSTER_SECRET_VARIABLES {
         command.env_remove(variable);
     }
-    command
+    Ok(command)
 }
 
 /// A child and all that it starts. Dropping it kills them.
 pub struct Group {
     id: Pid,
-    leader: Child,
     watchdog: Child,
+    orders: UnixStream,
 }
 
 impl Group {
-    pub fn spawn(child: &mut Command) -> io::Result<Self> {
-        let leader = child.kill_on_drop(true).spawn()?;
-        let id = Pid::from_raw(leader.id().expect("not yet waited for").cast_signed());
-        let watchdog = command(std::env::current_exe()?)
-            .args(["watchdog", &id.to_string()])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()?;
-        Ok(Self { id, leader, watchdog })
+    pub async fn spawn(mut command: Command) -> io::Result<Self> {
+        let (mut orders, theirs) = UnixStream::pair()?;
+        let theirs = theirs.into_std()?;
+        theirs.set_nonblocking(false)?;
+        let watchdog = command.stdin(OwnedFd::from(theirs)).spawn()?;
+        drop(command);
+        let mut report = String::new();
+        BufReader::new(&mut orders).read_line(&mut report).await?;
+        let id = report.trim().parse().map_err(|_| io::Error::other(report.trim()))?;
+        Ok(Self { id: Pid::from_raw(id), watchdog, orders })
     }
 
     pub fn id(&self) -> i32 {
@@ -50,36 +58,36 @@ impl Group {
 
     /// Standard output and error, if both were piped.
     pub fn take_output(&mut self) -> Option<(ChildStdout, ChildStderr)> {
-        self.leader.stdout.take().zip(self.leader.stderr.take())
+        self.watchdog.stdout.take().zip(self.watchdog.stderr.take())
     }
 
-    pub fn signal(&self, signal: Signal) {
-        // The only possible failure is that the group has already ended.
-        let _ = killpg(self.id, signal);
+    /// Like all that follows, it does nothing once the group has ended.
+    pub fn signal(&mut self, signal: Signal) {
+        if self.exit_status().is_none() {
+            let _ = killpg(self.id, signal);
+        }
     }
 
-    /// `None` while the child itself still runs.
+    pub async fn set_deadline(&mut self, deadline: Duration) {
+        let _ = self.orders.write_all(format!("{}\n", deadline.as_millis()).as_bytes()).await;
+    }
+
+    /// `None` while any of the group runs.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
-        self.leader.try_wait().ok().flatten()
+        self.watchdog.try_wait().ok().flatten()
     }
 
-    /// Kills the group, and waits until the child and its watchdog are gone.
+    pub async fn wait(&mut self) -> io::Result<ExitStatus> {
+        let status = self.watchdog.wait().await?;
+        if status.code().is_none() {
+            // The watchdog itself was killed.
+            let _ = killpg(self.id, Signal::SIGKILL);
+        }
+        Ok(status)
+    }
+
     pub async fn kill(mut self) {
-        self.signal(Signal::SIGKILL);
-        // These fail only for a process that has already been waited for.
-        let _ = tokio::join!(self.leader.wait(), self.watchdog.kill());
+        self.set_deadline(Duration::ZERO).await;
+        let _ = self.wait().await;
     }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.signal(Signal::SIGKILL);
-    }
-}
-
-/// The body of the watchdog process.
-pub fn watch_over(group: i32) -> io::Result<()> {
-    let waited = io::copy(&mut io::stdin(), &mut io::sink());
-    let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
-    waited.map(drop)
 }

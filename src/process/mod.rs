@@ -1,11 +1,15 @@
 //! This process's signals and output, and its children.
 
+mod clock;
 mod group;
+mod watchdog;
 
 use std::io::{self, Write};
 
-pub use group::{Group, Signal, command, watch_over};
+pub use clock::uptime;
+pub use group::{Group, NO_DEADLINE, Signal, command};
 use tokio::signal::unix::{self, SignalKind};
+pub use watchdog::{Orders, watch_over};
 
 /// Requests to stop: SIGTERM, or Ctrl-C.
 pub struct Interrupts([unix::Signal; 2]);

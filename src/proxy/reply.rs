@@ -51,20 +51,21 @@ impl Reply {
             || headers::has_media_type(reply.headers(), "text/event-stream")
     }
 
-    /// Lets an endless reply flow until `stop` completes, or its upstream is gone.
+    /// Lets a reply flow until `stop` completes, or its upstream is gone.
     pub fn flow_until(
         reply: &mut Response<Self>,
         request: &mut Outbound,
         stop: impl Future<Output = ()> + Send + 'static,
     ) {
         let is_upgrade = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
-        let sides = request
-            .upgrade
-            .take()
-            .filter(|_| is_upgrade)
-            .map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
+        let sides =
+            request.upgrade.take_if(|_| is_upgrade).map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
         let Kind::Streamed(streamed) = &mut reply.body_mut().0 else { return };
-        let interruption = select(stop.boxed(), streamed.lease.upstream_gone().boxed()).map(drop);
+        let interruption = select(
+            stop.boxed(),
+            streamed.interruption.take().unwrap_or_else(|| streamed.lease.upstream_gone().boxed()),
+        )
+        .map(drop);
         match sides {
             Some((caller, upstream)) => drop(tokio::spawn(tunnel::run(caller, upstream, interruption))),
             None => streamed.interruption = Some(interruption.boxed()),

@@ -101,6 +101,19 @@ impl Outbound {
         if is_too_large { Err(headers_too_large(limits)) } else { Ok(()) }
     }
 
+    /// Shares this request's body, and reads none of it. It asks for no upgrade.
+    pub fn duplicate(&self) -> Self {
+        let (method, target, headers) = (self.method.clone(), self.target.clone(), self.headers.clone());
+        Self { method, target, headers, body: self.body.clone(), upgrade: None, ..*self }
+    }
+
+    /// A duplicate that can be sent by itself, once the whole body has been read and kept.
+    pub fn with_own_body(&self) -> Option<Self> {
+        let mut copy = Self { body: self.body.copy()?, ..self.duplicate() };
+        copy.headers.remove(EXPECT);
+        Some(copy)
+    }
+
     /// Keeps up to `limit` bytes of the body as it streams, so that it can be sent again.
     pub fn keep_body(&mut self, limit: usize) {
         self.body.keep_up_to(limit);

@@ -88,6 +88,16 @@ impl Upload {
         })
     }
 
+    /// A body of its own with the same bytes, if all of them have been read and kept.
+    pub fn copy(&self) -> Option<Self> {
+        let Some(source) = self.source() else { return Some(Self::default()) };
+        let kept = source
+            .kept
+            .clone()
+            .filter(|kept| source.end.is_some() || source.length == Some(kept.len() as u64))?;
+        Some(Self::new(axum::body::Body::from(kept), source.max_pause))
+    }
+
     /// Why the caller's side of the body failed, if it did.
     pub fn failure(&self) -> Option<Failure> {
         self.source()?.failure.clone()

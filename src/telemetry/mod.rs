@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use reader::{Reader, Samples};
 pub use throttle::Throttle;
-use tracing::level_filters::LevelFilter;
+
 use tracing_subscriber::EnvFilter;
 
 /// Counters that differ in one label with a fixed set of values.
@@ -22,10 +22,13 @@ pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
 /// Logs go to standard error, filtered by `RINGWAY_LOG`.
 pub fn start_logging() {
-    let filter =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("RINGWAY_LOG");
+    // openraft reports every retry, and whatever stops it is logged by the store.
+    let filter = EnvFilter::new(
+        format!("info,openraft=off,{}", std::env::var("RINGWAY_LOG").unwrap_or_default())
+            .trim_end_matches(','),
+    );
     tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env_lossy())
+        .with_env_filter(filter)
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)

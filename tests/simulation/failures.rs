@@ -188,7 +188,8 @@ fn the_dead_are_forgotten_and_an_old_packet_does_not_bring_them_back() {
         sim.tuning.forget_after = secs(60);
         sim.grow(4);
         let rumors = vec![sim.swim(3).me().clone().into()];
-        let stale = Packet { from: sim.swim(1).me().contact(), checksum: 0, body: Body::Gossip, rumors };
+        let stale =
+            Packet { from: sim.swim(1).me().contact(), checksum: 0, store: 0, body: Body::Gossip, rumors };
         sim.crash(3);
         sim.converge();
         sim.run_for(secs(30));

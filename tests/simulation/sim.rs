@@ -283,6 +283,7 @@ impl Sim {
                         self.verdicts.push((id, name));
                     }
                 }
+                Effect::OtherStore(_) => {}
                 Effect::UdpBlocked => self.nodes[id].udp_warnings += 1,
                 Effect::NameTaken { .. } => {
                     self.nodes[id].was_refused = true;

@@ -61,7 +61,10 @@ async fn only_with_a_secret_is_nothing_readable_between_nodes() {
         until("they gossip", async || front.metric("gossip_packets_total{fate=\"received\"}").await > 1.0)
             .await;
         front.post("/").body("my card number").await.expect(200);
-        assert_eq!([relay.overheard("my card number"), relay.overheard("the-front")], [!has_secret; 2]);
+        assert_eq!(
+            [relay.network.overheard("my card number"), relay.network.overheard("the-front")],
+            [!has_secret; 2]
+        );
     }
 }
 

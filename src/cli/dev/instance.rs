@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::Name;
 use crate::node::Announcement;
-use crate::process::{self, Group, Signal};
+use crate::process::{self, Group, NO_DEADLINE, Signal};
 
 /// Node 1 has the ports after these when they are free, node 2 the next, and so on.
 const GATEWAY_PORTS: u16 = 7100;
@@ -24,6 +24,9 @@ pub struct Recipe {
     /// Made up for each run, so that two `dev` clusters never meet.
     pub secret: String,
     pub scheme: &'static str,
+    pub nodes: u16,
+    /// Holds each node's data directory.
+    pub data: tempfile::TempDir,
 }
 
 pub struct Instance {
@@ -70,24 +73,27 @@ impl Instance {
         let node = self.start_node(recipe, app_address, seeds).await?;
         drop(reserved);
 
-        let (program, arguments) = recipe.app.split_first().context("there is no command for the app")?;
-        let mut app = process::command(program);
-        app.args(arguments)
-            .env("PORT", app_address.port().to_string())
+        let mut app = process::command(&recipe.app, NO_DEADLINE)?;
+        app.env("PORT", app_address.port().to_string())
             .env("RINGWAY_NAME", self.name().as_str())
             .env("RINGWAY_GATEWAY_URL", self.gateway_url(recipe))
             .env("RINGWAY_API_URL", self.api_url());
-        let app =
-            Group::spawn(&mut app).with_context(|| format!("cannot run the app, {}", program.display()))?;
+        let app = Group::spawn(app)
+            .await
+            .with_context(|| format!("cannot run the app, {}", recipe.app[0].display()))?;
         self.processes = Some([node, app]);
         Ok(())
     }
 
     async fn start_node(&mut self, recipe: &Recipe, app: SocketAddr, seeds: &[SocketAddr]) -> Result<Group> {
         let Announcement { name, gateway, api, peer } = self.addresses.clone();
-        let mut command = process::command(&recipe.ringway);
+        let mut command = process::command(&[&recipe.ringway], NO_DEADLINE)?;
         command.args(["serve", "--cluster", "dev", "--advertise", "127.0.0.1", "--name", name.as_str()]);
         command.arg(format!("--app=http://{app}")).args(seeds.iter().map(|seed| format!("--join={seed}")));
+        command
+            .arg(format!("--expect={}", recipe.nodes))
+            .arg("--data-dir")
+            .arg(recipe.data.path().join(name.as_str()));
         for (flag, address) in [("listen", gateway), ("api-listen", api), ("peer-listen", peer)] {
             let address = if TcpListener::bind(address).is_ok() { address } else { loopback(0) };
             command.arg(format!("--{flag}={address}"));
@@ -96,7 +102,8 @@ impl Instance {
             .envs(recipe.config.iter().map(|file| ("RINGWAY_CONFIG", file)))
             .env("RINGWAY_SECRET", &recipe.secret);
         command.env("RINGWAY_LOG", std::env::var_os("RINGWAY_LOG").unwrap_or_else(|| "warn".into()));
-        let mut node = Group::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut node = Group::spawn(command).await?;
 
         let (output, log) = node.take_output().expect("both are piped");
         let relay = tokio::spawn(async move {
@@ -114,8 +121,8 @@ impl Instance {
     }
 
     /// Returns false if there is nothing to signal.
-    pub fn signal(&self, signal: Signal) -> bool {
-        self.processes.iter().flatten().for_each(|group| group.signal(signal));
+    pub fn signal(&mut self, signal: Signal) -> bool {
+        self.processes.iter_mut().flatten().for_each(|group| group.signal(signal));
         self.processes.is_some()
     }
 

@@ -68,6 +68,8 @@ impl Dev {
             ringway,
             config,
             secret: Alphanumeric.sample_string(&mut rand::rng(), 40),
+            nodes,
+            data: tempfile::Builder::new().prefix("ringway-dev-").tempdir()?,
             scheme: if uses_tls { "https" } else { "http" },
         };
         Ok(Self { recipe, instances: (1..=nodes).map(|number| Instance::new(number, any_ports)).collect() })
@@ -100,7 +102,8 @@ impl Dev {
         let (started, size, mut has_hinted) = (Instant::now(), self.instances.len(), false);
         for index in 0..size {
             let client = Client::new(&self.instances[index].api_url())?;
-            while client.call::<Cluster>(Method::GET, "/v1/cluster").await?.ring_members < size {
+            let is_up = |cluster: Cluster| cluster.ring_members == size && cluster.store.available;
+            while !is_up(client.call(Method::GET, "/v1/cluster").await?) {
                 for instance in &mut self.instances {
                     if let Some(status) = instance.app_exit_status().filter(|status| !status.success()) {
                         bail!("the app beside {} ended ({status}) before it was healthy", instance.name());
@@ -139,7 +142,7 @@ impl Dev {
         }
         let api = self.instances[0].api_url();
         print(format_args!(
-            "\nAsk who owns it, or open {api}/docs:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n\n{HELP}"
+            "\nAsk who owns it and who leads, or open {api}/docs:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n  curl {api}/v1/roles/primary\n\n{HELP}"
         ));
     }
 

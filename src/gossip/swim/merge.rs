@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::table::Tombstone;
 use super::{Effect, Swim};
+use crate::config::Name;
 use crate::gossip::{Body, Member, Packet, Rumor, State};
 
 impl Swim {
@@ -12,8 +13,15 @@ impl Swim {
         if packet.from.instance == self.me.instance {
             return; // A seed that names this node.
         }
+        if self.me.profile.store.id == 0 && packet.store != 0 {
+            let mut profile = self.me.profile.clone();
+            profile.store.id = packet.store;
+            self.describe(profile);
+        }
         let is_whole_table = matches!(packet.body, Body::Sync | Body::SyncReply);
-        for rumor in &packet.rumors {
+        let store = self.me.profile.store.id;
+        for rumor in packet.rumors.iter().filter(|rumor| [0, store].contains(&rumor.member.profile.store.id))
+        {
             if rumor.member.name == self.me.name {
                 self.hear_of_me(&rumor.member);
             } else if self.merge(rumor) {
@@ -33,6 +41,11 @@ impl Swim {
         if is_whole_table { self.join() } else { self.sync_if_out_of_step(packet) }
     }
 
+    pub(super) fn is_of_other_store(&self, packet: &Packet) -> bool {
+        let (ours, theirs) = (self.me.profile.store.id, packet.store);
+        ours != 0 && theirs != 0 && ours != theirs
+    }
+
     /// Returns whether the rumor was news that is worth passing on.
     fn merge(&mut self, rumor: &Rumor) -> bool {
         let member = &rumor.member;
@@ -49,7 +62,9 @@ impl Swim {
         {
             return self.confirm(&member.name, &rumor.accusers);
         }
-        if !member.outranks(&known) {
+        // A process that has not joined yet displaces nobody, not even one that is only just joining.
+        let is_premature = member.incarnation == 0 && member.instance != known.instance;
+        if !member.outranks(&known) || is_premature {
             return false;
         }
         match (known.state, member.state) {
@@ -65,7 +80,7 @@ impl Swim {
             (State::Faulty | State::Left, State::Suspect) => false,
             (State::Faulty | State::Left, State::Faulty | State::Left) => {
                 self.record(rumor);
-                false
+                member.state == State::Left
             }
         }
     }
@@ -120,6 +135,16 @@ impl Swim {
             self.start_suspicion(name, &rumor.accusers);
         }
         self.effects.push(Effect::Changed(name.clone()));
+    }
+
+    /// An operator says that a dead member will not return, so it is no longer listed or looked for.
+    pub(super) fn forget(&mut self, name: &Name) {
+        if let Some(dead) = self.table.tombstone(name) {
+            let member =
+                Member { incarnation: dead.member.incarnation + 1, ..dead.member.in_state(State::Left) };
+            self.record(&Arc::new(member).into());
+            self.spread(name);
+        }
     }
 
     /// After a stall so long that the others may have forgotten members that are live here, nothing in

@@ -51,6 +51,8 @@ pub enum Input {
     Describe(Profile),
     /// An operator lets this member back into the ring.
     Undamp(Name),
+    /// An operator retires this dead member.
+    Forget(Name),
     Leave,
 }
 
@@ -64,6 +66,8 @@ pub enum Effect {
     Changed(Name),
     /// Probes keep getting through over TCP alone.
     UdpBlocked,
+    /// The node at this address has another store, so it is ignored.
+    OtherStore(SocketAddr),
     /// An elder process has this node's name, and this one must stop.
     NameTaken { holder: SocketAddr },
 }
@@ -106,6 +110,12 @@ impl Swim {
         self.advance(now);
         match input {
             Input::Wake => self.run_timers(),
+            Input::Datagram(packet) | Input::Answer(packet) if self.is_of_other_store(&packet) => {
+                self.effects.push(Effect::OtherStore(packet.from.address));
+                if matches!(packet.body, Body::Gossip) {
+                    self.win_challenge();
+                }
+            }
             Input::Datagram(packet) => self.on_datagram(packet),
             Input::Answer(packet) => self.on_answer(packet),
             Input::Unanswered(Body::Challenge { .. }) => self.win_challenge(),
@@ -114,6 +124,7 @@ impl Swim {
             Input::Doubt(name) => self.doubt(&name),
             Input::Describe(profile) => self.describe(profile),
             Input::Undamp(name) => self.decide(&name, false),
+            Input::Forget(name) => self.forget(&name),
             Input::Leave => self.leave(),
         }
     }
@@ -121,6 +132,9 @@ impl Swim {
     /// Answers another node's [`Effect::Call`].
     pub fn answer(&mut self, now: Instant, call: Packet) -> Packet {
         self.advance(now);
+        if self.is_of_other_store(&call) {
+            return self.packet(Body::Gossip, Vec::new());
+        }
         self.hear(&call);
         match call.body {
             Body::Ping { probe } => self.compose(&call.from.name, Body::Ack { probe }),

@@ -10,7 +10,7 @@ use crate::config::Name;
 use crate::gossip::{Body, Packet, Rumor, State};
 
 /// With the largest header and the seal, a packet stays within 1,400 bytes.
-const ROOM_FOR_RUMORS: usize = 1000;
+const ROOM_FOR_RUMORS: usize = 990;
 /// While there is news, it goes to this many members five times per probe interval.
 const FANOUT: usize = 3;
 
@@ -108,7 +108,13 @@ impl Swim {
     }
 
     pub(super) fn packet(&self, body: Body, rumors: Vec<Rumor>) -> Packet {
-        Packet { from: self.me.contact(), checksum: self.checksum(), body, rumors }
+        Packet {
+            from: self.me.contact(),
+            checksum: self.checksum(),
+            store: self.me.profile.store.id,
+            body,
+            rumors,
+        }
     }
 
     pub(super) fn checksum(&self) -> u64 {

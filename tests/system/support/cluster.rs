@@ -1,7 +1,12 @@
 //! Clusters in the shapes that tests need.
 
+use std::sync::Arc;
+
+use serde_json::Value;
+
 use super::app::{App, Requests};
-use super::{Launch, Node};
+use super::relay::Network;
+use super::{Launch, Node, Relay, Udp, until};
 
 /// Nodes named `n1`, `n2` and so on, each beside an app.
 pub struct Cluster {
@@ -21,6 +26,78 @@ impl Cluster {
             cluster.add(App::start().await).await;
         }
         cluster
+    }
+
+    pub async fn with_store(size: usize, config: &str) -> Self {
+        Self::founded(size, |launch| launch.config(config)).await
+    }
+
+    pub async fn founded(size: usize, prepare: impl Fn(Launch) -> Launch) -> Self {
+        Self::found(size, async |launch| prepare(launch).start().await).await
+    }
+
+    /// With a store, and links that can be cut.
+    pub async fn behind_relays(size: usize, config: &str) -> (Self, Arc<Network>) {
+        let network = Arc::<Network>::default();
+        let start = async |launch: Launch| {
+            Relay::start_in(network.clone(), launch.config(config).without("RINGWAY_SECRET"), Udp::Passed)
+                .await
+                .1
+        };
+        (Self::found(size, start).await, network)
+    }
+
+    /// Waits until every node has a session and stands for `primary`.
+    async fn found(size: usize, start: impl AsyncFn(Launch) -> Node) -> Self {
+        let mut cluster = Self::configured(0, "").await;
+        for number in 1..=size {
+            let app = App::start().await;
+            let mut launch = Launch::named(&format!("n{number}"))
+                .flag("--app", app.url())
+                .with_disk()
+                .flag("--expect", size);
+            if let Some(first) = cluster.nodes.first() {
+                launch = launch.flag("--join", first.member("n1").await["peer_address"].as_str().unwrap());
+            }
+            cluster.nodes.push(start(launch).await);
+            cluster.apps.push(app);
+        }
+        cluster.await_whole_ring().await;
+        cluster.await_candidates("primary", size).await;
+        cluster
+    }
+
+    pub async fn await_candidates(&self, role: &str, count: usize) {
+        let has_them = async || {
+            self.nodes[0].role(role).await["candidates"].as_array().is_some_and(|all| all.len() == count)
+        };
+        until(&format!("{role} has {count} candidates"), has_them).await;
+    }
+
+    /// The index of the node that claims the role, and its fence.
+    pub async fn await_leader(&self, role: &str) -> (usize, u64) {
+        let mut found = None;
+        until(&format!("{role} has a leader"), async || {
+            for (index, node) in self.nodes.iter().enumerate() {
+                let role = node.role(role).await;
+                found = found.or(role["fence"]
+                    .as_u64()
+                    .filter(|_| role["is_leader"] == true)
+                    .map(|fence| (index, fence)));
+            }
+            found.is_some()
+        })
+        .await;
+        found.unwrap()
+    }
+
+    pub async fn transfer(&self, role: &str, to: usize) -> Value {
+        let body = serde_json::json!({ "to": self.nodes[to].name }).to_string();
+        self.nodes[to].call("POST", &format!("/v1/roles/{role}/transfer"), &body).await.expect(200).json()
+    }
+
+    pub fn index_of(&self, name: &Value) -> usize {
+        self.nodes.iter().position(|node| *name == node.name).unwrap()
     }
 
     /// Adds a node beside this app, and waits until every ring has every node.

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -27,13 +28,15 @@ pub async fn run(arguments: &[&str]) -> Result<String, String> {
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
 
-/// How to start a node. It has a secret and free ports unless it is told otherwise.
+/// How to start a node. It has a secret, free ports and no store unless it is told otherwise.
 #[derive(Clone)]
 pub struct Launch {
     name: String,
     config: String,
     flags: Vec<String>,
     variables: Vec<(String, Option<String>)>,
+    /// Shared by clones, so that a node restarts on the same disk.
+    disk: Option<Arc<TempDir>>,
 }
 
 pub struct Node {
@@ -48,12 +51,18 @@ pub struct Node {
 
 impl Launch {
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), config: String::new(), flags: Vec::new(), variables: Vec::new() }
-            .env("RINGWAY_SECRET", SECRET)
-            .env("RINGWAY_WORKERS", "2")
-            .env("RINGWAY_LISTEN", "127.0.0.1:0")
-            .env("RINGWAY_API_LISTEN", "127.0.0.1:0")
-            .env("RINGWAY_PEER_LISTEN", "127.0.0.1:0")
+        Self {
+            name: name.into(),
+            config: String::new(),
+            flags: Vec::new(),
+            variables: Vec::new(),
+            disk: None,
+        }
+        .env("RINGWAY_SECRET", SECRET)
+        .env("RINGWAY_WORKERS", "2")
+        .env("RINGWAY_LISTEN", "127.0.0.1:0")
+        .env("RINGWAY_API_LISTEN", "127.0.0.1:0")
+        .env("RINGWAY_PEER_LISTEN", "127.0.0.1:0")
     }
 
     pub fn config(self, config: &str) -> Self {
@@ -63,6 +72,14 @@ impl Launch {
     pub fn flag(mut self, flag: &str, value: impl ToString) -> Self {
         self.flags.extend([flag.into(), value.to_string()]);
         self
+    }
+
+    pub fn with_disk(self) -> Self {
+        Self { disk: Some(TempDir::new().unwrap().into()), ..self }
+    }
+
+    pub fn data_dir(&self) -> std::path::PathBuf {
+        self.disk.as_ref().unwrap().path().join("data")
     }
 
     pub fn join(self, seed: &Node) -> Self {
@@ -89,7 +106,11 @@ impl Launch {
         let (config, log) = (files.path().join("ringway.toml"), files.path().join("log"));
         std::fs::write(&config, &self.config).unwrap();
         let mut command = ringway();
-        command.args(["serve", "--no-store", "--name", &self.name, "--config"]).arg(config).args(&self.flags);
+        command.args(["serve", "--name", &self.name, "--config"]).arg(config).args(&self.flags);
+        match &self.disk {
+            Some(_) => command.arg("--data-dir").arg(self.data_dir()),
+            None => command.arg("--no-store"),
+        };
         for (variable, value) in &self.variables {
             match value {
                 Some(value) => command.env(variable, value),
@@ -125,6 +146,18 @@ impl Node {
     /// What the API says.
     pub async fn ask(&self, target: &str) -> Value {
         get(self.api, target).await.expect(200).json()
+    }
+
+    pub fn call(&self, method: &str, target: &str, body: &str) -> Call {
+        get(self.api, target).method(method).body(body.to_owned())
+    }
+
+    pub async fn store(&self) -> Value {
+        self.ask("/v1/cluster").await["store"].take()
+    }
+
+    pub async fn role(&self, role: &str) -> Value {
+        get(self.api, &format!("/v1/roles/{role}")).await.json()
     }
 
     pub async fn member(&self, name: &str) -> Value {

@@ -1,7 +1,7 @@
 //! Stands in front of a node's peer port, to watch and disturb what others send it.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -16,51 +16,107 @@ pub enum Udp {
     Doubled = 2,
 }
 
+/// What the relays of one cluster share. To cut a node off, they must know who is sending, which they
+/// read from a link's greeting. So the nodes must have no secret.
+#[derive(Default)]
+pub struct Network {
+    overheard: Mutex<Vec<u8>>,
+    /// A node's name, and the address that its packets come from.
+    cut_off: Mutex<Option<(String, SocketAddr)>>,
+}
+
 pub struct Relay {
     pub address: SocketAddr,
-    overheard: Arc<Mutex<Vec<u8>>>,
+    pub network: Arc<Network>,
+}
+
+impl Network {
+    /// Swallows all that goes to or from the node, with no reset.
+    pub fn cut_off(&self, node: &Node) {
+        *self.cut_off.lock().unwrap() = Some((node.name.clone(), node.peer));
+    }
+
+    pub fn heal(&self) {
+        *self.cut_off.lock().unwrap() = None;
+    }
+
+    pub fn overheard(&self, text: &str) -> bool {
+        self.overheard.lock().unwrap().windows(text.len()).any(|bytes| bytes == text.as_bytes())
+    }
+
+    fn is_cut(&self, is_involved: impl Fn(&str, SocketAddr) -> bool) -> bool {
+        self.cut_off.lock().unwrap().as_ref().is_some_and(|(name, address)| is_involved(name, *address))
+    }
 }
 
 impl Relay {
     /// Starts a node that advertises the relay's address as its own.
     pub async fn start(launch: Launch, udp: Udp) -> (Self, Node) {
+        Self::start_in(Arc::default(), launch, udp).await
+    }
+
+    pub async fn start_in(network: Arc<Network>, launch: Launch, udp: Udp) -> (Self, Node) {
         let (listener, socket) = loop {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             if let Ok(socket) = UdpSocket::bind(listener.local_addr().unwrap()).await {
                 break (listener, socket);
             }
         };
-        let relay = Self { address: listener.local_addr().unwrap(), overheard: Arc::default() };
+        let relay = Self { address: listener.local_addr().unwrap(), network: network.clone() };
         let node = launch.flag("--advertise", relay.address).start().await;
-        let (to, overheard) = (node.peer, relay.overheard.clone());
+        let to = node.peer;
         tokio::spawn(async move {
             let mut packet = [0; 2048];
             loop {
                 tokio::select! {
-                    Ok((near, _)) = listener.accept() => if let Ok(far) = TcpStream::connect(to).await {
-                        let (near, far) = (near.into_split(), far.into_split());
-                        tokio::spawn(copy(near.0, far.1, overheard.clone()));
-                        tokio::spawn(copy(far.0, near.1, overheard.clone()));
-                    },
-                    Ok(size) = socket.recv(&mut packet) => for _ in 0..udp as u8 {
-                        overheard.lock().unwrap().extend(&packet[..size]);
-                        socket.send_to(&packet[..size], to).await.unwrap();
-                    },
+                    Ok((near, _)) = listener.accept() => drop(tokio::spawn(relay_link(near, to, network.clone()))),
+                    Ok((size, from)) = socket.recv_from(&mut packet) => {
+                        let copies = if network.is_cut(|_, cut| cut == from || cut == to) { 0 } else { udp as u8 };
+                        for _ in 0..copies {
+                            network.overheard.lock().unwrap().extend(&packet[..size]);
+                            socket.send_to(&packet[..size], to).await.unwrap();
+                        }
+                    }
                 }
             }
         });
         (relay, node)
     }
-
-    pub fn overheard(&self, text: &str) -> bool {
-        self.overheard.lock().unwrap().windows(text.len()).any(|bytes| bytes == text.as_bytes())
-    }
 }
 
-async fn copy(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, overheard: Arc<Mutex<Vec<u8>>>) {
+async fn relay_link(near: TcpStream, to: SocketAddr, network: Arc<Network>) -> std::io::Result<()> {
+    let far = TcpStream::connect(to).await?;
+    near.set_nodelay(true).and(far.set_nodelay(true))?;
+    let (near, far, greeting) = (near.into_split(), far.into_split(), OnceLock::<Vec<u8>>::new());
+    let is_cut = || {
+        network.is_cut(|name, cut| {
+            cut == to
+                || greeting.get().is_some_and(|greeting| {
+                    greeting.windows(name.len()).take(16).any(|bytes| bytes == name.as_bytes())
+                })
+        })
+    };
+    // The greeting follows a preamble of seven bytes, once that has been answered.
+    let note = |bytes: &[u8]| drop((bytes.len() > 7).then(|| greeting.set(bytes.into())));
+    tokio::join!(copy(near.0, far.1, &network, note, is_cut), copy(far.0, near.1, &network, |_| (), is_cut));
+    Ok(())
+}
+
+async fn copy(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    network: &Network,
+    note: impl Fn(&[u8]),
+    is_cut: impl Fn() -> bool,
+) {
     let mut bytes = [0; 16_384];
     while let Ok(size @ 1..) = from.read(&mut bytes).await {
-        overheard.lock().unwrap().extend(&bytes[..size]);
+        note(&bytes[..size]);
+        network.overheard.lock().unwrap().extend(&bytes[..size]);
+        // As TCP would, it delivers late what it could not deliver at once.
+        while is_cut() {
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        }
         if to.write_all(&bytes[..size]).await.is_err() {
             break;
         }

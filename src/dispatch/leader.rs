@@ -1,0 +1,75 @@
+//! Requests for a role's leader. The first node finds it, and the node beside the app checks its lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, Response};
+
+use super::{Destination, Dispatcher, subject};
+use crate::problem::{Code, Outcome};
+use crate::proxy::{Failure, Outbound, Reply};
+
+/// Between nodes: the role whose leader a request is for.
+pub const RINGWAY_LEADER_OF: HeaderName = HeaderName::from_static("ringway-leader-of");
+const RINGWAY_FENCE: HeaderName = HeaderName::from_static("ringway-fence");
+
+/// Why there is nowhere to send a request.
+pub enum Vacancy {
+    /// A failover may end it.
+    Passing(Failure),
+    Lasting(Failure),
+}
+
+impl Dispatcher {
+    pub(super) fn find_leader(&self, role: &str) -> Result<Arc<Destination>, Vacancy> {
+        let failure = |why: &str| Failure::not_sent(Code::NoLeader, format!("the role {role} {why}"));
+        let Some(standings) = self.roles.standings().borrow().clone() else {
+            let failure = failure(&format!("needs the store, and {}", self.roles.store.trouble()));
+            return Err(if self.roles.store.is_founded() {
+                Vacancy::Passing(failure)
+            } else {
+                Vacancy::Lasting(failure)
+            });
+        };
+        match standings.get(role).map(|standing| &standing.role) {
+            Some(role) if role.is_stopped => Err(Vacancy::Lasting(failure("is stopped"))),
+            None => Err(Vacancy::Passing(failure("does not exist; add it to the config, or PUT it"))),
+            Some(role) => {
+                let leader =
+                    role.leader().and_then(|name| self.directory.topology().destination(name).cloned());
+                leader.ok_or_else(|| Vacancy::Passing(failure("has no leader that this node can reach")))
+            }
+        }
+    }
+
+    /// Gives a request to the local app, if this node leads the role at this very moment.
+    pub(super) async fn lead(
+        &self,
+        role: &str,
+        request: &mut Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let not_leader = || {
+            Failure::not_sent(Code::NoLeader, format!("{} does not lead the role {role}", self.directory.me))
+        };
+        let (turn, app) = self.roles.admit(role).zip(self.directory.app.as_ref()).ok_or_else(not_leader)?;
+        request.headers.remove(RINGWAY_LEADER_OF);
+        let copy = self.copy_to_standbys(role, request);
+        request.headers.insert(RINGWAY_FENCE, turn.fence().into());
+        let result = tokio::select! {
+            biased;
+            () = turn.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
+            result = app.send(request, || subject::of(request, None), patience) => result,
+        };
+        request.headers.remove(RINGWAY_FENCE);
+        if let Some(copy) =
+            copy.filter(|_| result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent))
+        {
+            copy.withdraw();
+        }
+        let mut reply = result?;
+        let is_endless = Reply::is_endless(&reply);
+        Reply::flow_until(&mut reply, request, async move { turn.ended(is_endless).await });
+        Ok(reply)
+    }
+}

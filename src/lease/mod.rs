@@ -1,0 +1,113 @@
+//! This process's session with the store. Every grant names one, and ends with it.
+//!
+//! The holder counts from when it *sent* a renewal and stops at 2.5 s. The leader counts from when it
+//! *got* that renewal and closes at 3 s. So the holder always stops before a successor can start.
+
+mod sessions;
+
+use std::time::Duration;
+
+pub use sessions::{Command, Sessions, is_open};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::config::Name;
+use crate::process::uptime;
+use crate::store::Store;
+
+const RENEW_EVERY: Duration = Duration::from_millis(250);
+const GOOD_FOR: Duration = Duration::from_millis(2500);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Session {
+    /// 0 for none.
+    pub id: u64,
+    /// In uptime, which counts a suspend too.
+    pub good_until: Duration,
+}
+
+#[derive(Clone)]
+pub struct Lease {
+    store: Store,
+    session: watch::Sender<Session>,
+    closing: CancellationToken,
+}
+
+impl Lease {
+    /// Keeps a session open from now on, opening another whenever one expires.
+    pub fn start(me: Name, store: Store) -> Self {
+        let lease = Self { store, session: watch::Sender::default(), closing: CancellationToken::new() };
+        lease.store.thread.spawn(lease.closing.clone().run_until_cancelled_owned(lease.clone().keep(me)));
+        lease
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Session> {
+        self.session.subscribe()
+    }
+
+    /// The session's id, if it is good at this very moment.
+    pub fn live_session(&self) -> Option<u64> {
+        let session = *self.session.borrow();
+        (uptime() < session.good_until).then_some(session.id)
+    }
+
+    /// When this session's time runs out: in the past, if it is no longer the current one.
+    pub fn good_until(&self, session: u64) -> Duration {
+        Some(*self.session.borrow()).filter(|current| current.id == session).unwrap_or_default().good_until
+    }
+
+    pub async fn lapse(&self, session: u64) {
+        while let Some(left) = self.good_until(session).checked_sub(uptime()) {
+            sleep(left.min(RENEW_EVERY)).await;
+        }
+    }
+
+    /// Gives up all grants at once. Nothing may be acting on one.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        let was_live = self.live_session();
+        self.session.send_replace(Session::default());
+        if let Some(session) = was_live {
+            // Failing that, it expires.
+            let _ = tokio::time::timeout(
+                Duration::from_secs(1),
+                self.store.write::<Sessions>(Command::Close { session }),
+            )
+            .await;
+        }
+    }
+
+    async fn keep(self, me: Name) {
+        self.store.until_founded().await;
+        loop {
+            match self.store.write::<Sessions>(Command::Open { node: me.to_string() }).await {
+                Ok(id) => self.renew_until_closed(id).await,
+                Err(_) => sleep(RENEW_EVERY).await,
+            }
+        }
+    }
+
+    async fn renew_until_closed(&self, id: u64) {
+        let mut was_available = false;
+        loop {
+            let sent_at = uptime();
+            let renewed = self.store.read::<Sessions>(id).await;
+            match &renewed {
+                Ok(true) => self
+                    .session
+                    .send_modify(|session| *session = Session { id, good_until: sent_at + GOOD_FOR }),
+                Ok(false) => break,
+                Err(error) if was_available => warn!("{error}"),
+                Err(_) => {}
+            }
+            if !std::mem::replace(&mut was_available, renewed.is_ok()) && renewed.is_ok() {
+                info!("the store is available");
+            }
+            sleep((sent_at + RENEW_EVERY).saturating_sub(uptime())).await;
+        }
+        self.session.send_replace(Session::default());
+        warn!("this node's session with the store expired; opening another");
+    }
+}

@@ -1,0 +1,75 @@
+//! The watchdog: a small process that runs a command, and kills all that it started once it must stop.
+//!
+//! Its standard input is a socket to Ringway, which sends ever later deadlines. If Ringway is killed the
+//! socket closes, and if Ringway is frozen the deadline passes.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
+
+use super::uptime;
+
+/// A sleep does not count a suspend, so the clock is read at least this often.
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Orders {
+    /// The first deadline, in milliseconds of uptime
+    until: u64,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+/// Returns the command's exit code, once its whole process group is dead.
+pub fn watch_over(Orders { until, command }: Orders) -> io::Result<i32> {
+    #[cfg(target_os = "linux")]
+    {
+        // Under another name, so that `pkill ringway` spares it. Orphans become its own to wait for.
+        nix::sys::prctl::set_name(c"watchdog")?;
+        nix::sys::prctl::set_child_subreaper(true)?;
+    }
+    let mut ringway = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut deadline = Duration::from_millis(until);
+    let mut child = match start(&command, deadline) {
+        Ok(child) => child,
+        Err(error) => return writeln!(ringway, "{error}").map(|()| 1),
+    };
+    let group = Pid::from_raw(child.id().cast_signed());
+    // If Ringway has gone, the read below finds that out.
+    let _ = writeln!(ringway, "{group}");
+
+    let (new_deadline, deadlines) = mpsc::channel();
+    let ended = new_deadline.clone();
+    std::thread::spawn(move || {
+        let lines = BufReader::new(ringway).lines().map_while(|line| line.ok()?.parse().ok());
+        lines.chain([0]).try_for_each(|until| new_deadline.send(Some(Duration::from_millis(until))))
+    });
+    let waiter = std::thread::spawn(move || (child.wait(), ended.send(None)).0);
+    while let Some(left) = deadline.checked_sub(uptime()) {
+        match deadlines.recv_timeout(left.min(TICK)) {
+            Ok(Some(next)) => deadline = next,
+            Ok(None) => break,
+            Err(_) => {}
+        }
+    }
+    let _ = killpg(group, Signal::SIGKILL);
+    let status = waiter.join().expect("waiting does not panic")?;
+    while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {}
+    Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+}
+
+fn start(command: &[OsString], deadline: Duration) -> io::Result<Child> {
+    if uptime() >= deadline {
+        return Err(io::Error::other("its time had already run out"));
+    }
+    Command::new(&command[0]).args(&command[1..]).process_group(0).stdin(Stdio::null()).spawn()
+}

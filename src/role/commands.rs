@@ -1,0 +1,102 @@
+//! Runs a role's commands under a watchdog.
+
+use std::io;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+
+use crate::config::{self, Name};
+use crate::lease::Lease;
+use crate::process::{self, Group, NO_DEADLINE, Signal, uptime};
+
+const RESTART_DELAYS: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(10);
+
+pub struct Commands<'a> {
+    pub settings: &'a config::Role,
+    pub me: &'a Name,
+    pub role: &'a str,
+    pub fence: u64,
+    pub lease: &'a Lease,
+    pub session: u64,
+}
+
+impl Commands<'_> {
+    /// It is killed if the lease runs out.
+    pub async fn promote(&self) -> io::Result<()> {
+        self.once(&self.settings.on_promote, true).await
+    }
+
+    pub async fn demote(&self) -> io::Result<()> {
+        self.once(&self.settings.on_demote, false).await
+    }
+
+    /// Keeps `run` alive. Returns after `stop`, once its whole process group is dead.
+    pub async fn keep_running(&self, stop: &CancellationToken) {
+        let mut delay = RESTART_DELAYS.start;
+        while !self.settings.run.is_empty() && !stop.is_cancelled() {
+            let started = Instant::now();
+            let ended = self.supervise(&self.settings.run, true, NO_DEADLINE, stop).await;
+            if started.elapsed() > RESTART_DELAYS.end {
+                delay = RESTART_DELAYS.start;
+            }
+            if !stop.is_cancelled() {
+                let cause = ended.map_or_else(|error| error.to_string(), |status| status.to_string());
+                warn!(role = self.role, %cause, "the role's `run` command ended; restarting it in {delay:?}");
+            }
+            stop.run_until_cancelled(sleep(delay)).await;
+            delay = (delay * 2).min(RESTART_DELAYS.end);
+        }
+    }
+
+    async fn once(&self, arguments: &[String], needs_lease: bool) -> io::Result<()> {
+        if arguments.is_empty() {
+            return Ok(());
+        }
+        let limit = uptime() + self.settings.timeout;
+        match self.supervise(arguments, needs_lease, limit, &CancellationToken::new()).await? {
+            status if status.success() => Ok(()),
+            _ if uptime() >= limit => {
+                Err(io::Error::other(format!("it took longer than {:?}", self.settings.timeout)))
+            }
+            status => Err(io::Error::other(status.to_string())),
+        }
+    }
+
+    /// The watchdog holds the deadline, so it is kept even if this process is frozen.
+    async fn supervise(
+        &self,
+        arguments: &[String],
+        needs_lease: bool,
+        mut limit: Duration,
+        stop: &CancellationToken,
+    ) -> io::Result<ExitStatus> {
+        let deadline = |limit: Duration| {
+            if needs_lease { limit.min(self.lease.good_until(self.session)) } else { limit }
+        };
+        let (mut renewals, mut is_stopping) = (self.lease.watch(), false);
+        let mut command = process::command(arguments, deadline(limit))?;
+        command
+            .env("RINGWAY_ROLE", self.role)
+            .env("RINGWAY_FENCE", self.fence.to_string())
+            .env("RINGWAY_NAME", self.me.as_str());
+        if let Some(directory) = &self.settings.directory {
+            command.current_dir(directory);
+        }
+        let cannot_start = |error| io::Error::other(format!("cannot start {:?}: {error}", arguments[0]));
+        let mut group = Group::spawn(command).await.map_err(cannot_start)?;
+        loop {
+            tokio::select! {
+                status = group.wait() => return status,
+                Ok(()) = renewals.changed() => {}
+                () = stop.cancelled(), if !is_stopping => {
+                    (is_stopping, limit) = (true, uptime() + self.settings.timeout);
+                    group.signal(Signal::SIGTERM);
+                }
+            }
+            group.set_deadline(deadline(limit)).await;
+        }
+    }
+}

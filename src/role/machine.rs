@@ -1,0 +1,305 @@
+//! Roles as the store keeps them.
+//!
+//! A role is granted only while it has no holder, and a holder ends only by its own release or by the
+//! closing of its session. Each grant has a higher fence than every one before.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Gates, PRIMARY};
+use crate::lease;
+use crate::store::{Machine, Reign, Rows, RowsMut, Stamp, Table};
+
+const ROLES: Table<Role> = Table::new("role/");
+/// By session.
+const CANDIDACIES: Table<Candidacy> = Table::new("candidacy/");
+pub const MAX_ROLES: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Role {
+    pub holder: Option<Holder>,
+    /// Of the latest grant.
+    pub fence: u64,
+    /// Rises with every change.
+    pub version: u64,
+    pub is_stopped: bool,
+    /// Set through the API. They beat the config's.
+    pub priorities: BTreeMap<String, i32>,
+    pub gates: Option<Gates>,
+    /// Some node's config names it, so only such nodes may lead. Another would skip its commands.
+    is_configured: bool,
+    /// It goes once it has no holder.
+    is_deleted: bool,
+    /// Who gets it next, by a transfer.
+    wanted: Option<String>,
+    /// Who gets it next only if nobody else can.
+    resigned: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub node: String,
+    pub session: u64,
+    pub phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Promoting,
+    Leading,
+    /// It has been asked to let go.
+    Demoting,
+}
+
+/// What a node says of itself. It lasts as long as its session.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Candidacy {
+    pub node: String,
+    /// Its app is healthy, and it is neither draining nor damped.
+    pub is_fit: bool,
+    /// The roles in its config, with its priority, or `None` while it rests after a failed promotion.
+    pub configured: BTreeMap<String, Option<i32>>,
+}
+
+/// A session, and its candidacy.
+type Stood = (u64, Candidacy);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    Stand {
+        session: u64,
+        candidacy: Candidacy,
+    },
+    /// A session has closed.
+    Settle,
+    Put {
+        role: String,
+        is_stopped: Option<bool>,
+        priorities: Option<BTreeMap<String, i32>>,
+    },
+    Change {
+        role: String,
+        change: Change,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Promoted {
+        fence: u64,
+    },
+    Release {
+        fence: u64,
+    },
+    Transfer {
+        to: String,
+    },
+    Resign,
+    /// `None` goes back to the config's.
+    Gates(Option<Gates>),
+    Delete,
+}
+
+/// Nothing was changed.
+#[derive(Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+pub enum Refusal {
+    #[error("there is no such role")]
+    NoSuchRole,
+    #[error(
+        "{0:?} is no candidate; it needs a session with the store, a healthy app and the role in its config, and must not be draining or damped"
+    )]
+    NoCandidate(String),
+    #[error("the role is stopped; set `stopped` to false first")]
+    Stopped,
+    #[error("the role is `primary` or is in a running node's config; remove it there first")]
+    Configured,
+    #[error("the cluster has its limit of {MAX_ROLES} roles")]
+    TooMany,
+}
+
+/// A role, and those who could lead it, the likeliest first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub role: Role,
+    pub candidates: Vec<String>,
+}
+
+pub struct RoleMachine;
+
+impl Role {
+    pub fn leader(&self) -> Option<&str> {
+        self.holder
+            .as_ref()
+            .filter(|holder| holder.phase == Phase::Leading)
+            .map(|holder| holder.node.as_str())
+    }
+
+    fn candidates<'a>(&self, name: &str, all: &'a [Stood]) -> Vec<(u64, &'a str)> {
+        let rank = |(session, candidacy): &'a Stood| {
+            let (node, offered) = (
+                &candidacy.node,
+                if self.is_configured { *candidacy.configured.get(name)? } else { Some(0) }?,
+            );
+            // After a restart the old session lingers, and only the newer can act.
+            let is_latest = all.iter().all(|(other, theirs)| theirs.node != *node || other <= session);
+            let priority = std::cmp::Reverse(self.priorities.get(node).copied().unwrap_or(offered));
+            let order = (
+                self.wanted.as_ref() != Some(node),
+                self.resigned.as_ref() == Some(node),
+                priority,
+                node.as_str(),
+            );
+            (candidacy.is_fit && is_latest).then_some((order, *session))
+        };
+        let mut ranked: Vec<_> = all.iter().filter_map(rank).collect();
+        ranked.sort();
+        ranked.into_iter().map(|((.., node), session)| (session, node)).collect()
+    }
+
+    /// Asks a holder that should not lead to let go, and grants a role that has none.
+    fn settle(&mut self, name: &str, all: &[Stood], fence: u64) {
+        self.holder.take_if(|holder| all.iter().all(|(session, _)| *session != holder.session));
+        let candidates = self.candidates(name, all);
+        self.wanted.take_if(|wanted| candidates.iter().all(|(_, node)| node != wanted));
+        if let Some(holder) = &mut self.holder {
+            let is_candidate = candidates.iter().any(|(session, _)| *session == holder.session);
+            if self.is_stopped || !is_candidate || self.wanted.is_some() {
+                holder.phase = Phase::Demoting;
+            }
+        } else if let Some((session, node)) = candidates.first().filter(|_| !self.is_stopped) {
+            self.holder = Some(Holder { node: (*node).into(), session: *session, phase: Phase::Promoting });
+            (self.fence, self.wanted, self.resigned) = (fence, None, None);
+        }
+    }
+
+    fn change(&mut self, name: &str, change: Change, all: &[Stood]) -> Result<(), Refusal> {
+        match (change, &mut self.holder) {
+            (Change::Promoted { fence }, Some(holder))
+                if fence == self.fence && holder.phase == Phase::Promoting =>
+            {
+                holder.phase = Phase::Leading
+            }
+            (Change::Release { fence }, holder) if fence == self.fence => *holder = None,
+            (Change::Transfer { .. }, _) if self.is_stopped => return Err(Refusal::Stopped),
+            (Change::Transfer { to }, Some(holder))
+                if holder.node == to && holder.phase != Phase::Demoting => {}
+            (Change::Transfer { to }, _) => {
+                if self.candidates(name, all).iter().all(|(_, node)| *node != to) {
+                    return Err(Refusal::NoCandidate(to));
+                }
+                self.wanted = Some(to);
+            }
+            (Change::Resign, Some(holder)) => {
+                (holder.phase, self.resigned) = (Phase::Demoting, Some(holder.node.clone()))
+            }
+            (Change::Gates(gates), _) => self.gates = gates,
+            (Change::Delete, _)
+                if name == PRIMARY || all.iter().any(|(_, theirs)| theirs.configured.contains_key(name)) =>
+            {
+                return Err(Refusal::Configured);
+            }
+            (Change::Delete, _) => (self.is_deleted, self.is_stopped) = (true, true),
+            (Change::Promoted { .. } | Change::Release { .. } | Change::Resign, _) => {}
+        }
+        Ok(())
+    }
+}
+
+impl Machine for RoleMachine {
+    const NAME: &'static str = "roles";
+    type Command = Command;
+    /// The role's fence before the command.
+    type Reply = Result<u64, Refusal>;
+    type Query = ();
+    type Answer = BTreeMap<String, Standing>;
+
+    fn apply(rows: &mut dyn RowsMut, stamp: Stamp, command: Command) -> io::Result<Self::Reply> {
+        let before = all_roles(rows)?;
+        let mut roles = before.clone();
+        if let Command::Stand { session, candidacy } = &command {
+            CANDIDACIES.put(rows, session, candidacy)?;
+        }
+        let (open, closed) = candidacies(rows)?;
+        closed.iter().try_for_each(|session| CANDIDACIES.remove(rows, session))?;
+
+        let reply = match command {
+            Command::Settle => Ok(0),
+            Command::Stand { candidacy, .. } => {
+                candidacy
+                    .configured
+                    .into_keys()
+                    .for_each(|name| declare(&mut roles, name).is_configured = true);
+                Ok(0)
+            }
+            Command::Put { role, .. } if roles.len() >= MAX_ROLES && !roles.contains_key(&role) => {
+                Err(Refusal::TooMany)
+            }
+            Command::Put { role, is_stopped, priorities } => {
+                let role = declare(&mut roles, role);
+                role.is_stopped = is_stopped.unwrap_or(role.is_stopped);
+                role.priorities = priorities.unwrap_or(std::mem::take(&mut role.priorities));
+                Ok(role.fence)
+            }
+            Command::Change { role: name, change } => match roles.get_mut(&name) {
+                Some(role) => role.change(&name, change, &open).map(|()| role.fence),
+                None => Err(Refusal::NoSuchRole),
+            },
+        };
+        for (name, mut role) in roles {
+            role.settle(&name, &open, stamp.fence);
+            if role.is_deleted && role.holder.is_none() {
+                ROLES.remove(rows, name)?;
+            } else if before.get(&name) != Some(&role) {
+                ROLES.put(rows, name, &Role { version: stamp.fence, ..role })?;
+            }
+        }
+        Ok(reply)
+    }
+
+    fn answer(&self, rows: &dyn Rows, _: Reign, (): ()) -> io::Result<Self::Answer> {
+        let (open, _) = candidacies(rows)?;
+        let standing = |(name, role): (String, Role)| {
+            let candidates = role.candidates(&name, &open).into_iter().map(|(_, node)| node.into()).collect();
+            (name, Standing { role, candidates })
+        };
+        Ok(all_roles(rows)?.into_iter().map(standing).collect())
+    }
+
+    fn due(&self, rows: &dyn Rows, _: Reign) -> io::Result<Vec<Command>> {
+        Ok(candidacies(rows)?.1.first().map(|_| Command::Settle).into_iter().collect())
+    }
+
+    fn adds_data(command: &Command) -> bool {
+        matches!(command, Command::Put { is_stopped: None | Some(false), .. })
+    }
+}
+
+fn all_roles(rows: &dyn Rows) -> io::Result<BTreeMap<String, Role>> {
+    Ok([(PRIMARY.into(), Role::default())].into_iter().chain(ROLES.all(rows)?).collect())
+}
+
+/// A role that is on its way out starts afresh, but keeps its holder until that lets go.
+fn declare(roles: &mut BTreeMap<String, Role>, name: String) -> &mut Role {
+    let role = roles.entry(name).or_default();
+    if role.is_deleted {
+        *role = Role { holder: role.holder.take(), fence: role.fence, ..Role::default() };
+    }
+    role
+}
+
+/// Those of open sessions, and the ids of the rest.
+fn candidacies(rows: &dyn Rows) -> io::Result<(Vec<Stood>, Vec<u64>)> {
+    let (mut open, mut closed) = (Vec::new(), Vec::new());
+    for (session, candidacy) in CANDIDACIES.all(rows)? {
+        let session = session.parse().map_err(io::Error::other)?;
+        if lease::is_open(rows, session)? { open.push((session, candidacy)) } else { closed.push(session) }
+    }
+    Ok((open, closed))
+}

@@ -1,0 +1,113 @@
+//! Tells users about roles.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::ToSchema;
+
+use super::machine::{Phase, Standing};
+use super::{Roles, Standings};
+use crate::config::Gates;
+use crate::telemetry::Metrics;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Role)]
+pub struct RoleStatus {
+    #[schema(example = "primary")]
+    pub name: String,
+    pub state: RoleState,
+    /// Null unless the state is `leading`.
+    #[schema(example = "n1", required)]
+    pub leader: Option<String>,
+    /// Who has the role, also while it is being promoted or demoted.
+    #[schema(example = "n1", required)]
+    pub holder: Option<String>,
+    /// Of the latest grant. It never falls, and is below 2^53.
+    #[schema(example = 1_798_750_000_000_042_u64)]
+    pub fence: u64,
+    /// Whether the answering node leads, judged from its own lease as it answers.
+    pub is_leader: bool,
+    pub stopped: bool,
+    /// The likeliest next leader first.
+    pub candidates: Vec<String>,
+    /// Those set through the API.
+    pub priorities: BTreeMap<String, i32>,
+    pub gates: Gates,
+    /// Rises with each change. Pass it as `after` to wait for the next.
+    pub version: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum RoleState {
+    /// There is no candidate.
+    Vacant,
+    Promoting,
+    Leading,
+    Demoting,
+    Stopped,
+}
+
+impl Roles {
+    pub fn status(&self, name: &str, Standing { role, candidates }: &Standing) -> RoleStatus {
+        let is_leader =
+            self.admit(name).is_some_and(|turn| turn.fence() == role.fence) && role.leader().is_some();
+        RoleStatus {
+            name: name.into(),
+            state: match role.holder.as_ref().map(|holder| holder.phase) {
+                Some(Phase::Promoting) => RoleState::Promoting,
+                Some(Phase::Leading) => RoleState::Leading,
+                Some(Phase::Demoting) => RoleState::Demoting,
+                None if role.is_stopped => RoleState::Stopped,
+                None => RoleState::Vacant,
+            },
+            leader: role.leader().map(Into::into),
+            holder: role.holder.as_ref().map(|holder| holder.node.clone()),
+            fence: role.fence,
+            is_leader,
+            stopped: role.is_stopped,
+            candidates: candidates.clone(),
+            priorities: role.priorities.clone(),
+            gates: role.gates.or(self.configured.get(name).map(|role| role.gates)).unwrap_or_default(),
+            version: role.version,
+        }
+    }
+
+    /// As this node last heard.
+    pub fn statuses(&self) -> Vec<RoleStatus> {
+        let standings = self.standings.borrow().clone().unwrap_or_default();
+        standings.iter().map(|(name, standing)| self.status(name, standing)).collect()
+    }
+
+    pub fn register(self: &Arc<Self>, metrics: &Metrics) {
+        let per_role = |name, help, read: fn(&RoleStatus) -> i64| {
+            let roles = self.clone();
+            metrics.register_reader(name, help, move || {
+                roles.statuses().iter().map(|role| (vec![("role", role.name.clone())], read(role))).collect()
+            });
+        };
+        per_role("role_is_leader", "1 if this node leads the role", |role| role.is_leader.into());
+        per_role("role_has_leader", "1 if any node leads the role", |role| role.leader.is_some().into());
+        let lease = self.lease.clone();
+        let available = move || vec![(Vec::new(), lease.live_session().is_some().into())];
+        metrics.register_reader(
+            "store_available",
+            "1 while this node's session with the store is live",
+            available,
+        );
+    }
+
+    pub(super) fn announce(&self, before: &Standings, now: &Standings) {
+        for (name, standing) in
+            now.iter().filter(|(name, now)| before.get(*name).is_none_or(|was| was.role != now.role))
+        {
+            self.events.announce("role", &self.status(name, standing));
+        }
+        for name in before.keys().filter(|name| !now.contains_key(*name)) {
+            self.events.announce("role_deleted", &json!({ "name": name }));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Keeps this node's replica running: opens it, restarts it after a failure, and replaces it if damaged.
+//!
+//! A replica's id lives in the same file as its vote and log. Whatever loses those loses the id too, so
+//! the node comes back as a new replica and never as an old voter that has forgotten its promises.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use openraft::{Raft, RaftMetrics, SnapshotPolicy};
+use tokio::time::sleep;
+use tracing::error;
+
+use super::Context;
+use super::disk::{Disk, Sync, put_meta};
+use super::leader::Clock;
+use super::log::Log;
+use super::network::Network;
+use super::records::{Membership, MembershipRecord, Types};
+use super::state::State;
+
+/// Long enough to ride out a slow sync, and short enough that a new leader stands before any lease ends.
+const ELECTION_MS: std::ops::Range<u64> = 400..700;
+const HEARTBEAT_MS: u64 = 100;
+const RESTART_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Replica {
+    pub id: u64,
+    pub raft: Raft<Types, State>,
+    pub disk: Disk,
+    pub context: Arc<Context>,
+    pub clock: Mutex<Option<Clock>>,
+    /// Held while the voters change, so that one change is planned on the result of the last.
+    pub reshaping: tokio::sync::Mutex<()>,
+}
+
+impl Replica {
+    pub fn metrics(&self) -> RaftMetrics<Types> {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// Tells the other nodes where to look for the leader. Returns when Raft has stopped, with the cause.
+    async fn publish_standing(&self) -> io::Error {
+        let (mut metrics, mut was) = (self.raft.metrics(), None);
+        loop {
+            let is_voter = self.raft.voter_ids().any(|id| id == self.id);
+            let is_disk_low = self.context.is_disk_low();
+            if was.replace((is_voter, is_disk_low)) != Some((is_voter, is_disk_low)) {
+                self.context
+                    .membership
+                    .describe(move |me| (me.store.is_voter, me.store.is_disk_low) = (is_voter, is_disk_low));
+            }
+            if let Err(fatal) = metrics.borrow_and_update().running_state.clone() {
+                return io::Error::other(fatal);
+            }
+            if self.disk.checksums.found_damage() {
+                return io::ErrorKind::InvalidData.into();
+            }
+            sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
+impl Context {
+    pub(super) async fn keep_replica(self: Arc<Self>) {
+        let warning = crate::telemetry::Throttle::default();
+        loop {
+            let Err(failure) = self.run_replica().await;
+            self.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
+            if failure.kind() == io::ErrorKind::InvalidData {
+                match self.directory().and_then(|directory| directory.set_replica_aside()) {
+                    Ok(aside) => {
+                        error!(cause = %failure, "this node's replica is damaged; moved it to {}, and rejoining as a new replica", aside.display())
+                    }
+                    Err(cause) => error!(%cause, "this node's replica is damaged, and cannot be set aside"),
+                }
+            } else if warning.allows() {
+                error!(cause = %failure, "this node's replica has stopped; will keep trying to restart it");
+            }
+            sleep(RESTART_PAUSE).await;
+        }
+    }
+
+    /// The error is of the kind `InvalidData` if the replica is damaged.
+    async fn run_replica(self: &Arc<Self>) -> io::Result<std::convert::Infallible> {
+        let file = self.directory()?.replica_file()?;
+        let disk = tokio::task::spawn_blocking(move || Disk::open(&file)).await??;
+        let id = match disk.meta("replica")? {
+            Some(id) => id,
+            None => {
+                let id = rand::random_range(1..=u64::MAX);
+                disk.write(Sync::Now, move |tables| put_meta(tables, "replica", &id)).await.map(|()| id)?
+            }
+        };
+        self.membership.describe(move |me| me.store.replica = id);
+        let store = self.await_store(&disk).await?;
+
+        let state = State { disk: disk.clone(), machines: self.machines.clone(), fence_base: store };
+        let classify = |error: io::Error| {
+            if disk.checksums.found_damage() {
+                io::Error::new(io::ErrorKind::InvalidData, error)
+            } else {
+                error
+            }
+        };
+        let raft =
+            Raft::new(id, self.raft_config(), Network(self.clone()), Log::new(disk.clone()), state).await;
+        let raft = raft.map_err(|error| classify(io::Error::other(error)))?;
+        let replica = Arc::new(Replica {
+            id,
+            raft,
+            disk: disk.clone(),
+            context: self.clone(),
+            clock: Mutex::default(),
+            reshaping: Default::default(),
+        });
+        // A crash may have come between the decision to found and the first entry.
+        if let Some(founders) = disk
+            .meta::<MembershipRecord>("founders")?
+            .filter(|_| self.directory().is_ok_and(|directory| directory.store() == store))
+            && !replica.raft.is_initialized().await.map_err(io::Error::other)?
+        {
+            replica.raft.initialize(Membership::try_from(founders)?).await.map_err(io::Error::other)?;
+        }
+        self.replica.store(Some(replica.clone()));
+        let failure = tokio::select! {
+            failure = replica.publish_standing() => failure,
+            never = replica.run_due_work() => never,
+            never = replica.keep_voters() => never,
+        };
+        self.replica.store(None);
+        let _ = replica.raft.shutdown().await;
+        Err(classify(failure))
+    }
+
+    /// The replica that a Raft call names. The directory is bound to the store before it holds anything.
+    pub(super) fn replica_for(&self, id: u64) -> io::Result<Arc<Replica>> {
+        let replica = self.replica.load_full().filter(|replica| replica.id == id);
+        let replica = replica.ok_or_else(|| io::Error::other("this node does not hold that replica"))?;
+        self.directory()?.bind(self.store_id())?;
+        Ok(replica)
+    }
+
+    fn raft_config(&self) -> Arc<openraft::Config> {
+        let log_entries = self.settings.log_entries.into();
+        Arc::new(openraft::Config {
+            election_timeout_min: ELECTION_MS.start,
+            election_timeout_max: ELECTION_MS.end,
+            heartbeat_interval: HEARTBEAT_MS,
+            enable_pre_vote: Some(true),
+            quorum_loss_probe_interval: Some(2 * ELECTION_MS.end),
+            install_snapshot_timeout: 3_600_000,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(log_entries),
+            max_in_snapshot_log_to_keep: log_entries,
+            replication_lag_threshold: 2 * log_entries,
+            ..openraft::Config::default()
+        })
+    }
+}

@@ -1,0 +1,153 @@
+//! Answers the calls that arrive over a store link.
+
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use prost::Message;
+use tokio::time::timeout;
+
+use super::Context;
+use super::records::{EntryRecord, Row, Types};
+use super::replica::Replica;
+use super::state::SnapshotRows;
+use super::wire::{Ask, Ballot, Call, Chunk, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
+use crate::peer::{Stream, read_frame, write_frame};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Context {
+    pub(super) async fn serve(self: Arc<Self>, mut link: Stream) -> io::Result<()> {
+        loop {
+            let call: Call = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
+            let reply = self.handle(call, &mut link).await;
+            let has_failed = reply.is_err();
+            let reply =
+                reply.unwrap_or_else(|error| Return { error: Some(error.to_string()), ..Return::default() });
+            timeout(IDLE_TIMEOUT, write_frame(&mut link, &reply)).await??;
+            if has_failed {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Answers a client, whether it is another node or this one.
+    pub(super) async fn tell(&self, ask: Ask) -> io::Result<Told> {
+        match (ask, self.replica.load_full()) {
+            (Ask::Found { founders }, _) => Ok(Told::Agreed(self.agrees_to_found(&founders))),
+            (ask, Some(replica)) => replica.lead(ask).await,
+            (_, None) => Ok(Told::NotLeader { hint: None }),
+        }
+    }
+
+    async fn handle(&self, call: Call, link: &mut Stream) -> io::Result<Return> {
+        if call.store != self.store_id() {
+            return Err(io::Error::other("this node does not know that store"));
+        }
+        let replica = || self.replica_for(call.replica);
+        let voted = |reply: VoteResponse<Types>| Return {
+            is_accepted: reply.vote_granted,
+            vote: Some(reply.vote.into()),
+            log_id: reply.last_log_id.map(Into::into),
+            ..Return::default()
+        };
+        match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
+            Kind::Ask(json) => Ok(Return {
+                told: serde_json::to_vec(&self.tell(serde_json::from_slice(&json)?).await?)?,
+                ..Return::default()
+            }),
+            Kind::Append(append) => {
+                let request = AppendEntriesRequest {
+                    vote: append.vote.into(),
+                    prev_log_id: append.previous.map(Into::into),
+                    entries: append
+                        .entries
+                        .into_iter()
+                        .map(EntryRecord::into_entry)
+                        .collect::<io::Result<_>>()?,
+                    leader_commit: append.committed.map(Into::into),
+                };
+                Ok(match replica()?.raft.append_entries(request).await.map_err(io::Error::other)? {
+                    Ok(matched) => {
+                        Return { is_accepted: true, log_id: matched.map(Into::into), ..Return::default() }
+                    }
+                    Err(AppendError::Conflict { log_id, .. }) => {
+                        Return { log_id: Some(log_id.into()), ..Return::default() }
+                    }
+                    Err(AppendError::HigherVote(vote)) => {
+                        Return { vote: Some(vote.into()), ..Return::default() }
+                    }
+                })
+            }
+            Kind::Vote(ballot) => {
+                replica()?.raft.vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
+            }
+            Kind::PreVote(ballot) => {
+                replica()?.raft.pre_vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
+            }
+            Kind::Transfer(ballot) => {
+                let request = TransferLeaderRequest::new(
+                    ballot.vote.into(),
+                    ballot.successor,
+                    ballot.last.map(Into::into),
+                );
+                let handled =
+                    replica()?.raft.handle_transfer_leader(request).await.map_err(io::Error::other)?;
+                handled.map(|()| Return::default()).map_err(io::Error::other)
+            }
+            Kind::Snapshot(head) => self.receive_snapshot(&*replica()?, head, link).await,
+        }
+    }
+
+    /// The rows wait in a file, so that neither memory nor a write transaction is held while they arrive.
+    async fn receive_snapshot(
+        &self,
+        replica: &Replica,
+        head: SnapshotHead,
+        link: &mut Stream,
+    ) -> io::Result<Return> {
+        let mut spool = tempfile::tempfile_in(&self.directory()?.path)?;
+        loop {
+            let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
+            if chunk.rows.is_empty() {
+                break;
+            }
+            let framed = chunk
+                .rows
+                .iter()
+                .flat_map(|row| [(row.encoded_len() as u32).to_le_bytes().into(), row.encode_to_vec()]);
+            let bytes = framed.collect::<Vec<_>>().concat();
+            spool = tokio::task::spawn_blocking(move || spool.write_all(&bytes).map(|()| spool)).await??;
+        }
+        spool.rewind()?;
+        let mut spool = BufReader::new(spool);
+        let rows: SnapshotRows = Box::new(std::iter::from_fn(move || next_row(&mut spool).transpose()));
+        let (last_log_id, last_membership) = head.progress.into_parts()?;
+        let snapshot = SnapshotOf::<Types, _> {
+            meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
+            snapshot: rows,
+        };
+        let reply =
+            replica.raft.install_full_snapshot(head.vote.into(), snapshot).await.map_err(io::Error::other)?;
+        tracing::info!("this node's replica caught up from a snapshot");
+        Ok(Return { vote: Some(reply.vote.into()), ..Return::default() })
+    }
+}
+
+fn vote_request(ballot: Ballot) -> VoteRequest<Types> {
+    let (last_log_id, leadership_transfer_from) =
+        (ballot.last.map(Into::into), ballot.handed_over_by.map(Into::into));
+    VoteRequest { vote: ballot.vote.into(), last_log_id, leadership_transfer_from }
+}
+
+fn next_row(spool: &mut BufReader<std::fs::File>) -> io::Result<Option<Row>> {
+    if spool.fill_buf()?.is_empty() {
+        return Ok(None);
+    }
+    let (mut size, mut bytes) = ([0; 4], Vec::new());
+    spool.read_exact(&mut size)?;
+    spool.take(u32::from_le_bytes(size).into()).read_to_end(&mut bytes)?;
+    Ok(Some(Row::decode(bytes.as_slice())?))
+}

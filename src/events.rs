@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tokio::sync::broadcast;
+use tokio::sync::broadcast::error::RecvError;
 
 /// How far a reader may fall behind before it misses events, and is told so.
 const BACKLOG: usize = 1024;
@@ -36,7 +37,39 @@ impl Events {
         let _ = self.0.send(Event::new(kind, data));
     }
 
-    pub fn subscribe(&self) -> broadcast::Receiver<Event> {
-        self.0.subscribe()
+    pub fn follow(&self) -> Follower {
+        Follower(self.0.subscribe())
+    }
+}
+
+pub struct Follower(broadcast::Receiver<Event>);
+
+impl Follower {
+    /// The error is how many events were missed. The reader then goes on from the present.
+    pub async fn next(&mut self) -> Result<Event, u64> {
+        match self.0.recv().await {
+            Ok(event) => Ok(event),
+            Err(RecvError::Lagged(overwritten)) => {
+                let missed = overwritten + self.0.len() as u64;
+                self.0 = self.0.resubscribe();
+                Err(missed)
+            }
+            Err(RecvError::Closed) => std::future::pending().await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_that_falls_behind_is_told_and_goes_on_from_the_present() {
+        let events = Events::default();
+        let mut follower = events.follow();
+        (0..2000).for_each(|number| events.announce("old", &number));
+        assert_eq!(follower.next().await.unwrap_err(), 2000);
+        events.announce("new", &0);
+        assert_eq!(follower.next().await.unwrap().kind, "new");
     }
 }

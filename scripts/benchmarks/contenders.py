@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .lab import CONTENDER_CORE, LOAD_CORE, Lab, Process, free_port, is_listening, until
+from .relay import Relays
 
 SECRET = "a secret that only this benchmark uses"
 
@@ -30,19 +31,27 @@ class Node(Server):
         seeds: Sequence["Node"] = (),
         config: str = "",
         core: int | None = CONTENDER_CORE,
+        expect: int = 0,
+        relays: Relays | None = None,
     ) -> None:
         self.lab, self.name, self.core = lab, name, core
         self.port, self.api, self.peer = free_port(), free_port(), free_port()
-        self.flags = [f"--name={name}", f"--config={lab.file(config)}", "--no-store"]
+        self.flags = [f"--name={name}", f"--config={lab.file(config)}"]
+        self.flags += [f"--expect={expect}", f"--data-dir={lab.file()}.data"] if expect else ["--no-store"]
+        self.advertised, self.variables = self.peer, {"RINGWAY_SECRET": SECRET}
+        if relays:
+            self.advertised, self.variables = free_port(), {}
+            relays.add(self.advertised, self.peer)
+            self.flags.append(f"--advertise=127.0.0.1:{self.advertised}")
         for flag, port in [("listen", self.port), ("api-listen", self.api), ("peer-listen", self.peer)]:
             self.flags.append(f"--{flag}=127.0.0.1:{port}")
         self.flags += [f"--app=http://127.0.0.1:{app}"] if app else []
         self.start(seeds)
 
     def start(self, seeds: Sequence["Node"]) -> None:
-        joins = [f"--join=127.0.0.1:{seed.peer}" for seed in seeds]
+        joins = [f"--join=127.0.0.1:{seed.advertised}" for seed in seeds]
         command = [self.lab.settings.ringway, "serve", *self.flags, *joins]
-        self.process = self.lab.start(command, self.core, {"RINGWAY_SECRET": SECRET})
+        self.process = self.lab.start(command, self.core, self.variables)
         until(f"{self.name} serves", lambda: self.ask("/v1/cluster"))
 
     def ask(self, target: str) -> dict[str, Any]:
@@ -53,10 +62,10 @@ class Node(Server):
         return int(self.ask("/v1/cluster")["ring_members"])
 
 
-def fetch(port: int, target: str) -> bytes:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+def fetch(port: int, target: str, post: str | None = None) -> bytes:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=15)
     try:
-        connection.request("GET", target)
+        connection.request("POST" if post else "GET", target, post)
         return connection.getresponse().read()
     finally:
         connection.close()

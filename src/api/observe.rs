@@ -11,8 +11,7 @@ use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::broadcast::Receiver;
-use tokio::sync::broadcast::error::RecvError;
+
 use utoipa::ToSchema;
 
 use super::Api;
@@ -31,27 +30,18 @@ use crate::problem::Problem;
 ))]
 pub async fn follow_events(State(api): State<Arc<Api>>) -> impl IntoResponse {
     // Subscribed first, so that nothing can happen unseen between the state and the changes.
-    let changes = api.events.subscribe();
+    let changes = api.events.follow();
     let (opening, closing) = (stream::iter([state(&api)]), api.server.closing());
     let batches = stream::unfold((api, changes), |(api, mut changes)| async {
-        let batch = next_batch(&api, &mut changes).await?;
+        let batch = match changes.next().await {
+            Ok(event) => vec![event],
+            Err(missed) => vec![Event::new("lagged", &json!({ "missed": missed })), state(&api)],
+        };
         Some((stream::iter(batch), (api, changes)))
     });
     let frame =
         |event: Event| Ok::<_, Infallible>(sse::Event::default().event(event.kind).data(&*event.data));
     Sse::new(opening.chain(batches.flatten()).map(frame).take_until(closing)).keep_alive(KeepAlive::default())
-}
-
-async fn next_batch(api: &Api, changes: &mut Receiver<Event>) -> Option<Vec<Event>> {
-    match changes.recv().await {
-        Ok(event) => Some(vec![event]),
-        Err(RecvError::Lagged(overwritten)) => {
-            let missed = overwritten + changes.len() as u64;
-            *changes = changes.resubscribe();
-            Some(vec![Event::new("lagged", &json!({ "missed": missed })), state(api)])
-        }
-        Err(RecvError::Closed) => None,
-    }
 }
 
 fn state(api: &Api) -> Event {

@@ -55,15 +55,14 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     let mut reply = api.dispatcher.call(&service, below, &mut request).await?;
     // A service's page must not run with the API's origin.
     reply.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
-    if reply.status().is_redirection() {
-        let location = reply.headers_mut().remove(LOCATION);
-        let location = location.and_then(|location| relocate(&location, service.url(), below, name));
+    if let Some(location) = reply.headers_mut().remove(LOCATION) {
+        let location = relocate(&location, service.url(), below, name);
         reply.headers_mut().extend(location.map(|location| (LOCATION, location)));
     }
     Ok(reply.map(Body::new))
 }
 
-/// The app's client would resolve a relative redirect against this API, and follow it with the token.
+/// The app's client would resolve a relative `Location` against this API, and follow it with the token.
 /// So one within the service is pointed back through its prefix, and any other is made absolute.
 fn relocate(location: &HeaderValue, service: &ServiceUrl, below: &str, name: &str) -> Option<HeaderValue> {
     let called = Url::parse(&format!("{service}{below}")).ok()?;

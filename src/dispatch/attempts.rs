@@ -59,6 +59,9 @@ impl<'a> Attempts<'a> {
     ) -> Self {
         let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
         let is_repeatable = terms.dedupes || request.method.is_idempotent();
+        request.is_repeatable = is_repeatable
+            && request.fits_replay(dispatcher.limits.replay_size)
+            && terms.policy.max_attempts > 1;
         let now = request.arrived;
         let retries = Retries::new(&terms.policy, is_repeatable, usual_timeout, now);
         Self { dispatcher, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
@@ -119,8 +122,12 @@ impl<'a> Attempts<'a> {
             self.passed_over.clear();
         }
         (
-            Err(unreachable
-                .unwrap_or_else(|| Failure::not_sent(Code::NoOwner, "no member has a healthy app"))),
+            Err(unreachable.unwrap_or_else(|| {
+                Failure::not_sent(
+                    Code::NoOwner,
+                    "no member is in the ring: none has a healthy app, or all are drained",
+                )
+            })),
             None,
         )
     }
@@ -176,6 +183,9 @@ impl<'a> Attempts<'a> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
         let is_paid_for = self.budget().take_retry();
+        if ending == Ending::Failed(Mishap::Timeout) && is_paid_for {
+            tried.clone().and_then(|slow| self.pass_over(slow));
+        }
         let loser = tried.filter(|_| ending == Ending::Failed(Mishap::ConnectionLost));
         if !loser.map_or(is_paid_for, |loser| self.route_around(loser, is_paid_for)) {
             self.dispatcher.count_retry("over_budget");
@@ -185,22 +195,27 @@ impl<'a> Attempts<'a> {
     }
 
     /// A member that lost a connection gets one more chance to keep its key. With no budget for that, the
-    /// request may still go to a healthy member, so that a crash during a storm of errors loses nothing.
+    /// request may still go once to a healthy member, so that a crash during a storm of errors loses nothing.
     fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
         if matches!(self.target, Target::Leader(_)) {
             return true;
         }
-        let is_second_loss =
-            self.lost_by.replace(loser.clone()).is_some_and(|earlier| Arc::ptr_eq(&earlier, &loser));
-        if is_paid_for && !is_second_loss {
+        let earlier = self.lost_by.replace(loser.clone());
+        if is_paid_for && !earlier.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &loser)) {
             return true;
         }
-        self.passed_over.push(loser);
+        let next = self.pass_over(loser);
+        is_paid_for || (earlier.is_none() && next.is_some_and(|next| next.guard.is_calm()))
+    }
+
+    /// Returns who is next. If nobody is, all get another chance.
+    fn pass_over(&mut self, destination: Arc<Destination>) -> Option<Arc<Destination>> {
+        self.passed_over.push(destination);
         let next = self.choose();
         if next.is_none() {
             self.passed_over.clear();
         }
-        is_paid_for || next.is_some_and(|next| next.guard.is_calm())
+        next
     }
 
     /// Looks the owner up afresh. Every node walks the same list, so all agree on who stands in.
@@ -248,5 +263,5 @@ fn ending_of(result: &Result<Answer, Failure>) -> Option<Ending> {
 fn was_retried_there(reply: &Response<Reply>) -> bool {
     let is_ringways =
         reply.headers().get(PROXY_STATUS).is_some_and(|status| status.as_bytes().starts_with(b"ringway;"));
-    reply.headers().contains_key(RINGWAY_OWNER) || (is_ringways && reply.status() != 503)
+    reply.headers().contains_key(RINGWAY_OWNER) || is_ringways
 }

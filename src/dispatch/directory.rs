@@ -93,6 +93,7 @@ impl Directory {
             let Ok(new) = tokio::task::spawn_blocking(build).await.map(Arc::new) else { return };
             self.current.store(new.clone());
             old.failed_in(&new).for_each(|destination| destination.upstream.abandon());
+            old.sickened_in(&new).for_each(|destination| destination.upstream.give_up_on_repeatable());
             self.changes.send_replace(is_settled);
             reporter.report(&self.me, &old, &new);
             if views.changed().await.is_err() {

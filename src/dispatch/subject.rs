@@ -4,16 +4,14 @@ use crate::proxy::Outbound;
 use crate::resilience::Subject;
 use crate::ring::{Position, fingerprint32};
 
-/// The key, the exact path, and the endpoint: the path without the segments that look like ids.
+/// The key, the path, the path without the segments that look like ids, and its first segment.
 pub fn of(request: &Outbound, key: Option<Position>) -> Subject {
-    let (method, segments) =
-        (request.method.as_str().as_bytes(), super::path::segments(request.target.path()));
-    let hash = |hides_ids: bool| {
-        let is_id =
-            |segment: &[u8]| segment.iter().any(u8::is_ascii_digit) || Some(Position::of(segment)) == key;
-        let parts =
-            segments.iter().map(|segment| if hides_ids && is_id(segment) { &[][..] } else { segment });
-        Some(fingerprint32(&[method].into_iter().chain(parts).collect::<Vec<_>>().join(&b'/')))
+    let segments = super::path::segments(request.target.path());
+    let hash = |segments: &mut dyn Iterator<Item = &[u8]>| {
+        Some(fingerprint32(&segments.collect::<Vec<_>>().join(&b'/')))
     };
-    Subject([key.map(|key| key.0), hash(false), hash(true)])
+    let all = || segments.iter().map(|segment| &**segment);
+    let is_id = |segment: &[u8]| segment.iter().any(u8::is_ascii_digit) || Some(Position::of(segment)) == key;
+    let endpoint = hash(&mut all().map(|segment| if is_id(segment) { &[] } else { segment }));
+    Subject([key.map(|key| key.0), hash(&mut all()), endpoint, hash(&mut all().take(1))])
 }

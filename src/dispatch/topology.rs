@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Destination;
 use crate::config::Name;
-use crate::gossip::{Contact, Member, State, View};
+use crate::gossip::{AppHealth, Contact, Member, State, View};
 use crate::ring::{Position, Ring};
 
 #[derive(Default)]
@@ -59,6 +59,14 @@ impl Topology {
             .values()
             .filter(move |(contact, _)| has_failed(contact))
             .map(|(_, destination)| destination)
+    }
+
+    /// The destinations whose app turned unhealthy on the way to `next`, if another can serve.
+    pub(super) fn sickened_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
+        let is_sick = |name: &Name| {
+            next.member(name.as_str()).is_some_and(|member| member.profile.app == AppHealth::Unhealthy)
+        };
+        self.owners.iter().filter(move |owner| !next.owners.is_empty() && is_sick(&owner.name))
     }
 
     pub(super) fn destination(&self, name: &str) -> Option<&Arc<Destination>> {

@@ -29,6 +29,8 @@ pub struct Outbound {
     accepts_trailers: bool,
     /// Its messages may be far apart, and its clients set deadlines of their own.
     pub is_grpc: bool,
+    /// Set by the node that would send it again.
+    pub is_repeatable: bool,
 }
 
 impl Outbound {
@@ -70,7 +72,18 @@ impl Outbound {
             headers.remove(CONTENT_LENGTH);
             body.hide_length();
         }
-        Ok(Self { method, target, headers, arrived, protocol, body, upgrade, accepts_trailers, is_grpc })
+        Ok(Self {
+            method,
+            target,
+            headers,
+            arrived,
+            protocol,
+            body,
+            upgrade,
+            accepts_trailers,
+            is_grpc,
+            is_repeatable: false,
+        })
     }
 
     /// A request of Ringway's own, with no body.
@@ -85,6 +98,7 @@ impl Outbound {
             upgrade: None,
             accepts_trailers: false,
             is_grpc: false,
+            is_repeatable: false,
         }
     }
 
@@ -104,7 +118,15 @@ impl Outbound {
     /// Shares this request's body, and reads none of it. It asks for no upgrade.
     pub fn duplicate(&self) -> Self {
         let (method, target, headers) = (self.method.clone(), self.target.clone(), self.headers.clone());
-        Self { method, target, headers, body: self.body.clone(), upgrade: None, ..*self }
+        Self {
+            method,
+            target,
+            headers,
+            body: self.body.clone(),
+            upgrade: None,
+            is_repeatable: false,
+            ..*self
+        }
     }
 
     /// A duplicate that can be sent by itself, once the whole body has been read and kept.
@@ -117,6 +139,10 @@ impl Outbound {
     /// Keeps up to `limit` bytes of the body as it streams, so that it can be sent again.
     pub fn keep_body(&mut self, limit: usize) {
         self.body.keep_up_to(limit);
+    }
+
+    pub fn fits_replay(&self, limit: usize) -> bool {
+        self.body.length().is_some_and(|length| length <= limit as u64)
     }
 
     /// Whether all of the body that has been read is still at hand.

@@ -63,6 +63,10 @@ impl Upload {
         }))
     }
 
+    pub fn length(&self) -> Option<u64> {
+        self.source().map_or(Some(0), |source| source.length)
+    }
+
     pub fn hide_length(&mut self) {
         if let Some(mut source) = self.source() {
             source.length = None;

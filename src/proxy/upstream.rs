@@ -11,7 +11,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
 use http::{HeaderValue, Response, StatusCode, Version};
 use http_body::Body;
 use hyper::body::Incoming;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -35,6 +35,7 @@ pub struct Upstream {
     slots: Arc<Semaphore>,
     pool: Pool,
     gone: CancellationToken,
+    sickness: Notify,
     /// Set by every reply that is not an error, and cleared by the health check that reads it.
     pub(super) has_answered: AtomicBool,
 }
@@ -63,6 +64,7 @@ impl Upstream {
             slots,
             pool,
             gone,
+            sickness: Notify::new(),
             has_answered: AtomicBool::new(false),
         })
     }
@@ -74,6 +76,11 @@ impl Upstream {
     /// Ends everything that waits on this upstream. A frozen host closes no sockets by itself.
     pub fn abandon(&self) {
         self.gone.cancel();
+    }
+
+    /// Ends the wait of the requests that can be sent elsewhere, since its app may have hung.
+    pub fn give_up_on_repeatable(&self) {
+        self.sickness.notify_waiters();
     }
 
     /// `patience` is how long the reply may take to begin, not counting time spent on the request's body.
@@ -145,19 +152,25 @@ impl Upstream {
     async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
         let timed_out = async {
             let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
-            while Instant::now() < deadline {
+            loop {
                 sleep_until(deadline).await;
                 deadline = request.body.stalled_since().map_or(deadline, |since| since + patience);
+                if deadline <= Instant::now() {
+                    break;
+                }
             }
         };
         let title = &self.title;
         tokio::select! {
-            () = timed_out => {
-                let waited = humantime::format_duration(Duration::from_millis(patience.as_millis() as u64));
-                Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}"))
-            }
-            () = self.gone.cancelled() => Failure::unknown(Code::ConnectionLost, format!("{title} went away before it answered")),
+                    () = timed_out => {
+                        let waited = humantime::format_duration(Duration::from_millis(patience.as_millis() as u64));
+                        Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}"))
+                    }
+                    () = self.sickness.notified(), if request.is_repeatable => {
+            Failure::unknown(Code::ConnectionLost, format!("{title} turned unhealthy before it answered"))
         }
+        () = self.gone.cancelled() => Failure::unknown(Code::ConnectionLost, format!("{title} went away before it answered")),
+                }
     }
 
     fn pass_on(

@@ -12,18 +12,25 @@ use crate::config;
 
 /// Past this many, the oldest is closed.
 const MAX_CIRCUITS: usize = 64;
+/// Distinct failing requests that are told apart.
+const MAX_STREAK: usize = 32;
 /// A key or path that nobody has asked for in this long is given a fresh start.
 const FORGET_NARROW_AFTER: Duration = Duration::from_secs(60);
 
-/// The traits of a request that could be why it fails, as hashes. As a scope, `None` matches anything.
+/// The traits of a request that could be why it fails, as hashes, with its key and its path first.
+/// As a scope, `None` matches anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Subject(pub [Option<u32>; 3]);
+pub struct Subject(pub [Option<u32>; 4]);
 
 impl Subject {
-    const EVERYTHING: Self = Self([None; 3]);
+    const EVERYTHING: Self = Self([None; 4]);
 
     fn shared_with(self, other: Self) -> Self {
         Self(std::array::from_fn(|index| self.0[index].filter(|_| self.0[index] == other.0[index])))
+    }
+
+    fn has_key_or_path_of(self, other: Self) -> bool {
+        self.shared_with(other).0[..2] != [None; 2]
     }
 
     fn covers(self, other: Self) -> bool {
@@ -80,8 +87,8 @@ pub struct Ticket(u64);
 
 pub struct Breaker {
     settings: config::Breaker,
-    /// Failures since the last success, and what they share.
-    streak: Option<(u32, Subject)>,
+    /// The requests that have failed since the last success, and how often each has.
+    streak: Vec<(Subject, u32)>,
     /// Those that are not closed.
     circuits: Vec<Circuit>,
     tickets: u64,
@@ -95,23 +102,31 @@ struct Circuit {
     /// The probes that hold a place. One that hangs loses its place, though its result still counts.
     probes: Vec<(Ticket, Instant)>,
     successes: u32,
+    /// The request whose probe failed last. Its like goes last, so that one bad key cannot keep the rest out.
+    spoiler: Subject,
 }
 
 impl Breaker {
     pub fn new(settings: config::Breaker) -> Self {
-        Self { settings, streak: None, circuits: Vec::new(), tickets: 0 }
+        Self { settings, streak: Vec::new(), circuits: Vec::new(), tickets: 0 }
     }
 
     /// Closed, with no failure since the last success. A success then changes nothing.
     pub fn is_calm(&self) -> bool {
-        self.streak.is_none() && self.circuits.is_empty()
+        self.streak.is_empty() && self.circuits.is_empty()
     }
 
     pub fn admit(&mut self, subject: Subject, now: Instant) -> Option<Ticket> {
         self.expire(now);
         let places = self.settings.probes as usize;
         let has_place = |circuit: &Circuit| {
-            now >= circuit.open_until && circuit.probes.len() + (circuit.successes as usize) < places
+            let handicap = if circuit.spoiler.has_key_or_path_of(subject) {
+                self.settings.open_for
+            } else {
+                Duration::ZERO
+            };
+            now >= circuit.open_until + handicap
+                && circuit.probes.len() + (circuit.successes as usize) < places
         };
         if !self.circuits.iter().filter(|circuit| circuit.scope.covers(subject)).all(has_place) {
             return None;
@@ -134,14 +149,17 @@ impl Breaker {
             match verdict {
                 Verdict::Healthy => circuit.successes += 1,
                 Verdict::Failed | Verdict::Unreachable => {
-                    *circuit = Circuit::open(circuit.scope, reopen_until, latest)
+                    let may_be_at_fault =
+                        verdict == Verdict::Failed && !circuit.scope.has_key_or_path_of(subject);
+                    let spoiler = if may_be_at_fault { subject } else { Subject::EVERYTHING };
+                    *circuit = Circuit { spoiler, ..Circuit::open(circuit.scope, reopen_until, latest) };
                 }
                 Verdict::Inconclusive => {}
             }
         }
         self.circuits.retain(|circuit| circuit.successes < self.settings.probes);
         match verdict {
-            Verdict::Healthy => self.streak = None,
+            Verdict::Healthy => self.streak.clear(),
             Verdict::Failed => self.count_failure(subject, now),
             Verdict::Unreachable => self.count_failure(Subject::EVERYTHING, now),
             Verdict::Inconclusive => {}
@@ -170,19 +188,34 @@ impl Breaker {
         if self.circuits.iter().any(|circuit| circuit.scope.covers(subject)) {
             return;
         }
-        let (count, scope) = self
-            .streak
-            .take()
-            .map_or((1, subject), |(count, shared)| (count + 1, shared.shared_with(subject)));
-        if count < self.settings.failures {
-            self.streak = Some((count, scope));
-            return;
-        }
+        let Some(scope) = self.extend_streak(subject) else { return };
+        self.streak.retain(|(failed, _)| !scope.covers(*failed));
         self.circuits.retain(|narrower| !scope.covers(narrower.scope));
         if self.circuits.len() == MAX_CIRCUITS {
             self.circuits.remove(0);
         }
         self.circuits.push(Circuit::open(scope, now + self.settings.open_for, Ticket(self.tickets)));
+    }
+
+    /// What to open for, if anything. A few requests that fail again and again, as retries do, show only
+    /// that those requests fail.
+    fn extend_streak(&mut self, subject: Subject) -> Option<Subject> {
+        let index = self.streak.iter().position(|(failed, _)| *failed == subject).unwrap_or_else(|| {
+            self.streak.push((subject, 0));
+            self.streak.len() - 1
+        });
+        self.streak[index].1 += 1;
+        let limit = self.settings.failures;
+        if self.streak[index].1 >= limit {
+            return Some(subject);
+        }
+        if self.streak.len() > MAX_STREAK {
+            let (oldest, count) = self.streak.remove(0);
+            self.streak[0] = (self.streak[0].0.shared_with(oldest), self.streak[0].1 + count);
+        }
+        let is_broad = self.streak.len() >= MAX_STREAK.min(limit as usize)
+            && self.streak.iter().map(|(_, count)| count).sum::<u32>() >= limit;
+        self.streak.iter().map(|(failed, _)| *failed).reduce(Subject::shared_with).filter(|_| is_broad)
     }
 
     fn expire(&mut self, now: Instant) {
@@ -197,6 +230,13 @@ impl Breaker {
 
 impl Circuit {
     fn open(scope: Subject, until: Instant, opened_after: Ticket) -> Self {
-        Self { scope, open_until: until, opened_after, probes: Vec::new(), successes: 0 }
+        Self {
+            scope,
+            open_until: until,
+            opened_after,
+            probes: Vec::new(),
+            successes: 0,
+            spoiler: Subject::EVERYTHING,
+        }
     }
 }

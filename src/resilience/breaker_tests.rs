@@ -12,7 +12,7 @@ struct Bench {
 }
 
 fn request(key: u32, path: u32) -> Subject {
-    Subject([Some(key), Some(path), None])
+    Subject([Some(key), Some(path), None, None])
 }
 
 impl Bench {
@@ -134,4 +134,24 @@ fn a_request_from_before_it_opened_is_no_probe() {
     (0..3).for_each(|_| bench.run(request(0, 0), Verdict::Unreachable));
     bench.finish(straggler, Verdict::Healthy);
     assert_eq!(bench.state(), BreakerState::Open);
+}
+
+#[test]
+fn two_requests_that_fail_again_and_again_shut_out_only_themselves() {
+    let mut bench = Bench::new(1);
+    for _ in 0..3 {
+        bench.run(request(1, 1), Verdict::Failed);
+        bench.run(request(2, 2), Verdict::Failed);
+    }
+    assert_eq!([1, 2, 3].map(|id| bench.admit(request(id, id)).is_some()), [false, false, true]);
+}
+
+#[test]
+fn a_bad_key_that_spoiled_a_probe_leaves_the_next_to_others() {
+    let mut bench = Bench::half_open(1);
+    bench.run(request(13, 13), Verdict::Failed);
+    bench.now += OPEN_FOR;
+    assert_eq!(bench.admit(request(13, 1)), None);
+    bench.run(request(1, 1), Verdict::Healthy);
+    assert_eq!(bench.state(), BreakerState::Closed);
 }

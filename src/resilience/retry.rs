@@ -88,8 +88,12 @@ pub struct Budget(TpsBudget);
 
 impl Budget {
     pub fn new(settings: RetryBudget) -> Self {
-        // tower divides by the ratio, so a tiny one is taken as none.
-        let ratio = if settings.ratio < 0.001 { 0.0 } else { settings.ratio as f32 };
+        // tower truncates `1 / ratio`, which would allow more than was asked for.
+        let ratio = match settings.ratio {
+            ..0.001 => 0.0,
+            ratio @ ..=1.0 => 1.0 / ((1.0 / ratio - 1e-9).ceil() + 0.5),
+            ratio => ratio.floor(),
+        } as f32;
         Self(TpsBudget::new(Duration::from_secs(10), settings.per_second, ratio))
     }
 
@@ -151,6 +155,15 @@ mod tests {
                 && is_retried(Ending::answered(429, &HeaderMap::new()))
         );
         assert!(!is_retried(Ending::Failed(Mishap::NotSent)) && !is_retried(BUSY));
+    }
+
+    #[test]
+    fn the_budget_never_allows_more_than_its_ratio() {
+        for (ratio, retries) in [(0.0, 0), (0.2, 20), (0.35, 33), (0.6, 50), (1.0, 100), (2.0, 200)] {
+            let budget = Budget::new(RetryBudget { ratio, per_second: 0 });
+            (0..100).for_each(|_| budget.note_request());
+            assert_eq!((0..1000).filter(|_| budget.take_retry()).count(), retries, "at {ratio}");
+        }
     }
 
     #[test]

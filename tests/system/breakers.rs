@@ -95,7 +95,12 @@ async fn business_errors_hang_ups_and_one_bad_key_or_path_leave_the_app_to_the_r
         hops.front.post(&format!("/{word}")).key("poison").await.expect(503);
     }
     for number in 0..7 {
-        hops.front.post(&format!("/reports/{number}")).key(&format!("key-{number}")).await.expect(503);
+        hops.front
+            .post(&format!("/reports/{number}"))
+            .method(["POST", "PATCH"][number % 2])
+            .key(&format!("key-{number}"))
+            .await
+            .expect(503);
     }
     app.set_status(200);
     hops.front.post("/h").key("poison").await.problem(503, "breaker_open");

@@ -29,6 +29,26 @@ async fn status_and_lookup_ask_a_node() {
 }
 
 #[tokio::test]
+async fn events_follows_the_control_stream() {
+    let node = Launch::named("n1").start().await;
+    let mut follower = ringway()
+        .args(["events", "--json", "--api", &node.api.to_string()])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    let mut next = async || {
+        serde_json::from_str::<serde_json::Value>(
+            &soon("an event", lines.next_line()).await.unwrap().unwrap(),
+        )
+        .unwrap()
+    };
+    assert_eq!(next().await["event"], "state");
+    let _n2 = Launch::named("n2").join(&node).start().await;
+    while next().await != serde_json::json!({ "event": "node_started", "data": { "name": "n2" } }) {}
+}
+
+#[tokio::test]
 async fn check_points_at_the_line() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_str().unwrap();

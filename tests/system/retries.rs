@@ -161,3 +161,23 @@ async fn under_load_a_crash_fails_no_get_and_runs_no_post_twice() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_get_leaves_an_app_that_hangs() {
+    for config in [
+        "policies.default.attempt_timeout = '300ms'",
+        "app = { health_path = '/healthz', health_interval = '500ms' }",
+    ] {
+        let cluster = Cluster::configured(2, config).await;
+        let key = cluster.key_of(&["n2"]).await;
+        cluster.apps[0].release();
+        let sicken = async {
+            cluster.apps[1].await_requests(1).await;
+            cluster.apps[1].set_health(crate::support::app::NO_ANSWER);
+        };
+        assert_eq!(
+            tokio::join!(cluster.nodes[0].get("/hold").key(&key).into_future(), sicken).0.owner(),
+            "n1"
+        );
+    }
+}

@@ -249,3 +249,18 @@ async fn a_data_directory_of_format_1_opens_whole() {
     assert!(node.role("primary").await["fence"].as_u64() > reports["fence"].as_u64());
     assert!(!node.log().contains("damaged"));
 }
+
+#[tokio::test]
+async fn it_grows_to_five_voters_from_snapshots_with_no_election() {
+    let cluster = Cluster::with_store(3, "store = { voters = 5, log_entries = 2 }").await;
+    let n1 = &cluster.nodes[0];
+    let leader = n1.store().await["leader"].clone();
+    let mut spares = Vec::new();
+    for name in ["n4", "n5", "n6"] {
+        spares.push(Launch::named(name).config("store.voters = 5").with_disk().join(n1).start().await);
+        until("it has a session", async || spares.last().unwrap().store().await["available"] == true).await;
+    }
+    await_voters(n1, &["n1", "n2", "n3", "n4", "n5"]).await;
+    assert!(spares[0].log().contains("caught up from a snapshot"));
+    assert_eq!(n1.store().await["leader"], leader);
+}

@@ -63,7 +63,7 @@ pub async fn get_member(
     (status = NO_CONTENT, description = "It is retired"),
     (status = NOT_FOUND, description = "No member or voter has this name"),
     (status = CONFLICT, description = "The store would lose its majority"),
-    (status = SERVICE_UNAVAILABLE, description = "The store or the member cannot be reached"),
+    (status = SERVICE_UNAVAILABLE, description = "The store is unavailable"),
 ))]
 pub async fn retire_member(
     State(api): State<Arc<Api>>,
@@ -71,15 +71,14 @@ pub async fn retire_member(
 ) -> Result<StatusCode, Problem> {
     let (store, listed) = (&api.dispatcher.roles.store, api.member(&name));
     // Drained first, so that the store does not take it straight back as a spare.
-    let undo_drain = match &listed {
-        Ok((member, _)) if member.state.is_live() && !member.profile.is_drained => {
-            if store.is_founded() {
-                store.retire(&name, Retirement::Check).await?;
-            }
-            api.set_drained(&name, true).await.map(|_| true)?
+    let mut undo_drain = false;
+    if listed.as_ref().is_ok_and(|(member, _)| member.state.is_live() && !member.profile.is_drained) {
+        if store.is_founded() {
+            store.retire(&name, Retirement::Check).await?;
         }
-        _ => false,
-    };
+        // One that cannot be reached has just died, and needs no draining.
+        undo_drain = api.set_drained(&name, true).await.is_ok();
+    }
     let was_voter = if store.is_founded() { store.retire(&name, Retirement::Do).await } else { Ok(false) };
     if was_voter.is_err() && undo_drain {
         api.set_drained(&name, false).await.map(drop)?;

@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::{Body, Paging, Path, Query};
-use crate::config::{Gates, Name};
+use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{Change, Command, Refusal, RoleMachine, RoleStatus};
 
@@ -175,13 +175,14 @@ pub async fn get_gates(State(api): State<Arc<Api>>, Path(role): Path<Name>) -> A
 }
 
 /// Set a role's gates, in place of the config's
-#[utoipa::path(put, path = "/v1/roles/{role}/gates", tag = "roles", params(("role" = String, Path, example = "primary")), request_body = Gates,
+#[utoipa::path(put, path = "/v1/roles/{role}/gates", tag = "roles", params(("role" = String, Path, example = "primary")), request_body = ChosenGates,
     responses((status = OK, description = "The gates of its standbys", body = Gates)))]
 pub async fn put_gates(
     State(api): State<Arc<Api>>,
     Path(role): Path<Name>,
-    Body(gates): Body<Gates>,
+    Body(chosen): Body<ChosenGates>,
 ) -> Answer<Gates> {
+    let gates = chosen.over(api.role(&role).await?.gates).map_err(|fault| Code::BadRequest.because(fault))?;
     api.set_gates(&role, Some(gates)).await
 }
 

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 
 pub use flags::Flags;
 pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
-pub use roles::{Gate, Gates, PRIMARY, Role, Store};
+pub use roles::{ChosenGates, Gate, Gates, PRIMARY, Role, Store};
 pub use routes::{KeySource, Mode, Part, PathPattern, Route, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};

@@ -103,9 +103,10 @@ pub enum Gate {
     Drop,
 }
 
-#[derive(Deserialize)]
+/// `input` can be enabled only along with a choice of `output`.
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct ChosenGates {
+pub struct ChosenGates {
     input: Option<Gate>,
     output: Option<Gate>,
 }
@@ -119,12 +120,20 @@ impl Default for Gates {
 impl TryFrom<ChosenGates> for Gates {
     type Error = &'static str;
 
-    fn try_from(ChosenGates { input, output }: ChosenGates) -> Result<Self, Self::Error> {
+    fn try_from(chosen: ChosenGates) -> Result<Self, Self::Error> {
+        chosen.over(Self::default())
+    }
+}
+
+impl ChosenGates {
+    /// What was not chosen stays as in `before`.
+    pub fn over(self, before: Gates) -> Result<Gates, &'static str> {
+        let Self { input, output } = self;
         if input == Some(Gate::Enabled) && output.is_none() {
             return Err(
                 "copies would double the app's side effects; with `input` enabled, set `output` to \"drop\" or \"enabled\"",
             );
         }
-        Ok(Self { input: input.unwrap_or(Gate::Drop), output: output.unwrap_or(Gate::Enabled) })
+        Ok(Gates { input: input.unwrap_or(before.input), output: output.unwrap_or(before.output) })
     }
 }

@@ -21,12 +21,16 @@ use crate::config::Gate;
 use crate::events::Events;
 use crate::proxy::Outbound;
 use crate::proxy::headers::RINGWAY_SOURCE;
+use crate::role::Turn;
 use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
 const COPY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A copy waits this long to learn that the leader's app got the original, and then goes anyway.
 const HEAD_START: Duration = Duration::from_millis(250);
+
+/// The longest that waiting copies hold up a handover.
+const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Copies {
     /// By role and standby.
@@ -42,6 +46,8 @@ struct Queue {
 
 struct Copy {
     request: Outbound,
+    /// Has a handover wait, so that old copies do not land on top of the new leader's requests.
+    turn: Turn,
     /// Cancelled once the leader's app has answered, or failed to.
     settled: CancellationToken,
     is_withdrawn: AtomicBool,
@@ -74,13 +80,19 @@ impl Copies {
 }
 
 impl Dispatcher {
-    pub(super) fn copy_to_standbys(&self, role: &str, request: &mut Outbound) -> Option<Original> {
+    pub(super) fn copy_to_standbys(
+        &self,
+        role: &str,
+        turn: &Turn,
+        request: &mut Outbound,
+    ) -> Option<Original> {
         self.roles.gates(role).ok().filter(|gates| gates.input == Gate::Enabled)?;
         let standings = self.roles.standings().borrow().clone()?;
         let standbys = &standings.get(role)?.candidates;
         request.keep_body(self.limits.replay_size);
         let copy = Arc::new(Copy {
             request: request.duplicate(),
+            turn: turn.clone(),
             settled: CancellationToken::new(),
             is_withdrawn: false.into(),
         });
@@ -110,10 +122,17 @@ impl Dispatcher {
             announcement: Throttle::default(),
         });
         let (copies, mut queue) = mpsc::channel::<Arc<Copy>>(QUEUE_LENGTH);
-        let (directory, theirs) = (self.directory.clone(), losses.clone());
+        let (directory, roles, theirs) = (self.directory.clone(), self.roles.clone(), losses.clone());
         tokio::spawn(async move {
             while let Some(copy) = queue.recv().await {
-                if let Err(cause) = copy.send(&directory, &theirs.standby).await {
+                let is_open = roles.gates(&theirs.role).is_ok_and(|gates| gates.input == Gate::Enabled);
+                let sent = tokio::select! {
+                    biased;
+                    () = async {}, if !is_open => Err("the input gate was closed".into()),
+                    () = copy.turn.handed_over(HANDOVER_GRACE) => Err("the role moved on".into()),
+                    sent = copy.send(&directory, &theirs.standby) => sent,
+                };
+                if let Err(cause) = sent {
                     theirs.add(&cause);
                 }
             }

@@ -54,7 +54,7 @@ impl Dispatcher {
         };
         let (turn, app) = self.roles.admit(role).zip(self.directory.app.as_ref()).ok_or_else(not_leader)?;
         request.headers.remove(RINGWAY_LEADER_OF);
-        let copy = self.copy_to_standbys(role, request);
+        let copy = self.copy_to_standbys(role, &turn, request);
         request.headers.insert(RINGWAY_FENCE, turn.fence().into());
         let result = tokio::select! {
             biased;

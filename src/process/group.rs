@@ -20,11 +20,14 @@ use crate::config::CLUSTER_SECRET_VARIABLES;
 
 pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
 
+/// Unlike its path, this stays valid while an upgrade replaces the binary.
+pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}
+
 /// A command for [`Group::spawn`]. The deadline is in [uptime](super::uptime).
 pub fn command(arguments: &[impl AsRef<OsStr>], deadline: Duration) -> io::Result<Command> {
-    // Unlike its path, this stays valid while an upgrade replaces the binary.
-    let ringway = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let mut command = Command::new(ringway);
+    let mut command = Command::new(own_binary()?);
     command.args(["watchdog", &deadline.as_millis().to_string(), "--"]).args(arguments).process_group(0);
     for variable in CLUSTER_SECRET_VARIABLES {
         command.env_remove(variable);

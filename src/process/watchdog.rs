@@ -7,15 +7,16 @@ use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, killpg};
-use nix::sys::wait::waitpid;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
+use super::group::own_binary;
 use super::uptime;
 
 /// A sleep does not count a suspend, so the clock is read at least this often.
@@ -25,12 +26,18 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Orders {
     /// The first deadline, in milliseconds of uptime
     until: u64,
+    /// Become the command, as the watchdog's child
+    #[arg(long)]
+    exec: bool,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 /// Returns the command's exit code, once its whole process group is dead.
-pub fn watch_over(Orders { until, command }: Orders) -> io::Result<i32> {
+pub fn watch_over(Orders { until, exec, command }: Orders) -> io::Result<i32> {
+    if exec {
+        return become_command(&command);
+    }
     #[cfg(target_os = "linux")]
     {
         // Under another name, so that `pkill ringway` spares it. Orphans become its own to wait for.
@@ -39,7 +46,7 @@ pub fn watch_over(Orders { until, command }: Orders) -> io::Result<i32> {
     }
     let mut ringway = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut deadline = Duration::from_millis(until);
-    let mut child = match start(&command, deadline) {
+    let child = match start(&command, deadline) {
         Ok(child) => child,
         Err(error) => return writeln!(ringway, "{error}").map(|()| 1),
     };
@@ -47,13 +54,15 @@ pub fn watch_over(Orders { until, command }: Orders) -> io::Result<i32> {
     // If Ringway has gone, the read below finds that out.
     let _ = writeln!(ringway, "{group}");
 
+    // A signal for all of Ringway's processes must leave the guard standing. New threads inherit this.
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     let (new_deadline, deadlines) = mpsc::channel();
     let ended = new_deadline.clone();
     std::thread::spawn(move || {
         let lines = BufReader::new(ringway).lines().map_while(|line| line.ok()?.parse().ok());
         lines.chain([0]).try_for_each(|until| new_deadline.send(Some(Duration::from_millis(until))))
     });
-    let waiter = std::thread::spawn(move || (child.wait(), ended.send(None)).0);
+    let waiter = std::thread::spawn(move || (reap_until(group), ended.send(None)).0);
     while let Some(left) = deadline.checked_sub(uptime()) {
         match deadlines.recv_timeout(left.min(TICK)) {
             Ok(Some(next)) => deadline = next,
@@ -62,14 +71,43 @@ pub fn watch_over(Orders { until, command }: Orders) -> io::Result<i32> {
         }
     }
     let _ = killpg(group, Signal::SIGKILL);
-    let status = waiter.join().expect("waiting does not panic")?;
+    let code = waiter.join().expect("waiting does not panic")?;
     while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {}
-    Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
+    Ok(code)
 }
 
 fn start(command: &[OsString], deadline: Duration) -> io::Result<Child> {
     if uptime() >= deadline {
         return Err(io::Error::other("its time had already run out"));
     }
-    Command::new(&command[0]).args(&command[1..]).process_group(0).stdin(Stdio::null()).spawn()
+    let (mut complaints, theirs) = io::pipe()?;
+    let mut child = Command::new(own_binary()?)
+        .args(["watchdog", "0", "--exec", "--"])
+        .args(command)
+        .process_group(0)
+        .stdin(theirs)
+        .spawn()?;
+    let complaint = io::read_to_string(&mut complaints)?;
+    if complaint.is_empty() { Ok(child) } else { child.wait().and(Err(io::Error::other(complaint))) }
+}
+
+/// Has the kernel kill the command should the watchdog itself be killed. Standard input is a pipe that
+/// closes if the command starts, and otherwise carries the reason.
+fn become_command(command: &[OsString]) -> io::Result<i32> {
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let mut complaints = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let error = Command::new(&command[0]).args(&command[1..]).stdin(Stdio::null()).exec();
+    write!(complaints, "{error}").map(|()| 1)
+}
+
+/// Waits for the orphans too, and returns the child's exit code.
+fn reap_until(child: Pid) -> io::Result<i32> {
+    loop {
+        match waitpid(None, None)? {
+            WaitStatus::Exited(ended, code) if ended == child => return Ok(code),
+            WaitStatus::Signaled(ended, signal, _) if ended == child => return Ok(128 + signal as i32),
+            _ => {}
+        }
+    }
 }

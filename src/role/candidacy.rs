@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Roles;
-use super::machine::{Candidacy, Command, RoleMachine};
+use super::machine::{Candidacy, Command, Offer, RoleMachine};
 use crate::config::{Name, Role};
 
 /// When nodes start together, one with a lower priority gives the others this long to stand first.
@@ -59,8 +59,15 @@ impl Roles {
         let has_steady_member =
             view.members.iter().any(|member| member.is_ready() && is_steady(&member.name));
         let offer = |(name, role): (&Name, &Role)| {
-            let is_rested = resting.get(name.as_str()).is_none_or(|until| *until <= Instant::now());
-            (name.to_string(), is_rested.then(|| role.priorities.get(&self.me).copied().unwrap_or(0)))
+            let offer = Offer {
+                priority: role.priorities.get(&self.me).copied().unwrap_or(0),
+                gates: role.gates,
+                has_commands: [&role.on_promote, &role.on_demote, &role.run]
+                    .iter()
+                    .any(|command| !command.is_empty()),
+                is_resting: resting.get(name.as_str()).is_some_and(|until| *until > Instant::now()),
+            };
+            (name.to_string(), offer)
         };
         Candidacy {
             node: self.me.to_string(),

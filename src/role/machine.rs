@@ -29,14 +29,16 @@ pub struct Role {
     /// Set through the API. They beat the config's.
     pub priorities: BTreeMap<String, i32>,
     pub gates: Option<Gates>,
+    /// From the config of the latest holder, so that all nodes go by the same while configs differ.
+    pub holders_gates: Gates,
     /// Some node's config names it, so only such nodes may lead. Another would skip its commands.
     is_configured: bool,
     /// It goes once it has no holder.
     is_deleted: bool,
     /// Who gets it next, by a transfer.
     wanted: Option<String>,
-    /// Who gets it next only if nobody else can.
-    resigned: Option<String>,
+    /// Those that resigned or failed to take it since it last had a leader. They go last, in this order.
+    shunned: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,8 +63,18 @@ pub struct Candidacy {
     pub node: String,
     /// Its app is healthy, and it is neither draining nor damped.
     pub is_fit: bool,
-    /// The roles in its config, with its priority, or `None` while it rests after a failed promotion.
-    pub configured: BTreeMap<String, Option<i32>>,
+    /// The roles in its config.
+    pub configured: BTreeMap<String, Offer>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offer {
+    pub priority: i32,
+    pub gates: Gates,
+    pub has_commands: bool,
+    /// After a failed promotion.
+    pub is_resting: bool,
 }
 
 /// A session, and its candidacy.
@@ -97,6 +109,10 @@ pub enum Change {
     Release {
         fence: u64,
     },
+    /// A release by a node whose promotion failed.
+    Fail {
+        fence: u64,
+    },
     Transfer {
         to: String,
     },
@@ -113,7 +129,7 @@ pub enum Refusal {
     #[error("there is no such role")]
     NoSuchRole,
     #[error(
-        "{0:?} is no candidate; it needs a session with the store, a healthy app and the role in its config, and must not be draining or damped"
+        "{0:?} is no candidate; it needs a session with the store, a healthy app and the role's commands in its config, and must not be draining or damped"
     )]
     NoCandidate(String),
     #[error("the role is stopped; set `stopped` to false first")]
@@ -141,22 +157,28 @@ impl Role {
             .map(|holder| holder.node.as_str())
     }
 
+    pub fn effective_gates(&self) -> Gates {
+        self.gates.unwrap_or(self.holders_gates)
+    }
+
     fn candidates<'a>(&self, name: &str, all: &'a [Stood]) -> Vec<(u64, &'a str)> {
+        let offer_of = |candidacy: &Candidacy| candidacy.configured.get(name).copied();
+        let needs_commands =
+            all.iter().filter_map(|(_, theirs)| offer_of(theirs)).any(|offer| offer.has_commands);
         let rank = |(session, candidacy): &'a Stood| {
-            let (node, offered) = (
-                &candidacy.node,
-                if self.is_configured { *candidacy.configured.get(name)? } else { Some(0) }?,
-            );
+            let (node, offer) =
+                (&candidacy.node, offer_of(candidacy).or((!self.is_configured).then(Offer::default))?);
+            let is_able = candidacy.is_fit && !offer.is_resting && offer.has_commands == needs_commands;
             // After a restart the old session lingers, and only the newer can act.
             let is_latest = all.iter().all(|(other, theirs)| theirs.node != *node || other <= session);
-            let priority = std::cmp::Reverse(self.priorities.get(node).copied().unwrap_or(offered));
+            let priority = std::cmp::Reverse(self.priorities.get(node).copied().unwrap_or(offer.priority));
             let order = (
                 self.wanted.as_ref() != Some(node),
-                self.resigned.as_ref() == Some(node),
+                self.shunned.iter().position(|shunned| shunned == node),
                 priority,
                 node.as_str(),
             );
-            (candidacy.is_fit && is_latest).then_some((order, *session))
+            (is_able && is_latest).then_some((order, *session))
         };
         let mut ranked: Vec<_> = all.iter().filter_map(rank).collect();
         ranked.sort();
@@ -175,7 +197,19 @@ impl Role {
             }
         } else if let Some((session, node)) = candidates.first().filter(|_| !self.is_stopped) {
             self.holder = Some(Holder { node: (*node).into(), session: *session, phase: Phase::Promoting });
-            (self.fence, self.wanted, self.resigned) = (fence, None, None);
+            let offer = all
+                .iter()
+                .find(|(theirs, _)| theirs == session)
+                .and_then(|(_, theirs)| theirs.configured.get(name));
+            (self.fence, self.wanted, self.holders_gates) =
+                (fence, None, offer.map(|offer| offer.gates).unwrap_or_default());
+        }
+    }
+
+    fn shun_holder(&mut self) {
+        if let Some(Holder { node, .. }) = &self.holder {
+            self.shunned.retain(|shunned| shunned != node);
+            self.shunned.push(node.clone());
         }
     }
 
@@ -184,7 +218,12 @@ impl Role {
             (Change::Promoted { fence }, Some(holder))
                 if fence == self.fence && holder.phase == Phase::Promoting =>
             {
-                holder.phase = Phase::Leading
+                holder.phase = Phase::Leading;
+                self.shunned.clear();
+            }
+            (Change::Fail { fence }, Some(_)) if fence == self.fence => {
+                self.shun_holder();
+                self.holder = None;
             }
             (Change::Release { fence }, holder) if fence == self.fence => *holder = None,
             (Change::Transfer { .. }, _) if self.is_stopped => return Err(Refusal::Stopped),
@@ -197,7 +236,8 @@ impl Role {
                 self.wanted = Some(to);
             }
             (Change::Resign, Some(holder)) => {
-                (holder.phase, self.resigned) = (Phase::Demoting, Some(holder.node.clone()))
+                holder.phase = Phase::Demoting;
+                self.shun_holder();
             }
             (Change::Gates(gates), _) => self.gates = gates,
             (Change::Delete, _)
@@ -206,7 +246,7 @@ impl Role {
                 return Err(Refusal::Configured);
             }
             (Change::Delete, _) => (self.is_deleted, self.is_stopped) = (true, true),
-            (Change::Promoted { .. } | Change::Release { .. } | Change::Resign, _) => {}
+            (Change::Promoted { .. } | Change::Release { .. } | Change::Fail { .. } | Change::Resign, _) => {}
         }
         Ok(())
     }
@@ -277,7 +317,7 @@ impl Machine for RoleMachine {
     }
 
     fn adds_data(command: &Command) -> bool {
-        matches!(command, Command::Put { is_stopped: None | Some(false), .. })
+        matches!(command, Command::Put { is_stopped: None, .. } | Command::Put { priorities: Some(_), .. })
     }
 }
 

@@ -30,7 +30,7 @@ use crate::events::Events;
 use crate::gossip::View;
 use crate::lease::Lease;
 use crate::problem::{Code, Problem};
-use crate::store::Store;
+use crate::store::{Store, StoreError};
 
 pub type Standings = BTreeMap<String, Standing>;
 
@@ -80,8 +80,12 @@ impl Roles {
 
     /// Leave to act for the role, if this node leads it and its lease is good at this very moment.
     pub fn admit(&self, role: &str) -> Option<Turn> {
+        self.tenure(role)?.admit()
+    }
+
+    fn tenure(&self, role: &str) -> Option<Arc<Tenure>> {
         let tenures = self.tenures.read().expect("no holder panics");
-        tenures.get(role).filter(|tenure| self.lease.live_session() == Some(tenure.session))?.admit()
+        tenures.get(role).filter(|tenure| self.lease.live_session() == Some(tenure.session)).cloned()
     }
 
     pub fn is_leader(&self, role: &str) -> bool {
@@ -92,21 +96,17 @@ impl Roles {
         self.standings.subscribe()
     }
 
-    /// Those set through the API, or else the config's.
     pub fn gates(&self, role: &str) -> Result<Gates, Problem> {
-        let (standings, configured) =
-            (self.standings.borrow(), self.configured.get(role).map(|role| role.gates));
-        match standings.as_ref().map(|standings| standings.get(role)) {
-            Some(Some(standing)) => Ok(standing.role.gates.or(configured).unwrap_or_default()),
-            Some(None) => configured.ok_or_else(|| Refusal::NoSuchRole.into()),
-            // A gate that was closed through the API must not be taken for open.
-            None => Err(crate::store::StoreError::Unavailable(self.store.trouble()).into()),
-        }
+        // A gate that the cluster has closed must not be taken for open.
+        let standings =
+            self.standings.borrow().clone().ok_or_else(|| StoreError::Unavailable(self.store.trouble()))?;
+        Ok(standings.get(role).ok_or(Refusal::NoSuchRole)?.role.effective_gates())
     }
 
     /// Whether the output gate drops a call. `source` is the `Ringway-Source` of the request that caused it.
     pub fn drops_output(&self, role: &str, source: Option<&[u8]>) -> Result<bool, Problem> {
-        let is_standbys = source.map_or_else(|| !self.is_leader(role), |source| source == b"copy");
+        // A leader that is handing over still has requests to finish.
+        let is_standbys = source.map_or_else(|| self.tenure(role).is_none(), |source| source == b"copy");
         Ok(self.gates(role)?.output == Gate::Drop && is_standbys)
     }
 

@@ -71,7 +71,7 @@ impl Roles {
             stopped: role.is_stopped,
             candidates: candidates.clone(),
             priorities: role.priorities.clone(),
-            gates: role.gates.or(self.configured.get(name).map(|role| role.gates)).unwrap_or_default(),
+            gates: role.effective_gates(),
             version: role.version,
         }
     }

@@ -1,9 +1,9 @@
 //! One grant of one role on this node, from promotion to release.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -12,10 +12,14 @@ use tracing::{info, warn};
 use super::commands::Commands;
 use super::machine::{Change, Command, Phase, RoleMachine};
 use super::{Roles, Standings};
+use crate::gossip::AppHealth;
 use crate::store::StoreError;
 
 /// How long a node stays out of the running after its `on_promote` failed.
 const REST: Duration = Duration::from_secs(5);
+
+/// How long a handover waits for the requests of an app that is unhealthy, and may have hung.
+const SICK_APP_GRACE: Duration = Duration::from_secs(1);
 
 pub struct Tenure {
     pub role: String,
@@ -26,9 +30,11 @@ pub struct Tenure {
     closing: CancellationToken,
     /// Requests that are still open end too.
     over: CancellationToken,
+    closed_at: OnceLock<Instant>,
 }
 
 /// Leave for one request to reach the leader's app. A handover waits until it is dropped.
+#[derive(Clone)]
 pub struct Turn {
     tenure: Arc<Tenure>,
     _open: TaskTrackerToken,
@@ -44,6 +50,7 @@ impl Tenure {
             requests: TaskTracker::new(),
             closing: over.child_token(),
             over,
+            closed_at: OnceLock::new(),
         })
     }
 
@@ -68,6 +75,15 @@ impl Turn {
         self.tenure.fence
     }
 
+    /// Completes once a handover has been under way for `grace`.
+    pub async fn handed_over(&self, grace: Duration) {
+        self.tenure.closing.cancelled().await;
+        self.tenure
+            .over
+            .run_until_cancelled(sleep_until(*self.tenure.closed_at.get_or_init(Instant::now) + grace))
+            .await;
+    }
+
     /// Completes when the request must stop.
     pub async fn ended(&self, is_endless: bool) {
         if is_endless { &self.tenure.closing } else { &self.tenure.over }.cancelled().await;
@@ -80,7 +96,7 @@ impl Roles {
         let settings = self.configured.get(role).cloned().unwrap_or_default();
         let commands =
             Commands { settings: &settings, me: &self.me, role, fence, lease: &self.lease, session };
-        let acting = self.acting.token();
+        let (acting, mut has_failed) = (self.acting.token(), false);
         if tenure.is_wanted_in(&self.standings.borrow().clone()) && self.lease.live_session() == Some(session)
         {
             match commands.promote().await {
@@ -88,6 +104,7 @@ impl Roles {
                 Err(cause) => {
                     warn!(role, %cause, "`on_promote` failed, so the role goes to another candidate");
                     self.rest_from(role, REST).await;
+                    has_failed = true;
                 }
             }
             // After a failed promotion too, which may have got halfway.
@@ -96,7 +113,8 @@ impl Roles {
             }
         }
         drop(acting);
-        self.report(&tenure, || Change::Release { fence }).await;
+        self.report(&tenure, || if has_failed { Change::Fail { fence } } else { Change::Release { fence } })
+            .await;
     }
 
     async fn lead(&self, tenure: &Arc<Tenure>, commands: &Commands<'_>) {
@@ -111,7 +129,18 @@ impl Roles {
             }
             tenure.closing.cancel();
             tenure.requests.close();
-            let _ = timeout(commands.settings.timeout, tenure.requests.wait()).await;
+            let app_has_failed = async {
+                let _ = self
+                    .view
+                    .clone()
+                    .wait_for(|view| view.me(&self.me).profile.app != AppHealth::Healthy)
+                    .await;
+                sleep(SICK_APP_GRACE).await;
+            };
+            tokio::select! {
+                _ = timeout(commands.settings.timeout, tenure.requests.wait()) => {}
+                () = app_has_failed => {}
+            }
         };
         let hold = async {
             tokio::select! {
@@ -119,10 +148,10 @@ impl Roles {
                 () = self.lease.lapse(tenure.session) => warn!(role, fence, "this node's lease ran out, so it no longer leads"),
             }
             tenure.over.cancel();
-            self.tenures.write().expect("no holder panics").remove(role);
             stop_running.cancel();
         };
         tokio::join!(hold, commands.keep_running(&stop_running));
+        self.tenures.write().expect("no holder panics").remove(role);
     }
 
     /// Tries until the store has it, or the session has closed and taken the grant with it.

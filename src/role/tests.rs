@@ -4,7 +4,7 @@ use std::time::Instant;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::machine::{Candidacy, Phase, Role};
+use super::machine::{Candidacy, Offer, Phase, Role};
 use super::{Change, Command, Refusal, RoleMachine};
 use crate::lease::{self, Sessions};
 use crate::store::{Machine, Reign, Stamp};
@@ -28,8 +28,11 @@ impl Log {
     }
 
     fn stand(&mut self, session: u64, node: &str, is_fit: bool, priority: i32) {
-        let candidacy =
-            Candidacy { node: node.into(), is_fit, configured: [("primary".into(), Some(priority))].into() };
+        let candidacy = Candidacy {
+            node: node.into(),
+            is_fit,
+            configured: [("primary".into(), Offer { priority, ..Offer::default() })].into(),
+        };
         self.apply::<RoleMachine>(Command::Stand { session, candidacy }).unwrap();
     }
 
@@ -96,6 +99,32 @@ fn a_node_whose_config_lacks_a_role_never_leads_it() {
     log.apply::<RoleMachine>(Command::Stand { session, candidacy }).unwrap();
     log.expire(1);
     assert_eq!(log.holder(), None);
+}
+
+#[test]
+fn a_node_without_a_roles_commands_gives_way_to_one_with_them() {
+    let mut log = Log::default();
+    log.join("a", 9);
+    let session = log.apply::<Sessions>(lease::Command::Open { node: "b".into() });
+    let configured = [("primary".into(), Offer { has_commands: true, ..Offer::default() })].into();
+    log.apply::<RoleMachine>(Command::Stand {
+        session,
+        candidacy: Candidacy { node: "b".into(), is_fit: true, configured },
+    })
+    .unwrap();
+    assert_eq!(log.holder(), Some(("a".into(), Phase::Demoting)));
+    log.release();
+    assert_eq!(log.holder().unwrap().0, "b");
+}
+
+#[test]
+fn candidates_that_fail_go_behind_all_others() {
+    let mut log = Log::default();
+    ["a", "b", "c"].into_iter().for_each(|name| _ = log.join(name, 0));
+    for expected in ["a", "b", "c", "a"] {
+        assert_eq!(log.holder().unwrap().0, expected);
+        log.change(Change::Fail { fence: log.role().fence }).unwrap();
+    }
 }
 
 proptest! {

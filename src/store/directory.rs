@@ -72,8 +72,10 @@ impl DataDirectory {
             label.node,
             label.cluster
         );
-        // A volume's root may belong to someone else, and the files are private in any case.
-        let _ = handle.set_permissions(Permissions::from_mode(0o700));
+        // The files are private in any case, so a directory that is shared or is someone else's stays as it is.
+        if fs::read_dir(path).with_context(remedy)?.next().is_none() {
+            let _ = handle.set_permissions(Permissions::from_mode(0o700));
+        }
         let directory = Self { path: path.into(), handle, label };
         directory.save_label().with_context(remedy)?;
         Ok(directory)

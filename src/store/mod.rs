@@ -91,6 +91,8 @@ pub struct Context {
     /// `None` with `--no-store`.
     directory: Option<Mutex<DataDirectory>>,
     replica: ArcSwapOption<replica::Replica>,
+    /// What last stopped this node's replica, until it votes again.
+    replica_trouble: ArcSwapOption<String>,
     founders_seen: Mutex<(founding::Founders, Instant)>,
     client: client::Client,
 }
@@ -116,6 +118,7 @@ impl Store {
             links,
             directory: directory.map(Mutex::new),
             replica: ArcSwapOption::empty(),
+            replica_trouble: ArcSwapOption::empty(),
             founders_seen: Mutex::new((Vec::new(), Instant::now())),
             client: client::Client::new(),
         });
@@ -229,9 +232,11 @@ impl Context {
         let live =
             view.members.iter().filter(|member| member.state.is_live() && member.profile.store.is_voter);
         let live: Vec<_> = live.map(|member| member.name.as_str()).collect();
+        let own =
+            self.replica_trouble.load().as_ref().map(|trouble| format!(". {trouble}")).unwrap_or_default();
         let all = self.client.shape().map(|shape| format!(" of {:?}", shape.voters)).unwrap_or_default();
         format!(
-            "no leader answers, and this node sees the voters {live:?}{all}; most of the voters must be running and reachable"
+            "no leader answers, and this node sees the voters {live:?}{all}; most of the voters must be running and reachable{own}"
         )
     }
 }

@@ -45,6 +45,9 @@ impl Replica {
         let (mut metrics, mut was) = (self.raft.metrics(), None);
         loop {
             let is_voter = self.raft.voter_ids().any(|id| id == self.id);
+            if is_voter {
+                self.context.replica_trouble.store(None);
+            }
             let is_disk_low = self.context.is_disk_low();
             if was.replace((is_voter, is_disk_low)) != Some((is_voter, is_disk_low)) {
                 self.context
@@ -68,6 +71,12 @@ impl Context {
         loop {
             let Err(failure) = self.run_replica().await;
             self.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
+            let trouble = if failure.kind() == io::ErrorKind::InvalidData {
+                "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, move the data directories away, and found a new one".into()
+            } else {
+                format!("This node's replica has stopped: {failure}")
+            };
+            self.replica_trouble.store(Some(trouble.into()));
             if failure.kind() == io::ErrorKind::InvalidData {
                 match self.directory().and_then(|directory| directory.set_replica_aside()) {
                     Ok(aside) => {

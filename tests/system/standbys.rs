@@ -135,6 +135,12 @@ async fn a_slow_standby_loses_copies_and_never_slows_the_leader() {
     }
     assert!(n1.metric("copies_lost_total").await > 0.0);
     read_through(&mut events, "event: copies_lost").await;
+    cluster.transfer("primary", 1).await;
+    let arrived = cluster.apps[1].seen().len() as f64;
+    assert!(
+        n1.metric("copies_lost_total").await + arrived >= 1100.0,
+        "a handover leaves no copy unaccounted for"
+    );
 }
 
 #[tokio::test]
@@ -167,6 +173,39 @@ async fn the_output_gate_follows_the_source_and_otherwise_the_lease() {
         .header("ringway-role", "typo")
         .await
         .problem(404, "not_found");
+}
+
+#[tokio::test]
+async fn a_leader_that_is_handing_over_keeps_its_output_and_all_nodes_go_by_its_gates() {
+    let service = App::start().await;
+    let config = format!("{LEADER_ROUTE}services.s.url = '{}'\n", service.url());
+    let with_gates = format!(
+        "{config}roles.primary = {{ priorities.n1 = 1, gates = {{ input = 'enabled', output = 'drop' }} }}"
+    );
+    let configs = std::cell::RefCell::new(vec![config, with_gates]);
+    let cluster = Cluster::founded(2, |launch| launch.config(&configs.borrow_mut().pop().unwrap())).await;
+    cluster.transfer("primary", 0).await;
+    let is_dropped = async |node: usize| {
+        cluster.nodes[node]
+            .call("POST", "/v1/services/s/", "")
+            .header("ringway-role", "primary")
+            .await
+            .header("ringway-dropped")
+            == "true"
+    };
+    until("n2 goes by n1's gates", async || is_dropped(1).await).await;
+    let gates = cluster.nodes[0].call("PUT", "/v1/roles/primary/gates", r#"{"input": "drop"}"#).await.json();
+    assert_eq!(gates["output"], "drop", "closing one gate opens no other");
+
+    let download = cluster.nodes[0].get("/download").open().await.unwrap();
+    let meanwhile = async {
+        until("it hands over", async || cluster.nodes[0].get("/_ringway/leader/primary").await.status == 503)
+            .await;
+        assert!(!is_dropped(0).await);
+        drop(download);
+    };
+    tokio::join!(cluster.transfer("primary", 1), meanwhile);
+    assert!(is_dropped(0).await);
 }
 
 fn example(file: &str) -> PathBuf {

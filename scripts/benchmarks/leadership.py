@@ -19,6 +19,8 @@ from .trio import ROLE, Trio, claims
 
 FAULTS = ["kill", "freeze", "partition"]
 CLUSTERS, ROUNDS_EACH = 4, 50
+# A node that fails this often would be damped, and so stand aside.
+NO_DAMPING = "damping.enabled = false\n"
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -104,7 +106,7 @@ def etcd_failover(settings: Settings, fault: signal.Signals, led_the_store: bool
 def election(settings: Settings) -> None:
     """`kill -9` of the store's leader, while another node leads the role"""
     with Lab(settings) as lab:
-        trio, lost, rounds = Trio(lab), 0, 3 * settings.rounds
+        trio, lost, rounds = Trio(lab, NO_DAMPING), 0, 3 * settings.rounds
         for _ in range(rounds):
             victim = trio.store_leader()
             holder = trio.besides(victim)[0]
@@ -139,7 +141,8 @@ def safety_rounds(settings: Settings, seed: int) -> Counter[str]:
     with Lab(settings) as lab:
         log = lab.file()
         script = 'exec 9>>"$0"; flock -n 9 || echo overlap >&9; echo $RINGWAY_FENCE >&9; sleep 600 & wait'
-        trio = Trio(lab, f"roles.primary.run = {json.dumps(['sh', '-c', script, str(log)])}", relays)
+        run = json.dumps(["sh", "-c", script, str(log)])
+        trio = Trio(lab, f"{NO_DAMPING}roles.primary.run = {run}", relays)
         for fault in choices.choices(FAULTS, k=ROUNDS_EACH):
             time.sleep(choices.random() / 2)
             counts.update({fault: 1, "two claims": one_fault(trio, fault, relays)})

@@ -1,13 +1,16 @@
 //! Stands in front of a node's peer port, to watch and disturb what others send it.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::{Launch, Node};
+
+/// A link's preamble and greeting, which ends with a name such as `n1`. Reads may split or join them.
+const OPENING_SIZE: usize = 24;
 
 #[derive(Clone, Copy)]
 pub enum Udp {
@@ -87,17 +90,14 @@ impl Relay {
 async fn relay_link(near: TcpStream, to: SocketAddr, network: Arc<Network>) -> std::io::Result<()> {
     let far = TcpStream::connect(to).await?;
     near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let (near, far, greeting) = (near.into_split(), far.into_split(), OnceLock::<Vec<u8>>::new());
-    let is_cut = || {
-        network.is_cut(|name, cut| {
-            cut == to
-                || greeting.get().is_some_and(|greeting| {
-                    greeting.windows(name.len()).take(16).any(|bytes| bytes == name.as_bytes())
-                })
-        })
+    let (near, far, opening) = (near.into_split(), far.into_split(), Mutex::new(Vec::new()));
+    let is_from = |name: &str| opening.lock().unwrap().ends_with(name.as_bytes());
+    let is_cut = || network.is_cut(|name, cut| cut == to || is_from(name));
+    let note = |bytes: &[u8]| {
+        let mut opening = opening.lock().unwrap();
+        let missing = OPENING_SIZE - opening.len();
+        opening.extend(bytes.iter().take(missing));
     };
-    // The greeting follows a preamble of seven bytes, once that has been answered.
-    let note = |bytes: &[u8]| drop((bytes.len() > 7).then(|| greeting.set(bytes.into())));
     tokio::join!(copy(near.0, far.1, &network, note, is_cut), copy(far.0, near.1, &network, |_| (), is_cut));
     Ok(())
 }

@@ -37,6 +37,12 @@ pub enum Target<'a> {
     Leader(&'a str),
 }
 
+impl Target<'_> {
+    pub fn key(self) -> Option<Position> {
+        if let Self::Apps(key) = self { key } else { None }
+    }
+}
+
 pub struct Attempts<'a> {
     dispatcher: &'a Dispatcher,
     request: &'a mut Outbound,
@@ -89,7 +95,7 @@ impl<'a> Attempts<'a> {
 
     /// Also gives the last destination that was tried.
     async fn attempt(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
-        let (request, key) = (&*self.request, if let Target::Apps(key) = self.target { key } else { None });
+        let (request, key) = (&*self.request, self.target.key());
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
             let patience = self.retries.patience(self.now);

@@ -231,9 +231,8 @@ impl Dispatcher {
         request.keep_body(self.limits.replay_size);
         let (mut reply, holder) = Attempts::new(self, &mut *request, target, terms).run().await?;
         if Reply::is_endless(&reply) {
-            let key = if let Target::Apps(key) = target { key } else { None };
             let (moved, ending) =
-                (self.directory.moved_from(&holder.name, key), self.ending_streams.child_token());
+                (self.directory.moved_from(&holder.name, target.key()), self.ending_streams.child_token());
             Reply::flow_until(&mut reply, request, ending.run_until_cancelled_owned(moved).map(drop));
         }
         Ok(reply)

@@ -31,7 +31,7 @@ impl Context {
                 return self.found(disk, founders).await;
             }
             if self.expect == 0 {
-                let _ = self.view.clone().wait_for(|view| view.me(&self.me).profile.store.id != 0).await;
+                self.until_store_id(|id| id != 0).await;
             }
             sleep(Duration::from_millis(50)).await;
         }
@@ -94,7 +94,7 @@ impl Context {
         disk.write(Sync::Now, move |tables| put_meta(tables, "founders", &record)).await?;
         self.directory()?.bind(store)?;
         self.membership.describe(move |me| me.store.id = store);
-        let _ = self.view.clone().wait_for(|view| view.me(&self.me).profile.store.id == store).await;
+        self.until_store_id(|id| id == store).await;
         Ok(store)
     }
 }

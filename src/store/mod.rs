@@ -167,8 +167,7 @@ impl Store {
     }
 
     pub async fn until_founded(&self) {
-        let _ =
-            self.context.view.clone().wait_for(|view| view.me(&self.context.me).profile.store.id != 0).await;
+        self.context.until_store_id(|id| id != 0).await;
     }
 
     pub fn shape(&self) -> Option<Shape> {
@@ -200,6 +199,10 @@ impl Context {
     /// 0 while this node knows of no store.
     fn store_id(&self) -> u64 {
         self.view.borrow().me(&self.me).profile.store.id
+    }
+
+    async fn until_store_id(&self, is_wanted: impl Fn(u64) -> bool) {
+        let _ = self.view.clone().wait_for(|view| is_wanted(view.me(&self.me).profile.store.id)).await;
     }
 
     fn directory(&self) -> io::Result<MutexGuard<'_, DataDirectory>> {

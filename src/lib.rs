@@ -13,10 +13,16 @@ mod gateway;
 
 mod api;
 
+// Each has commands, a pure `apply`, and the work that falls due.
+
 // The one way to call an app.
 mod dispatch;
 
 // Who may act on a request now.
+mod mailbox;
+
+mod roster;
+
 mod role;
 
 // Moving bytes, sessions, replication and membership.
@@ -44,5 +50,9 @@ mod telemetry;
 pub mod config;
 
 mod problem;
+
+mod units;
+
+mod json;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

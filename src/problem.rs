@@ -42,6 +42,8 @@ pub enum Code {
     RoutesDiffer,
     StoreUnavailable,
     DiskFull,
+    QueueFull,
+    MailboxFull,
 }
 
 impl Code {
@@ -72,6 +74,7 @@ impl Code {
             Self::NoLeader | Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "destination_unavailable"),
             Self::RoutesDiffer => (S::SERVICE_UNAVAILABLE, "proxy_configuration_error"),
             Self::DiskFull => (S::INSUFFICIENT_STORAGE, "proxy_internal_error"),
+            Self::QueueFull | Self::MailboxFull => (S::TOO_MANY_REQUESTS, "http_request_denied"),
             Self::Loop => (S::LOOP_DETECTED, "proxy_loop_detected"),
             Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
         }
@@ -136,7 +139,9 @@ impl Problem {
             .header(CACHE_CONTROL, "no-store")
             .header(PROXY_STATUS, format!("ringway; error={proxy_error}"));
         match status {
-            StatusCode::SERVICE_UNAVAILABLE => reply = reply.header(RETRY_AFTER, HeaderValue::from(1)),
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+                reply = reply.header(RETRY_AFTER, HeaderValue::from(1))
+            }
             StatusCode::UNAUTHORIZED => reply = reply.header(WWW_AUTHENTICATE, "Bearer"),
             _ => {}
         }

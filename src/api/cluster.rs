@@ -11,6 +11,7 @@ use super::Api;
 use super::extract::Query;
 use crate::dispatch::{Topology, key};
 use crate::problem::{Code, Problem};
+use crate::ring::Position;
 use crate::store::Shape;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -114,7 +115,8 @@ pub async fn get_owners(
         return Err(Code::BadRequest.because("`n` must be at least 1"));
     }
     let keys = key::in_query(query.as_deref(), "key");
-    let position = key::position(keys, &"the query parameter `key`", api.server.limits().key_size)?;
+    let position =
+        Position::of(&key::only(keys, &"the query parameter `key`", api.server.limits().key_size)?);
     let topology = api.dispatcher.directory.topology();
     let owners = topology.ring.owners(position).take(count).map(ToString::to_string).collect();
     Ok(Json(Owners { owners, position: position.0, ring_checksum: topology.ring_checksum() }))

@@ -15,7 +15,7 @@ use super::Api;
 use super::extract::{Body, Paging, Path, Query};
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
-use crate::role::{Change, Command, Refusal, RoleMachine, RoleStatus};
+use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 /// How long a call waits for a handover to finish, before it answers with how far that has got.
@@ -67,8 +67,9 @@ pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging
     let roles = &api.dispatcher.roles;
     let all: Vec<_> = roles
         .store
-        .read::<RoleMachine>(())
+        .read(&AllRoles(None))
         .await?
+        .0
         .iter()
         .map(|(name, role)| roles.status(name, role))
         .collect();
@@ -202,7 +203,7 @@ impl Api {
         let roles = &self.dispatcher.roles;
         Ok(roles.status(
             name.as_str(),
-            roles.store.read::<RoleMachine>(()).await?.get(name.as_str()).ok_or(Refusal::NoSuchRole)?,
+            roles.store.read(&AllRoles(None)).await?.0.get(name.as_str()).ok_or(Refusal::NoSuchRole)?,
         ))
     }
 
@@ -247,6 +248,6 @@ impl Api {
 
     async fn order(&self, command: Command) -> Result<u64, Problem> {
         tracing::info!(?command, "changing a role, as asked through the API");
-        Ok(self.dispatcher.roles.store.write::<RoleMachine>(command).await??)
+        Ok(self.dispatcher.roles.store.write(&command).await??)
     }
 }

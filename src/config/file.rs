@@ -69,7 +69,13 @@ impl Config {
         }
         for route in self.routes.values() {
             let misfit = match route.mode {
-                Mode::Sticky => route
+                _ if let Some(actor) = route.actor.as_ref().filter(|_| route.mode != Mode::Actor) => {
+                    Some((actor.span(), "only a route with `mode = \"actor\"` names an actor; add that"))
+                }
+                Mode::Actor if let Some(service) = &route.service => {
+                    Some((service.span(), "an actor route goes to its key's owner; remove this"))
+                }
+                Mode::Sticky | Mode::Actor => route
                     .role
                     .as_ref()
                     .map(|role| (role.span(), "only a route with `mode = \"leader\"` has a role; add that")),

@@ -39,7 +39,7 @@ impl Default for Store {
             voters: 3,
             replace_after: Duration::from_secs(30),
             min_free: 256 << 20,
-            log_entries: 5000,
+            log_entries: 50_000,
             leader_wait: Duration::from_secs(10),
         }
     }

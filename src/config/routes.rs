@@ -1,6 +1,7 @@
 //! Routes as the config file writes them.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use http::HeaderName;
 use percent_encoding::percent_decode_str;
@@ -8,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Name;
-use super::values::deserialize_from_str;
+use super::values::{count, deserialize_from_str, duration};
 
 deserialize_from_str!(PathPattern, KeySource, Mode);
 
@@ -23,6 +24,8 @@ pub struct Route {
     pub mode: Mode,
     /// For `mode = "leader"`. Without one, `primary`.
     pub role: Option<Spanned<Name>>,
+    /// For `mode = "actor"`. Routes that name one actor share its mailboxes. Without one, the route's name.
+    pub actor: Option<Spanned<Name>>,
     /// Refused by the gateway. Unless this says otherwise, only `/internal` is.
     pub internal: Option<bool>,
     /// Without one, its service's or else the default.
@@ -38,6 +41,7 @@ pub struct Route {
 pub enum Mode {
     #[default]
     Sticky,
+    Actor,
     Leader,
 }
 
@@ -48,8 +52,8 @@ impl FromStr for Mode {
         match text {
             "sticky" => Ok(Self::Sticky),
             "leader" => Ok(Self::Leader),
-            "actor" => Err("this version has no actors; use \"sticky\" or \"leader\"".into()),
-            _ => Err(format!("{text:?} is not a mode; use \"sticky\" or \"leader\"")),
+            "actor" => Ok(Self::Actor),
+            _ => Err(format!("{text:?} is not a mode; use \"sticky\", \"actor\" or \"leader\"")),
         }
     }
 }
@@ -166,5 +170,22 @@ impl std::fmt::Display for KeySource {
             Self::Query(name) => write!(f, "the query parameter `{name}`"),
             Self::Cookie(name) => write!(f, "the cookie `{name}`"),
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Actors {
+    /// Requests that may wait for one key.
+    #[serde(deserialize_with = "count::<_, 0, 100_000>")]
+    pub mailbox_size: u32,
+    /// A turn that lasts longer is given up, and the next has a higher fence.
+    #[serde(deserialize_with = "duration")]
+    pub turn_limit: Duration,
+}
+
+impl Default for Actors {
+    fn default() -> Self {
+        Self { mailbox_size: 256, turn_limit: Duration::from_secs(120) }
     }
 }

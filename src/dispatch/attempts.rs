@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use http::Response;
 
-use super::leader::{RINGWAY_LEADER_OF, Vacancy};
-use super::routes::Terms;
+use super::routes::{Routing, Terms};
 use super::{Destination, Dispatcher, Kind, Service, subject};
 use crate::config::Mishap;
+use crate::mailbox::Actor;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -21,8 +21,10 @@ use crate::ring::Position;
 
 /// The most members that one attempt tries to connect to.
 const MAX_CONNECTS: usize = 3;
-/// How often a leader that refused is tried again, while the role shows no change.
-const LEADER_POLL: Duration = Duration::from_millis(100);
+/// How often a leader or owner that refused is tried again, while nothing shows a change.
+const HOLDER_POLL: Duration = Duration::from_millis(50);
+/// How long a request for an actor waits for this node to have a lease.
+const LEASE_WAIT: Duration = Duration::from_secs(1);
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A reply, and who gave it.
@@ -35,6 +37,21 @@ pub enum Target<'a> {
     Service(&'a Service),
     /// The leader of this role.
     Leader(&'a str),
+    Actor(&'a Actor),
+}
+
+/// Why there is nowhere to send a request for a leader or an actor.
+pub enum Vacancy {
+    /// A failover may end it.
+    Passing(Failure),
+    Lasting(Failure),
+}
+
+impl<'a> From<&'a Routing<'a>> for Target<'a> {
+    fn from(routing: &'a Routing<'a>) -> Self {
+        let holder = routing.role.map(Self::Leader).or(routing.actor.as_ref().map(Self::Actor));
+        holder.or(routing.service.map(Self::Service)).unwrap_or(Self::Apps(routing.position))
+    }
 }
 
 impl Target<'_> {
@@ -64,7 +81,13 @@ impl<'a> Attempts<'a> {
         terms: &'a Terms,
     ) -> Self {
         let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
-        let is_repeatable = terms.dedupes || request.method.is_idempotent();
+        // Another turn may come between two attempts, and a repeated PUT would undo it.
+        let is_harmless = if matches!(target, Target::Actor(_)) {
+            request.method.is_safe()
+        } else {
+            request.method.is_idempotent()
+        };
+        let is_repeatable = terms.dedupes || is_harmless;
         request.is_repeatable = is_repeatable
             && request.fits_replay(dispatcher.limits.replay_size)
             && terms.policy.max_attempts > 1;
@@ -79,7 +102,7 @@ impl<'a> Attempts<'a> {
         let mut last_sent = None;
         loop {
             let (result, tried) = match self.target {
-                Target::Leader(role) => Box::pin(self.attempt_leader(role)).await,
+                Target::Leader(_) | Target::Actor(_) => Box::pin(self.attempt_holder()).await,
                 _ => self.attempt().await,
             };
             let delay = self.plan_retry(&result, tried);
@@ -139,38 +162,62 @@ impl<'a> Attempts<'a> {
     }
 
     /// Waits out a failover, which like a stand-in is free because nothing is sent.
-    async fn attempt_leader(&mut self, role: &str) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
-        let (dispatcher, mut changes) = (self.dispatcher, self.dispatcher.roles.standings());
-        let give_up_at = Instant::now() + dispatcher.leader_wait;
+    async fn attempt_holder(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
+        let (dispatcher, began) = (self.dispatcher, self.now);
         loop {
-            let (request, patience) = (&mut *self.request, self.retries.patience(Instant::now()));
-            let failure = match dispatcher.find_leader(role) {
+            let (request, patience) = (&mut *self.request, self.retries.patience(self.now));
+            let found = match self.target {
+                Target::Leader(role) => dispatcher.find_leader(role),
+                Target::Actor(actor) => dispatcher.find_owner(actor),
+                _ => unreachable!("only these have one holder"),
+            };
+            let failure = match found {
                 Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
                 Err(Vacancy::Passing(failure)) => failure,
-                Ok(leader) => {
-                    let result = if leader.kind == Kind::App {
-                        dispatcher.lead(role, request, patience).await
-                    } else {
-                        request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
-                        leader.send(request, || subject::of(request, None), patience).await
+                Ok(holder) => {
+                    let result = match self.target {
+                        Target::Leader(role) => {
+                            Box::pin(dispatcher.send_to_leader(&holder, role, request, patience)).await
+                        }
+                        Target::Actor(actor) => {
+                            dispatcher.send_to_owner(&holder, actor, request, patience).await
+                        }
+                        _ => unreachable!("only these have one holder"),
                     };
                     match result {
                         Err(failure)
                             if matches!(
                                 failure.code,
-                                Code::NoLeader | Code::Unreachable | Code::BreakerOpen
+                                Code::NoLeader | Code::NoOwner | Code::Unreachable | Code::BreakerOpen
                             ) =>
                         {
                             failure
                         }
-                        result => return (result.map(|reply| (reply, leader.clone())), Some(leader)),
+                        result => return (result.map(|reply| (reply, holder.clone())), Some(holder)),
                     }
                 }
             };
-            let _ = tokio::time::timeout(LEADER_POLL, changes.changed()).await;
+            let (mut roles, mut roster) =
+                (dispatcher.roles.standings(), dispatcher.mailboxes.roster.changes());
+            let change = async {
+                tokio::select! { _ = roles.changed() => {} _ = roster.changed() => {} }
+            };
+            let _ = tokio::time::timeout(HOLDER_POLL, change).await;
             self.now = Instant::now();
-            if self.now >= give_up_at || !self.may_fail_over() {
-                return (Err(Failure::not_sent(Code::NoLeader, failure.detail)), None);
+            let (waited, is_actors) = (self.now - began, matches!(self.target, Target::Actor(_)));
+            if is_actors && waited >= LEASE_WAIT && dispatcher.lease.live_session().is_none() {
+                let detail = format!("actors need the store, and {}", dispatcher.store.trouble());
+                return (Err(Failure::not_sent(Code::StoreUnavailable, detail)), None);
+            }
+            if waited >= dispatcher.leader_wait || !self.may_fail_over() {
+                // It has had its wait, so this code is one that no policy retries.
+                return (
+                    Err(Failure::not_sent(
+                        if is_actors { Code::NotReady } else { Code::NoLeader },
+                        failure.detail,
+                    )),
+                    None,
+                );
             }
         }
     }
@@ -203,7 +250,7 @@ impl<'a> Attempts<'a> {
     /// A member that lost a connection gets one more chance to keep its key. With no budget for that, the
     /// request may still go once to a healthy member, so that a crash during a storm of errors loses nothing.
     fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
-        if matches!(self.target, Target::Leader(_)) {
+        if matches!(self.target, Target::Leader(_) | Target::Actor(_)) {
             return true;
         }
         let earlier = self.lost_by.replace(loser.clone());
@@ -232,7 +279,7 @@ impl<'a> Attempts<'a> {
         let key = match self.target {
             Target::Service(service) => return Some(&service.destination).filter(is_open).cloned(),
             Target::Apps(key) => key,
-            Target::Leader(_) => return None,
+            Target::Leader(_) | Target::Actor(_) => return None,
         };
         let directory = &self.dispatcher.directory;
         let topology = directory.topology();
@@ -244,7 +291,7 @@ impl<'a> Attempts<'a> {
 
     fn budget(&self) -> &Budget {
         match self.target {
-            Target::Apps(_) | Target::Leader(_) => &self.dispatcher.budget,
+            Target::Apps(_) | Target::Leader(_) | Target::Actor(_) => &self.dispatcher.budget,
             Target::Service(service) => &service.budget,
         }
     }

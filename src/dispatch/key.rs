@@ -7,7 +7,6 @@ use http::{HeaderMap, HeaderName};
 use percent_encoding::percent_decode;
 
 use crate::problem::{Code, Problem};
-use crate::ring::Position;
 
 pub type Key<'a> = Cow<'a, [u8]>;
 
@@ -40,18 +39,18 @@ pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<It
     })
 }
 
-/// The place on the ring of the one key in `found`. `source` says where it was looked for.
-pub fn position<'a>(
+/// The one key in `found`. `source` says where it was looked for.
+pub fn only<'a>(
     mut found: impl Iterator<Item = Key<'a>>,
     source: &dyn std::fmt::Display,
     max_size: usize,
-) -> Result<Position, Problem> {
+) -> Result<Key<'a>, Problem> {
     let fault = match (found.next(), found.next()) {
         (None, _) => "is missing".into(),
         (Some(_), Some(_)) => "is repeated".into(),
         (Some(key), None) if key.is_empty() => "is empty".into(),
         (Some(key), None) if key.len() > max_size => format!("is longer than {max_size} bytes"),
-        (Some(key), None) => return Ok(Position::of(&key)),
+        (Some(key), None) => return Ok(key),
     };
     Err(Code::BadKey.because(format!("this request's key is {source}, which {fault}")))
 }

@@ -5,27 +5,21 @@ use std::time::Duration;
 
 use http::{HeaderName, Response};
 
-use super::{Destination, Dispatcher, subject};
+use super::attempts::Vacancy;
+use super::{Destination, Dispatcher, Kind, subject};
 use crate::problem::{Code, Outcome};
+use crate::proxy::headers::RINGWAY_FENCE;
 use crate::proxy::{Failure, Outbound, Reply};
 
 /// Between nodes: the role whose leader a request is for.
 pub const RINGWAY_LEADER_OF: HeaderName = HeaderName::from_static("ringway-leader-of");
-const RINGWAY_FENCE: HeaderName = HeaderName::from_static("ringway-fence");
-
-/// Why there is nowhere to send a request.
-pub enum Vacancy {
-    /// A failover may end it.
-    Passing(Failure),
-    Lasting(Failure),
-}
 
 impl Dispatcher {
     pub(super) fn find_leader(&self, role: &str) -> Result<Arc<Destination>, Vacancy> {
         let failure = |why: &str| Failure::not_sent(Code::NoLeader, format!("the role {role} {why}"));
         let Some(standings) = self.roles.standings().borrow().clone() else {
-            let failure = failure(&format!("needs the store, and {}", self.roles.store.trouble()));
-            return Err(if self.roles.store.is_founded() {
+            let failure = failure(&format!("needs the store, and {}", self.store.trouble()));
+            return Err(if self.store.is_founded() {
                 Vacancy::Passing(failure)
             } else {
                 Vacancy::Lasting(failure)
@@ -40,6 +34,20 @@ impl Dispatcher {
                 leader.ok_or_else(|| Vacancy::Passing(failure("has no leader that this node can reach")))
             }
         }
+    }
+
+    pub(super) async fn send_to_leader(
+        &self,
+        leader: &Destination,
+        role: &str,
+        request: &mut Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        if leader.kind == Kind::App {
+            return self.lead(role, request, patience).await;
+        }
+        request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
+        leader.send(request, || subject::of(request, None), patience).await
     }
 
     /// Gives a request to the local app, if this node leads the role at this very moment.

@@ -10,6 +10,7 @@ mod destination;
 mod directory;
 pub mod key;
 mod leader;
+mod own;
 mod path;
 mod report;
 mod routes;
@@ -18,6 +19,7 @@ mod routes_tests;
 mod services;
 mod subject;
 mod topology;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,10 +40,13 @@ pub use services::Service;
 use services::Services;
 use tokio_util::sync::CancellationToken;
 pub use topology::Topology;
+use turns::{RINGWAY_TURN, Summons};
 
 use crate::config::{Config, Limits, Name};
 use crate::events::Events;
 use crate::gossip::Membership;
+use crate::lease::Lease;
+use crate::mailbox::Mailboxes;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_SOURCE;
@@ -49,6 +54,7 @@ use crate::proxy::{Failure, Outbound, Reply, Upstream};
 use crate::resilience::Budget;
 use crate::ring::Position;
 use crate::role::Roles;
+use crate::store::Store;
 use crate::telemetry::{Counters, Metrics};
 
 /// How often breakers are read, so that one that turns half-open is announced even with no traffic.
@@ -58,6 +64,10 @@ pub struct Dispatcher {
     pub directory: Arc<Directory>,
     pub membership: Membership,
     pub roles: Arc<Roles>,
+    pub mailboxes: Arc<Mailboxes>,
+    pub store: Store,
+    pub lease: Lease,
+    turn_limit: Duration,
     copies: Copies,
     leader_wait: Duration,
     plan: ArcSwap<Plan>,
@@ -102,6 +112,16 @@ impl Dispatcher {
         let dispatcher = Arc::new(Self {
             plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
             directory,
+            mailboxes: Mailboxes::start(
+                me,
+                config.actors.mailbox_size,
+                &roles.store,
+                &roles.lease,
+                membership.view(),
+            ),
+            store: roles.store.clone(),
+            lease: roles.lease.clone(),
+            turn_limit: config.actors.turn_limit,
             membership,
             roles,
             copies: Copies::new(events.clone(), metrics),
@@ -163,15 +183,15 @@ impl Dispatcher {
     pub async fn dispatch(&self, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
         let plan = self.plan.load_full();
         let routing = plan.routes.resolve(&request.target, &request.headers)?;
-        let target = match routing.service {
-            Some(service) => {
-                let whole_target = request.target.to_string();
-                service.address(request, &whole_target)?;
-                Target::Service(service)
-            }
-            None => routing.role.map_or(Target::Apps(routing.position), Target::Leader),
-        };
-        self.send(request, target, routing.terms).await
+        if let Some(service) = routing.service {
+            let whole_target = request.target.to_string();
+            service.address(request, &whole_target)?;
+        }
+        if routing.actor.is_some() && request.asks_for_upgrade() {
+            return Err(Code::BadRequest
+                .because("an actor route takes no WebSocket, which would hold its key; use a sticky route"));
+        }
+        Ok(self.send(request, Target::from(&routing), routing.terms).await?)
     }
 
     /// Sends an app's request to `below`, a path and query under a service's URL.
@@ -182,17 +202,19 @@ impl Dispatcher {
         request: &mut Outbound,
     ) -> Result<Response<Reply>, Problem> {
         service.address(request, below)?;
-        self.send(request, Target::Service(service), &service.terms).await
+        Ok(self.send(request, Target::Service(service), &service.terms).await?)
     }
 
     /// Gives a request that another node forwarded to the local app. That node holds the timeout.
     pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
-        let (role, key) = self.vet_forwarded(request)?;
+        let summons = request.headers.get(RINGWAY_TURN).and_then(Summons::read);
+        let (role, key) = self.vet_forwarded(request, summons.as_ref())?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
         let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
-        let mut reply = match role {
-            Some(role) => Box::pin(self.lead(&role, request, patience)).await?,
-            None => app.send(request, || subject::of(request, key), patience).await?,
+        let mut reply = match (role, summons) {
+            (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
+            (_, Some(summons)) => Box::pin(self.obey(summons, request, patience)).await?,
+            _ => app.send(request, || subject::of(request, key), patience).await?,
         };
         if Reply::is_endless(&reply) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
@@ -202,20 +224,34 @@ impl Dispatcher {
 
     /// The role that a forwarded request is for, if any, and its key. It is refused if this node's routes
     /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
-    fn vet_forwarded(&self, request: &Outbound) -> Result<(Option<String>, Option<Position>), Failure> {
+    fn vet_forwarded(
+        &self,
+        request: &Outbound,
+        summons: Option<&Summons>,
+    ) -> Result<(Option<String>, Option<Position>), Failure> {
         let (plan, headers) = (self.plan.load(), &request.headers);
         let role = headers
             .get(leader::RINGWAY_LEADER_OF)
             .map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
-        let is_copy = || headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "copy");
-        match plan.routes.resolve(&request.target, headers) {
-            Ok(ours) if ours.role.is_some() && ours.role != role.as_deref() && !is_copy() => {
-                let detail = format!(
-                    "{} has a leader route for this path, and the node that forwarded it has not",
-                    self.directory.me
-                );
-                Err(Failure::not_sent(Code::RoutesDiffer, detail))
+        let (source, actor) = (headers.get(RINGWAY_SOURCE), summons.map(|summons| &summons.actor));
+        let is_from = |name: &str| source.is_some_and(|source| source == name);
+        let ours = if is_from("saga") {
+            plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
+        } else {
+            plan.routes.resolve(&request.target, headers)
+        };
+        let differ = |mode| {
+            let detail = format!(
+                "{} has {mode} route for this path, and the node that forwarded it has another",
+                self.directory.me
+            );
+            Err(Failure::not_sent(Code::RoutesDiffer, detail))
+        };
+        match ours {
+            Ok(ours) if ours.role.is_some() && ours.role != role.as_deref() && !is_from("copy") => {
+                differ("a leader")
             }
+            Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
             Ok(ours) => Ok((role, ours.position)),
             Err(problem) if problem.code == Code::BadKey => Ok((role, None)),
             Err(problem) => Err(problem.into()),
@@ -227,7 +263,7 @@ impl Dispatcher {
         request: &mut Outbound,
         target: Target<'_>,
         terms: &Terms,
-    ) -> Result<Response<Reply>, Problem> {
+    ) -> Result<Response<Reply>, Failure> {
         request.keep_body(self.limits.replay_size);
         let (mut reply, holder) = Attempts::new(self, &mut *request, target, terms).run().await?;
         if Reply::is_endless(&reply) {

@@ -10,9 +10,11 @@ use std::sync::Arc;
 use http::{HeaderMap, Uri};
 use serde_json::json;
 
+use super::key::Key;
 use super::path::{self, Segment};
 use super::{Service, Services, key};
-use crate::config::{Config, KeySource, Mode, PRIMARY, Policy, fold_case};
+use crate::config::{Config, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_KEY;
 use crate::ring::{Position, fingerprint32};
@@ -44,6 +46,8 @@ struct Route {
     service: Option<Arc<Service>>,
     /// For a leader route.
     role: Option<String>,
+    /// For an actor route.
+    actor: Option<Name>,
 }
 
 #[derive(Default)]
@@ -59,6 +63,7 @@ pub struct Routing<'a> {
     pub position: Option<Position>,
     pub service: Option<&'a Service>,
     pub role: Option<&'a str>,
+    pub actor: Option<Actor>,
     pub terms: &'a Terms,
 }
 
@@ -73,6 +78,7 @@ impl Routes {
             terms: default_terms(),
             service: None,
             role: None,
+            actor: None,
         };
         let mut routes = Self {
             root: Branch::default(),
@@ -82,7 +88,7 @@ impl Routes {
             checksum: 0,
             lead_to_a_service: config.routes.values().any(|route| route.service.is_some()),
         };
-        for route in config.routes.values() {
+        for (name, route) in &config.routes {
             let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
             let key_segment =
                 if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None };
@@ -96,7 +102,18 @@ impl Routes {
             let terms = Terms { policy, dedupes: route.dedupes || inherited.dedupes };
             let role = (route.mode == Mode::Leader)
                 .then(|| route.role.as_ref().map_or(PRIMARY, |role| role.get_ref().as_str()).into());
-            routes.add(Route { shape: path.shape(), key, key_segment, is_internal, terms, service, role });
+            let actor = (route.mode == Mode::Actor)
+                .then(|| route.actor.as_ref().map_or(name, |actor| actor.get_ref()).clone());
+            routes.add(Route {
+                shape: path.shape(),
+                key,
+                key_segment,
+                is_internal,
+                terms,
+                service,
+                role,
+                actor,
+            });
         }
         routes.add(internal);
         routes
@@ -125,38 +142,102 @@ impl Routes {
                 Code::InternalRoute.because("this path is internal, and closed to callers of the gateway")
             );
         }
-        let terms = route.map_or(&self.default_terms, |route| &route.terms);
-        let service = route.and_then(|route| route.service.as_deref());
-        let role = route.and_then(|route| route.role.as_deref());
-        let position = if service.is_some() || role.is_some() {
-            None
-        } else {
-            self.position(route, &segments, target, headers)?
-        };
-        Ok(Routing { position, service, role, terms })
+        let is_actors = |route: Option<&Route>| route.is_some_and(|route| route.actor.is_some());
+        if !is_actors(route) && path::any_reading(target.path(), |segments| is_actors(self.find(segments))) {
+            return Err(
+                Code::AmbiguousPath.because("some apps would read this path as an actor's, and it is not")
+            );
+        }
+        self.routing(route, target, self.key(route, &segments, target, headers)?)
     }
 
-    fn position(
-        &self,
-        route: Option<&Route>,
-        segments: &[Segment<'_>],
+    /// Routes a call that a queue or saga makes. `key` counts unless the route finds one in the target.
+    pub fn resolve_own(&self, target: &Uri, key: Option<&[u8]>) -> Result<Routing<'_>, Problem> {
+        let (segments, no_headers) = (path::segments(target.path()), HeaderMap::new());
+        let route = self.find_own(target)?;
+        let in_target = matches!(route.key, Some(KeySource::Path(_) | KeySource::Query(_)));
+        let found = match key {
+            Some(key) if !in_target => {
+                Some(key::only([key.into()].into_iter(), &"given as `key`", self.max_key_size)?)
+            }
+            None if !in_target && route.actor.is_some() => {
+                return Err(Code::BadKey.because("a call to an actor needs a `key`"));
+            }
+            None if !in_target => None,
+            _ => self.key(Some(route), &segments, target, &no_headers)?,
+        };
+        self.routing(Some(route), target, found.filter(|_| route.role.is_none()))
+    }
+
+    /// The actor or role whose turn any request to this path must wait for.
+    pub fn guardians(&self, target: &Uri) -> Result<(Option<Name>, Option<String>), Problem> {
+        self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
+    }
+
+    fn find_own(&self, target: &Uri) -> Result<&Route, Problem> {
+        let (path, route) = (target.path(), self.find(&path::segments(target.path())));
+        let is_another = |segments: &[Segment<'_>]| {
+            self.find(segments).map(std::ptr::from_ref) != route.map(std::ptr::from_ref)
+        };
+        if path::could_climb(path) || path::any_reading(path, is_another) {
+            return Err(Code::AmbiguousPath
+                .because(format!("apps would differ on where {path:?} leads; spell it plainly")));
+        }
+        route.filter(|route| route.service.is_none()).ok_or_else(|| {
+            Code::BadRequest.because(format!(
+                "an outsider could forge a call to {path:?}; put it under `/internal`, or under a route to the app that the config names"
+            ))
+        })
+    }
+
+    fn routing<'a>(
+        &'a self,
+        route: Option<&'a Route>,
         target: &Uri,
-        headers: &HeaderMap,
-    ) -> Result<Option<Position>, Problem> {
+        key: Option<Key<'_>>,
+    ) -> Result<Routing<'a>, Problem> {
+        let actor =
+            route.and_then(|route| Some(Actor { name: route.actor.clone()?, key: key.as_deref()?.into() }));
+        if let Some((actor, index)) = actor.as_ref().zip(route.and_then(|route| route.key_segment))
+            && path::segments_with_slashes_decoded(target.path())
+                .is_some_and(|split| split.get(index).is_none_or(|other| **other != *actor.key))
+        {
+            return Err(Code::AmbiguousPath
+                .because("this path has one actor if `%2F` is a slash, and another if it is not"));
+        }
+        Ok(Routing {
+            position: key.map(|key| Position::of(&key)),
+            service: route.and_then(|route| route.service.as_deref()),
+            role: route.and_then(|route| route.role.as_deref()),
+            terms: route.map_or(&self.default_terms, |route| &route.terms),
+            actor,
+        })
+    }
+
+    fn key<'a>(
+        &'a self,
+        route: Option<&'a Route>,
+        segments: &'a [Segment<'_>],
+        target: &'a Uri,
+        headers: &'a HeaderMap,
+    ) -> Result<Option<Key<'a>>, Problem> {
         let max_size = self.max_key_size;
+        if route.is_some_and(|route| route.service.is_some() || route.role.is_some()) {
+            return Ok(None);
+        }
         let Some((route, source)) = route.and_then(|route| Some((route, route.key.as_ref()?))) else {
             let mut keys = key::in_header(headers, &RINGWAY_KEY).peekable();
-            let has_key = keys.peek().is_some();
-            return has_key.then(|| key::position(keys, &"the header `Ringway-Key`", max_size)).transpose();
+            let needs_one = keys.peek().is_some() || route.is_some_and(|route| route.actor.is_some());
+            return needs_one.then(|| key::only(keys, &"the header `Ringway-Key`", max_size)).transpose();
         };
         match source {
             KeySource::Path(_) => {
                 let segment = route.key_segment.and_then(|index| segments.get(index));
-                key::position(segment.map(|segment| Cow::Borrowed(&**segment)).into_iter(), source, max_size)
+                key::only(segment.map(|segment| Cow::Borrowed(&**segment)).into_iter(), source, max_size)
             }
-            KeySource::Header(name) => key::position(key::in_header(headers, name), source, max_size),
-            KeySource::Query(name) => key::position(key::in_query(target.query(), name), source, max_size),
-            KeySource::Cookie(name) => key::position(key::in_cookies(headers, name), source, max_size),
+            KeySource::Header(name) => key::only(key::in_header(headers, name), source, max_size),
+            KeySource::Query(name) => key::only(key::in_query(target.query(), name), source, max_size),
+            KeySource::Cookie(name) => key::only(key::in_cookies(headers, name), source, max_size),
         }
         .map(Some)
     }
@@ -205,7 +286,7 @@ impl Route {
         };
         let service = self.service.as_ref().map(|service| &service.destination.name);
         fingerprint32(
-            json!([self.shape, key, self.is_internal, self.terms.dedupes, service, self.role])
+            json!([self.shape, key, self.is_internal, self.terms.dedupes, service, self.role, self.actor])
                 .to_string()
                 .as_bytes(),
         )

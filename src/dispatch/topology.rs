@@ -43,8 +43,7 @@ impl Topology {
         let least = ready.clone().map(|member| reluctance(member)).min();
         let in_ring = ready.filter(|member| Some(reluctance(member)) == least);
         let weights: Vec<_> = in_ring.map(|member| (member.name.clone(), member.profile.weight)).collect();
-        let ring =
-            if weights == self.ring.members() { self.ring.clone() } else { Arc::new(Ring::new(weights)) };
+        let ring = Ring::shared(weights);
         let owners = ring.members().iter().map(|(name, _)| destinations[name].1.clone()).collect();
         Self { members, ring, damped, owners, destinations }
     }

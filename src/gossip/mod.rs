@@ -45,6 +45,15 @@ pub struct View {
 }
 
 impl View {
+    /// Whether this node may be granted roles and keys. Like the ring, the last members standing serve
+    /// even if they are damped.
+    pub fn is_fit(&self, me: &Name) -> bool {
+        let is_steady = |name| !self.damped.contains(name);
+        let has_steady_member =
+            self.members.iter().any(|member| member.is_ready() && is_steady(&member.name));
+        self.me(me).is_ready() && !self.me(me).profile.is_draining() && (is_steady(me) || !has_steady_member)
+    }
+
     /// The record of the node whose view this is.
     pub fn me(&self, name: &Name) -> &Member {
         &self.members

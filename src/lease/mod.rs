@@ -5,12 +5,17 @@
 
 mod sessions;
 
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-pub use sessions::{Command, Sessions, is_open};
+use sessions::Renew;
+pub use sessions::{Command, closed_holders, is_open, register};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{info, warn};
 
 use crate::config::Name;
@@ -28,17 +33,25 @@ pub struct Session {
     pub good_until: Duration,
 }
 
+pub type Acting = TaskTrackerToken;
+
 #[derive(Clone)]
 pub struct Lease {
     store: Store,
     session: watch::Sender<Session>,
     closing: CancellationToken,
+    acting: TaskTracker,
 }
 
 impl Lease {
     /// Keeps a session open from now on, opening another whenever one expires.
     pub fn start(me: Name, store: Store) -> Self {
-        let lease = Self { store, session: watch::Sender::default(), closing: CancellationToken::new() };
+        let lease = Self {
+            store,
+            session: watch::Sender::default(),
+            closing: CancellationToken::new(),
+            acting: TaskTracker::new(),
+        };
         lease.store.thread.spawn(lease.closing.clone().run_until_cancelled_owned(lease.clone().keep(me)));
         lease
     }
@@ -64,25 +77,49 @@ impl Lease {
         }
     }
 
-    /// Gives up all grants at once. Nothing may be acting on one.
+    /// Runs `work` only while the session is good. That is judged before each step, so a process that
+    /// wakes from a freeze does nothing more of it.
+    pub async fn within<T>(&self, session: u64, work: impl Future<Output = T>) -> Option<T> {
+        let (mut work, mut lapse) = (pin!(work), pin!(self.lapse(session)));
+        std::future::poll_fn(|cx| {
+            if self.live_session() != Some(session) || lapse.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(None);
+            }
+            work.as_mut().poll(cx).map(Some)
+        })
+        .await
+    }
+
+    /// Waits until a session is good, and returns its id.
+    pub async fn await_session(&self) -> u64 {
+        let mut session = self.watch();
+        session.wait_for(|session| uptime() < session.good_until).await.expect("the sender is in `self`").id
+    }
+
+    /// To be held while acting on a grant.
+    pub fn act(&self) -> Acting {
+        self.acting.token()
+    }
+
+    /// Gives up all grants at once, when nothing is acting on one. The node must already be draining.
     pub async fn close(&self) {
+        self.acting.close();
+        self.acting.wait().await;
         self.closing.cancel();
         let was_live = self.live_session();
         self.session.send_replace(Session::default());
         if let Some(session) = was_live {
             // Failing that, it expires.
-            let _ = tokio::time::timeout(
-                Duration::from_secs(1),
-                self.store.write::<Sessions>(Command::Close { session }),
-            )
-            .await;
+            let _ =
+                tokio::time::timeout(Duration::from_secs(1), self.store.write(&Command::Close { session }))
+                    .await;
         }
     }
 
     async fn keep(self, me: Name) {
         self.store.until_founded().await;
         loop {
-            match self.store.write::<Sessions>(Command::Open { node: me.to_string() }).await {
+            match self.store.write(&Command::Open { node: me.to_string() }).await {
                 Ok(id) => self.renew_until_closed(id).await,
                 Err(_) => sleep(RENEW_EVERY).await,
             }
@@ -93,7 +130,7 @@ impl Lease {
         let mut was_available = false;
         loop {
             let sent_at = uptime();
-            let renewed = self.store.read::<Sessions>(id).await;
+            let renewed = self.store.read(&Renew(id)).await;
             match &renewed {
                 Ok(true) => self
                     .session

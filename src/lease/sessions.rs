@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Machine, Reign, Rows, RowsMut, Stamp, Table};
+use crate::store::{self, Hex, Machines, Query, Reign, Rows, RowsMut, Stamp, Table};
 
 /// The leader closes a session that it has not renewed for this long.
 const EXPIRY: Duration = Duration::from_secs(3);
@@ -21,8 +21,12 @@ pub enum Command {
     Close { session: u64 },
 }
 
+/// Renews this session, and answers whether it could.
+#[derive(Serialize, Deserialize)]
+pub struct Renew(pub u64);
+
 #[derive(Default)]
-pub struct Sessions(Mutex<Renewals>);
+struct Sessions(Mutex<Renewals>);
 
 /// What only the leader knows, and only for its own reign.
 #[derive(Default)]
@@ -32,8 +36,53 @@ struct Renewals {
     latest: HashMap<u64, Option<Instant>>,
 }
 
+pub fn register(machines: &mut Machines) {
+    let sessions = Arc::new(Sessions::default());
+    let expiring = sessions.clone();
+    machines
+        .command::<Command>()
+        .query(move |Renew(session), rows, reign| sessions.renew(rows, reign, session))
+        .due(move |rows, reign| expiring.due(rows, reign));
+}
+
 pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {
-    Ok(OPEN.get(rows, session)?.is_some())
+    OPEN.has(rows, session)
+}
+
+/// The closed sessions that still have rows in a table whose keys start with a session's id.
+pub fn closed_holders<T>(rows: &dyn Rows, table: &Table<T>) -> io::Result<Vec<u64>> {
+    let (mut closed, mut from) = (Vec::new(), 0);
+    while let Some(key) = table.keys(rows, Hex(from), 1)?.pop() {
+        let (session, _) = Hex::split(&key)?;
+        closed.extend((!is_open(rows, session)?).then_some(session));
+        from = session + 1;
+    }
+    Ok(closed)
+}
+
+impl store::Command for Command {
+    const NAME: &'static str = "sessions";
+    /// The session's id.
+    type Reply = u64;
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<u64> {
+        match self {
+            Command::Open { node } => {
+                OPEN.put(rows, stamp.fence, &node);
+                Ok(stamp.fence)
+            }
+            Command::Close { session } => {
+                OPEN.remove(rows, session);
+                Ok(session)
+            }
+        }
+    }
+}
+
+impl Query for Renew {
+    const NAME: &'static str = "renew";
+    const IS_URGENT: bool = true;
+    type Answer = bool;
 }
 
 impl Sessions {
@@ -44,26 +93,8 @@ impl Sessions {
         }
         act(&mut renewals.latest)
     }
-}
 
-impl Machine for Sessions {
-    const NAME: &'static str = "sessions";
-    type Command = Command;
-    /// The session's id.
-    type Reply = u64;
-    /// A session to renew.
-    type Query = u64;
-    /// Whether it was renewed.
-    type Answer = bool;
-
-    fn apply(rows: &mut dyn RowsMut, stamp: Stamp, command: Command) -> io::Result<u64> {
-        match command {
-            Command::Open { node } => OPEN.put(rows, stamp.fence, &node).map(|()| stamp.fence),
-            Command::Close { session } => OPEN.remove(rows, session).map(|()| session),
-        }
-    }
-
-    fn answer(&self, rows: &dyn Rows, reign: Reign, session: u64) -> io::Result<bool> {
+    fn renew(&self, rows: &dyn Rows, reign: Reign, session: u64) -> io::Result<bool> {
         let renew = |latest: &mut HashMap<_, Option<Instant>>| {
             latest
                 .entry(session)
@@ -97,20 +128,23 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+    use crate::store::Command as _;
 
     #[test]
     fn a_session_expires_unrenewed_and_then_only_a_new_leader_can_save_it() {
         let (sessions, mut rows, start) = (Sessions::default(), BTreeMap::new(), Instant::now());
-        let at = |term, ms| Reign { term, now: start + Duration::from_millis(ms) };
-        let id = Sessions::apply(&mut rows, Stamp { fence: 7 }, Command::Open { node: "n1".into() }).unwrap();
+        let at = |term, ms| Reign { term, now: start + Duration::from_millis(ms), stamp: Stamp::default() };
+        let id = Command::Open { node: "n1".into() }
+            .apply(&mut rows, Stamp { fence: 7, ..Stamp::default() })
+            .unwrap();
         let is_due = |reign| !sessions.due(&rows, reign).unwrap().is_empty();
 
-        assert!(!is_due(at(1, 0)) && sessions.answer(&rows, at(1, 2000), id).unwrap());
+        assert!(!is_due(at(1, 0)) && sessions.renew(&rows, at(1, 2000), id).unwrap());
         assert!(!is_due(at(1, 4999)) && is_due(at(1, 5000)));
-        assert!(!sessions.answer(&rows, at(1, 5001), id).unwrap(), "closing has been proposed");
+        assert!(!sessions.renew(&rows, at(1, 5001), id).unwrap(), "closing has been proposed");
         assert!(!is_due(at(2, 9000)) && !is_due(at(2, 11_999)) && is_due(at(2, 12_000)));
 
-        Sessions::apply(&mut rows, Stamp { fence: 8 }, Command::Close { session: id }).unwrap();
-        assert!(!sessions.answer(&rows, at(3, 13_000), id).unwrap());
+        Command::Close { session: id }.apply(&mut rows, Stamp::default()).unwrap();
+        assert!(!sessions.renew(&rows, at(3, 13_000), id).unwrap());
     }
 }

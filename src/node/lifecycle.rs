@@ -48,19 +48,19 @@ impl Node {
         // The keys move and the load balancer notices, while everything that still arrives is served.
         dispatcher.membership.describe(|me| me.is_stopping = true);
         gateway.callers.stop_keeping_alive();
-        tokio::join!(sleep(settings.grace), dispatcher.roles.store.hand_over());
+        tokio::join!(sleep(settings.grace), dispatcher.store.hand_over());
 
         dispatcher.end_streams();
         let finished = async {
             // The API closes last, since the app may call services until its last request is done.
-            tokio::join!(gateway.callers.close(), gateway.peers.close(), dispatcher.roles.vacated());
-            dispatcher.roles.lease.close().await;
+            tokio::join!(gateway.callers.close(), gateway.peers.close());
+            dispatcher.lease.close().await;
             self.api.server.close().await;
         };
         if timeout(settings.timeout, finished).await.is_err() {
             warn!("cutting off the requests that are still open");
         }
-        dispatcher.roles.store.hand_over().await;
+        dispatcher.store.hand_over().await;
         dispatcher.membership.leave().await;
     }
 }

@@ -31,11 +31,12 @@ use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gateway::Gateway;
 use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile, StoreProfile};
-use crate::lease::{Lease, Sessions};
+use crate::lease::{self, Lease};
 use crate::peer::{Keys, Links};
 use crate::process::Interrupts;
 use crate::proxy::{Server, watch_health};
-use crate::role::{RoleMachine, Roles};
+use crate::role::{self, Roles};
+use crate::roster;
 use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
 
@@ -105,7 +106,10 @@ impl Node {
         let keys = Keys::new(&config.cluster, secret.as_ref());
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
-        let machines = Machines(vec![Arc::new(Sessions::default()), Arc::new(RoleMachine)]);
+        let mut machines = Machines::default();
+        for register in [lease::register, role::register, roster::register] {
+            register(&mut machines);
+        }
         let store = Store::start(
             &name,
             config,

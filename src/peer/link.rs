@@ -145,7 +145,9 @@ fn tls_error(error: io::Error) -> LinkError {
 
 /// Sends a message after its length.
 pub async fn write_frame(stream: &mut Stream, message: &impl Message) -> io::Result<()> {
-    let mut frame = (message.encoded_len() as u32).to_be_bytes().to_vec();
+    let size = message.encoded_len();
+    let mut frame = Vec::with_capacity(4 + size);
+    frame.extend((size as u32).to_be_bytes());
     message.encode(&mut frame)?;
     stream.write_all(&frame).await?;
     stream.flush().await
@@ -159,5 +161,5 @@ pub async fn read_frame<M: Message + Default>(stream: &mut Stream, max_size: u32
     }
     let mut frame = vec![0; size as usize];
     stream.read_exact(&mut frame).await?;
-    Ok(M::decode(frame.as_slice())?)
+    Ok(M::decode(bytes::Bytes::from(frame))?)
 }

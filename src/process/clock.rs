@@ -13,3 +13,8 @@ const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
 pub fn uptime() -> Duration {
     CLOCK.now().expect("the clock exists").into()
 }
+
+/// Milliseconds since 1970. It can jump, so it is only ever shown.
+pub fn wall_clock() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

@@ -1,12 +1,14 @@
 //! This process's signals and output, and its children.
 
 mod clock;
+mod detach;
 mod group;
 mod watchdog;
 
 use std::io::{self, Write};
 
-pub use clock::uptime;
+pub use clock::{uptime, wall_clock};
+pub use detach::see_through;
 pub use group::{Group, NO_DEADLINE, Signal, command};
 use tokio::signal::unix::{self, SignalKind};
 pub use watchdog::{Orders, watch_over};

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use http::uri::Scheme;
-use http::{Request, Response};
+use http::uri::{PathAndQuery, Scheme};
+use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -46,7 +46,13 @@ pub enum Connector {
     },
 }
 
-pub(super) enum Connection {
+pub(super) struct Connection {
+    sender: Sender,
+    /// The readiness paths that have answered 200 on it.
+    pub ready_for: Vec<PathAndQuery>,
+}
+
+enum Sender {
     Http1(http1::SendRequest<Reader>),
     Http2(http2::SendRequest<Reader>),
 }
@@ -64,6 +70,16 @@ impl Connector {
             address,
             protocol: service.protocol,
         })
+    }
+
+    /// The `Host` of a request of Ringway's own.
+    pub fn host(&self) -> HeaderValue {
+        match self {
+            Self::App { address: AppAddress::Tcp(address), .. } | Self::Service { address, .. } => {
+                HeaderValue::try_from(address.to_string()).expect("a checked address")
+            }
+            _ => HeaderValue::from_static("localhost"),
+        }
     }
 
     pub(super) fn scheme(&self) -> Scheme {
@@ -90,7 +106,7 @@ impl Connector {
         // A peer's reply is an app's reply with a few more headers.
         let margin = usize::from(matches!(self, Self::Peer { .. }));
         let max_head_size = MAX_REPLY_HEAD_SIZE + 16 * 1024 * margin;
-        Ok(match protocol {
+        let sender = match protocol {
             Protocol::Http1 => {
                 let mut http = http1::Builder::new();
                 http.max_headers(MAX_REPLY_HEADERS + 8 * margin)
@@ -99,16 +115,17 @@ impl Connector {
                 let (mut sender, connection) = http.handshake(socket).await?;
                 tokio::spawn(connection.with_upgrades());
                 sender.ready().await?;
-                Connection::Http1(sender)
+                Sender::Http1(sender)
             }
             Protocol::Http2 => {
                 let mut http = http2::Builder::new(TokioExecutor::new());
                 http.initial_stream_window_size(STREAM_WINDOW).max_header_list_size(max_head_size as u32);
                 let (sender, connection) = http.handshake(socket).await?;
                 tokio::spawn(connection);
-                Connection::Http2(sender)
+                Sender::Http2(sender)
             }
-        })
+        };
+        Ok(Connection { sender, ready_for: Vec::new() })
     }
 }
 
@@ -120,17 +137,25 @@ async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream> {
 
 impl Connection {
     pub fn protocol(&self) -> Protocol {
-        match self {
-            Self::Http1(_) => Protocol::Http1,
-            Self::Http2(_) => Protocol::Http2,
+        match self.sender {
+            Sender::Http1(_) => Protocol::Http1,
+            Sender::Http2(_) => Protocol::Http2,
         }
     }
 
     /// hyper watches an idle connection, so this turns false when the upstream closes it or speaks unasked.
     pub fn is_ready(&self) -> bool {
-        match self {
-            Self::Http1(sender) => sender.is_ready(),
-            Self::Http2(sender) => sender.is_ready(),
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => sender.is_ready(),
+        }
+    }
+
+    /// Waits until it can carry another request. False if it has closed instead.
+    pub async fn stays_open(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.ready().await.is_ok(),
+            Sender::Http2(sender) => sender.ready().await.is_ok(),
         }
     }
 
@@ -139,9 +164,9 @@ impl Connection {
         &mut self,
         request: Request<Reader>,
     ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<Reader>>>> + use<> {
-        match self {
-            Self::Http1(sender) => futures_util::future::Either::Left(sender.try_send_request(request)),
-            Self::Http2(sender) => futures_util::future::Either::Right(sender.try_send_request(request)),
+        match &mut self.sender {
+            Sender::Http1(sender) => futures_util::future::Either::Left(sender.try_send_request(request)),
+            Sender::Http2(sender) => futures_util::future::Either::Right(sender.try_send_request(request)),
         }
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Outbound, Upstream};
-use crate::config::{App, AppAddress};
+use crate::config::App;
 
 /// Calls `report` with the first result, and with each change. One success makes an app healthy.
 pub async fn watch_health(app: Arc<Upstream>, settings: App, report: impl Fn(bool)) {
@@ -60,12 +60,6 @@ async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<Option<StatusCode>, 
     let Some(path) = &settings.health_path else {
         return app.connector.open(settings.protocol).await.map(|_| None).map_err(|error| error.to_string());
     };
-    let host = match &settings.url {
-        Some(AppAddress::Tcp(address)) => {
-            HeaderValue::try_from(address.to_string()).expect("a checked address")
-        }
-        _ => HeaderValue::from_static("localhost"),
-    };
-    let reply = app.send(&Outbound::get(host, path.clone()), settings.health_timeout).await;
+    let reply = app.send(&Outbound::get(app.connector.host(), path.clone()), settings.health_timeout).await;
     reply.map(|reply| Some(reply.status())).map_err(|failure| failure.detail)
 }

@@ -27,7 +27,7 @@ pub use connect::Connector;
 pub use exchange::CallerBody;
 pub use failure::Failure;
 pub use health::watch_health;
-pub use reply::Reply;
+pub use reply::{Read, Reply};
 pub use request::Outbound;
 pub use server::{Server, Slot};
 pub use tls::{authorities_of, load_certificate};

@@ -8,7 +8,9 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
 use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use tokio::sync::mpsc;
 
 use super::upstream::Lease;
 use super::{Outbound, headers, tunnel};
@@ -24,6 +26,16 @@ pub struct Reply(Kind);
 enum Kind {
     Whole(Bytes),
     Streamed(Streamed),
+    /// `None` marks the proper end.
+    Piped(mpsc::Receiver<Option<Frame<Bytes>>>, SizeHint),
+}
+
+/// How much of a reply [`Reply::read_up_to`] found.
+pub enum Read {
+    Whole(Bytes),
+    /// The beginning of one that is larger than the limit.
+    Beginning(Bytes),
+    CutOff,
 }
 
 struct Streamed {
@@ -43,6 +55,46 @@ impl From<Bytes> for Reply {
 impl Reply {
     pub(super) fn streamed(body: Incoming, lease: Lease, hides_length: bool) -> Self {
         Self(Kind::Streamed(Streamed { body, lease, hides_length, interruption: None }))
+    }
+
+    pub async fn read_up_to(&mut self, limit: usize) -> Read {
+        let mut pieces = Vec::<Bytes>::new();
+        let (mut size, joined) =
+            (
+                0,
+                |mut pieces: Vec<Bytes>| {
+                    if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }
+                },
+            );
+        while let Some(frame) = self.frame().await {
+            let Ok(frame) = frame else { return Read::CutOff };
+            pieces.extend(frame.into_data().inspect(|data| size += data.len()));
+            if size > limit {
+                return Read::Beginning(joined(pieces));
+            }
+        }
+        Read::Whole(joined(pieces))
+    }
+
+    /// A body for the caller, and the work that feeds it `beginning` and then this one. That reads to the
+    /// end even if the caller has gone, and says whether it was a proper one. If dropped, it cuts the body off.
+    pub fn pipe(mut self, beginning: Bytes) -> (Self, impl Future<Output = bool> + Send + use<>) {
+        let (pipe, frames) = mpsc::channel(8);
+        let length = self.size_hint().exact().map(|rest| SizeHint::with_exact(rest + beginning.len() as u64));
+        let feed = async move {
+            if !beginning.is_empty() {
+                let _ = pipe.send(Some(Frame::data(beginning))).await;
+            }
+            while let Ok(frame) = self.frame().await.transpose() {
+                let is_end = frame.is_none();
+                let _ = pipe.send(frame).await;
+                if is_end {
+                    return true;
+                }
+            }
+            false
+        };
+        (Self(Kind::Piped(frames, length.unwrap_or_default())), feed)
     }
 
     /// Whether the reply is a WebSocket or an event stream, which has no end of its own.
@@ -97,6 +149,17 @@ impl Body for Reply {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
             Kind::Streamed(streamed) => streamed.poll_frame(cx),
+            Kind::Piped(frames, length) => {
+                let frame = ready!(frames.poll_recv(cx)).ok_or(CutOff)?;
+                match (&frame, length.exact()) {
+                    (None, _) => self.0 = Kind::Whole(Bytes::new()),
+                    (Some(frame), Some(left)) => {
+                        length.set_exact(left.saturating_sub(frame.data_ref().map_or(0, Bytes::len) as u64))
+                    }
+                    _ => {}
+                }
+                Poll::Ready(frame.map(Ok))
+            }
         }
     }
 
@@ -104,6 +167,7 @@ impl Body for Reply {
         match &self.0 {
             Kind::Whole(bytes) => bytes.is_empty(),
             Kind::Streamed(streamed) => streamed.body.is_end_stream(),
+            Kind::Piped(..) => false,
         }
     }
 
@@ -112,6 +176,7 @@ impl Body for Reply {
             Kind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Streamed(streamed) if streamed.hides_length => SizeHint::default(),
             Kind::Streamed(streamed) => streamed.body.size_hint(),
+            Kind::Piped(_, length) => length.clone(),
         }
     }
 }

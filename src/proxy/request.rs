@@ -1,13 +1,16 @@
 //! A request on its way through: checked, rid of what belonged to the last hop, and ready to be sent.
 
+use std::time::{Duration, Instant};
+
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE};
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
+};
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use http_body::Body;
 use hyper::upgrade::OnUpgrade;
-use std::time::Instant;
 
 use super::caller::{MAX_HEADERS, headers_too_large};
 use super::upload::{Reader, Upload};
@@ -23,7 +26,7 @@ pub struct Outbound {
     pub arrived: Instant,
     /// What the caller spoke.
     pub(super) protocol: Protocol,
-    pub(super) body: Upload,
+    pub body: Upload,
     /// The caller's side of a WebSocket, should the upstream agree to one.
     pub(super) upgrade: Option<OnUpgrade>,
     accepts_trailers: bool,
@@ -31,6 +34,8 @@ pub struct Outbound {
     pub is_grpc: bool,
     /// Set by the node that would send it again.
     pub is_repeatable: bool,
+    /// The request goes only over a connection on which this path has answered 200.
+    pub ready_path: Option<PathAndQuery>,
 }
 
 impl Outbound {
@@ -83,11 +88,12 @@ impl Outbound {
             accepts_trailers,
             is_grpc,
             is_repeatable: false,
+            ready_path: None,
         })
     }
 
     /// A request of Ringway's own, with no body.
-    pub(super) fn get(host: HeaderValue, target: PathAndQuery) -> Self {
+    pub fn get(host: HeaderValue, target: PathAndQuery) -> Self {
         Self {
             method: Method::GET,
             target: target.into(),
@@ -99,7 +105,24 @@ impl Outbound {
             accepts_trailers: false,
             is_grpc: false,
             is_repeatable: false,
+            ready_path: None,
         }
+    }
+
+    /// A request of Ringway's own, with a JSON body. `source` is its `Ringway-Source`.
+    pub fn post(host: HeaderValue, target: PathAndQuery, source: &'static str, json: Bytes) -> Self {
+        let mut request = Self::get(host, target);
+        request.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        request.headers.insert(headers::RINGWAY_SOURCE, HeaderValue::from_static(source));
+        Self {
+            method: Method::POST,
+            body: Upload::new(axum::body::Body::from(json), Duration::ZERO),
+            ..request
+        }
+    }
+
+    pub fn asks_for_upgrade(&self) -> bool {
+        self.upgrade.is_some()
     }
 
     /// hyper holds HTTP/1 to the limits as it parses. This holds HTTP/2 to the same.
@@ -125,6 +148,7 @@ impl Outbound {
             body: self.body.clone(),
             upgrade: None,
             is_repeatable: false,
+            ready_path: self.ready_path.clone(),
             ..*self
         }
     }

@@ -81,6 +81,30 @@ impl Upload {
         }
     }
 
+    /// Reads and keeps the body before anything is sent, unless it is larger than `limit`. Returns whether
+    /// all of it is now at hand.
+    pub async fn read_ahead(&self, limit: usize) -> Result<bool, Failure> {
+        std::future::poll_fn(|cx| {
+            let Some(mut source) = self.source() else { return Poll::Ready(Ok(true)) };
+            while source.end.is_none() {
+                let size = source.kept.as_ref().map_or(usize::MAX, Vec::len);
+                if size > limit || source.length.is_some_and(|length| length > limit as u64) {
+                    return Poll::Ready(Ok(false));
+                }
+                let usual = std::mem::replace(&mut source.keep_limit, usize::MAX);
+                let read = source.poll_data(cx);
+                source.keep_limit = usual;
+                ready!(read).map_err(|failure| Failure::not_sent(failure.code, failure.detail))?;
+            }
+            Poll::Ready(Ok(source.kept.is_some()))
+        })
+        .await
+    }
+
+    pub fn with_kept<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
+        read(self.source().as_ref().and_then(|source| source.kept.as_deref()).unwrap_or_default())
+    }
+
     /// Whether a new reader would get the whole body. Earlier readers are stopped, so that it stays so.
     pub fn is_whole(&self) -> bool {
         self.source().is_none_or(|mut source| {

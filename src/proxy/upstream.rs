@@ -8,8 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
+use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode, Version};
 use http_body::Body;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -22,14 +24,17 @@ use super::socket::UpstreamSocket;
 use super::{Connector, Failure, Outbound, Reply, headers};
 use crate::config::{Limits, Protocol};
 use crate::problem::Code;
+use crate::units::Span;
 
 /// Most replies come sooner than this, and are spared the cost of watching for anything else.
 const USUAL_WAIT: Duration = Duration::from_millis(250);
 
+const MAX_READY_REPLY: usize = 64 * 1024;
+
 pub struct Upstream {
     /// How errors name it, such as "the app on n2".
     title: String,
-    pub(super) connector: Connector,
+    pub connector: Connector,
     connect_timeout: Duration,
     limits: Limits,
     slots: Arc<Semaphore>,
@@ -98,6 +103,11 @@ impl Upstream {
                 Some(connection) => connection,
                 None => Box::pin(self.connect(protocol, patience)).await?,
             };
+            if let Some(path) =
+                request.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
+            {
+                connection = Box::pin(self.ask_whether_ready(connection, path, patience)).await?;
+            }
             let mut exchange = pin!(connection.send(message));
             let result = match timeout(USUAL_WAIT.min(patience), &mut exchange).await {
                 Ok(result) => result,
@@ -117,6 +127,36 @@ impl Upstream {
                     }
                 },
             }
+        }
+    }
+
+    /// An app that has restarted can be told only by its new connection, so the question goes over that.
+    async fn ask_whether_ready(
+        &self,
+        mut connection: Connection,
+        path: &PathAndQuery,
+        patience: Duration,
+    ) -> Result<Connection, Failure> {
+        let protocol = connection.protocol();
+        let question = Outbound::get(self.connector.host(), path.clone())
+            .to_http(protocol, || self.connector.scheme())?;
+        let ask = async {
+            let reply =
+                connection.send(question).await.ok().filter(|reply| reply.status() == StatusCode::OK)?;
+            let is_read = Limited::new(reply.into_body(), MAX_READY_REPLY).collect().await.is_ok();
+            Some(is_read && connection.stays_open().await)
+        };
+        match timeout(patience, ask).await.ok().flatten() {
+            Some(true) => {
+                connection.ready_for.push(path.clone());
+                Ok(connection)
+            }
+            // An app that closes each connection after one reply.
+            Some(false) => self.connect(protocol, patience).await,
+            None => Err(Failure::not_sent(
+                Code::NotReady,
+                format!("{} does not answer 200 at {path}", self.title),
+            )),
         }
     }
 
@@ -161,16 +201,13 @@ impl Upstream {
             }
         };
         let title = &self.title;
+        let lost = |how| Failure::unknown(Code::ConnectionLost, format!("{title} {how} before it answered"));
+        let waited = Span::from(patience);
         tokio::select! {
-                    () = timed_out => {
-                        let waited = humantime::format_duration(Duration::from_millis(patience.as_millis() as u64));
-                        Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}"))
-                    }
-                    () = self.sickness.notified(), if request.is_repeatable => {
-            Failure::unknown(Code::ConnectionLost, format!("{title} turned unhealthy before it answered"))
+            () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
+            () = self.sickness.notified(), if request.is_repeatable => lost("turned unhealthy"),
+            () = self.gone.cancelled() => lost("went away"),
         }
-        () = self.gone.cancelled() => Failure::unknown(Code::ConnectionLost, format!("{title} went away before it answered")),
-                }
     }
 
     fn pass_on(

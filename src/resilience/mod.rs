@@ -11,4 +11,4 @@ mod retry;
 
 pub use breaker::{BreakerState, Reading, Subject, Verdict};
 pub use guard::{Guard, Refusal};
-pub use retry::{Budget, Ending, Retries};
+pub use retry::{Budget, Ending, Retries, backoff};

@@ -28,6 +28,10 @@ impl Ending {
             retry_after: headers.get(RETRY_AFTER).and_then(|value| wait(value.to_str().ok()?)),
         }
     }
+
+    pub fn retry_after(self) -> Duration {
+        if let Self::Answered { retry_after: Some(asked), .. } = self { asked } else { Duration::ZERO }
+    }
 }
 
 /// One request's attempts under a policy.
@@ -67,20 +71,23 @@ impl<'a> Retries<'a> {
     /// How long to wait before the next attempt, if there is to be one. `chance` is random, from 0 to 1.
     pub fn next_delay(&mut self, ending: Ending, now: Instant, chance: f64) -> Option<Duration> {
         let policy = self.policy;
-        let asked = if let Ending::Answered { retry_after: Some(asked), .. } = ending {
-            asked
-        } else {
-            Duration::ZERO
-        };
+        let asked = ending.retry_after();
         if !self.allows(ending) || self.attempts >= policy.max_attempts || asked > policy.max_retry_after {
             return None;
         }
-        let grown = policy.initial_delay.as_secs_f64() * policy.multiplier.powf(f64::from(self.attempts - 1));
         let share = if policy.jitter == Jitter::Full { chance } else { 1.0 };
-        let delay = Duration::from_secs_f64(grown.min(policy.max_delay.as_secs_f64()) * share).max(asked);
+        let delay = backoff(policy.initial_delay..policy.max_delay, policy.multiplier, self.attempts)
+            .mul_f64(share)
+            .max(asked);
         self.attempts += 1;
         (now + delay < self.deadline).then_some(delay)
     }
+}
+
+/// The wait after this many failures in a row, before jitter.
+pub fn backoff(delays: std::ops::Range<Duration>, multiplier: f64, failures: u32) -> Duration {
+    let grown = delays.start.as_secs_f64() * multiplier.powf(f64::from(failures.saturating_sub(1)));
+    Duration::from_secs_f64(grown.min(delays.end.as_secs_f64()))
 }
 
 /// Keeps retries to a share of the requests, so that they cannot multiply the load on what is failing.

@@ -9,6 +9,9 @@ mod tests;
 
 pub use hash::fingerprint32;
 
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
 use crate::config::Name;
 
 const POINTS_PER_WEIGHT: u32 = 1024;
@@ -41,6 +44,21 @@ impl Ring {
         }
         points.sort_unstable();
         Self { members, points }
+    }
+
+    /// Like [`Self::new`], but the latest few are remembered, since building one takes a while.
+    pub fn shared(mut members: Vec<(Name, u32)>) -> Arc<Self> {
+        const REMEMBERED: usize = 8;
+        static LATEST: Mutex<VecDeque<Arc<Ring>>> = Mutex::new(VecDeque::new());
+        let latest = || LATEST.lock().expect("no holder panics");
+        members.sort();
+        let known = latest().iter().find(|ring| ring.members == members).cloned();
+        known.unwrap_or_else(|| {
+            let (ring, mut latest) = (Arc::new(Self::new(members)), latest());
+            latest.truncate(REMEMBERED - 1);
+            latest.push_front(ring.clone());
+            ring
+        })
     }
 
     pub fn members(&self) -> &[(Name, u32)] {

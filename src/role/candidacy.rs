@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Roles;
-use super::machine::{Candidacy, Command, Offer, RoleMachine};
+use super::machine::{Candidacy, Command, Offer};
 use crate::config::{Name, Role};
 
 /// When nodes start together, one with a lower priority gives the others this long to stand first.
@@ -46,18 +46,12 @@ impl Roles {
         let Some(session) = self.lease.live_session() else { return };
         let now = Some((session, self.candidacy()));
         if let Some((_, candidacy)) = now.clone().filter(|_| now != *told) {
-            *told =
-                self.store.write::<RoleMachine>(Command::Stand { session, candidacy }).await.ok().and(now);
+            *told = self.store.write(&Command::Stand { session, candidacy }).await.ok().and(now);
         }
     }
 
     fn candidacy(&self) -> Candidacy {
         let (view, resting) = (self.view.borrow(), self.resting.lock().expect("no holder panics"));
-        let me = view.me(&self.me);
-        // Like the ring, the last members standing serve even if they are damped.
-        let is_steady = |name| !view.damped.contains(name);
-        let has_steady_member =
-            view.members.iter().any(|member| member.is_ready() && is_steady(&member.name));
         let offer = |(name, role): (&Name, &Role)| {
             let offer = Offer {
                 priority: role.priorities.get(&self.me).copied().unwrap_or(0),
@@ -71,7 +65,7 @@ impl Roles {
         };
         Candidacy {
             node: self.me.to_string(),
-            is_fit: me.is_ready() && !me.profile.is_draining() && (is_steady(&self.me) || !has_steady_member),
+            is_fit: view.is_fit(&self.me),
             configured: self.configured.iter().map(offer).collect(),
         }
     }

@@ -10,11 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Gates, PRIMARY};
 use crate::lease;
-use crate::store::{Machine, Reign, Rows, RowsMut, Stamp, Table};
+use crate::store::{self, Machines, Query, Reign, Rows, RowsMut, Stamp, Table};
 
 const ROLES: Table<Role> = Table::new("role/");
 /// By session.
 const CANDIDACIES: Table<Candidacy> = Table::new("candidacy/");
+/// One row: the fence of the latest command.
+const VERSION: Table<u64> = Table::new("roles");
 pub const MAX_ROLES: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -147,7 +149,15 @@ pub struct Standing {
     pub candidates: Vec<String>,
 }
 
-pub struct RoleMachine;
+/// Asks for every role, and their version. It holds the version that was last seen.
+#[derive(Serialize, Deserialize)]
+pub struct AllRoles(pub Option<u64>);
+
+pub fn register(machines: &mut Machines) {
+    let due =
+        |rows: &dyn Rows, _| Ok(candidacies(rows)?.1.first().map(|_| Command::Settle).into_iter().collect());
+    machines.command::<Command>().query(AllRoles::answer).due(due);
+}
 
 impl Role {
     pub fn leader(&self) -> Option<&str> {
@@ -252,24 +262,22 @@ impl Role {
     }
 }
 
-impl Machine for RoleMachine {
+impl store::Command for Command {
     const NAME: &'static str = "roles";
-    type Command = Command;
     /// The role's fence before the command.
     type Reply = Result<u64, Refusal>;
-    type Query = ();
-    type Answer = BTreeMap<String, Standing>;
 
-    fn apply(rows: &mut dyn RowsMut, stamp: Stamp, command: Command) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
         let before = all_roles(rows)?;
         let mut roles = before.clone();
-        if let Command::Stand { session, candidacy } = &command {
-            CANDIDACIES.put(rows, session, candidacy)?;
+        if let Command::Stand { session, candidacy } = &self {
+            CANDIDACIES.put(rows, session, candidacy);
         }
         let (open, closed) = candidacies(rows)?;
-        closed.iter().try_for_each(|session| CANDIDACIES.remove(rows, session))?;
+        closed.iter().for_each(|session| CANDIDACIES.remove(rows, session));
+        VERSION.put(rows, "", &stamp.fence);
 
-        let reply = match command {
+        let reply = match self {
             Command::Settle => Ok(0),
             Command::Stand { candidacy, .. } => {
                 candidacy
@@ -295,30 +303,43 @@ impl Machine for RoleMachine {
         for (name, mut role) in roles {
             role.settle(&name, &open, stamp.fence);
             if role.is_deleted && role.holder.is_none() {
-                ROLES.remove(rows, name)?;
+                ROLES.remove(rows, name);
             } else if before.get(&name) != Some(&role) {
-                ROLES.put(rows, name, &Role { version: stamp.fence, ..role })?;
+                ROLES.put(rows, name, &Role { version: stamp.fence, ..role });
             }
         }
         Ok(reply)
     }
 
-    fn answer(&self, rows: &dyn Rows, _: Reign, (): ()) -> io::Result<Self::Answer> {
+    fn adds_data(&self) -> bool {
+        matches!(self, Command::Put { is_stopped: None, .. } | Command::Put { priorities: Some(_), .. })
+    }
+}
+
+impl AllRoles {
+    fn answer(self, rows: &dyn Rows, _: Reign) -> io::Result<<Self as Query>::Answer> {
         let (open, _) = candidacies(rows)?;
         let standing = |(name, role): (String, Role)| {
             let candidates = role.candidates(&name, &open).into_iter().map(|(_, node)| node.into()).collect();
             (name, Standing { role, candidates })
         };
-        Ok(all_roles(rows)?.into_iter().map(standing).collect())
+        Ok((all_roles(rows)?.into_iter().map(standing).collect(), VERSION.get(rows, "")?.unwrap_or(0)))
     }
+}
 
-    fn due(&self, rows: &dyn Rows, _: Reign) -> io::Result<Vec<Command>> {
-        Ok(candidacies(rows)?.1.first().map(|_| Command::Settle).into_iter().collect())
-    }
+impl Query for AllRoles {
+    const NAME: &'static str = "roles";
+    type Answer = (BTreeMap<String, Standing>, u64);
 
-    fn adds_data(command: &Command) -> bool {
-        matches!(command, Command::Put { is_stopped: None, .. } | Command::Put { priorities: Some(_), .. })
+    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+        Ok((self.0 == Some(VERSION.get(rows, "")?.unwrap_or(0))).then(|| VERSION.key("")))
     }
+}
+
+/// Whether this grant of the role still stands, and has not been asked to end.
+pub fn is_granted(rows: &dyn Rows, role: &str, fence: u64) -> io::Result<bool> {
+    let role = ROLES.get(rows, role)?.filter(|role| role.fence == fence);
+    Ok(role.and_then(|role| role.holder).is_some_and(|holder| holder.phase != Phase::Demoting))
 }
 
 fn all_roles(rows: &dyn Rows) -> io::Result<BTreeMap<String, Role>> {

@@ -13,17 +13,15 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, RwLock};
-use std::time::Duration;
 
 use machine::Standing;
-pub use machine::{Change, Command, Refusal, RoleMachine};
+pub use machine::{AllRoles, Change, Command, Refusal, is_granted, register};
 pub use status::RoleStatus;
 use tenure::Tenure;
 pub use tenure::Turn;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
-use tokio_util::task::TaskTracker;
+use tokio::time::Instant;
 
 use crate::config::{self, Config, Gate, Gates, Name, PRIMARY};
 use crate::events::Events;
@@ -44,8 +42,6 @@ pub struct Roles {
     standings: watch::Sender<Option<Arc<Standings>>>,
     /// The roles that this node has been promoted to.
     tenures: RwLock<HashMap<String, Arc<Tenure>>>,
-    /// Counts the tenures whose commands or requests may still be running.
-    acting: TaskTracker,
     resting: Mutex<HashMap<String, Instant>>,
     events: Events,
 }
@@ -69,7 +65,7 @@ impl Roles {
             view,
             standings: watch::Sender::new(None),
             tenures: RwLock::default(),
-            acting: TaskTracker::new(),
+
             resting: Mutex::default(),
             events,
         });
@@ -110,28 +106,17 @@ impl Roles {
         Ok(self.gates(role)?.output == Gate::Drop && is_standbys)
     }
 
-    /// Waits until this node acts for no role. It must already be draining.
-    pub async fn vacated(&self) {
-        self.acting.close();
-        self.acting.wait().await;
-    }
-
     async fn follow(self: Arc<Self>) {
-        self.store.until_founded().await;
         let (mut version, mut served) = (None, HashMap::new());
         loop {
-            match self.store.read_after::<RoleMachine>((), version).await {
-                Ok((standings, latest)) => {
-                    version = Some(latest);
-                    let standings = Arc::new(standings);
-                    if self.standings.borrow().as_ref() != Some(&standings) {
-                        let before = self.standings.send_replace(Some(standings.clone()));
-                        self.announce(&before.unwrap_or_default(), &standings);
-                    }
-                    self.take_up_grants(&standings, &mut served);
-                }
-                Err(_) => sleep(Duration::from_millis(100)).await,
+            let (standings, latest) = self.store.await_news(&AllRoles(version)).await;
+            version = Some(latest);
+            let standings = Arc::new(standings);
+            if self.standings.borrow().as_ref() != Some(&standings) {
+                let before = self.standings.send_replace(Some(standings.clone()));
+                self.announce(&before.unwrap_or_default(), &standings);
             }
+            self.take_up_grants(&standings, &mut served);
         }
     }
 

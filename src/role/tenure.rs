@@ -10,10 +10,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{info, warn};
 
 use super::commands::Commands;
-use super::machine::{Change, Command, Phase, RoleMachine};
+use super::machine::{Change, Command, Phase};
 use super::{Roles, Standings};
 use crate::gossip::AppHealth;
-use crate::store::StoreError;
+use crate::store::{RETRY_PAUSE, StoreError};
 
 /// How long a node stays out of the running after its `on_promote` failed.
 const REST: Duration = Duration::from_secs(5);
@@ -96,7 +96,7 @@ impl Roles {
         let settings = self.configured.get(role).cloned().unwrap_or_default();
         let commands =
             Commands { settings: &settings, me: &self.me, role, fence, lease: &self.lease, session };
-        let (acting, mut has_failed) = (self.acting.token(), false);
+        let (acting, mut has_failed) = (self.lease.act(), false);
         if tenure.is_wanted_in(&self.standings.borrow().clone()) && self.lease.live_session() == Some(session)
         {
             match commands.promote().await {
@@ -157,12 +157,8 @@ impl Roles {
     /// Tries until the store has it, or the session has closed and taken the grant with it.
     async fn report(&self, tenure: &Tenure, change: impl Fn() -> Change) {
         while self.lease.watch().borrow().id == tenure.session {
-            match self
-                .store
-                .write::<RoleMachine>(Command::Change { role: tenure.role.clone(), change: change() })
-                .await
-            {
-                Err(StoreError::Unavailable(_)) => sleep(Duration::from_millis(100)).await,
+            match self.store.write(&Command::Change { role: tenure.role.clone(), change: change() }).await {
+                Err(StoreError::Unavailable(_)) => sleep(RETRY_PAUSE).await,
                 _ => return,
             }
         }

@@ -1,28 +1,28 @@
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::machine::{Candidacy, Offer, Phase, Role};
-use super::{Change, Command, Refusal, RoleMachine};
-use crate::lease::{self, Sessions};
-use crate::store::{Machine, Reign, Stamp};
+use super::{AllRoles, Change, Command, Refusal};
+use crate::lease;
+use crate::store::{self, Sandbox};
 
-#[derive(Default)]
-struct Log {
-    rows: BTreeMap<String, Vec<u8>>,
-    index: u64,
+struct Log(Sandbox);
+
+impl Default for Log {
+    fn default() -> Self {
+        Self(Sandbox::with(&[lease::register, super::register]))
+    }
 }
 
 impl Log {
-    fn apply<M: Machine>(&mut self, command: M::Command) -> M::Reply {
-        self.index += 1;
-        M::apply(&mut self.rows, Stamp { fence: self.index }, command).unwrap()
+    fn apply<C: store::Command>(&mut self, command: C) -> C::Reply {
+        self.0.apply(command)
     }
 
     fn join(&mut self, node: &str, priority: i32) -> u64 {
-        let session = self.apply::<Sessions>(lease::Command::Open { node: node.into() });
+        let session = self.apply(lease::Command::Open { node: node.into() });
         self.stand(session, node, true, priority);
         session
     }
@@ -33,18 +33,16 @@ impl Log {
             is_fit,
             configured: [("primary".into(), Offer { priority, ..Offer::default() })].into(),
         };
-        self.apply::<RoleMachine>(Command::Stand { session, candidacy }).unwrap();
+        self.apply(Command::Stand { session, candidacy }).unwrap();
     }
 
     fn expire(&mut self, session: u64) {
-        self.apply::<Sessions>(lease::Command::Close { session });
-        for command in RoleMachine.due(&self.rows, Reign { term: 1, now: Instant::now() }).unwrap() {
-            self.apply::<RoleMachine>(command).unwrap();
-        }
+        self.apply(lease::Command::Close { session });
+        self.0.pass(0);
     }
 
     fn change(&mut self, change: Change) -> Result<u64, Refusal> {
-        self.apply::<RoleMachine>(Command::Change { role: "primary".into(), change })
+        self.apply(Command::Change { role: "primary".into(), change })
     }
 
     fn release(&mut self) {
@@ -52,9 +50,7 @@ impl Log {
     }
 
     fn role(&self) -> Role {
-        RoleMachine.answer(&self.rows, Reign { term: 1, now: Instant::now() }, ()).unwrap()["primary"]
-            .role
-            .clone()
+        self.0.answer(AllRoles(None)).0["primary"].role.clone()
     }
 
     fn holder(&self) -> Option<(String, Phase)> {
@@ -94,9 +90,9 @@ fn a_transfer_waits_for_the_release_and_needs_a_candidate() {
 fn a_node_whose_config_lacks_a_role_never_leads_it() {
     let mut log = Log::default();
     log.join("a", 0);
-    let session = log.apply::<Sessions>(lease::Command::Open { node: "b".into() });
+    let session = log.apply(lease::Command::Open { node: "b".into() });
     let candidacy = Candidacy { node: "b".into(), is_fit: true, configured: BTreeMap::new() };
-    log.apply::<RoleMachine>(Command::Stand { session, candidacy }).unwrap();
+    log.apply(Command::Stand { session, candidacy }).unwrap();
     log.expire(1);
     assert_eq!(log.holder(), None);
 }
@@ -105,9 +101,9 @@ fn a_node_whose_config_lacks_a_role_never_leads_it() {
 fn a_node_without_a_roles_commands_gives_way_to_one_with_them() {
     let mut log = Log::default();
     log.join("a", 9);
-    let session = log.apply::<Sessions>(lease::Command::Open { node: "b".into() });
+    let session = log.apply(lease::Command::Open { node: "b".into() });
     let configured = [("primary".into(), Offer { has_commands: true, ..Offer::default() })].into();
-    log.apply::<RoleMachine>(Command::Stand {
+    log.apply(Command::Stand {
         session,
         candidacy: Candidacy { node: "b".into(), is_fit: true, configured },
     })
@@ -144,7 +140,7 @@ proptest! {
                 5 => drop(log.change(Change::Resign)),
                 6 => drop(log.change(Change::Release { fence: before.fence - who as u64 })),
                 7 => drop(log.change(Change::Promoted { fence: before.fence })),
-                _ => drop(log.apply::<RoleMachine>(Command::Put { role: "primary".into(), is_stopped: Some(who == 0), priorities: None })),
+                _ => drop(log.apply(Command::Put { role: "primary".into(), is_stopped: Some(who == 0), priorities: None })),
             }
             let (after, session) = (log.role(), |role: &Role| role.holder.as_ref().map(|holder| holder.session));
             let has_ended = session(&before).is_none_or(|held| (action, who) == (6, 0) || (action == 1 && held == sessions[who]));

@@ -1,104 +1,146 @@
 //! Gets a command or query to the store's leader, from any node, within a bounded time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use bytes::Bytes;
 use rand::seq::SliceRandom;
-use serde_json::Value;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::records::Sender;
-use super::wire::{Ask, Call, Kind, Shape, Told, exchange};
+use super::line::Line;
+use super::records::{Order, Sender};
+use super::wire::{Ask, Read, Shape, Told};
 use super::{Context, StoreError};
-use crate::peer::Stream;
 
 /// Long enough to span an election.
 const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(25);
-const MAX_IDLE_LINKS: usize = 4;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+/// An entry takes no further command once it is this large.
+const ENTRY_SIZE: usize = 512 * 1024;
+const ENTRY_COMMANDS: usize = 1000;
 
-pub struct Client(Mutex<Memory>);
+#[derive(Default)]
+pub struct Client {
+    /// The member that last answered as the leader, until it fails to.
+    leader: watch::Sender<Option<String>>,
+    memory: Mutex<Memory>,
+}
 
 #[derive(Default)]
 struct Memory {
-    id: u64,
-    commands_sent: u64,
-    awaited: BTreeSet<u64>,
-    /// The member that last answered as the leader, until it fails to.
-    leader: Option<String>,
     shape: Option<Shape>,
-    idle_links: HashMap<String, Vec<Stream>>,
+    /// By member, and whether it is the line for urgent asks.
+    lines: HashMap<(String, bool), Line>,
+}
+
+/// A command that waits for its entry.
+pub struct Write {
+    pub command: Order,
+    pub since: Instant,
+    pub reply: oneshot::Sender<Result<Bytes, StoreError>>,
 }
 
 impl Client {
-    pub fn new() -> Self {
-        Self(Mutex::new(Memory { id: rand::random(), ..Memory::default() }))
-    }
-
     pub fn shape(&self) -> Option<Shape> {
         self.memory().shape.clone()
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.0.lock().expect("no holder panics")
+        self.memory.lock().expect("no holder panics")
+    }
+
+    fn note_leader(&self, name: &str) {
+        if self.leader.borrow().as_deref() != Some(name) {
+            self.leader.send_replace(Some(name.into()));
+        }
     }
 }
 
 impl Context {
-    /// The command keeps its number however often it is resent, so it applies once.
-    pub(super) async fn write(&self, machine: &str, command: Value) -> Result<(Value, u64), StoreError> {
-        let sender = {
-            let memory = &mut *self.client.memory();
-            memory.commands_sent += 1;
-            memory.awaited.insert(memory.commands_sent);
-            Sender {
-                client: memory.id,
-                number: memory.commands_sent,
-                floor: memory.awaited.first().copied().unwrap_or(0),
+    /// Sends one entry at a time, with all the commands that came meanwhile. So they apply in the order
+    /// given, and share one sync. An entry keeps its number however often it is resent, so it applies once.
+    pub(super) async fn send_writes(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<Write>) {
+        let client = rand::random();
+        for number in 1.. {
+            let (mut commands, mut waiting, mut size) = (Vec::new(), Vec::new(), 0);
+            let mut next = queue.recv().await;
+            let Some(mut since) = next.as_ref().map(|first| first.since) else { return };
+            while let Some(Write { command, reply, since: latest }) = next {
+                since = latest;
+                size += command.body.len();
+                commands.push(command);
+                waiting.push(reply);
+                next = (size < ENTRY_SIZE && commands.len() < ENTRY_COMMANDS)
+                    .then(|| queue.try_recv().ok())
+                    .flatten();
             }
-        };
-        let result = self
-            .ask_leader(&Ask::Write { machine: machine.into(), command, sender }, Duration::from_secs(1))
-            .await;
-        self.client.memory().awaited.remove(&sender.number);
-        result
+            let ask = Ask::Write { commands, sender: Sender { client, number, floor: number } };
+            let replies = match self.ask_leader(&ask, WRITE_TIMEOUT, since).await {
+                Ok(Told::Written(replies)) => replies,
+                Ok(_) => Vec::new(),
+                Err(error) => vec![Err(error); waiting.len()],
+            };
+            waiting.into_iter().zip(replies).for_each(|(waiter, reply)| drop(waiter.send(reply)));
+        }
     }
 
     /// `per_try` is how long one node may take, since a frozen leader never says that it is not one.
-    pub(super) async fn ask_leader(&self, ask: &Ask, per_try: Duration) -> Result<(Value, u64), StoreError> {
-        if self.store_id() == 0 {
-            return Err(StoreError::Unavailable(self.trouble()));
-        }
-        let deadline = Instant::now() + PATIENCE;
-        while Instant::now() < deadline {
-            let mut to_ask = self.likely_leaders();
-            let mut asked = Vec::new();
+    pub(super) async fn ask_leader(
+        self: &Arc<Self>,
+        ask: &Ask,
+        per_try: Duration,
+        since: Instant,
+    ) -> Result<Told, StoreError> {
+        let wait = if let Ask::Read(read) = ask { read.wait } else { Duration::ZERO };
+        let deadline = since + PATIENCE;
+        while self.store_id() != 0 && Instant::now() < deadline {
+            let known = self.client.leader.borrow().clone();
+            let (mut to_ask, mut asked) =
+                (known.map_or_else(|| self.likely_leaders(), |known| vec![known]), Vec::new());
             while let Some(name) = to_ask.pop() {
                 if asked.contains(&name) {
                     continue;
                 }
-                match timeout_at(deadline.min(Instant::now() + per_try), self.ask(&name, ask)).await {
-                    Ok(Ok(Told::Done { value, version, shape })) => {
-                        let mut memory = self.client.memory();
-                        (memory.leader, memory.shape) = (Some(name), Some(shape));
-                        return Ok((value, version));
-                    }
-                    Ok(Ok(Told::DiskLow { node })) => return Err(StoreError::DiskLow(node)),
+                let mut leader = self.client.leader.subscribe();
+                let told = tokio::select! {
+                    biased;
+                    told = timeout_at(deadline.min(Instant::now() + per_try) + wait, self.ask(&name, ask)) => told,
+                    _ = leader.wait_for(|leader| leader.as_ref().is_some_and(|leader| *leader != name)) => break,
+                };
+                match told {
                     Ok(Ok(Told::Refused { reason })) => return Err(StoreError::Refused(reason)),
                     Ok(Ok(Told::NotLeader { hint })) => to_ask.extend(hint),
-                    _ => {}
+                    Ok(Ok(mut told)) => {
+                        if let Told::Done { shape: shape @ Some(_), .. } = &mut told {
+                            self.client.memory().shape = shape.take();
+                        }
+                        // A leader that has been deposed may not know it.
+                        if !matches!(ask, Ask::Read(Read { may_be_stale: true, .. })) {
+                            self.client.note_leader(&name);
+                        }
+                        return Ok(told);
+                    }
+                    Ok(Err(_)) => {}
+                    Err(_) => drop(self.client.memory().lines.remove(&(name.clone(), is_urgent(ask)))),
                 }
-                self.client.memory().leader.take_if(|leader| *leader == name);
+                self.client
+                    .leader
+                    .send_if_modified(|leader| leader.take_if(|leader| *leader == name).is_some());
                 asked.push(name);
+                if to_ask.is_empty() && asked.len() == 1 {
+                    to_ask = self.likely_leaders();
+                }
             }
             sleep(PAUSE).await;
         }
         Err(StoreError::Unavailable(self.trouble()))
     }
 
-    /// The likeliest last: the last leader, and before it the voters that gossip knows of, the doubtful first.
+    /// The voters that gossip knows of, the likeliest last.
     fn likely_leaders(&self) -> Vec<String> {
         let mut voters: Vec<_> = self
             .view
@@ -110,31 +152,23 @@ impl Context {
             .collect();
         voters.shuffle(&mut rand::rng());
         voters.sort_by_key(|member| (std::cmp::Reverse(member.state), member.name == self.me));
-        voters
-            .iter()
-            .map(|member| member.name.to_string())
-            .chain(self.client.memory().leader.clone())
-            .collect()
+        voters.iter().map(|member| member.name.to_string()).collect()
     }
 
-    pub(super) async fn ask(&self, name: &str, ask: &Ask) -> io::Result<Told> {
+    pub(super) async fn ask(self: &Arc<Self>, name: &str, ask: &Ask) -> io::Result<Told> {
         if name == self.me.as_str() {
             return self.tell(ask.clone()).await;
         }
-        let idle = self.client.memory().idle_links.get_mut(name).and_then(Vec::pop);
-        let mut link = match idle {
-            Some(link) => link,
-            None => self.connect(name).await?,
+        let told = {
+            let lines = &mut self.client.memory().lines;
+            lines.retain(|_, line| !line.is_broken());
+            let line = lines.entry((name.into(), is_urgent(ask)));
+            line.or_insert_with(|| Line::open(self.clone(), name.into())).ask(ask.clone())
         };
-        let call =
-            Call { store: self.store_id(), replica: 0, kind: Some(Kind::Ask(serde_json::to_vec(ask)?)) };
-        let reply = exchange(&mut link, &call)
-            .await
-            .inspect_err(|_| drop(self.client.memory().idle_links.remove(name)))?;
-        let mut memory = self.client.memory();
-        let idle = memory.idle_links.entry(name.into()).or_default();
-        idle.truncate(MAX_IDLE_LINKS - 1);
-        idle.push(link);
-        Ok(serde_json::from_slice(&reply.told)?)
+        told.await.map_err(io::Error::other)
     }
+}
+
+fn is_urgent(ask: &Ask) -> bool {
+    matches!(ask, Ask::Read(Read { is_urgent: true, .. }))
 }

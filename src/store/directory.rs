@@ -4,14 +4,13 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 const LABEL: &str = "ringway.json";
 const REPLICA: &str = "replica.redb";
 
@@ -76,7 +75,8 @@ impl DataDirectory {
         if fs::read_dir(path).with_context(remedy)?.next().is_none() {
             let _ = handle.set_permissions(Permissions::from_mode(0o700));
         }
-        let directory = Self { path: path.into(), handle, label };
+        // Before the replica is upgraded, so that no earlier version opens one that is halfway.
+        let directory = Self { path: path.into(), handle, label: Label { format: FORMAT, ..label } };
         directory.save_label().with_context(remedy)?;
         Ok(directory)
     }
@@ -107,11 +107,15 @@ impl DataDirectory {
     }
 
     pub fn set_replica_aside(&self) -> io::Result<PathBuf> {
-        let aside = self.path.join(format!(
-            "damaged-{}.redb",
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()
-        ));
-        fs::rename(self.path.join(REPLICA), &aside)?;
+        let aside = self.path.join(format!("damaged-{}", crate::process::wall_clock()));
+        DirBuilder::new().mode(0o700).create(&aside)?;
+        // This first, since it holds the replica's id.
+        fs::rename(self.path.join(REPLICA), aside.join(REPLICA))?;
+        for file in
+            fs::read_dir(&self.path)?.flatten().filter(|file| super::journal::is_journal_file(&file.path()))
+        {
+            fs::rename(file.path(), aside.join(file.file_name()))?;
+        }
         Ok(aside)
     }
 

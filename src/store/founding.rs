@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::Context;
-use super::disk::{Disk, Sync, put_meta};
+use super::disk::Disk;
 use super::records::{Membership, MembershipRecord};
 use super::wire::{Ask, Told};
 
@@ -23,7 +24,7 @@ pub type Founders = Vec<(String, u64)>;
 
 impl Context {
     /// Returns the store's id, once this node has founded it or heard of it.
-    pub(super) async fn await_store(&self, disk: &Disk) -> io::Result<u64> {
+    pub(super) async fn await_store(self: &Arc<Self>, disk: &Disk) -> io::Result<u64> {
         while self.store_id() == 0 {
             let founders = self.founders().unwrap_or_default();
             let is_first = founders.first().is_some_and(|(name, _)| name == self.me.as_str());
@@ -75,7 +76,7 @@ impl Context {
         self.store_id() == 0 && !seen.is_empty() && seen == proposed && is_steady
     }
 
-    async fn all_agree(&self, founders: &Founders) -> bool {
+    async fn all_agree(self: &Arc<Self>, founders: &Founders) -> bool {
         let (started, ask) = (Instant::now(), Ask::Found { founders: founders.clone() });
         let round = join_all(founders.iter().map(|(name, _)| self.ask(name, &ask)));
         let answers = timeout(ROUND_TIMEOUT, round).await;
@@ -91,7 +92,7 @@ impl Context {
         tracing::info!(voters = ?Vec::from_iter(voters.values()), "founding the store");
         let store = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64;
         let record = MembershipRecord::from(&Membership::from(voters));
-        disk.write(Sync::Now, move |tables| put_meta(tables, "founders", &record)).await?;
+        disk.set_meta("founders", record).await?;
         self.directory()?.bind(store)?;
         self.membership.describe(move |me| me.store.id = store);
         self.until_store_id(|id| id == store).await;

@@ -1,40 +1,56 @@
-//! What the store replicates: any number of state machines, each with rows of its own.
+//! What the store replicates: commands that change rows, queries that read them, and work that falls due.
+//! A feature's state machine is the commands and queries that it registers.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::Instant;
 
+use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-pub trait Machine: Send + Sync + 'static {
+use super::records::Order;
+use super::rows::{Rows, RowsMut, decode, encode};
+
+pub trait Command: Serialize + DeserializeOwned + 'static {
     /// Written in the log, so it never changes.
     const NAME: &'static str;
-    type Command: Serialize + DeserializeOwned;
     type Reply: Serialize + DeserializeOwned;
-    type Query: Serialize + DeserializeOwned;
-    type Answer: Serialize + DeserializeOwned;
 
     /// Runs on every replica, so it may depend on nothing but its arguments. A refusal is a `Reply`; an
     /// error means that this replica's disk has failed.
-    fn apply(rows: &mut dyn RowsMut, stamp: Stamp, command: Self::Command) -> io::Result<Self::Reply>;
-
-    /// Runs on the leader, once it has confirmed that it leads and has applied its log.
-    fn answer(&self, rows: &dyn Rows, reign: Reign, query: Self::Query) -> io::Result<Self::Answer>;
-
-    /// Asked of the leader again and again. What it gives is applied in this reign or not at all.
-    fn due(&self, rows: &dyn Rows, reign: Reign) -> io::Result<Vec<Self::Command>>;
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply>;
 
     /// Such a command is refused while a disk is nearly full.
-    fn adds_data(_: &Self::Command) -> bool {
+    fn adds_data(&self) -> bool {
         false
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+/// It is answered by the leader, once that has confirmed that it leads and has applied its log.
+pub trait Query: Serialize + DeserializeOwned + 'static {
+    const NAME: &'static str;
+    /// It gets a link of its own, where it waits behind no data.
+    const IS_URGENT: bool = false;
+    /// It is answered with no confirming, since a command checks what it found.
+    const MAY_BE_STALE: bool = false;
+    type Answer: Serialize + DeserializeOwned;
+
+    /// For a query that asks for news while there is none: the row that any news will write.
+    fn awaits(&self, _: &dyn Rows) -> io::Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+/// What the leader wrote on a log entry. The commands of one entry share it.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Stamp {
     /// Higher for each entry, and below 2^53.
     pub fence: u64,
+    /// Log time, in milliseconds. It never runs backwards, and stands still while the store is down.
+    pub now: u64,
+    /// Milliseconds since 1970 by the leader's clock. It is for showing to users, and expires nothing.
+    pub wall: u64,
 }
 
 /// One unbroken time as the store's leader.
@@ -42,109 +58,82 @@ pub struct Stamp {
 pub struct Reign {
     pub term: u64,
     pub now: Instant,
+    /// What an entry would be stamped with now.
+    pub stamp: Stamp,
 }
 
-pub trait Rows {
-    fn read(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
-    /// In the order of their keys.
-    fn read_all(&self, prefix: &str) -> io::Result<Vec<(String, Vec<u8>)>>;
+/// Every command and query that this version knows, by name.
+#[derive(Default)]
+pub struct Machines {
+    commands: HashMap<&'static str, AnyCommand>,
+    queries: HashMap<&'static str, AnyQuery>,
+    due: Vec<Box<Due>>,
 }
 
-pub trait RowsMut: Rows {
-    /// `None` removes the row.
-    fn write(&mut self, key: &str, value: Option<&[u8]>) -> io::Result<()>;
+type Due = dyn Fn(&dyn Rows, Reign) -> io::Result<Vec<Order>> + Send + Sync;
+type Answering = dyn Fn(&[u8], &dyn Rows, Reign) -> io::Result<Bytes> + Send + Sync;
+
+pub(super) struct AnyCommand {
+    pub apply: fn(&[u8], &mut dyn RowsMut, Stamp) -> io::Result<Bytes>,
+    /// Refuses what would stop every replica if it reached the log. Says whether it adds data.
+    pub vet: fn(&[u8]) -> io::Result<bool>,
 }
 
-/// The rows whose keys start with one prefix, each holding a `T` as JSON.
-pub struct Table<T>(&'static str, std::marker::PhantomData<fn() -> T>);
-
-impl<T: Serialize + DeserializeOwned> Table<T> {
-    pub const fn new(prefix: &'static str) -> Self {
-        Self(prefix, std::marker::PhantomData)
-    }
-
-    pub fn get(&self, rows: &dyn Rows, key: impl std::fmt::Display) -> io::Result<Option<T>> {
-        rows.read(&format!("{}{key}", self.0))?.map(|row| Ok(serde_json::from_slice(&row)?)).transpose()
-    }
-
-    pub fn all(&self, rows: &dyn Rows) -> io::Result<Vec<(String, T)>> {
-        let decode =
-            |(key, row): (String, Vec<u8>)| Ok((key[self.0.len()..].into(), serde_json::from_slice(&row)?));
-        rows.read_all(self.0)?.into_iter().map(decode).collect()
-    }
-
-    pub fn put(&self, rows: &mut dyn RowsMut, key: impl std::fmt::Display, value: &T) -> io::Result<()> {
-        rows.write(&format!("{}{key}", self.0), Some(&serde_json::to_vec(value)?))
-    }
-
-    pub fn remove(&self, rows: &mut dyn RowsMut, key: impl std::fmt::Display) -> io::Result<()> {
-        rows.write(&format!("{}{key}", self.0), None)
-    }
+pub(super) struct AnyQuery {
+    pub answer: Box<Answering>,
+    pub awaits: fn(&[u8], &dyn Rows) -> io::Result<Option<String>>,
 }
-
-/// A [`Machine`] with its types erased.
-pub trait AnyMachine: Send + Sync {
-    fn name(&self) -> &'static str;
-    fn apply(&self, rows: &mut dyn RowsMut, stamp: Stamp, command: &[u8]) -> io::Result<Value>;
-    /// Refuses here what would stop every replica if it reached the log. Says whether it adds data.
-    fn vet(&self, command: &Value) -> io::Result<bool>;
-    fn answer(&self, rows: &dyn Rows, reign: Reign, query: &Value) -> io::Result<Value>;
-    fn due(&self, rows: &dyn Rows, reign: Reign) -> io::Result<Vec<Value>>;
-}
-
-impl<M: Machine> AnyMachine for M {
-    fn name(&self) -> &'static str {
-        M::NAME
-    }
-
-    fn apply(&self, rows: &mut dyn RowsMut, stamp: Stamp, command: &[u8]) -> io::Result<Value> {
-        Ok(serde_json::to_value(M::apply(rows, stamp, serde_json::from_slice(command)?)?)?)
-    }
-
-    fn vet(&self, command: &Value) -> io::Result<bool> {
-        Ok(M::adds_data(&serde::Deserialize::deserialize(command)?))
-    }
-
-    fn answer(&self, rows: &dyn Rows, reign: Reign, query: &Value) -> io::Result<Value> {
-        Ok(serde_json::to_value(Machine::answer(
-            self,
-            rows,
-            reign,
-            serde::Deserialize::deserialize(query)?,
-        )?)?)
-    }
-
-    fn due(&self, rows: &dyn Rows, reign: Reign) -> io::Result<Vec<Value>> {
-        Machine::due(self, rows, reign)?.iter().map(|command| Ok(serde_json::to_value(command)?)).collect()
-    }
-}
-
-#[derive(Clone, Default)]
-pub struct Machines(pub Vec<std::sync::Arc<dyn AnyMachine>>);
 
 impl Machines {
-    pub(super) fn named(&self, name: &str) -> io::Result<&dyn AnyMachine> {
-        let machine = self.0.iter().find(|machine| machine.name() == name).map(|machine| &**machine);
-        machine.ok_or_else(|| io::Error::other(format!("this version has no {name:?}; upgrade this node")))
+    pub fn command<C: Command>(&mut self) -> &mut Self {
+        let command = AnyCommand {
+            apply: |body, rows, stamp| Ok(encode(&decode::<C>(body)?.apply(rows, stamp)?)),
+            vet: |body| Ok(decode::<C>(body)?.adds_data()),
+        };
+        assert!(self.commands.insert(C::NAME, command).is_none(), "two commands are named {}", C::NAME);
+        self
+    }
+
+    pub fn query<Q: Query>(
+        &mut self,
+        answer: impl Fn(Q, &dyn Rows, Reign) -> io::Result<Q::Answer> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let query = AnyQuery {
+            answer: Box::new(move |body, rows, reign| Ok(encode(&answer(decode(body)?, rows, reign)?))),
+            awaits: |body, rows| decode::<Q>(body)?.awaits(rows),
+        };
+        assert!(self.queries.insert(Q::NAME, query).is_none(), "two queries are named {}", Q::NAME);
+        self
+    }
+
+    /// The leader asks `due` again and again. What it gives is applied in this reign or not at all.
+    pub fn due<C: Command>(
+        &mut self,
+        due: impl Fn(&dyn Rows, Reign) -> io::Result<Vec<C>> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.due.push(Box::new(move |rows, reign| Ok(due(rows, reign)?.iter().map(Order::of).collect())));
+        self
+    }
+
+    pub(super) fn command_named(&self, name: &str) -> io::Result<&AnyCommand> {
+        self.commands.get(name).ok_or_else(|| unknown(name))
+    }
+
+    pub(super) fn query_named(&self, name: &str) -> io::Result<&AnyQuery> {
+        self.queries.get(name).ok_or_else(|| unknown(name))
+    }
+
+    pub(super) fn all_due(&self, rows: &dyn Rows, reign: Reign) -> io::Result<Vec<Order>> {
+        Ok(self.due.iter().map(|due| due(rows, reign)).collect::<io::Result<Vec<_>>>()?.concat())
     }
 }
 
-#[cfg(test)]
-impl Rows for std::collections::BTreeMap<String, Vec<u8>> {
-    fn read(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.get(key).cloned())
-    }
-
-    fn read_all(&self, prefix: &str) -> io::Result<Vec<(String, Vec<u8>)>> {
-        Ok(self.clone().into_iter().filter(|(key, _)| key.starts_with(prefix)).collect())
+impl Order {
+    pub(super) fn of<C: Command>(command: &C) -> Self {
+        Self { name: C::NAME.into(), body: encode(command) }
     }
 }
 
-#[cfg(test)]
-impl RowsMut for std::collections::BTreeMap<String, Vec<u8>> {
-    fn write(&mut self, key: &str, value: Option<&[u8]>) -> io::Result<()> {
-        self.remove(key);
-        self.extend(value.map(|value| (key.into(), value.into())));
-        Ok(())
-    }
+fn unknown(name: &str) -> io::Error {
+    io::Error::other(format!("this version has no {name:?}; upgrade this node"))
 }

@@ -1,4 +1,4 @@
-//! One Raft group, for what must never be lost or doubled. It replicates any [`Machine`].
+//! One Raft group, for what must never be lost or doubled. It replicates any [`Command`].
 //!
 //! - A write is acknowledged only once a majority has synced it, and applies once however often it is resent.
 //! - A read is linearizable.
@@ -7,20 +7,30 @@
 //! Three or five nodes hold replicas, and every node is a client. All of it runs on one thread that
 //! users' requests never share.
 
+mod chunks;
 mod client;
 mod directory;
 mod disk;
 mod founding;
+mod journal;
+mod layers;
 mod leader;
+mod line;
 mod log;
 mod machine;
 mod network;
 mod records;
 mod replica;
+mod rows;
+#[cfg(test)]
+mod sandbox;
 mod serve;
 mod state;
 #[cfg(test)]
 mod tests;
+mod timers;
+mod upgrade;
+mod upkeep;
 mod voters;
 mod wire;
 
@@ -30,13 +40,18 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 pub use directory::DataDirectory;
-pub use machine::{Machine, Machines, Reign, Rows, RowsMut, Stamp, Table};
+pub use machine::{Command, Machines, Query, Reign, Stamp};
+pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
+#[cfg(test)]
+pub use sandbox::Sandbox;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+pub use timers::{cancel_timer, set_timer};
+use tokio_util::task::AbortOnDropHandle;
+
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
-use wire::Ask;
+use wire::{Ask, Read, Told};
 pub use wire::{Retirement, Shape};
 
 use crate::config::{self, Config, Name};
@@ -46,9 +61,15 @@ use crate::problem::{Code, Problem};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A read writes nothing, so a leader that takes longer is passed over.
-const READ_TIMEOUT: Duration = Duration::from_millis(500);
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
+const URGENT_READ_TIMEOUT: Duration = Duration::from_millis(500);
+/// The longest that one read waits for news.
+pub const LONG_POLL: Duration = Duration::from_secs(10);
+/// Between tries, for work that goes on until the store has it.
+pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
 pub enum StoreError {
     /// A write may still take effect.
     #[error("the store is unavailable: {0}")]
@@ -75,6 +96,7 @@ impl From<StoreError> for Problem {
 #[derive(Clone)]
 pub struct Store {
     context: Arc<Context>,
+    writes: mpsc::UnboundedSender<client::Write>,
     pub thread: Handle,
 }
 
@@ -84,7 +106,7 @@ pub struct Context {
     expect: u32,
     has_seeds: bool,
     settings: config::Store,
-    machines: Machines,
+    machines: Arc<Machines>,
     membership: Membership,
     view: watch::Receiver<View>,
     links: Arc<Links>,
@@ -112,7 +134,7 @@ impl Store {
             expect: config.expect.unwrap_or(0),
             has_seeds: !config.join.is_empty(),
             settings: config.store,
-            machines,
+            machines: machines.into(),
             view: membership.view(),
             membership,
             links,
@@ -120,39 +142,72 @@ impl Store {
             replica: ArcSwapOption::empty(),
             replica_trouble: ArcSwapOption::empty(),
             founders_seen: Mutex::new((Vec::new(), Instant::now())),
-            client: client::Client::new(),
+            client: client::Client::default(),
         });
         if context.directory.is_some() {
             thread.spawn(context.clone().keep_replica());
         }
-        Self { context, thread }
+        let (writes, queue) = mpsc::unbounded_channel();
+        thread.spawn(context.clone().send_writes(queue));
+        Self { context, writes, thread }
     }
 
-    pub async fn write<M: Machine>(&self, command: M::Command) -> Result<M::Reply, StoreError> {
-        let (context, command) = (self.context.clone(), json(&command));
-        Ok(self.run(async move { context.write(M::NAME, command).await }).await?.0)
-    }
-
-    pub async fn read<M: Machine>(&self, query: M::Query) -> Result<M::Answer, StoreError> {
-        Ok(self.read_after::<M>(query, None).await?.0)
-    }
-
-    /// Also gives the machine's version. With one as `after`, it first waits a moment for a later one.
-    pub async fn read_after<M: Machine>(
+    /// The command is on its way before this is awaited, and goes on if the future is dropped. Commands
+    /// of one process apply in the order given.
+    pub fn write<C: Command>(
         &self,
-        query: M::Query,
-        after: Option<u64>,
-    ) -> Result<(M::Answer, u64), StoreError> {
-        let (context, ask) =
-            (self.context.clone(), Ask::Read { machine: M::NAME.into(), query: json(&query), after });
-        let per_try = READ_TIMEOUT + after.map_or(Duration::ZERO, |_| leader::LONG_POLL);
-        self.run(async move { context.ask_leader(&ask, per_try).await }).await
+        command: &C,
+    ) -> impl Future<Output = Result<C::Reply, StoreError>> + use<C> {
+        let (command, (reply, replied)) = (records::Order::of(command), oneshot::channel());
+        let _ = self.writes.send(client::Write { command, since: tokio::time::Instant::now(), reply });
+        async { decode(&replied.await.map_err(unavailable)??).map_err(unavailable) }
+    }
+
+    /// Tries for as long as the store is unavailable. Applying the command twice must be harmless.
+    pub async fn insist<C: Command>(&self, command: &C) -> Result<C::Reply, StoreError> {
+        loop {
+            match self.write(command).await {
+                Err(StoreError::Unavailable(_)) => {}
+                result => return result,
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    pub fn read<Q: Query>(&self, query: &Q) -> impl Future<Output = Result<Q::Answer, StoreError>> + use<Q> {
+        self.read_news(query, Duration::ZERO)
+    }
+
+    /// First waits, for at most `wait` or [`LONG_POLL`], while the query [awaits](Query::awaits) something.
+    pub fn read_news<Q: Query>(
+        &self,
+        query: &Q,
+        wait: Duration,
+    ) -> impl Future<Output = Result<Q::Answer, StoreError>> + use<Q> {
+        let read = Read {
+            name: Q::NAME.into(),
+            query: encode(query),
+            wait: wait.min(LONG_POLL),
+            may_be_stale: Q::MAY_BE_STALE,
+            is_urgent: Q::IS_URGENT,
+        };
+        self.ask(Ask::Read(read), if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT })
+    }
+
+    /// Like [`Self::read_news`], but tries for as long as the store is unavailable.
+    pub async fn await_news<Q: Query>(&self, query: &Q) -> Q::Answer {
+        self.until_founded().await;
+        loop {
+            if let Ok(answer) = self.read_news(query, LONG_POLL).await {
+                return answer;
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
     }
 
     /// Returns whether the member was a voter.
     pub async fn retire(&self, name: &str, step: Retirement) -> Result<bool, StoreError> {
-        let (context, ask) = (self.context.clone(), Ask::Retire { name: name.into(), step });
-        Ok(self.run(async move { context.ask_leader(&ask, Duration::from_secs(2)).await }).await?.0)
+        self.ask(Ask::Retire { name: name.into(), step }, Duration::from_secs(2)).await
     }
 
     /// Passes on the store's leadership, if this node has it.
@@ -184,14 +239,21 @@ impl Store {
         let _ = self.context.clone().serve(link).await;
     }
 
-    /// The work goes on if the caller goes away, so that a command is never left half sent.
-    async fn run<T: DeserializeOwned>(
+    fn ask<T: DeserializeOwned>(
         &self,
-        work: impl Future<Output = Result<(Value, u64), StoreError>> + Send + 'static,
-    ) -> Result<(T, u64), StoreError> {
-        let unavailable = |error: &dyn std::fmt::Display| StoreError::Unavailable(error.to_string());
-        let (value, version) = self.thread.spawn(work).await.map_err(|error| unavailable(&error))??;
-        Ok((serde_json::from_value(value).map_err(|error| unavailable(&error))?, version))
+        ask: Ask,
+        per_try: Duration,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
+        let (context, now) = (self.context.clone(), tokio::time::Instant::now());
+        let asking = AbortOnDropHandle::new(
+            self.thread.spawn(async move { context.ask_leader(&ask, per_try, now).await }),
+        );
+        async {
+            match asking.await.map_err(unavailable)?? {
+                Told::Done { value, .. } => decode(&value).map_err(unavailable),
+                _ => Err(unavailable("the leader's answer makes no sense")),
+            }
+        }
     }
 }
 
@@ -244,6 +306,6 @@ impl Context {
     }
 }
 
-fn json(value: &impl serde::Serialize) -> Value {
-    serde_json::to_value(value).expect("commands and queries are plain data")
+fn unavailable(cause: impl std::fmt::Display) -> StoreError {
+    StoreError::Unavailable(cause.to_string())
 }

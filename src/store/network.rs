@@ -17,17 +17,16 @@ use openraft::raft::{
 use openraft::type_config::alias::SnapshotOf;
 use tokio::time::timeout;
 
-use super::Context;
 use super::records::{Progress, Types, Vote};
 use super::state::SnapshotRows;
-use super::wire::{Append, Ballot, Call, Chunk, Kind, Return, SnapshotHead, exchange, read_return};
+use super::wire::{Append, Ballot, Call, Kind, Return, SnapshotHead, exchange, read_return};
+use super::{Context, chunks};
 use crate::peer::{self, write_frame};
 
 /// Generous, since giving up on a slow disk only makes more work for it.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Appends that are sent ahead of their replies.
 const PIPELINE: usize = 8;
-const CHUNK_SIZE: usize = 256 * 1024;
 
 type Outcome<T> = Result<T, RPCError<Types>>;
 
@@ -88,25 +87,16 @@ impl Remote {
         vote: Vote,
         snapshot: SnapshotOf<Types, SnapshotRows>,
     ) -> io::Result<Return> {
-        let (mut link, mut rows) = (self.take_link().await?, snapshot.snapshot);
+        let mut link = self.take_link().await?;
         let progress = Progress::new(snapshot.meta.last_log_id, &snapshot.meta.last_membership);
         write_frame(&mut link, &self.call(Kind::Snapshot(SnapshotHead { vote: vote.into(), progress })))
             .await?;
-        loop {
-            let (mut chunk, mut size) = (Chunk::default(), 0);
-            while size < CHUNK_SIZE
-                && let Some(row) = rows.next().transpose()?
-            {
-                size += row.key.len() + row.sealed.len();
-                chunk.rows.push(row);
-            }
-            timeout(REPLY_TIMEOUT, write_frame(&mut link, &chunk)).await??;
-            if chunk.rows.is_empty() {
-                return read_return(&mut link).await;
-            }
+        for chunk in chunks::seal(snapshot.snapshot) {
+            timeout(REPLY_TIMEOUT, write_frame(&mut link, &chunk?)).await??;
             // Heartbeats and renewals share this thread.
             tokio::task::yield_now().await;
         }
+        read_return(&mut link).await
     }
 }
 

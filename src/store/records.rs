@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use bytes::Bytes;
 use openraft::type_config::alias::{EntryOf, LogIdOf, StoredMembershipOf, VoteOf};
 use openraft::vote::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, StoredMembership};
 use prost::Message;
 
+use super::StoreError;
+
 openraft::declare_raft_types!(
     /// A node is a replica's random id, and the name of the member that holds it.
-    pub Types: D = Proposal, R = serde_json::Value, Node = String
+    pub Types: D = Proposal, R = Replies, Node = String
 );
 
 pub type Entry = EntryOf<Types>;
@@ -18,13 +21,14 @@ pub type LogId = LogIdOf<Types>;
 pub type Vote = VoteOf<Types>;
 pub type Membership = openraft::Membership<u64, String>;
 
-/// One command for one machine.
+/// One for each command of an entry.
+pub type Replies = Vec<Result<Bytes, StoreError>>;
+
+/// The commands of one entry. With no sender it is the leader's own, and also rings the timers.
 #[derive(Clone, PartialEq, Message)]
 pub struct Proposal {
-    #[prost(string, tag = "1")]
-    pub machine: String,
-    #[prost(bytes, tag = "2")]
-    pub command: Vec<u8>,
+    #[prost(message, repeated, tag = "6")]
+    pub commands: Vec<Order>,
     /// Log time in milliseconds. It advances by the leader's monotonic clock.
     #[prost(uint64, tag = "3")]
     pub time: u64,
@@ -34,6 +38,22 @@ pub struct Proposal {
     /// For the leader's own command, which is void in any other term.
     #[prost(uint64, optional, tag = "5")]
     pub term: Option<u64>,
+    #[prost(uint64, tag = "7")]
+    pub wall: u64,
+}
+
+#[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
+pub struct Order {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub body: Bytes,
+}
+
+impl Order {
+    /// In place of a machine, for a command that the leader turned away. The body is the error, so that
+    /// a client that resends is told the same.
+    pub const REFUSED: &str = "";
 }
 
 #[derive(Clone, Copy, PartialEq, Message, serde::Serialize, serde::Deserialize)]
@@ -49,7 +69,7 @@ pub struct Sender {
 
 impl std::fmt::Display for Proposal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a command for {}", self.machine)
+        write!(f, "{} commands", self.commands.len())
     }
 }
 
@@ -76,11 +96,20 @@ pub struct LogIdRecord {
 #[derive(Clone, PartialEq, Message)]
 pub struct EntryRecord {
     #[prost(message, required, tag = "1")]
-    id: LogIdRecord,
+    pub id: LogIdRecord,
     #[prost(message, optional, tag = "2")]
-    proposal: Option<Proposal>,
+    pub proposal: Option<Proposal>,
     #[prost(message, optional, tag = "3")]
     membership: Option<MembershipRecord>,
+}
+
+/// What the journal holds: an entry, or word that those from an index on no longer count.
+#[derive(Clone, PartialEq, Message)]
+pub struct LogRecord {
+    #[prost(message, optional, tag = "1")]
+    pub entry: Option<EntryRecord>,
+    #[prost(uint64, optional, tag = "2")]
+    pub void_from: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -109,13 +138,13 @@ pub struct Progress {
     pub membership: Option<MembershipRecord>,
 }
 
-/// One row of a snapshot, still with its checksum.
+/// One row of a snapshot.
 #[derive(Clone, PartialEq, Message)]
 pub struct Row {
     #[prost(string, tag = "1")]
     pub key: String,
-    #[prost(bytes, tag = "2")]
-    pub sealed: Vec<u8>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub value: Bytes,
 }
 
 impl From<Vote> for VoteRecord {

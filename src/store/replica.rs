@@ -1,7 +1,8 @@
 //! Keeps this node's replica running: opens it, restarts it after a failure, and replaces it if damaged.
 //!
-//! A replica's id lives in the same file as its vote and log. Whatever loses those loses the id too, so
-//! the node comes back as a new replica and never as an old voter that has forgotten its promises.
+//! A replica's id lives in the same file as its vote and the list of its log's files. Whatever loses those
+//! loses the id too, so the node comes back as a new replica and never as an old voter that has forgotten
+//! its promises.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,7 @@ use tokio::time::sleep;
 use tracing::error;
 
 use super::Context;
-use super::disk::{Disk, Sync, put_meta};
+use super::disk::Disk;
 use super::leader::Clock;
 use super::log::Log;
 use super::network::Network;
@@ -28,7 +29,8 @@ const RESTART_PAUSE: Duration = Duration::from_millis(500);
 pub struct Replica {
     pub id: u64,
     pub raft: Raft<Types, State>,
-    pub disk: Disk,
+    pub log: Log,
+    pub state: State,
     pub context: Arc<Context>,
     pub clock: Mutex<Option<Clock>>,
     /// Held while the voters change, so that one change is planned on the result of the last.
@@ -57,7 +59,7 @@ impl Replica {
             if let Err(fatal) = metrics.borrow_and_update().running_state.clone() {
                 return io::Error::other(fatal);
             }
-            if self.disk.checksums.found_damage() {
+            if self.state.disk.damage.is_found() {
                 return io::ErrorKind::InvalidData.into();
             }
             sleep(Duration::from_millis(200)).await;
@@ -93,33 +95,37 @@ impl Context {
 
     /// The error is of the kind `InvalidData` if the replica is damaged.
     async fn run_replica(self: &Arc<Self>) -> io::Result<std::convert::Infallible> {
-        let file = self.directory()?.replica_file()?;
-        let disk = tokio::task::spawn_blocking(move || Disk::open(&file)).await??;
+        let (file, directory) = {
+            let directory = self.directory()?;
+            (directory.replica_file()?, directory.path.clone())
+        };
+        let open = move || {
+            let disk = Disk::open(&file)?;
+            super::upgrade::upgrade(&directory, &disk)?;
+            Log::open(&directory, &disk).map(|log| (disk, log))
+        };
+        let (disk, log) = tokio::task::spawn_blocking(open).await??;
         let id = match disk.meta("replica")? {
             Some(id) => id,
             None => {
                 let id = rand::random_range(1..=u64::MAX);
-                disk.write(Sync::Now, move |tables| put_meta(tables, "replica", &id)).await.map(|()| id)?
+                disk.set_meta("replica", id).await.map(|()| id)?
             }
         };
         self.membership.describe(move |me| me.store.replica = id);
         let store = self.await_store(&disk).await?;
 
-        let state = State { disk: disk.clone(), machines: self.machines.clone(), fence_base: store };
+        let state = State::open(&disk, self.machines.clone(), store)?;
         let classify = |error: io::Error| {
-            if disk.checksums.found_damage() {
-                io::Error::new(io::ErrorKind::InvalidData, error)
-            } else {
-                error
-            }
+            if disk.damage.is_found() { io::Error::new(io::ErrorKind::InvalidData, error) } else { error }
         };
-        let raft =
-            Raft::new(id, self.raft_config(), Network(self.clone()), Log::new(disk.clone()), state).await;
+        let raft = Raft::new(id, self.raft_config(), Network(self.clone()), log.clone(), state.clone()).await;
         let raft = raft.map_err(|error| classify(io::Error::other(error)))?;
         let replica = Arc::new(Replica {
             id,
             raft,
-            disk: disk.clone(),
+            log,
+            state,
             context: self.clone(),
             clock: Mutex::default(),
             reshaping: Default::default(),
@@ -135,7 +141,8 @@ impl Context {
         self.replica.store(Some(replica.clone()));
         let failure = tokio::select! {
             failure = replica.publish_standing() => failure,
-            never = replica.run_due_work() => never,
+            Err(failure) = replica.run_due_work() => failure,
+            Err(failure) = replica.keep_disk() => failure,
             never = replica.keep_voters() => never,
         };
         self.replica.store(None);
@@ -152,7 +159,6 @@ impl Context {
     }
 
     fn raft_config(&self) -> Arc<openraft::Config> {
-        let log_entries = self.settings.log_entries.into();
         Arc::new(openraft::Config {
             election_timeout_min: ELECTION_MS.start,
             election_timeout_max: ELECTION_MS.end,
@@ -160,9 +166,9 @@ impl Context {
             enable_pre_vote: Some(true),
             quorum_loss_probe_interval: Some(2 * ELECTION_MS.end),
             install_snapshot_timeout: 3_600_000,
-            snapshot_policy: SnapshotPolicy::LogsSinceLast(log_entries),
-            max_in_snapshot_log_to_keep: log_entries,
-            replication_lag_threshold: 2 * log_entries,
+            // The log is trimmed in `upkeep`, which also goes by its size.
+            snapshot_policy: SnapshotPolicy::Never,
+            max_in_snapshot_log_to_keep: u64::MAX,
             ..openraft::Config::default()
         })
     }

@@ -1,27 +1,31 @@
 //! Answers the calls that arrive over a store link.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Seek, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
-use prost::Message;
+
 use tokio::time::timeout;
 
 use super::Context;
-use super::records::{EntryRecord, Row, Types};
+use super::chunks::{self, Chunk, Tally};
+use super::records::{EntryRecord, Types};
 use super::replica::Replica;
-use super::state::SnapshotRows;
-use super::wire::{Ask, Ballot, Call, Chunk, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
+
+use super::wire::{Ask, Ballot, Call, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
 use crate::peer::{Stream, read_frame, write_frame};
 
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Context {
     pub(super) async fn serve(self: Arc<Self>, mut link: Stream) -> io::Result<()> {
         loop {
             let call: Call = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
+            if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.store_id() {
+                return self.serve_line(link).await;
+            }
             let reply = self.handle(call, &mut link).await;
             let has_failed = reply.is_err();
             let reply =
@@ -54,10 +58,7 @@ impl Context {
             ..Return::default()
         };
         match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
-            Kind::Ask(json) => Ok(Return {
-                told: serde_json::to_vec(&self.tell(serde_json::from_slice(&json)?).await?)?,
-                ..Return::default()
-            }),
+            Kind::Line(_) => Err(io::Error::other("a line is served apart")),
             Kind::Append(append) => {
                 let request = AppendEntriesRequest {
                     vote: append.vote.into(),
@@ -108,26 +109,20 @@ impl Context {
         head: SnapshotHead,
         link: &mut Stream,
     ) -> io::Result<Return> {
-        let mut spool = tempfile::tempfile_in(&self.directory()?.path)?;
-        loop {
+        let (mut spool, mut tally, mut is_whole) =
+            (tempfile::tempfile_in(&self.directory()?.path)?, Tally::default(), false);
+        while !is_whole {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
-            if chunk.rows.is_empty() {
-                break;
-            }
-            let framed = chunk
-                .rows
-                .iter()
-                .flat_map(|row| [(row.encoded_len() as u32).to_le_bytes().into(), row.encode_to_vec()]);
-            let bytes = framed.collect::<Vec<_>>().concat();
-            spool = tokio::task::spawn_blocking(move || spool.write_all(&bytes).map(|()| spool)).await??;
+            tally.check(&chunk)?;
+            is_whole = chunk.rows.is_empty();
+            spool = tokio::task::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool))
+                .await??;
         }
         spool.rewind()?;
-        let mut spool = BufReader::new(spool);
-        let rows: SnapshotRows = Box::new(std::iter::from_fn(move || next_row(&mut spool).transpose()));
         let (last_log_id, last_membership) = head.progress.into_parts()?;
         let snapshot = SnapshotOf::<Types, _> {
             meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
-            snapshot: rows,
+            snapshot: chunks::read(BufReader::new(spool)),
         };
         let reply =
             replica.raft.install_full_snapshot(head.vote.into(), snapshot).await.map_err(io::Error::other)?;
@@ -140,14 +135,4 @@ fn vote_request(ballot: Ballot) -> VoteRequest<Types> {
     let (last_log_id, leadership_transfer_from) =
         (ballot.last.map(Into::into), ballot.handed_over_by.map(Into::into));
     VoteRequest { vote: ballot.vote.into(), last_log_id, leadership_transfer_from }
-}
-
-fn next_row(spool: &mut BufReader<std::fs::File>) -> io::Result<Option<Row>> {
-    if spool.fill_buf()?.is_empty() {
-        return Ok(None);
-    }
-    let (mut size, mut bytes) = ([0; 4], Vec::new());
-    spool.read_exact(&mut size)?;
-    spool.take(u32::from_le_bytes(size).into()).read_to_end(&mut bytes)?;
-    Ok(Some(Row::decode(bytes.as_slice())?))
 }

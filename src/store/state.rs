@@ -1,9 +1,11 @@
-//! Applies the log to the machines' rows, and makes and installs snapshots of them.
+//! Applies the log to the machines' rows, saves them, and makes and installs snapshots of them.
 //!
 //! A snapshot is a read transaction, so it costs nothing until a replica needs one, and then streams.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::EntryPayload;
@@ -11,115 +13,164 @@ use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 use redb::WriteTransaction;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 
-use super::disk::{Checksums, Disk, META, STATE, Sync, failure, put_meta};
-use super::records::{Entry, LogId, Progress, Proposal, Row, Types};
-use super::{Machines, RowsMut, Stamp, Table};
+use super::disk::{Disk, STATE, Saved, failure, put, put_meta};
+use super::layers::Layers;
+use super::records::{Entry, LogId, Order, Progress, Proposal, Replies, Row, Types};
+use super::{Machines, Rows, RowsMut, Stamp, Table, decode, timers};
 
-/// For each machine, the index of its last command.
-pub const VERSIONS: Table<u64> = Table::new("store/version/");
 /// One row, with an empty key: the latest log time.
 pub const CLOCK: Table<u64> = Table::new("store/clock");
-const CLIENTS: Table<Client> = Table::new("store/client/");
+pub const CLIENTS: Table<Client> = Table::new("store/client/");
 /// In log time. A client resends for a few seconds.
-const REMEMBER_CLIENTS_MS: u64 = 24 * 3600 * 1000;
+const REMEMBER_CLIENTS_MS: u64 = 3600 * 1000;
+/// With this much unsaved, a save begins. With twice as much, applying waits for it.
+const SAVE_SIZE: usize = 6 << 20;
+/// Heartbeats and renewals share the thread.
+const LONGEST_RUN: Duration = Duration::from_millis(2);
+const CHUNK_SIZE: usize = 256 * 1024;
 
-pub type SnapshotRows = Box<dyn Iterator<Item = io::Result<Row>> + Send>;
-type Snapshot = SnapshotOf<Types, SnapshotRows>;
+pub type SnapshotRows = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
+pub type Snapshot = SnapshotOf<Types, SnapshotRows>;
 
 /// The replies that a client may still ask for again.
 #[derive(Default, Serialize, Deserialize)]
-struct Client {
-    floor: u64,
-    replies: BTreeMap<u64, Value>,
-    last_seen: u64,
+pub struct Client {
+    pub floor: u64,
+    pub replies: BTreeMap<u64, Replies>,
+    pub last_seen: u64,
 }
 
 #[derive(Clone)]
 pub struct State {
     pub disk: Disk,
-    pub machines: Machines,
+    machines: Arc<Machines>,
     /// The store's id, which is the wall clock in microseconds at its founding.
     pub fence_base: u64,
+    layers: Arc<Mutex<Layers>>,
+    /// Held while the file's rows change.
+    saving: Arc<Mutex<()>>,
+    pub wants_saving: Arc<Notify>,
 }
 
 impl State {
-    fn apply_entries(&self, tables: &WriteTransaction, entries: Vec<Entry>) -> io::Result<Vec<Value>> {
-        let meta = self.disk.checksums.on(tables.open_table(META).map_err(failure)?);
-        let mut progress: Progress = meta.message("progress")?.unwrap_or_default();
-        drop(meta);
-        let mut rows = self.disk.checksums.on(tables.open_table(STATE).map_err(failure)?);
-        let mut replies = Vec::new();
-        for Entry { log_id, payload } in entries {
-            progress.applied = Some(log_id.into());
-            if let EntryPayload::Membership(membership) = &payload {
-                (progress.membership_at, progress.membership) = (progress.applied, Some(membership.into()));
-            }
-            replies.push(match payload {
-                EntryPayload::Normal(proposal) => self.apply_once(&mut rows, log_id, &proposal)?,
-                _ => Value::Null,
-            });
-        }
-        put_meta(tables, "progress", &progress)?;
-        Ok(replies)
+    pub fn open(disk: &Disk, machines: Arc<Machines>, fence_base: u64) -> io::Result<Self> {
+        let (layers, (saving, wants_saving)) =
+            (Mutex::new(Layers::over(disk.saved()?)?).into(), Default::default());
+        Ok(Self { disk: disk.clone(), machines, fence_base, layers, saving, wants_saving })
     }
 
-    fn apply_once(&self, rows: &mut dyn RowsMut, id: LogId, proposal: &Proposal) -> io::Result<Value> {
+    /// The rows as they are after the last entry that was applied.
+    pub fn rows(&self) -> MutexGuard<'_, Layers> {
+        self.layers.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    pub async fn save(&self) -> io::Result<()> {
+        let state = self.clone();
+        spawn_blocking(move || {
+            let _alone = state.saving.lock();
+            let (changes, progress) = {
+                let mut layers = state.rows();
+                // A panic may have left half an entry applied.
+                if state.layers.is_poisoned() {
+                    return Err(io::Error::other("applying an entry failed"));
+                }
+                (layers.begin_save()?, layers.progress.clone())
+            };
+            state.disk.write(|tables| {
+                let mut table = tables.open_table(STATE).map_err(failure)?;
+                changes.iter().try_for_each(|(key, value)| put(&mut table, key, value.as_deref()))?;
+                put_meta(tables, "progress", &progress)
+            })?;
+            let saved = state.disk.saved()?;
+            state.rows().end_save(saved);
+            Ok(())
+        })
+        .await?
+    }
+
+    fn apply_entry(&self, Entry { log_id, payload }: Entry) -> io::Result<Replies> {
+        let rows = &mut *self.rows();
+        rows.progress.applied = Some(log_id.into());
+        match payload {
+            // Half an entry must never be saved.
+            EntryPayload::Normal(proposal) => {
+                return self.apply_once(rows, log_id, &proposal).inspect_err(|_| rows.spoil());
+            }
+            EntryPayload::Membership(membership) => {
+                (rows.progress.membership_at, rows.progress.membership) =
+                    (Some(log_id.into()), Some((&membership).into()));
+            }
+            EntryPayload::Blank => {}
+        }
+        Ok(Replies::new())
+    }
+
+    fn apply_once(&self, rows: &mut dyn RowsMut, id: LogId, proposal: &Proposal) -> io::Result<Replies> {
         let now = CLOCK.get(rows, "")?.unwrap_or(0).max(proposal.time);
-        CLOCK.put(rows, "", &now)?;
-        let apply = |rows: &mut dyn RowsMut| {
-            VERSIONS.put(rows, &proposal.machine, &id.index)?;
-            self.machines.named(&proposal.machine)?.apply(
-                rows,
-                Stamp { fence: self.fence_base + id.index },
-                &proposal.command,
-            )
+        CLOCK.put(rows, "", &now);
+        let stamp = Stamp { fence: self.fence_base + id.index, now, wall: proposal.wall };
+        let apply = |rows: &mut dyn RowsMut| -> io::Result<Replies> {
+            let apply_one = |Order { name, body }: &Order| match name.as_str() {
+                Order::REFUSED => decode(body).map(Err),
+                name => (self.machines.command_named(name)?.apply)(body, rows, stamp).map(Ok),
+            };
+            proposal.commands.iter().map(apply_one).collect()
         };
         let Some(sender) = proposal.sender else {
-            return if proposal.term.is_none_or(|term| term == id.leader_id.term) {
-                apply(rows)
-            } else {
-                Ok(Value::Null)
-            };
+            timers::ring(&self.machines, rows, stamp)?;
+            let is_void = proposal.term.is_some_and(|term| term != id.leader_id.term);
+            return if is_void { Ok(Replies::new()) } else { apply(rows) };
         };
         let known = CLIENTS.get(rows, sender.client)?;
         if known.is_none() {
-            for (gone, _) in
-                CLIENTS.all(rows)?.iter().filter(|(_, client)| client.last_seen + REMEMBER_CLIENTS_MS < now)
-            {
-                CLIENTS.remove(rows, gone)?;
-            }
+            let is_gone = |(_, client): &(_, Client)| client.last_seen + REMEMBER_CLIENTS_MS < now;
+            CLIENTS.all(rows)?.into_iter().filter(is_gone).for_each(|(gone, _)| CLIENTS.remove(rows, gone));
         }
         let mut client = known.unwrap_or_default();
         if sender.number < client.floor || client.replies.contains_key(&sender.number) {
             return Ok(client.replies.remove(&sender.number).unwrap_or_default());
         }
-        let reply = apply(rows)?;
+        client.replies.insert(sender.number, apply(rows)?);
         (client.floor, client.last_seen) = (client.floor.max(sender.floor), now);
         client.replies = client.replies.split_off(&client.floor);
-        client.replies.insert(sender.number, reply.clone());
-        CLIENTS.put(rows, sender.client, &client)?;
-        Ok(reply)
+        CLIENTS.put(rows, sender.client, &client);
+        Ok(client.replies.remove(&sender.number).unwrap_or_default())
     }
+}
 
-    /// Each row is checked as it is read, so damage is never passed on.
-    fn snapshot(&self) -> io::Result<Snapshot> {
-        let (view, checksums) = (self.disk.view()?, self.disk.checksums.clone());
-        let progress =
-            checksums.on(view.open_table(META).map_err(failure)?).message::<Progress>("progress")?;
-        let (last_log_id, last_membership) = progress.unwrap_or_default().into_parts()?;
-        let rows =
-            view.open_table(STATE).map_err(failure)?.range_owned(..).map_err(failure)?.map(move |row| {
-                let (key, sealed) = row.map_err(failure)?;
-                checksums.unseal(key.value().as_bytes(), sealed.value())?;
-                Ok(Row { key: key.value().into(), sealed: sealed.value().into() })
-            });
-        Ok(Snapshot {
-            meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
-            snapshot: Box::new(rows),
-        })
+/// Each row is checked as it is read, so damage is never passed on.
+pub fn snapshot(saved: Saved) -> io::Result<Snapshot> {
+    let (last_log_id, last_membership) =
+        saved.meta::<Progress>("progress")?.unwrap_or_default().into_parts()?;
+    let mut from = String::new();
+    let chunks = std::iter::from_fn(move || {
+        let (mut chunk, mut size) = (Vec::<Row>::new(), 0);
+        let scanned = saved.scan("", &from, &mut |key, value| {
+            chunk.push(Row { key: key.into(), value: bytes::Bytes::copy_from_slice(value) });
+            size += key.len() + value.len();
+            Ok(size < CHUNK_SIZE)
+        });
+        if scanned.is_ok() {
+            from = format!("{}\0", chunk.last()?.key);
+        }
+        Some(scanned.map(|()| chunk))
+    });
+    Ok(Snapshot {
+        meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
+        snapshot: Box::new(chunks),
+    })
+}
+
+pub fn replace_rows(tables: &WriteTransaction, chunks: SnapshotRows) -> io::Result<()> {
+    tables.delete_table(STATE).map_err(failure)?;
+    let mut table = tables.open_table(STATE).map_err(failure)?;
+    for chunk in chunks {
+        chunk?.iter().try_for_each(|row| put(&mut table, &row.key, Some(&row.value)))?;
     }
+    put_meta(tables, "has_snapshot", &true)
 }
 
 impl RaftStateMachine<Types> for State {
@@ -127,24 +178,29 @@ impl RaftStateMachine<Types> for State {
     type SnapshotBuilder = Self;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
-        self.disk.meta::<Progress>("progress")?.unwrap_or_default().into_parts()
+        self.rows().progress.clone().into_parts()
     }
 
     /// The log is already synced on a majority, so the replies wait for no second sync.
     async fn apply<S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send>(
         &mut self,
-        entries: S,
+        mut entries: S,
     ) -> io::Result<()> {
-        let mut batches = entries.try_ready_chunks(256);
-        while let Some(batch) = batches.try_next().await.map_err(|failed| failed.1)? {
-            let ((entries, responders), state) =
-                (batch.into_iter().unzip::<_, _, Vec<_>, Vec<_>>(), self.clone());
-            let replies =
-                self.disk.write(Sync::Later, move |tables| state.apply_entries(tables, entries)).await?;
-            for (responder, reply) in responders.into_iter().zip(replies) {
-                if let Some(responder) = responder {
-                    responder.send(reply);
-                }
+        let mut running_since = Instant::now();
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let replies = self.apply_entry(entry)?;
+            if let Some(responder) = responder {
+                responder.send(replies);
+            }
+            let unsaved = self.rows().unsaved_size();
+            if unsaved > 2 * SAVE_SIZE {
+                self.save().await?;
+            } else if unsaved > SAVE_SIZE {
+                self.wants_saving.notify_waiters();
+            }
+            if running_since.elapsed() > LONGEST_RUN {
+                tokio::task::yield_now().await;
+                running_since = Instant::now();
             }
         }
         Ok(())
@@ -154,24 +210,26 @@ impl RaftStateMachine<Types> for State {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, rows: SnapshotRows) -> io::Result<()> {
-        let progress = Progress::new(meta.last_log_id, &meta.last_membership);
-        let install = move |tables: &WriteTransaction| {
-            tables.delete_table(STATE).map_err(failure)?;
-            let mut table = tables.open_table(STATE).map_err(failure)?;
-            for row in rows {
-                let Row { key, sealed } = row?;
-                Checksums::default().unseal(key.as_bytes(), &sealed)?;
-                table.insert(key.as_str(), sealed.as_slice()).map_err(failure)?;
-            }
-            put_meta(tables, "has_snapshot", &true)?;
-            put_meta(tables, "progress", &progress)
-        };
-        self.disk.write(Sync::Now, install).await
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMetaOf<Types>,
+        chunks: SnapshotRows,
+    ) -> io::Result<()> {
+        let (state, progress) = (self.clone(), Progress::new(meta.last_log_id, &meta.last_membership));
+        spawn_blocking(move || {
+            let _alone = state.saving.lock();
+            state
+                .disk
+                .write(|tables| replace_rows(tables, chunks).and(put_meta(tables, "progress", &progress)))?;
+            *state.rows() = Layers::over(state.disk.saved()?)?;
+            Ok(())
+        })
+        .await?
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        self.disk.meta::<bool>("has_snapshot")?.map(|_| self.snapshot()).transpose()
+        let saved = self.disk.saved()?;
+        saved.meta::<bool>("has_snapshot")?.map(|_| snapshot(saved)).transpose()
     }
 }
 
@@ -179,7 +237,10 @@ impl RaftSnapshotBuilder<Types> for State {
     type SnapshotData = SnapshotRows;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        self.disk.write(Sync::Now, |tables| put_meta(tables, "has_snapshot", &true)).await?;
-        self.snapshot()
+        self.save().await?;
+        if self.disk.meta::<bool>("has_snapshot")?.is_none() {
+            self.disk.set_meta("has_snapshot", true).await?;
+        }
+        snapshot(self.disk.saved()?)
     }
 }

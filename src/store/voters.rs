@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use openraft::{ChangeMembers, Instant as _, RaftMetrics};
-use serde_json::Value;
+
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
@@ -19,7 +19,7 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A replica that has answered within this long counts towards a majority.
 const RESPONSIVE: Duration = Duration::from_secs(1);
 /// A learner within this many entries of the leader is caught up.
-const MAX_LAG: u64 = 64;
+const MAX_LAG: u64 = 256;
 
 type Change = ChangeMembers<u64, String>;
 
@@ -106,7 +106,8 @@ impl Replica {
         let is_done = theirs.is_empty()
             || step == Retirement::Check
             || self.reshape(Change::ReplaceAllVoters(rest)).await;
-        Ok(is_done.then(|| self.done(Value::Bool(!theirs.is_empty()), 0)))
+        Ok(is_done
+            .then(|| Told::Done { value: super::encode(&!theirs.is_empty()), shape: Some(self.shape()) }))
     }
 
     /// Spares the cluster an election when this node stops.
@@ -155,6 +156,15 @@ impl Replica {
             learners: names(&mut membership.non_write_voter_ids()),
             warning,
         }
+    }
+
+    /// The least that any replica which is answering has of the log.
+    pub(super) fn laggards_progress(&self) -> Option<u64> {
+        let metrics = self.metrics();
+        let is_answering =
+            |id: u64| self.has_answered(&metrics, id) && self.silence(&metrics, id) < STEP_TIMEOUT;
+        let answering = metrics.replication.iter().flatten().filter(|(id, _)| is_answering(**id));
+        answering.map(|(_, matched)| matched.map_or(0, |matched| matched.index)).min()
     }
 
     pub(super) fn voter_low_on_disk(&self) -> Option<String> {

@@ -2,11 +2,11 @@
 
 use std::io;
 
+use bytes::Bytes;
 use prost::{Message, Oneof};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::records::{EntryRecord, LogIdRecord, Progress, Row, Sender, VoteRecord};
+use super::records::{EntryRecord, LogIdRecord, Order, Progress, Replies, Sender, VoteRecord};
 use crate::peer::{Stream, read_frame, write_frame};
 
 pub const MAX_FRAME_SIZE: u32 = 64 << 20;
@@ -18,27 +18,28 @@ pub struct Call {
     /// Raft's calls are for one replica, so a wiped node can never answer for its past self.
     #[prost(fixed64, tag = "2")]
     pub replica: u64,
-    #[prost(oneof = "Kind", tags = "3, 4, 5, 6, 7, 8")]
+    #[prost(oneof = "Kind", tags = "11, 12, 13, 14, 15, 16")]
     pub kind: Option<Kind>,
 }
 
+/// Tags 3 to 8 were format 1's, whose nodes must not take these calls for theirs.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Kind {
-    #[prost(message, tag = "3")]
+    #[prost(message, tag = "11")]
     Append(Append),
-    #[prost(message, tag = "4")]
+    #[prost(message, tag = "12")]
     Vote(Ballot),
-    #[prost(message, tag = "5")]
+    #[prost(message, tag = "13")]
     PreVote(Ballot),
     /// From the leader, to its successor and the other voters.
-    #[prost(message, tag = "6")]
+    #[prost(message, tag = "14")]
     Transfer(Ballot),
-    /// Followed by [`Chunk`]s, of which the last is empty.
-    #[prost(message, tag = "7")]
+    /// Followed by [`Chunk`](super::chunks::Chunk)s, of which the last is empty.
+    #[prost(message, tag = "15")]
     Snapshot(SnapshotHead),
-    /// An [`Ask`] as JSON.
-    #[prost(bytes, tag = "8")]
-    Ask(Vec<u8>),
+    /// From here on the link is a client's line, and nothing is returned.
+    #[prost(bool, tag = "16")]
+    Line(bool),
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -74,12 +75,6 @@ pub struct SnapshotHead {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Chunk {
-    #[prost(message, repeated, tag = "1")]
-    pub rows: Vec<Row>,
-}
-
-#[derive(Clone, PartialEq, Message)]
 pub struct Return {
     /// Set if the call could not be handled, and then nothing else is.
     #[prost(string, optional, tag = "1")]
@@ -90,25 +85,16 @@ pub struct Return {
     pub vote: Option<VoteRecord>,
     #[prost(message, optional, tag = "4")]
     pub log_id: Option<LogIdRecord>,
-    /// A [`Told`] as JSON.
-    #[prost(bytes, tag = "5")]
-    pub told: Vec<u8>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
     Write {
-        machine: String,
-        command: Value,
+        commands: Vec<Order>,
         sender: Sender,
     },
-    /// With `after`, the leader first waits a little for the machine to pass that version.
-    Read {
-        machine: String,
-        query: Value,
-        after: Option<u64>,
-    },
+    Read(Read),
     Retire {
         name: String,
         step: Retirement,
@@ -117,6 +103,17 @@ pub enum Ask {
     Found {
         founders: Vec<(String, u64)>,
     },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub name: String,
+    pub query: Bytes,
+    /// How long the leader waits for the news that the query asks for.
+    pub wait: std::time::Duration,
+    pub may_be_stale: bool,
+    /// The answer then also tells the store's shape.
+    pub is_urgent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,9 +127,10 @@ pub enum Retirement {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Told {
-    Done { value: Value, version: u64, shape: Shape },
+    Written(Replies),
+    Done { value: Bytes, shape: Option<Shape> },
     NotLeader { hint: Option<String> },
-    DiskLow { node: String },
+
     Refused { reason: String },
     Agreed(bool),
 }

@@ -2,6 +2,7 @@
 
 mod reader;
 mod throttle;
+mod trace;
 
 use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -12,6 +13,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use reader::{Reader, Samples};
 pub use throttle::Throttle;
+pub use trace::{TRACEPARENT, traceparent};
 
 use tracing_subscriber::EnvFilter;
 

@@ -109,7 +109,7 @@ async fn a_wiped_or_damaged_node_rejoins_as_a_new_replica_and_catches_up_from_a_
                     std::fs::read(file)
                         .unwrap()
                         .iter()
-                        .map(|b| if *b == b'{' { b'[' } else { *b })
+                        .map(|b| if *b == b'/' { b'.' } else { *b })
                         .collect::<Vec<_>>(),
                 )
                 .unwrap()
@@ -189,7 +189,10 @@ async fn the_data_directory_is_private_locked_and_refused_untouched_when_it_is_n
     let mut cluster = Cluster::with_store(1, "").await;
     let (launch, directory) = (cluster.nodes[0].launch.clone(), cluster.nodes[0].launch.data_dir());
     let mode = |file| std::fs::metadata(directory.join(file)).unwrap().permissions().mode() & 0o777;
-    assert_eq!([".", "ringway.json", "replica.redb"].map(mode), [0o700, 0o600, 0o600]);
+    assert_eq!(
+        [".", "ringway.json", "replica.redb", "journal-0000000000"].map(mode),
+        [0o700, 0o600, 0o600, 0o600]
+    );
     assert!(launch.clone().try_start().await.err().unwrap().contains("another process is using"));
 
     cluster.nodes[0].kill().await;
@@ -207,7 +210,7 @@ async fn the_data_directory_is_private_locked_and_refused_untouched_when_it_is_n
             .contains("of the cluster `ringway`")
     );
     assert!(contents() == before);
-    std::fs::write(directory.join("ringway.json"), r#"{"format": 2}"#).unwrap();
+    std::fs::write(directory.join("ringway.json"), r#"{"format": 3}"#).unwrap();
     assert!(launch.try_start().await.err().unwrap().contains("upgrade Ringway"));
     assert!(contents()[1] == before[1]);
 }
@@ -261,6 +264,6 @@ async fn it_grows_to_five_voters_from_snapshots_with_no_election() {
         until("it has a session", async || spares.last().unwrap().store().await["available"] == true).await;
     }
     await_voters(n1, &["n1", "n2", "n3", "n4", "n5"]).await;
-    assert!(spares[0].log().contains("caught up from a snapshot"));
+    assert!(spares.iter().any(|spare| spare.log().contains("caught up from a snapshot")));
     assert_eq!(n1.store().await["leader"], leader);
 }

@@ -1,0 +1,47 @@
+//! The calls that Ringway itself makes to the app, for queues and sagas. Each is one attempt.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use http::{HeaderValue, Response, StatusCode};
+
+use super::{Dispatcher, subject};
+use crate::config::Name;
+use crate::mailbox::Actor;
+use crate::problem::{Code, Problem};
+use crate::proxy::{Failure, Outbound, Reply};
+
+impl Dispatcher {
+    /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
+    pub fn guardians(&self, path: &PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem> {
+        self.plan.load().routes.guardians(&path.clone().into())
+    }
+
+    pub fn post(&self, path: PathAndQuery, source: &'static str, json: Bytes) -> Outbound {
+        let host = self.app().map_or(HeaderValue::from_static("localhost"), |app| app.connector.host());
+        Outbound::post(host, path, source, json)
+    }
+
+    /// Gives a request to this node's app, in the actor's turn if it has one.
+    pub async fn send_here(
+        &self,
+        request: &mut Outbound,
+        actor: Option<&Actor>,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        match (actor, &self.directory.app) {
+            (Some(actor), _) => self.take_turn(actor, request, false, patience).await,
+            (None, Some(app)) => app.send(request, || subject::of(request, None), patience).await,
+            (None, None) => {
+                Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))
+            }
+        }
+    }
+
+    pub async fn is_app_ready(&self, path: &PathAndQuery, patience: Duration) -> bool {
+        let Some(app) = self.app() else { return false };
+        let reply = app.send(&Outbound::get(app.connector.host(), path.clone()), patience).await;
+        reply.is_ok_and(|reply| reply.status() == StatusCode::OK)
+    }
+}

@@ -1,0 +1,237 @@
+//! Requests for an actor. The first node finds the owner in the roster, and the owner gives each its turn.
+//!
+//! A turn ends when the app's reply ends, whatever becomes of the caller.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::TRAILER;
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http_body::Body;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::attempts::Vacancy;
+use super::{Destination, Dispatcher, Kind, subject};
+use crate::mailbox::{Actor, Place, Refusal, Turn};
+use crate::problem::{Code, Outcome};
+use crate::process::see_through;
+use crate::proxy::headers::{self, RINGWAY_CHAIN, RINGWAY_FENCE};
+use crate::proxy::{Failure, Outbound, Read, Reply};
+use crate::roster::Roster;
+use crate::units::Span;
+
+/// Between nodes: the sender's roster fence, whether the request may be passed on, its actor and its key.
+pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
+const MAX_CHAIN: usize = 64;
+/// A reply up to this size is read at once, so that no caller can stretch the turn.
+const SMALL_REPLY: usize = 64 * 1024;
+
+/// What [`RINGWAY_TURN`] says.
+pub struct Summons {
+    fence: u64,
+    may_follow: bool,
+    pub actor: Actor,
+}
+
+impl Summons {
+    pub fn read(header: &HeaderValue) -> Option<Self> {
+        let mut words = header.to_str().ok()?.split(' ');
+        let (fence, may_follow) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        let actor =
+            Actor { name: words.next()?.parse().ok()?, key: percent_decode_str(words.next()?).collect() };
+        Some(Self { fence, may_follow, actor })
+    }
+}
+
+impl Dispatcher {
+    pub(super) fn find_owner(&self, actor: &Actor) -> Result<Arc<Destination>, Vacancy> {
+        let failure = |why: &str| Failure::not_sent(Code::NoOwner, format!("the actor {} {why}", actor.name));
+        let seating = self.mailboxes.roster.seating();
+        let owner = seating.owner(actor.position());
+        let owner = owner.and_then(|seat| self.directory.topology().destination(seat.node.as_str()).cloned());
+        owner.ok_or_else(|| {
+            if self.store.is_founded() {
+                Vacancy::Passing(failure("has no owner that this node can reach"))
+            } else {
+                Vacancy::Lasting(failure(&format!("needs the store, and {}", self.store.trouble())))
+            }
+        })
+    }
+
+    pub(super) async fn send_to_owner(
+        &self,
+        owner: &Destination,
+        actor: &Actor,
+        request: &mut Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        if owner.kind == Kind::App {
+            self.take_turn(actor, request, true, patience).await
+        } else {
+            self.summon(owner, actor, request, true, patience).await
+        }
+    }
+
+    /// For a request that another node forwarded.
+    pub(super) async fn obey(
+        &self,
+        summons: Summons,
+        request: &mut Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        request.headers.remove(RINGWAY_TURN);
+        let roster = &self.mailboxes.roster;
+        if roster.seating().fence() < summons.fence {
+            let _ = tokio::time::timeout(Duration::from_secs(1), roster.until_fence(summons.fence)).await;
+        }
+        self.take_turn(&summons.actor, request, summons.may_follow, patience).await
+    }
+
+    /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
+    /// for its reply, and so keep their order.
+    pub(super) async fn take_turn(
+        &self,
+        actor: &Actor,
+        request: &mut Outbound,
+        may_follow: bool,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let not_here = || {
+            Failure::not_sent(
+                Code::NoOwner,
+                format!("{} does not hold this key, or its lease has run out", self.directory.me),
+            )
+        };
+        let app = self.directory.app.clone().ok_or_else(not_here)?;
+        // So that a caller who is slow to send holds up nobody.
+        request.body.read_ahead(self.limits.replay_size).await?;
+        let (chain, deadline) = (chain_of(&request.headers), Instant::now() + patience);
+        let mut place = self.mailboxes.join(actor, &chain).map_err(|refusal| explain(refusal, actor))?;
+        if chain.len() >= MAX_CHAIN {
+            return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
+        }
+        let waited = |_| {
+            Failure::not_sent(
+                Code::Overloaded,
+                format!("its turn did not come within {}", Span::from(patience)),
+            )
+        };
+        let Some(turn) = timeout_at(deadline, place.turn()).await.map_err(waited)? else {
+            let owner = self.find_owner(actor).ok().filter(|owner| may_follow && owner.kind == Kind::Peer);
+            let left = deadline.saturating_duration_since(Instant::now());
+            return Box::pin(self.summon(&*owner.ok_or_else(not_here)?, actor, request, false, left)).await;
+        };
+        let mut own = request.duplicate();
+        let chain =
+            chain.iter().chain([&turn.id]).map(|id| format!("{id:016x}")).collect::<Vec<_>>().join(", ");
+        own.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
+        own.headers.insert(RINGWAY_FENCE, turn.fence.into());
+        let running = Running {
+            _place: place,
+            turn,
+            roster: self.mailboxes.roster.clone(),
+            limit: Instant::now() + self.turn_limit,
+        };
+        let too_slow = |_| {
+            Failure::unknown(
+                Code::Timeout,
+                format!("{} did not answer within {}", self.directory.me, Span::from(patience)),
+            )
+        };
+        timeout_at(deadline, see_through(running.run(app, own, actor.position()))).await.map_err(too_slow)?
+    }
+
+    async fn summon(
+        &self,
+        owner: &Destination,
+        actor: &Actor,
+        request: &mut Outbound,
+        may_follow: bool,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let (fence, key) =
+            (self.mailboxes.roster.seating().fence(), percent_encode(&actor.key, NON_ALPHANUMERIC));
+        let summons = format!("{fence} {may_follow} {} {key}", actor.name);
+        request.headers.insert(RINGWAY_TURN, summons.try_into().expect("plain text"));
+        let result = owner.send(request, || subject::of(request, Some(actor.position())), patience).await;
+        request.headers.remove(RINGWAY_TURN);
+        result
+    }
+}
+
+struct Running {
+    _place: Place,
+    turn: Turn,
+    roster: Arc<Roster>,
+    limit: Instant,
+}
+
+impl Running {
+    async fn run(
+        self,
+        app: Arc<Destination>,
+        request: Outbound,
+        key: crate::ring::Position,
+    ) -> Result<Response<Reply>, Failure> {
+        let exchange = async {
+            let patience = self.limit.saturating_duration_since(Instant::now());
+            let mut reply = app.send(&request, || subject::of(&request, Some(key)), patience).await?;
+            let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
+            if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
+                return Ok((reply, false));
+            }
+            match reply.body_mut().read_up_to(SMALL_REPLY).await {
+                Read::Whole(body) => Ok((reply.map(|_| body.into()), true)),
+                _ => Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
+            }
+        };
+        let stuck = || Failure::unknown(Code::Timeout, "the turn reached `actors.turn_limit`");
+        match timeout_at(self.limit, exchange).await.unwrap_or_else(|_| Err(stuck())) {
+            Ok((reply, true)) => Ok(reply),
+            Ok((reply, false)) => Ok(reply.map(|body| {
+                let (piped, feed) = body.pipe(Bytes::new());
+                tokio::spawn(async move {
+                    if timeout_at(self.limit, feed).await.is_err() {
+                        self.give_up().await;
+                    }
+                });
+                piped
+            })),
+            Err(failure) => {
+                // Here it was Ringway that hung up, so the app may be at work still.
+                if failure.outcome == Outcome::Unknown
+                    && !matches!(failure.code, Code::ConnectionLost | Code::BadReply)
+                {
+                    tokio::spawn(self.give_up());
+                }
+                Err(failure)
+            }
+        }
+    }
+
+    /// Keeps the key until the limit, and until the next turn is sure to have a higher fence.
+    async fn give_up(self) {
+        sleep_until(self.limit).await;
+        tracing::warn!(fence = self.turn.fence, "gave up on a turn that reached `actors.turn_limit`");
+        self.roster.raise(self.turn.fence).await;
+    }
+}
+
+/// Anything else in the header is dropped.
+fn chain_of(headers: &HeaderMap) -> Vec<u64> {
+    let id = |text| u64::from_str_radix(str::from_utf8(text).ok()?, 16).ok();
+    headers::elements(headers, &RINGWAY_CHAIN).filter_map(id).collect()
+}
+
+fn explain(refusal: Refusal, actor: &Actor) -> Failure {
+    let name = &actor.name;
+    match refusal {
+        Refusal::Full => Failure::not_sent(Code::MailboxFull, format!("this {name}'s mailbox is full")),
+        Refusal::Cycle => Failure::not_sent(
+            Code::Loop,
+            format!("this {name}'s running turn waits on this request, by `Ringway-Chain`"),
+        ),
+    }
+}

@@ -1,0 +1,67 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::lease;
+use crate::store::Sandbox;
+
+const KEYS: [Position; 4] = [Position(1 << 28), Position(5 << 28), Position(9 << 28), Position(13 << 28)];
+
+/// A node, which hears of the roster and reports to it only when the test says so.
+struct Node {
+    session: u64,
+    seating: Seating,
+    running: Vec<(u32, u64)>,
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn turns_never_overlap_and_only_the_latest_holders_fence_is_good(
+        steps in prop::collection::vec((0..3_usize, 0..12_u8, 0..4_usize), 0..200),
+    ) {
+        let mut store = Sandbox::with(&[lease::register, register]);
+        let open = |store: &mut Sandbox| {
+            let session = store.apply(lease::Command::Open { node: String::new() });
+            Node { session, seating: Seating::default(), running: Vec::new() }
+        };
+        let mut nodes = [(); 3].map(|()| open(&mut store));
+        // The session and fence of each key's latest turn.
+        let mut latest = [(0, 0); 4];
+        for (index, action, which) in steps {
+            let (key, elsewhere) = (KEYS[which], nodes.iter().any(|node| node.running.iter().any(|turn| turn.0 == KEYS[which].0)));
+            let node = &mut nodes[index];
+            match action {
+                0..=2 => node.seating = Seating::new(store.answer(RollCall(None))),
+                3..=5 => {
+                    let (adopted, name) = (node.seating.fence(), format!("n{index}").parse().unwrap());
+                    let running = node.running.iter().copied().filter(|turn| turn.1 < adopted).collect();
+                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running };
+                    store.apply(Command::Report { session: node.session, member });
+                }
+                6 => node.running.retain(|turn| turn.0 != key.0),
+                7 if which == 0 => {
+                    store.apply(lease::Command::Close { session: node.session });
+                    store.pass(0);
+                    *node = open(&mut store);
+                }
+                _ if node.seating.owner(key).is_some_and(|seat| seat.session == node.session)
+                    && node.seating.is_free_for(node.session, key)
+                    && node.running.iter().all(|turn| turn.0 != key.0) =>
+                {
+                    prop_assert!(!elsewhere);
+                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.seating.fence()));
+                    if session != node.session {
+                        prop_assert!(fence < node.seating.fence() && !has_stayed(&store.rows, key, fence).unwrap());
+                    }
+                    node.running.push((key.0, node.seating.fence()));
+                }
+                _ => {}
+            }
+            for (key, fence) in nodes.iter().flat_map(|node| &node.running) {
+                prop_assert!(has_stayed(&store.rows, Position(*key), *fence).unwrap(), "a running turn can save");
+            }
+        }
+    }
+}

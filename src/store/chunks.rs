@@ -1,0 +1,73 @@
+//! A snapshot's rows on their way, over a link or in a file: checksummed chunks, of which the last is empty.
+
+use std::io::{self, Read};
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::records::Row;
+use super::state::SnapshotRows;
+use super::wire::MAX_FRAME_SIZE;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Chunk {
+    #[prost(message, repeated, tag = "1")]
+    pub rows: Vec<Row>,
+    /// Of these rows and all before them, so that no chunk can be lost, doubled or moved.
+    #[prost(fixed32, tag = "2")]
+    checksum: u32,
+}
+
+impl Chunk {
+    /// With its length in front.
+    pub fn framed(&self) -> Vec<u8> {
+        [&(self.encoded_len() as u32).to_be_bytes()[..], &self.encode_to_vec()].concat()
+    }
+}
+
+/// The checksum so far.
+#[derive(Default)]
+pub struct Tally(crc32fast::Hasher);
+
+impl Tally {
+    pub fn seal(&mut self, rows: Vec<Row>) -> Chunk {
+        Chunk { checksum: self.add(&rows), rows }
+    }
+
+    pub fn check(&mut self, chunk: &Chunk) -> io::Result<()> {
+        if self.add(&chunk.rows) == chunk.checksum {
+            Ok(())
+        } else {
+            Err(io::Error::other("it fails its checksum"))
+        }
+    }
+
+    fn add(&mut self, rows: &[Row]) -> u32 {
+        for part in rows.iter().flat_map(|row| [row.key.as_bytes(), &row.value]) {
+            self.0.update(&(part.len() as u32).to_le_bytes());
+            self.0.update(part);
+        }
+        self.0.clone().finalize()
+    }
+}
+
+pub fn seal(rows: SnapshotRows) -> impl Iterator<Item = io::Result<Chunk>> + Send {
+    let mut tally = Tally::default();
+    rows.chain([Ok(Vec::new())]).map(move |rows| Ok(tally.seal(rows?)))
+}
+
+/// Reads [framed](Chunk::framed) chunks, up to the empty one.
+pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
+    let mut tally = Tally::default();
+    let mut next = move || {
+        let (mut size, mut bytes) = ([0; 4], Vec::new());
+        file.read_exact(&mut size)?;
+        let size = u32::from_be_bytes(size);
+        if file.by_ref().take(size.min(MAX_FRAME_SIZE).into()).read_to_end(&mut bytes)? < size as usize {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let chunk = Chunk::decode(Bytes::from(bytes)).map_err(io::Error::other)?;
+        tally.check(&chunk).map(|()| Some(chunk.rows).filter(|rows| !rows.is_empty()))
+    };
+    Box::new(std::iter::from_fn(move || next().transpose()))
+}

@@ -1,0 +1,86 @@
+//! Brings a replica of format 1 to format 2. Format 1 kept the log in the redb file, had one command to
+//! an entry, and wrote rows and commands as JSON.
+//!
+//! The last step is one transaction, so after a crash the upgrade is either whole or begun again.
+
+use std::io;
+use std::path::Path;
+use std::sync::mpsc;
+
+use bytes::Bytes;
+use prost::Message;
+use redb::{ReadableTable, TableDefinition};
+use serde_json::Value;
+
+use super::disk::{Disk, STATE, failure, put, unseal};
+use super::journal::Journal;
+use super::records::{EntryRecord, LogRecord, Order};
+use super::state::{CLIENTS, Client};
+use super::{Rows, encode};
+
+const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
+
+/// What format 2 no longer reads of an entry.
+#[derive(Message)]
+struct OldEntry {
+    #[prost(message, optional, tag = "2")]
+    command: Option<Order>,
+}
+
+/// Does nothing to a replica that is already of format 2.
+pub fn upgrade(directory: &Path, disk: &Disk) -> io::Result<()> {
+    let log = match disk.view()?.open_table(LOG) {
+        Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+        log => log.map_err(failure)?,
+    };
+    let mut journal = Journal::open(directory, disk, |_, _| Ok(()))?;
+    journal.append(&LogRecord { entry: None, void_from: Some(0) });
+    for row in log.iter().map_err(failure)? {
+        let (index, sealed) = row.map_err(failure)?;
+        let bytes = unseal(&index.value().to_le_bytes(), sealed.value())?;
+        let mut entry = EntryRecord::decode(bytes)?;
+        if let Some((proposal, old)) = entry.proposal.as_mut().zip(OldEntry::decode(bytes)?.command) {
+            proposal.commands = vec![Order { body: transcode(&old.body)?, ..old }];
+        }
+        journal.append(&LogRecord { entry: Some(entry), void_from: None });
+    }
+    let (done, synced) = mpsc::channel();
+    journal.sync(move |result| drop(done.send(result)));
+    synced.recv().map_err(io::Error::other)??;
+
+    let (saved, clients) = (disk.saved()?, CLIENTS.key(""));
+    disk.write(|tables| {
+        let mut table = tables.open_table(STATE).map_err(failure)?;
+        saved.scan("", "", &mut |key, json| {
+            let row = match key {
+                _ if key.starts_with("store/version/") => None,
+                _ if key.starts_with(&clients) => Some(client(json)?),
+                _ => Some(transcode(json)?),
+            };
+            put(&mut table, key, row.as_deref()).map(|()| true)
+        })?;
+        tables.delete_table(LOG).map(drop).map_err(failure)
+    })?;
+    tracing::info!("upgraded this node's replica to format 2");
+    Ok(())
+}
+
+fn transcode(json: &[u8]) -> io::Result<Bytes> {
+    Ok(encode(&serde_json::from_slice::<Value>(json)?))
+}
+
+/// Its process has ended, so it matters which commands were applied, and not how they were answered.
+fn client(json: &[u8]) -> io::Result<Bytes> {
+    #[derive(serde::Deserialize)]
+    struct Old {
+        floor: u64,
+        replies: std::collections::BTreeMap<u64, Value>,
+        last_seen: u64,
+    }
+    let Old { floor, replies, last_seen } = serde_json::from_slice(json)?;
+    Ok(encode(&Client {
+        floor,
+        replies: replies.into_keys().map(|number| (number, Vec::new())).collect(),
+        last_seen,
+    }))
+}

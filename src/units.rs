@@ -1,0 +1,90 @@
+//! Lengths of time and moments: text for users, and milliseconds in the store.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use utoipa::ToSchema;
+
+/// A length of time with its unit, up to ten years.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
+#[schema(as = Duration, value_type = String, example = "5s")]
+pub struct Span(pub u64);
+
+/// A wall-clock time, as RFC 3339 writes it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
+#[schema(as = Time, value_type = String, format = DateTime, example = "2027-01-01T09:30:00.250Z")]
+pub struct Moment(pub u64);
+
+impl Span {
+    const MAX: Duration = Duration::from_hours(3660 * 24);
+
+    pub const fn seconds(count: u64) -> Self {
+        Self(count * 1000)
+    }
+
+    pub fn duration(self) -> Duration {
+        Duration::from_millis(self.0)
+    }
+}
+
+impl From<Duration> for Span {
+    fn from(duration: Duration) -> Self {
+        Self(duration.as_micros().div_ceil(1000) as u64)
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = humantime::parse_duration(text).ok().filter(|duration| *duration <= Self::MAX);
+        parsed.map(Self::from).ok_or_else(|| {
+            format!("{text:?} is not a duration of up to ten years; write it as \"250ms\" or \"5s\"")
+        })
+    }
+}
+
+impl Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.duration()).fmt(f)
+    }
+}
+
+impl FromStr for Moment {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed =
+            text.parse::<jiff::Timestamp>().map(|time| Self(time.as_millisecond().max(0).cast_unsigned()));
+        parsed.map_err(|_| format!("{text:?} is not a time; write it as \"2027-01-01T09:30:00Z\""))
+    }
+}
+
+impl Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(self.0)).fmt(f)
+    }
+}
+
+macro_rules! text_for_users {
+    ($($type:ty),+) => {$(
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+                if output.is_human_readable() { output.collect_str(self) } else { output.serialize_u64(self.0) }
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                if input.is_human_readable() {
+                    String::deserialize(input)?.parse().map_err(de::Error::custom)
+                } else {
+                    u64::deserialize(input).map(Self)
+                }
+            }
+        }
+    )+};
+}
+text_for_users!(Span, Moment);

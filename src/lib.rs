@@ -14,6 +14,7 @@ mod gateway;
 mod api;
 
 // Each has commands, a pure `apply`, and the work that falls due.
+mod queue;
 
 // The one way to call an app.
 mod dispatch;

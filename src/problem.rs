@@ -125,6 +125,11 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Says which part of the request is meant.
+    pub fn within(self, part: impl std::fmt::Display) -> Self {
+        Self { detail: format!("{part}: {}", self.detail), ..self }
+    }
+
     pub fn with_outcome(self, outcome: Outcome) -> Self {
         Self { outcome: Some(outcome), ..self }
     }

@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use utoipa::ToSchema;
 
+use crate::problem::{Code, Problem};
+
 /// A length of time with its unit, up to ten years.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
 #[schema(as = Duration, value_type = String, example = "5s")]
@@ -18,7 +20,7 @@ pub struct Span(pub u64);
 pub struct Moment(pub u64);
 
 impl Span {
-    const MAX: Duration = Duration::from_hours(3660 * 24);
+    pub const MAX: Self = Self::seconds(3660 * 86_400);
 
     pub const fn seconds(count: u64) -> Self {
         Self(count * 1000)
@@ -39,7 +41,8 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = humantime::parse_duration(text).ok().filter(|duration| *duration <= Self::MAX);
+        let parsed =
+            humantime::parse_duration(text).ok().filter(|duration| *duration <= Self::MAX.duration());
         parsed.map(Self::from).ok_or_else(|| {
             format!("{text:?} is not a duration of up to ten years; write it as \"250ms\" or \"5s\"")
         })
@@ -66,6 +69,13 @@ impl Display for Moment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(self.0)).fmt(f)
     }
+}
+
+pub fn check_range<T: PartialOrd + Display>(field: &str, value: T, least: T, most: T) -> Result<(), Problem> {
+    if least <= value && value <= most {
+        return Ok(());
+    }
+    Err(Code::BadRequest.because(format!("`{field}` must be from {least} to {most}, and is {value}")))
 }
 
 macro_rules! text_for_users {

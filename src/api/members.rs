@@ -145,7 +145,7 @@ pub async fn undamp_member(
 }
 
 impl Api {
-    fn member(&self, name: &str) -> Result<(Arc<Member>, MemberStatus), Problem> {
+    pub(super) fn member(&self, name: &str) -> Result<(Arc<Member>, MemberStatus), Problem> {
         let topology = self.dispatcher.directory.topology();
         let member = topology
             .member(name)

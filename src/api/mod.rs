@@ -2,11 +2,14 @@
 //! derived from them.
 
 mod cluster;
+mod events;
 mod extract;
+mod gate;
 mod guard;
 mod members;
 mod observe;
 mod openapi;
+mod queues;
 mod roles;
 mod services;
 
@@ -17,11 +20,13 @@ use axum::middleware::from_fn_with_state;
 use axum::response::Redirect;
 use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
+pub use events::EventPage;
 use futures_util::FutureExt;
 use http::HeaderValue;
 use http::header::X_CONTENT_TYPE_OPTIONS;
 pub use members::MemberPage;
 pub use observe::BreakerPage;
+pub use queues::{HoldChanged, QueuePage, ReplayRequest};
 pub use roles::RolePage;
 use tokio::net::TcpStream;
 use tower::ServiceExt;
@@ -63,6 +68,17 @@ impl Api {
             .routes(routes!(roles::transfer_role))
             .routes(routes!(roles::resign_role))
             .routes(routes!(roles::get_gates, roles::put_gates, roles::reset_gates))
+            .routes(routes!(queues::list_queues))
+            .routes(routes!(queues::get_queue, queues::put_queue, queues::delete_queue))
+            .routes(routes!(queues::pause_queue))
+            .routes(routes!(queues::resume_queue))
+            .routes(routes!(queues::purge_queue))
+            .routes(routes!(queues::replay_queue))
+            .routes(routes!(events::publish_event, events::peek_events))
+            .routes(routes!(events::publish_batch))
+            .routes(routes!(events::list_dead_letters, events::bury_event))
+            .routes(routes!(events::retry_dead_letters))
+            .routes(routes!(events::discard_dead_letters))
             .routes(routes!(observe::list_breakers))
             .routes(routes!(observe::follow_events))
             .routes(routes!(observe::get_metrics))

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -11,6 +12,7 @@ use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio::time::timeout;
 
 use utoipa::ToSchema;
 
@@ -19,6 +21,9 @@ use super::extract::{Paging, Query};
 use crate::dispatch::BreakerStatus;
 use crate::events::Event;
 use crate::problem::Problem;
+use crate::queue;
+
+const STORE_WAIT: Duration = Duration::from_secs(1);
 
 /// Follow the control stream
 ///
@@ -82,5 +87,15 @@ pub async fn list_breakers(
     (status = OK, description = "For Prometheus", content_type = "application/openmetrics-text", body = String),
 ))]
 pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], api.metrics.render())
+    // A node's own metrics matter most when the store is down, so they do not wait for it.
+    let mut stored = Vec::new();
+    if api.dispatcher.lease.live_session().is_some()
+        && let Ok(Ok(queues)) = timeout(STORE_WAIT, api.queues(None)).await
+    {
+        stored = queue::metrics(&queues);
+    }
+    (
+        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        api.metrics.render(stored),
+    )
 }

@@ -1,10 +1,14 @@
 //! The parts of the OpenAPI document that no single handler owns.
 
 use utoipa::OpenApi;
+use utoipa::openapi::path::ParameterIn;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{self, Content, Ref, RefOr, Response};
 
 use crate::problem::Problem;
+
+/// The tags of the calls that need the store.
+const STORED: [&str; 5] = ["roles", "queues", "actors", "sagas", "idempotency"];
 
 #[derive(OpenApi)]
 #[openapi(
@@ -15,6 +19,7 @@ use crate::problem::Problem;
         (name = "cluster", description = "The ring and its keys"),
         (name = "members", description = "The nodes"),
         (name = "roles", description = "Leaders, standbys and their gates"),
+        (name = "queues", description = "Event queues, their holds and their dead letters"),
         (name = "observe", description = "Events, breakers and metrics"),
         (name = "services", description = "Calls to outside services"),
     ),
@@ -31,13 +36,22 @@ pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
         .flat_map(|path| [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]);
     for operation in operations.flatten() {
         let replies = &mut operation.responses.responses;
-        if operation.tags.iter().flatten().any(|tag| tag == "roles") {
-            replies.insert("400".into(), Response::new("A name, parameter or body is not valid").into());
-            replies.insert("404".into(), Response::new("There is no such role").into());
-            replies.insert(
-                "503".into(),
-                Response::new("The store is unavailable. A change may still take effect").into(),
-            );
+        let mut may_get = |status: &str, meaning: &str| {
+            replies.entry(status.into()).or_insert_with(|| Response::new(meaning).into());
+        };
+        let parameters = operation.parameters.as_deref().unwrap_or_default();
+        if !parameters.is_empty() {
+            may_get("400", "A name, parameter or body is not valid");
+        }
+        if parameters.iter().any(|it| matches!(it, RefOr::T(it) if it.parameter_in == ParameterIn::Path)) {
+            may_get("404", "There is no such thing");
+        }
+        if operation.request_body.is_some() {
+            may_get("408", "The body took too long to arrive");
+            may_get("413", "The body, or a part of it, is too large");
+        }
+        if operation.tags.iter().flatten().any(|tag| STORED.contains(&tag.as_str())) {
+            may_get("503", "The store is unavailable. A change may still take effect");
         }
         replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
         replies.insert("403".into(), Response::new("The request came from another site's page").into());

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::extract::{Body, Paging, Path, Query};
+use super::extract::{Answer, Body, Paging, Path, Query};
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
@@ -20,8 +20,6 @@ use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
 const MAX_WAIT: Duration = Duration::from_secs(300);
 /// How long a call waits for a handover to finish, before it answers with how far that has got.
 const HANDOVER_WAIT: Duration = Duration::from_secs(120);
-
-type Answer<T> = Result<Json<T>, Problem>;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct RolePage {
@@ -199,7 +197,7 @@ fn has_moved_on(role: &RoleStatus, fence: u64) -> bool {
 }
 
 impl Api {
-    async fn role(&self, name: &Name) -> Result<RoleStatus, Problem> {
+    pub(super) async fn role(&self, name: &Name) -> Result<RoleStatus, Problem> {
         let roles = &self.dispatcher.roles;
         Ok(roles.status(
             name.as_str(),
@@ -247,7 +245,6 @@ impl Api {
     }
 
     async fn order(&self, command: Command) -> Result<u64, Problem> {
-        tracing::info!(?command, "changing a role, as asked through the API");
-        Ok(self.dispatcher.roles.store.write(&command).await??)
+        Ok(self.dispatcher.store.write(&command).await??)
     }
 }

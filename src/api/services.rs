@@ -23,9 +23,6 @@ pub const PREFIX: &str = "/v1/services/";
 /// Becomes the service's `Authorization`, since the request's own holds the API token.
 const RINGWAY_AUTHORIZATION: HeaderName = HeaderName::from_static("ringway-authorization");
 
-/// Puts a call under that role's output gate.
-const RINGWAY_ROLE: HeaderName = HeaderName::from_static("ringway-role");
-
 /// Reads the target itself, since an extractor would decode it.
 pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Problem> {
     let mut request = Outbound::new(request, api.server.limits(), Instant::now())?;
@@ -35,14 +32,8 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     let unknown = || Code::NotFound.because(format!("the config names no service {name:?}"));
     let service = api.dispatcher.service(name).ok_or_else(unknown)?;
 
-    if let Some(role) = request.headers.get(RINGWAY_ROLE) {
-        let source = request.headers.get(headers::RINGWAY_SOURCE).map(HeaderValue::as_bytes);
-        if api.dispatcher.roles.drops_output(role.to_str().unwrap_or_default(), source)? {
-            api.dropped_calls.inc();
-            let headers =
-                [("ringway-dropped", "true"), ("proxy-status", "ringway; error=proxy_internal_response")];
-            return Ok((StatusCode::ACCEPTED, headers).into_response());
-        }
+    if let Some(marks) = api.dropped(&request.headers)? {
+        return Ok((StatusCode::ACCEPTED, marks).into_response());
     }
     if api.token.is_some() {
         request.headers.remove(AUTHORIZATION);

@@ -42,7 +42,7 @@ fn a_mistake_gives_file_line_and_remedy() {
         ("[routes.a]\npath = '/_Ringway/x'", 2, "reserved"),
         ("[routes.a]\npath = '/a'\nkey = 'body:id'", 3, "`header:NAME`"),
         ("[routes.a]\npath = '/a'\nkey = 'path:id'", 3, "has no `{id}`"),
-        ("[routes.a]\npath = '/a'\nmode = 'random'", 3, "`sticky`"),
+        ("[routes.a]\npath = '/a'\nmode = 'random'", 3, "use \"sticky\""),
         ("[routes.a]\npath = '/a/{x}'\n[routes.b]\npath = '/A/{y}/'", 4, "match the same paths"),
     ] {
         let error = parse(text).unwrap_err().to_string();

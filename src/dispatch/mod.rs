@@ -33,6 +33,7 @@ use destination::{Destination, Kind, Outfitter};
 pub use directory::Directory;
 use futures_util::FutureExt;
 use http::Response;
+pub use own::{describe_reply, parse_path};
 pub use report::MemberStatus;
 use report::Reporter;
 use routes::{Routes, Terms};

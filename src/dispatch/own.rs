@@ -8,9 +8,12 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::{Dispatcher, subject};
 use crate::config::Name;
+use crate::json::excerpt;
 use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Failure, Outbound, Reply};
+
+const MAX_PATH_SIZE: usize = 2048;
 
 impl Dispatcher {
     /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
@@ -44,4 +47,21 @@ impl Dispatcher {
         let reply = app.send(&Outbound::get(app.connector.host(), path.clone()), patience).await;
         reply.is_ok_and(|reply| reply.status() == StatusCode::OK)
     }
+}
+
+/// A path, perhaps with a query, that a user gave as `field`.
+pub fn parse_path(field: &str, text: &str) -> Result<PathAndQuery, Problem> {
+    let is_plain =
+        text.starts_with('/') && text.is_ascii() && !text.contains('#') && text.len() <= MAX_PATH_SIZE;
+    text.parse().ok().filter(|_| is_plain).ok_or_else(|| {
+        Code::BadRequest.because(format!(
+            "`{field}` must start with `/`, be percent-encoded, and have at most {MAX_PATH_SIZE} bytes"
+        ))
+    })
+}
+
+/// For the record of an attempt that failed.
+pub fn describe_reply(status: StatusCode, body: &[u8]) -> String {
+    let text = excerpt(&String::from_utf8_lossy(&body[..body.len().min(4096)]));
+    format!("the answer was {}{}{text}", status.as_u16(), if text.is_empty() { "" } else { ": " })
 }

@@ -36,9 +36,9 @@ use crate::peer::{Keys, Links};
 use crate::process::Interrupts;
 use crate::proxy::{Server, watch_health};
 use crate::role::{self, Roles};
-use crate::roster;
 use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
+use crate::{queue, roster};
 
 /// The longest that the first connections wait for the seeds to answer.
 const JOIN_WAIT: Duration = Duration::from_secs(3);
@@ -107,7 +107,7 @@ impl Node {
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
         let mut machines = Machines::default();
-        for register in [lease::register, role::register, roster::register] {
+        for register in [lease::register, role::register, roster::register, queue::register] {
             register(&mut machines);
         }
         let store = Store::start(
@@ -133,6 +133,7 @@ impl Node {
         )?;
         let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
         let workers = Workers::start(config.workers)?;
+        queue::start(&dispatcher, &events, workers.handles());
         let peer_port = PeerPort::new(links, membership, store, gateway.clone(), workers.clone(), &metrics);
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());

@@ -28,6 +28,10 @@ impl Workers {
         Ok(Self { threads, turn: AtomicUsize::new(0) })
     }
 
+    pub fn handles(&self) -> Vec<Handle> {
+        self.threads.clone()
+    }
+
     /// Moves the socket to the next worker, and has `serve` run there.
     pub fn take<F>(&self, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
     where

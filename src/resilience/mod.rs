@@ -3,12 +3,14 @@
 //! The rule that all of it serves: a request that may have been acted on is sent again only if doing
 //! it twice is harmless.
 
+mod backoff;
 mod breaker;
 #[cfg(test)]
 mod breaker_tests;
 mod guard;
 mod retry;
 
+pub use backoff::Backoff;
 pub use breaker::{BreakerState, Reading, Subject, Verdict};
 pub use guard::{Guard, Refusal};
-pub use retry::{Budget, Ending, Retries, backoff};
+pub use retry::{Budget, Ending, Retries};

@@ -85,7 +85,7 @@ impl<'a> Retries<'a> {
 }
 
 /// The wait after this many failures in a row, before jitter.
-pub fn backoff(delays: std::ops::Range<Duration>, multiplier: f64, failures: u32) -> Duration {
+pub(super) fn backoff(delays: std::ops::Range<Duration>, multiplier: f64, failures: u32) -> Duration {
     let grown = delays.start.as_secs_f64() * multiplier.powf(f64::from(failures.saturating_sub(1)));
     Duration::from_secs_f64(grown.min(delays.end.as_secs_f64()))
 }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::records::Order;
 use super::rows::{Rows, RowsMut, decode, encode};
+use crate::problem::Problem;
 
 pub trait Command: Serialize + DeserializeOwned + 'static {
     /// Written in the log, so it never changes.
@@ -39,6 +40,26 @@ pub trait Query: Serialize + DeserializeOwned + 'static {
     /// For a query that asks for news while there is none: the row that any news will write.
     fn awaits(&self, _: &dyn Rows) -> io::Result<Option<String>> {
         Ok(None)
+    }
+}
+
+/// Why a command or query did not get to its end.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub enum Halt {
+    Disk(#[from] io::Error),
+    Refused(#[from] Problem),
+}
+
+/// A reply that may be a refusal, and then nothing was changed.
+pub type Verdict<T> = Result<T, Problem>;
+
+/// Lets `work` use `?` for refusals too. It must refuse before it writes.
+pub fn refusable<T>(work: impl FnOnce() -> Result<T, Halt>) -> io::Result<Verdict<T>> {
+    match work() {
+        Ok(value) => Ok(Ok(value)),
+        Err(Halt::Refused(problem)) => Ok(Err(problem)),
+        Err(Halt::Disk(error)) => Err(error),
     }
 }
 

@@ -40,7 +40,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 pub use directory::DataDirectory;
-pub use machine::{Command, Machines, Query, Reign, Stamp};
+pub use machine::{Command, Halt, Machines, Query, Reign, Stamp, Verdict, refusable};
 pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use sandbox::Sandbox;

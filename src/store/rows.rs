@@ -92,6 +92,10 @@ impl<T> Table<T> {
         rows.write(self.key(key), None);
     }
 
+    pub fn put_raw(&self, rows: &mut dyn RowsMut, key: impl Display, row: Bytes) {
+        rows.write(self.key(key), Some(row));
+    }
+
     /// Leaves it to `visit` to [`decode`] as much of each row as it needs.
     pub fn scan(
         &self,

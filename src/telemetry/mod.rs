@@ -1,6 +1,6 @@
 //! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
 
-mod reader;
+mod series;
 mod throttle;
 mod trace;
 
@@ -11,7 +11,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
-use reader::{Reader, Samples};
+use series::Samples;
+pub use series::Series;
 pub use throttle::Throttle;
 pub use trace::{TRACEPARENT, traceparent};
 
@@ -60,13 +61,16 @@ impl Metrics {
         help: &'static str,
         read: impl Fn() -> Samples + Send + Sync + 'static,
     ) {
-        self.registry().register_collector(Box::new(Reader { name, help, read: Box::new(read) }));
+        self.registry().register_collector(Box::new(Series::read_by(name, help, read)));
     }
 
-    /// The OpenMetrics text format.
-    pub fn render(&self) -> String {
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry())
+    /// The OpenMetrics text format, with `more` that were read from the store.
+    pub fn render(&self, more: Vec<Series>) -> String {
+        use prometheus_client::encoding::text::{encode, encode_registry};
+        let (mut text, mut others) = (String::new(), Registry::with_prefix("ringway"));
+        more.into_iter().for_each(|series| others.register_collector(Box::new(series)));
+        encode_registry(&mut text, &self.registry())
+            .and_then(|()| encode(&mut text, &others))
             .expect("a string takes any write");
         text
     }

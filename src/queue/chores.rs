@@ -1,0 +1,196 @@
+//! What falls due in a queue. Each round does a bounded amount, and plans the next.
+
+use std::collections::HashSet;
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::edit::{Queue, edit};
+use super::records::{CONTENTS, Gist, Pile};
+use crate::config::Name;
+use crate::store::{Command, Hex, RowsMut, Stamp, Table, decode, set_timer};
+
+const ROWS_PER_ROUND: usize = 1000;
+const BYTES_PER_ROUND: usize = 4 << 20;
+/// Milliseconds between looks at something that waits for a flight to end.
+const FLIGHT_POLL: u64 = 50;
+/// What needs no punctuality is gathered for this many milliseconds.
+const SLACK: u64 = 250;
+
+#[derive(Serialize, Deserialize)]
+pub struct Chores(pub Name);
+
+impl Command for Chores {
+    const NAME: &'static str = "queue_chores";
+    type Reply = ();
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+        let round = |queue: &mut Queue<'_>| {
+            queue.tally.chores_at = None;
+            let next = [
+                queue.admit_delayed()?,
+                queue.expire_waiting()?,
+                queue.forget_ids()?,
+                queue.forget_retained()?,
+                queue.gather_replay()?,
+            ];
+            next.into_iter().flatten().for_each(|time| queue.do_chores_by(time));
+            Ok(())
+        };
+        edit(rows, stamp, &self.0, round).map(drop)
+    }
+}
+
+/// Each chore returns when it next has work.
+impl Queue<'_> {
+    fn admit_delayed(&mut self) -> io::Result<Option<u64>> {
+        let mut size = 0;
+        let keys = self.control().pile(Pile::Delayed).keys(self.rows, "", ROWS_PER_ROUND)?;
+        for key in &keys {
+            let (due, _) = Hex::split(key)?;
+            if due > self.stamp.now || size > BYTES_PER_ROUND {
+                return Ok(Some(due));
+            }
+            if let Some(event) = self.pull(Pile::Delayed, key)? {
+                size += event.data.bytes().len();
+                self.append(event)?;
+            }
+        }
+        Ok((keys.len() == ROWS_PER_ROUND).then_some(self.stamp.now))
+    }
+
+    fn expire_waiting(&mut self) -> io::Result<Option<u64>> {
+        let Some(ttl) = self.control().settings.ttl else { return Ok(None) };
+        let flights = self.control().flights().all(self.rows)?;
+        let flying: HashSet<u64> = flights.into_iter().flat_map(|(_, flight)| flight.seqs).collect();
+        let (limit, now, mut size) = (ROWS_PER_ROUND + flying.len(), self.stamp.now, 0);
+        let head = self.head(limit)?;
+        // What is in flight plans its own expiry, if it comes back.
+        for seq in head.iter().filter(|seq| !flying.contains(seq)) {
+            let Some(row) = self.waiting_row(*seq)? else { continue };
+            let Gist { since, .. } = decode(&row)?;
+            if !self.is_expired(since) {
+                return Ok(Some((since + ttl.0).max(now + SLACK)));
+            }
+            self.expire(*seq)?;
+            size += row.len();
+            if size > BYTES_PER_ROUND {
+                return Ok(Some(now));
+            }
+        }
+        Ok((head.len() == limit).then_some(now))
+    }
+
+    fn forget_ids(&mut self) -> io::Result<Option<u64>> {
+        let (control, seen) = (self.control(), self.control().seen());
+        self.forget(&control.seen_by_time(), control.settings.id_window.0, |queue, at, id| {
+            if seen.get(queue.rows, &id)?.is_some_and(|(latest, _)| latest == at) {
+                seen.remove(queue.rows, id);
+            }
+            Ok(())
+        })
+    }
+
+    fn forget_retained(&mut self) -> io::Result<Option<u64>> {
+        let (control, retained) = (self.control(), self.control().pile(Pile::Retained));
+        let lifetime = control.settings.retain.unwrap_or_default().0;
+        self.forget(&control.retained_by_time(), lifetime, |queue, at, seq| {
+            // A replay may have delivered it again since.
+            if let Some(row) = retained.raw(queue.rows, Hex(seq))?
+                && decode::<Gist<'_>>(&row)?.since == at
+            {
+                queue.remove(Pile::Retained, Hex(seq))?;
+                queue.tally.totals.forgotten += 1;
+            }
+            Ok(())
+        })
+    }
+
+    /// Calls `drop_one` for each entry of an index by time that has outlived `lifetime`.
+    fn forget<T: Serialize + DeserializeOwned>(
+        &mut self,
+        index: &Table<Vec<T>>,
+        lifetime: u64,
+        mut drop_one: impl FnMut(&mut Self, u64, T) -> io::Result<()>,
+    ) -> io::Result<Option<u64>> {
+        let (now, mut count, mut from) = (self.stamp.now, 0, String::new());
+        while let Some((key, entries)) = index.page(self.rows, &from, 1)?.pop() {
+            let (at, _) = Hex::split(&key)?;
+            if at + lifetime > now {
+                return Ok(Some((at + lifetime).max(now + SLACK)));
+            }
+            if count >= ROWS_PER_ROUND {
+                return Ok(Some(now));
+            }
+            count += entries.len();
+            entries.into_iter().try_for_each(|entry| drop_one(self, at, entry))?;
+            index.remove(self.rows, &key);
+            from = key;
+        }
+        Ok(None)
+    }
+
+    /// Nothing is delivered meanwhile, so each key's events come again in their order.
+    fn gather_replay(&mut self) -> io::Result<Option<u64>> {
+        let Some(mut selection) = self.tally.replay.clone() else { return Ok(None) };
+        if !self.control().flights().keys(self.rows, "", 1)?.is_empty() {
+            return Ok(Some(self.stamp.now + FLIGHT_POLL));
+        }
+        let (mut chosen, mut count, mut size) = (Vec::new(), 0, 0);
+        self.control().pile(Pile::Retained).scan(self.rows, Hex(selection.from_seq), |key, row| {
+            let (seq, event) = (Hex::split(key)?.0, decode::<Gist<'_>>(row)?);
+            if event.time >= selection.from_time && selection.key.as_ref().is_none_or(|key| key == event.key)
+            {
+                chosen.push(seq);
+            }
+            (selection.from_seq, count, size) = (seq + 1, count + 1, size + row.len());
+            Ok(count < ROWS_PER_ROUND && size < BYTES_PER_ROUND)
+        })?;
+        for seq in chosen {
+            if let Some(mut event) = self.pull(Pile::Retained, Hex(seq))? {
+                event.past.get_or_insert_default();
+                self.revive(seq, event)?;
+                self.tally.totals.replayed += 1;
+            }
+        }
+        if count == 0 {
+            self.end_replay();
+            return Ok(None);
+        }
+        self.tally.replay = Some(selection);
+        Ok(Some(self.stamp.now))
+    }
+
+    pub fn end_replay(&mut self) {
+        self.tally.replay = None;
+        let control = self.control_mut();
+        (control.replaying_since, control.epoch) = (None, control.epoch + 1);
+    }
+}
+
+/// Removes the rows of a shelf or a deleted queue, a few at a time.
+#[derive(Serialize, Deserialize)]
+pub struct Sweep {
+    owner: u64,
+    from: String,
+}
+
+pub fn sweep(rows: &mut dyn RowsMut, stamp: Stamp, owner: u64) {
+    set_timer(rows, stamp.now, owner, &Sweep { owner, from: String::new() });
+}
+
+impl Command for Sweep {
+    const NAME: &'static str = "queue_sweep";
+    type Reply = ();
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+        let table = CONTENTS.below::<()>(format_args!("{:x}", self.owner));
+        let mut keys = table.keys(rows, &self.from, ROWS_PER_ROUND)?;
+        keys.iter().for_each(|key| table.remove(rows, key));
+        if let Some(from) = keys.pop() {
+            set_timer(rows, stamp.now, self.owner, &Self { from, ..self });
+        }
+        Ok(())
+    }
+}

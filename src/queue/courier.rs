@@ -1,0 +1,155 @@
+//! Drives one queue's [`Lane`] on this node, for as long as no hold applies.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse, FusedFuture};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, sleep_until};
+
+use super::delivery::Delivery;
+use super::lane::{Landing, Lane};
+use super::orders::{Hold, HoldChange};
+use super::records::{Control, Grant, Ticket};
+use super::scan::{Found, Range, Scan};
+use crate::config::Name;
+use crate::dispatch::{Dispatcher, parse_path};
+use crate::store::RETRY_PAUSE;
+
+const READY_POLL: Duration = Duration::from_millis(250);
+
+/// Work in the background. It is `Fuse::terminated()` while there is none.
+type Errand<T> = Fuse<BoxFuture<'static, T>>;
+
+#[derive(Clone)]
+pub struct Courier {
+    pub dispatcher: Arc<Dispatcher>,
+    pub queue: Name,
+    /// Tells this start of the node from others.
+    pub instance: u64,
+    pub control: watch::Receiver<Arc<Control>>,
+}
+
+impl Courier {
+    /// Returns when the queue is deleted.
+    pub async fn run(mut self) {
+        let dispatcher = self.dispatcher.clone();
+        let (mut roster, mut roles) = (dispatcher.mailboxes.roster.changes(), dispatcher.roles.standings());
+        let mut control = self.control.borrow().clone();
+        let mut settings = Arc::new(control.settings.clone());
+        let mut lane = Lane::new(settings.clone(), rand::random());
+        let (mut ahead, mut behind, mut readiness) =
+            (Fuse::terminated(), Fuse::terminated(), self.await_app());
+        let (mut flights, mut granted, mut number) = (JoinSet::new(), None, 0);
+        loop {
+            let session = dispatcher.lease.live_session();
+            let grant = session
+                .filter(|_| readiness.is_terminated())
+                .and_then(|session| self.grant(&control, session));
+            if grant != std::mem::replace(&mut granted, grant) {
+                settings = Arc::new(control.settings.clone());
+                lane.restart(settings.clone());
+                (ahead, behind) = (Fuse::terminated(), Fuse::terminated());
+            }
+            if let Some(grant) = grant {
+                while let Some(batch) = lane.launch(Instant::now()) {
+                    number += 1;
+                    let Self { dispatcher, queue, instance, .. } = self.clone();
+                    let ticket = Ticket { grant, number };
+                    flights.spawn(
+                        Delivery { dispatcher, queue, settings: settings.clone(), instance, ticket }
+                            .run(batch),
+                    );
+                }
+                if let Some(range) = ahead.is_terminated().then(|| lane.scan_ahead()).flatten() {
+                    ahead = self.scan(grant, range);
+                }
+                if let Some(range) = behind.is_terminated().then(|| lane.scan_behind()).flatten() {
+                    behind = self.scan(grant, range);
+                }
+            }
+            let wake = grant.and_then(|_| lane.next_wake());
+            tokio::select! {
+                Some(landed) = flights.join_next() => {
+                    let (batch, landing, fates) = landed.expect("a delivery does not panic");
+                    lane.land(batch, landing, &fates, Instant::now());
+                    if landing == Landing::NotSent && settings.ready_path.is_some() && readiness.is_terminated() {
+                        readiness = sleep(READY_POLL).then({ let ready = self.await_app(); |()| ready }).boxed().fuse();
+                    }
+                }
+                (range, found) = &mut ahead => lane.absorb(&range, found, Instant::now()),
+                (range, found) = &mut behind => lane.absorb(&range, found, Instant::now()),
+                () = &mut readiness => {}
+                () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
+                _ = dispatcher.lease.await_session(), if session.is_none() => {}
+                _ = roster.changed() => {}
+                _ = roles.changed(), if settings.is_serial() => {}
+                news = self.control.changed() => {
+                    if news.is_err() {
+                        return flights.detach_all();
+                    }
+                    let before = std::mem::replace(&mut control, self.control.borrow().clone());
+                    if before.settings.ready_path != control.settings.ready_path {
+                        readiness = self.await_app();
+                    }
+                }
+            }
+        }
+    }
+
+    /// Only a guess, which spares the store: it checks each batch itself.
+    fn grant(&self, control: &Control, session: u64) -> Option<Grant> {
+        let fence = match control.settings.leader_of() {
+            _ if !control.lets_deliver(&self.dispatcher.directory.me, self.instance) => return None,
+            Some(role) => self.dispatcher.roles.admit(role)?.fence(),
+            None => {
+                Some(self.dispatcher.mailboxes.roster.seating()).filter(|all| all.has_seat(session))?.fence()
+            }
+        };
+        Some(Grant { queue: control.id, epoch: control.epoch, fence, session })
+    }
+
+    fn scan(&self, grant: Grant, range: Range) -> Errand<(Range, Found)> {
+        let (store, scan) = (self.dispatcher.store.clone(), Scan { queue: self.queue.clone(), grant, range });
+        let scan = async move {
+            loop {
+                if let Some(found) = store.await_news(&scan).await {
+                    return (scan.range, found);
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        scan.boxed().fuse()
+    }
+
+    /// Completes once the app is ready. Meanwhile it tells the store of this node's holds, for `GET` to show.
+    fn await_app(&self) -> Errand<()> {
+        let Self { dispatcher, queue, instance, control } = self.clone();
+        let wait = async move {
+            let (me, control) = (&dispatcher.directory.me, control.borrow().clone());
+            let report = async |change| {
+                let hold = Hold { queue: queue.clone(), node: Some((me.clone(), instance)), change };
+                let _ = dispatcher.store.insist(&hold).await;
+            };
+            if control.is_new_start(me, instance) {
+                report(HoldChange::Started).await;
+            }
+            let mut is_reported = control.nodes.get(me).is_some_and(|holds| holds.unready_since.is_some());
+            let path = control.settings.ready_path.as_deref().and_then(|path| parse_path("", path).ok());
+            while let Some(path) = &path
+                && !dispatcher.is_app_ready(path, control.settings.timeout.duration()).await
+            {
+                if !std::mem::replace(&mut is_reported, true) {
+                    report(HoldChange::Unready).await;
+                }
+                sleep(READY_POLL).await;
+            }
+            if is_reported {
+                report(HoldChange::Ready).await;
+            }
+        };
+        wait.boxed().fuse()
+    }
+}

@@ -1,0 +1,175 @@
+//! A queue that one command has open. Events move between piles only through it, so the tally stays true.
+
+use std::fmt::Display;
+use std::io;
+
+use bytes::Bytes;
+
+use super::chores::Chores;
+use super::records::{self, CATALOG, CONTROLS, Control, Event, Pile, TALLIES, Tally};
+use crate::config::Name;
+use crate::store::{
+    Halt, Hex, RowsMut, Stamp, Table, Verdict, cancel_timer, decode, encode, refusable, set_timer,
+};
+
+pub struct Queue<'a> {
+    pub rows: &'a mut dyn RowsMut,
+    pub stamp: Stamp,
+    pub name: &'a Name,
+    pub tally: Tally,
+    control: Control,
+    is_control_changed: bool,
+    /// Nearly every command uses it for each event.
+    waiting: Table<Event>,
+}
+
+/// Opens the queue for `change`, and saves it unless that refuses.
+pub fn edit<T>(
+    rows: &mut dyn RowsMut,
+    stamp: Stamp,
+    name: &Name,
+    change: impl FnOnce(&mut Queue<'_>) -> Result<T, Halt>,
+) -> io::Result<Verdict<T>> {
+    refusable(|| {
+        let (control, tally) = records::find(rows, name)?;
+        let waiting = control.pile(Pile::Waiting);
+        let mut queue = Queue { rows, stamp, name, tally, control, is_control_changed: false, waiting };
+        let reply = change(&mut queue)?;
+        TALLIES.put(queue.rows, Hex(queue.control.id), &queue.tally);
+        if queue.is_control_changed {
+            CONTROLS.put(queue.rows, name, &queue.control);
+            next_version(queue.rows, stamp)?;
+        }
+        Ok(reply)
+    })
+}
+
+/// Tells the nodes that a [`Control`] has changed. The number is new, so it also serves as an id.
+pub fn next_version(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<u64> {
+    let version = stamp.fence.max(CATALOG.get(rows, "")?.unwrap_or(0) + 1);
+    CATALOG.put(rows, "", &version);
+    Ok(version)
+}
+
+impl Queue<'_> {
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub fn control_mut(&mut self) -> &mut Control {
+        self.is_control_changed = true;
+        &mut self.control
+    }
+
+    pub fn move_to_shelf(&mut self, shelf: u64) {
+        self.control_mut().shelf = shelf;
+        self.waiting = self.control.pile(Pile::Waiting);
+    }
+
+    /// A key that sorts by this time, and that no other row has.
+    pub fn key_at(&mut self, time: u64) -> String {
+        self.tally.serial += 1;
+        format!("{}/{}", Hex(time), Hex(self.tally.serial))
+    }
+
+    /// The pile must have no such row.
+    pub fn add(&mut self, pile: Pile, key: impl Display, event: &Event) {
+        let (row, size) = (encode(event), &mut self.tally.piles[pile as usize]);
+        (size.0, size.1) = (size.0 + 1, size.1 + row.len() as u64);
+        match pile {
+            Pile::Waiting => self.waiting.put_raw(self.rows, key, row),
+            _ => self.control.pile(pile).put_raw(self.rows, key, row),
+        }
+    }
+
+    pub fn waiting_row(&self, seq: u64) -> io::Result<Option<Bytes>> {
+        self.waiting.raw(self.rows, Hex(seq))
+    }
+
+    pub fn remove(&mut self, pile: Pile, key: impl Display) -> io::Result<Option<Bytes>> {
+        let key = match pile {
+            Pile::Waiting => self.waiting.key(key),
+            _ => self.control.pile(pile).key(key),
+        };
+        let Some(row) = self.rows.read(&key)? else { return Ok(None) };
+        self.rows.write(key, None);
+        let size = &mut self.tally.piles[pile as usize];
+        (size.0, size.1) = (size.0 - 1, size.1 - row.len() as u64);
+        Ok(Some(row))
+    }
+
+    pub fn pull(&mut self, pile: Pile, key: impl Display) -> io::Result<Option<Event>> {
+        self.remove(pile, key)?.map(|row| decode(&row)).transpose()
+    }
+
+    /// Takes a waiting event out for good.
+    pub fn withdraw(&mut self, seq: u64) -> io::Result<Option<Event>> {
+        let event = self.pull(Pile::Waiting, Hex(seq))?;
+        if let Some(event) = event.as_ref().filter(|_| self.control.settings.conflate)
+            && self.control.newest().get(self.rows, &event.key)? == Some(seq)
+        {
+            self.control.newest().remove(self.rows, &event.key);
+        }
+        Ok(event)
+    }
+
+    /// Puts an event at the end of the order.
+    pub fn append(&mut self, event: Event) -> io::Result<u64> {
+        self.tally.last_seq += 1;
+        self.enqueue(self.tally.last_seq, &Event { since: self.stamp.now, ..event })?;
+        Ok(self.tally.last_seq)
+    }
+
+    /// Puts an event that was dead or delivered back in its old place, with all its attempts.
+    pub fn revive(&mut self, seq: u64, mut event: Event) -> io::Result<()> {
+        event.past = event.past.map(|_| Default::default());
+        self.tally.floor = self.tally.floor.min(seq);
+        self.enqueue(seq, &Event { since: self.stamp.now, ..event })
+    }
+
+    /// Makes the event wait, unless it is conflated with a newer one.
+    pub fn enqueue(&mut self, seq: u64, event: &Event) -> io::Result<()> {
+        if self.control.settings.conflate {
+            let newest = self.control.newest();
+            if let Some(other) = newest.get(self.rows, &event.key)?.filter(|other| *other != seq) {
+                self.tally.totals.conflated += 1;
+                if other > seq {
+                    return Ok(());
+                }
+                self.remove(Pile::Waiting, Hex(other))?;
+            }
+            newest.put(self.rows, &event.key, &seq);
+        }
+        self.add(Pile::Waiting, Hex(seq), event);
+        if let Some(ttl) = self.control.settings.ttl {
+            self.do_chores_by(event.since + ttl.0);
+        }
+        Ok(())
+    }
+
+    pub fn is_expired(&self, since: u64) -> bool {
+        self.control.settings.ttl.is_some_and(|ttl| since + ttl.0 <= self.stamp.now)
+    }
+
+    pub fn expire(&mut self, seq: u64) -> io::Result<()> {
+        self.tally.totals.expired += u64::from(self.withdraw(seq)?.is_some());
+        Ok(())
+    }
+
+    /// The first waiting events.
+    pub fn head(&mut self, count: usize) -> io::Result<Vec<u64>> {
+        let keys = self.waiting.keys(self.rows, Hex(self.tally.floor), count)?;
+        let seqs = keys.iter().map(|key| Ok(Hex::split(key)?.0)).collect::<io::Result<Vec<_>>>()?;
+        self.tally.floor = seqs.first().copied().unwrap_or(self.tally.last_seq + 1);
+        Ok(seqs)
+    }
+
+    pub fn do_chores_by(&mut self, time: u64) {
+        if self.tally.chores_at.is_none_or(|planned| time < planned) {
+            if let Some(planned) = self.tally.chores_at.replace(time) {
+                cancel_timer::<Chores>(self.rows, planned, self.name);
+            }
+            set_timer(self.rows, time, self.name, &Chores(self.name.clone()));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Event queues that can be paused.
+//!
+//! - An event is durable before it is accepted, and stays until the app acknowledges it, or a setting or an
+//!   operator drops it. Every drop is counted.
+//! - Each key's events reach its owner in order, at least once, and marked if they may have come before.
+//! - Every batch is admitted by the store, so none starts under a hold.
+//!
+//! The store keeps the events. On each node a courier per queue finds the node's own, and delivers them.
+
+mod chores;
+mod courier;
+mod dead;
+mod delivery;
+mod edit;
+mod flights;
+mod lane;
+#[cfg(test)]
+mod lane_tests;
+mod orders;
+mod publish;
+mod records;
+mod scan;
+mod settings;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use courier::Courier;
+use dead::Notices;
+pub use dead::{Bury, MAX_SETTLED, Settle, Which};
+pub use orders::{Declare, Delete, Hold, HoldChange, Purge, Replay};
+pub use publish::{NewEvent, Publish, Receipt};
+use records::Control;
+pub use records::Selection;
+use scan::{Catalog, Fetch, Scan};
+use serde_json::json;
+pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
+pub use status::{
+    HoldKind, HoldStatus, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
+};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use crate::dispatch::Dispatcher;
+use crate::events::Events;
+use crate::gossip::AppHealth;
+use crate::process::wall_clock;
+use crate::store::{Machines, Query, Store};
+use crate::units::Moment;
+
+pub fn register(machines: &mut Machines) {
+    machines
+        .command::<Declare>()
+        .command::<Delete>()
+        .command::<Hold>()
+        .command::<Purge>()
+        .command::<Replay>()
+        .command::<Publish>()
+        .command::<flights::Take>()
+        .command::<flights::Finish>()
+        .command::<Bury>()
+        .command::<Settle>()
+        .command::<chores::Chores>()
+        .command::<chores::Sweep>()
+        .query(|query: Catalog, rows, _| query.answer(rows))
+        .query(|query: Scan, rows, _| query.answer(rows))
+        .query(|query: Fetch, rows, _| query.answer(rows))
+        .query(|query: Peek, rows, _| query.answer(rows))
+        .query(|query: Notices, rows, _| query.answer(rows))
+        .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
+        .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
+        .due(|rows, _| flights::orphans(rows));
+}
+
+/// Starts this node's part in every queue. Couriers are dealt out to the `workers`.
+pub fn start(dispatcher: &Arc<Dispatcher>, events: &Events, workers: Vec<Handle>) {
+    tokio::spawn(follow_catalog(dispatcher.clone(), events.clone(), workers));
+    tokio::spawn(announce_dead_letters(dispatcher.store.clone(), events.clone()));
+}
+
+pub fn running(dispatcher: &Dispatcher) -> Running {
+    let topology = dispatcher.directory.topology();
+    let with_app = topology
+        .members
+        .iter()
+        .filter(|member| member.state.is_live() && member.profile.app != AppHealth::None);
+    with_app.map(|member| (member.name.clone(), member.instance)).collect()
+}
+
+async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers: Vec<Handle>) {
+    let instance = dispatcher.membership.view().borrow().me(&dispatcher.directory.me).instance;
+    let (mut seen, mut workers) = (None, workers.iter().cycle());
+    let mut known = HashMap::<String, watch::Sender<Arc<Control>>>::new();
+    loop {
+        let (version, Some(controls)) = dispatcher.store.await_news(&Catalog(seen)).await else { continue };
+        let is_news = seen.replace(version).is_some();
+        let is_gone = |name: &String, old: &Control| controls.get(name).is_none_or(|new| new.id != old.id);
+        for (name, _) in known.extract_if(|name, old| is_gone(name, &old.borrow())) {
+            events.announce("queue_deleted", &json!({ "name": name }));
+        }
+        let (running, now) = (running(&dispatcher), Moment(wall_clock()));
+        for (name, control) in controls {
+            let holds = control.holds(&running, now);
+            if is_news && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {
+                events.announce(
+                    "queue",
+                    &json!({ "name": name, "paused": control.paused_since.is_some(), "holds": holds }),
+                );
+            }
+            match known.get(&name) {
+                Some(old) if **old.borrow() == control => {}
+                Some(old) => drop(old.send_replace(control.into())),
+                None => {
+                    let (sender, control) = watch::channel(control.into());
+                    if let (Some(_), Ok(queue), Some(worker)) =
+                        (dispatcher.app(), name.parse(), workers.next())
+                    {
+                        worker.spawn(
+                            Courier { dispatcher: dispatcher.clone(), queue, instance, control }.run(),
+                        );
+                    }
+                    known.insert(name, sender);
+                }
+            }
+        }
+    }
+}
+
+async fn announce_dead_letters(store: Store, events: Events) {
+    let mut seen = None;
+    loop {
+        let (count, notices) = store.await_news(&Notices(seen)).await;
+        seen = Some(count);
+        for notice in notices {
+            tracing::warn!(queue = %notice.queue, seq = notice.seq, "an event has become a dead letter");
+            events.announce("dead_letter", &notice);
+        }
+    }
+}

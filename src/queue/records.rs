@@ -1,0 +1,282 @@
+//! The rows of a queue.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::settings::{OnDeadLetter, Settings};
+use crate::config::Name;
+use crate::json::Verbatim;
+use crate::problem::Code;
+use crate::store::{Halt, Hex, Rows, Table};
+use crate::units::Moment;
+
+/// By name.
+pub const CONTROLS: Table<Control> = Table::new("queue/");
+/// One row, which changes with any [`Control`].
+pub const CATALOG: Table<u64> = Table::new("queues");
+/// By queue id.
+pub const TALLIES: Table<Tally> = Table::new("q/tally/");
+/// By queue id, fence, session and number.
+pub const FLIGHTS: Table<Flight> = Table::new("q/flight/");
+/// By id or shelf: all that grows with the number of events.
+pub const CONTENTS: Table<()> = Table::new("q/");
+
+/// What seldom changes. Every node follows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Control {
+    /// A queue that is deleted and declared again has another.
+    pub id: u64,
+    /// Where the waiting events are. A purge moves to an empty shelf, and the old one is swept later.
+    pub shelf: u64,
+    /// Rises when events come back behind those that couriers have seen, so that they look again.
+    pub epoch: u64,
+    pub settings: Settings,
+    pub paused_since: Option<Moment>,
+    pub nodes: BTreeMap<Name, NodeHolds>,
+    pub replaying_since: Option<Moment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeHolds {
+    /// The latest start of the node that is accounted for here.
+    pub instance: u64,
+    pub held_since: Option<Moment>,
+    pub unready_since: Option<Moment>,
+}
+
+/// What changes with every event.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// The highest sequence number given out.
+    pub last_seq: u64,
+    /// No waiting event has a lower one.
+    pub floor: u64,
+    /// Numbers the rows that have no number of their own.
+    pub serial: u64,
+    /// By [`Pile`].
+    pub piles: [Size; 4],
+    pub totals: Totals,
+    pub publishing: Rate,
+    pub delivering: Rate,
+    pub chores_at: Option<u64>,
+    pub replay: Option<Selection>,
+    /// Since the last acknowledgement.
+    pub last_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pile {
+    /// By sequence number. An event stays here while it is in flight.
+    Waiting,
+    /// By when it falls due.
+    Delayed,
+    Dead,
+    Retained,
+}
+
+/// Events, and their bytes.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Size(pub u64, pub u64);
+
+/// Events since the queue was declared.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = QueueTotals)]
+pub struct Totals {
+    pub published: u64,
+    /// Not stored, since their `id` had been seen.
+    pub duplicates: u64,
+    pub delivered: u64,
+    pub dead_lettered: u64,
+    pub replayed: u64,
+    /// Dropped by `conflate`.
+    pub conflated: u64,
+    /// Dropped by `ttl`.
+    pub expired: u64,
+    pub purged: u64,
+    /// Dead letters that were discarded.
+    pub discarded: u64,
+    /// Delivered, and dropped at the end of `retain`.
+    pub forgotten: u64,
+}
+
+/// A window of time, and the counts in it and in the one before.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Rate(u64, u64, u64);
+
+/// The retained events that a replay has yet to look at.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Selection {
+    pub from_seq: u64,
+    pub from_time: Moment,
+    pub key: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub id: String,
+    pub key: String,
+    /// When it was published.
+    pub time: Moment,
+    /// The log time at which it joined its pile.
+    pub since: u64,
+    pub data: Verbatim,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<String>,
+    /// Set once the app may have seen it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub past: Option<Past>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Past {
+    pub attempts: u32,
+    pub error: Option<String>,
+}
+
+/// An [`Event`], read without copying it.
+#[derive(Deserialize)]
+pub struct Gist<'a> {
+    pub key: &'a str,
+    pub time: Moment,
+    pub since: u64,
+}
+
+/// A batch that a node may be delivering. It is written before the batch is sent.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Flight {
+    pub queue: Name,
+    pub node: Name,
+    pub seqs: Vec<u64>,
+    /// The positions of its keys.
+    pub keys: Vec<u32>,
+}
+
+/// Names a [`Flight`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub grant: Grant,
+    pub number: u64,
+}
+
+/// What a node delivers under. The store refuses it once any part is out of date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub queue: u64,
+    pub epoch: u64,
+    /// The roster's, or in a serial queue the role's.
+    pub fence: u64,
+    pub session: u64,
+}
+
+pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Control, Tally), Halt> {
+    let unknown = || Code::NotFound.because(format!("there is no queue {name}; declare it with PUT"));
+    let control = CONTROLS.get(rows, name)?.ok_or_else(unknown)?;
+    let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
+    Ok((control, tally))
+}
+
+impl Control {
+    pub fn pile(&self, pile: Pile) -> Table<Event> {
+        match pile {
+            Pile::Waiting => table(self.shelf, "e"),
+            Pile::Delayed => table(self.shelf, "delayed"),
+            Pile::Dead => table(self.id, "dead"),
+            Pile::Retained => table(self.id, "kept"),
+        }
+    }
+
+    /// In a queue that conflates: each key's one event that waits and is not in flight.
+    pub fn newest(&self) -> Table<u64> {
+        table(self.shelf, "newest")
+    }
+
+    /// By line: the dead letters that hold it up.
+    pub fn blocked(&self) -> Table<Vec<u64>> {
+        table(self.id, "blocked")
+    }
+
+    /// By an event's `id`: when it was published, and its sequence number.
+    pub fn seen(&self) -> Table<(u64, Option<u64>)> {
+        table(self.id, "seen")
+    }
+
+    /// The ids in [`Self::seen`], by when they were published.
+    pub fn seen_by_time(&self) -> Table<Vec<String>> {
+        table(self.id, "seen-at")
+    }
+
+    /// The retained events, by when they were delivered.
+    pub fn retained_by_time(&self) -> Table<Vec<u64>> {
+        table(self.id, "kept-at")
+    }
+
+    pub fn flights(&self) -> Table<Flight> {
+        FLIGHTS.below(Hex(self.id))
+    }
+
+    pub fn is_blocked(&self, rows: &dyn Rows, tally: &Tally, key: &str) -> io::Result<bool> {
+        let may_be = tally.count(Pile::Dead) > 0 && self.settings.on_dead_letter == OnDeadLetter::Hold;
+        Ok(may_be && self.blocked().has(rows, self.settings.line_of(key))?)
+    }
+
+    /// Whether this start of the node is held for being a start, and the store has yet to hear of it.
+    pub fn is_new_start(&self, node: &Name, instance: u64) -> bool {
+        !self.settings.resume_on_start && self.nodes.get(node).is_none_or(|holds| holds.instance != instance)
+    }
+
+    pub fn holds_node(&self, node: &Name, instance: u64) -> bool {
+        self.is_new_start(node, instance)
+            || self.nodes.get(node).is_some_and(|holds| holds.held_since.is_some())
+    }
+
+    pub fn lets_deliver(&self, node: &Name, instance: u64) -> bool {
+        self.paused_since.is_none() && self.replaying_since.is_none() && !self.holds_node(node, instance)
+    }
+}
+
+fn table<T>(owner: u64, name: &str) -> Table<T> {
+    CONTENTS.below(format_args!("{owner:x}/{name}"))
+}
+
+impl Tally {
+    pub fn count(&self, pile: Pile) -> u64 {
+        self.piles[pile as usize].0
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.piles.iter().map(|size| size.1).sum()
+    }
+}
+
+impl Rate {
+    const WINDOW: u64 = 5000;
+
+    pub fn add(&mut self, now: u64, count: u64) {
+        *self = self.at(now);
+        self.1 += count;
+    }
+
+    pub fn per_second(self, now: u64) -> f64 {
+        let Self(_, current, previous) = self.at(now);
+        (current + previous) as f64 * 1000.0 / (Self::WINDOW + now % Self::WINDOW) as f64
+    }
+
+    fn at(self, now: u64) -> Self {
+        let window = now / Self::WINDOW;
+        match window.saturating_sub(self.0) {
+            0 => self,
+            1 => Self(window, 0, self.1),
+            _ => Self(window, 0, 0),
+        }
+    }
+}
+
+impl Ticket {
+    pub fn key(&self) -> String {
+        let Grant { queue, fence, session, .. } = self.grant;
+        format!("{}/{}/{}/{}", Hex(queue), Hex(fence), Hex(session), self.number)
+    }
+}

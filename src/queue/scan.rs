@@ -1,0 +1,139 @@
+//! What couriers ask the store: which queues there are, which events are theirs, and what is in a flight.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::records::{CATALOG, CONTROLS, Control, FLIGHTS, Gist, Grant, Pile, TALLIES, Ticket};
+use super::settings::MAX_BATCH_SIZE;
+use crate::config::Name;
+use crate::ring::Position;
+use crate::roster;
+use crate::store::{Hex, Query, Rows, decode};
+
+/// One scan holds up the store's leader for no more than these.
+const MAX_ROWS: usize = 4096;
+const MAX_FOUND: usize = 1024;
+
+/// It holds the version that was last seen.
+#[derive(Serialize, Deserialize)]
+pub struct Catalog(pub Option<u64>);
+
+impl Query for Catalog {
+    const NAME: &'static str = "queues";
+    /// The version, and the queues if that is news.
+    type Answer = (u64, Option<BTreeMap<String, Control>>);
+
+    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+        Ok((self.0 == Some(CATALOG.get(rows, "")?.unwrap_or(0))).then(|| CATALOG.key("")))
+    }
+}
+
+impl Catalog {
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
+        let version = CATALOG.get(rows, "")?.unwrap_or(0);
+        let all = (self.0 != Some(version)).then(|| CONTROLS.all(rows)).transpose()?;
+        Ok((version, all.map(BTreeMap::from_iter)))
+    }
+}
+
+/// Finds the waiting events that the grant's holder is to deliver.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Scan {
+    pub queue: Name,
+    pub grant: Grant,
+    pub range: Range,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Range {
+    pub from: u64,
+    /// For keys that lag: where to stop, and the keys.
+    pub behind: Option<(u64, HashSet<Arc<str>>)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Found {
+    /// Sequence number, key and size.
+    pub events: Vec<(u64, Arc<str>, usize)>,
+    /// Everything below this has been looked at.
+    pub next: u64,
+}
+
+impl Query for Scan {
+    const NAME: &'static str = "scan";
+    const MAY_BE_STALE: bool = true;
+    /// `None` if the grant is not this replica's latest.
+    type Answer = Option<Found>;
+
+    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+        let id = Hex(self.grant.queue);
+        Ok(TALLIES.get(rows, id)?.filter(|tally| tally.last_seq < self.range.from).map(|_| TALLIES.key(id)))
+    }
+}
+
+impl Scan {
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<Found>> {
+        let Self { grant, range, .. } = self;
+        let is_current = |control: &Control| (control.id, control.epoch) == (grant.queue, grant.epoch);
+        let Some(control) = CONTROLS.get(rows, &self.queue)?.filter(is_current) else { return Ok(None) };
+        let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
+        let seating = match roster::version(rows, grant.fence)? {
+            _ if control.settings.is_serial() => None,
+            Some(version) => Some((version.ring(), version)),
+            None => return Ok(None),
+        };
+        let is_wanted = |key: &str| match (&range.behind, &seating) {
+            (Some((_, keys)), _) => keys.contains(key),
+            (_, Some((ring, version))) => version
+                .owner(ring, Position::of(key.as_bytes()))
+                .is_some_and(|seat| seat.session == grant.session),
+            _ => true,
+        };
+        let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(tally.last_seq + 1);
+        let (mut found, mut count, mut size) =
+            (Found { events: Vec::new(), next: end.max(range.from) }, 0, 0);
+        control.pile(Pile::Waiting).scan(rows, Hex(range.from.max(tally.floor)), |seq, row| {
+            let (seq, _) = Hex::split(seq)?;
+            if seq >= end || count == MAX_ROWS || found.events.len() == MAX_FOUND || size > MAX_BATCH_SIZE {
+                found.next = found.next.min(seq);
+                return Ok(false);
+            }
+            (count, size) = (count + 1, size + row.len());
+            let Gist { key, .. } = decode(row)?;
+            if is_wanted(key) && !control.is_blocked(rows, &tally, key)? {
+                found.events.push((seq, key.into(), row.len()));
+            }
+            Ok(true)
+        })?;
+        Ok(Some(found))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Fetch(pub Ticket);
+
+impl Query for Fetch {
+    const NAME: &'static str = "fetch";
+    /// A replica that has the flight has all that came before it.
+    const MAY_BE_STALE: bool = true;
+    /// Each sequence number of the flight, with its row unless that is gone.
+    type Answer = Option<Vec<(u64, Option<Bytes>)>>;
+}
+
+impl Fetch {
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
+        let Some(flight) = FLIGHTS.get(rows, self.0.key())? else { return Ok(None) };
+        let control = CONTROLS.get(rows, &flight.queue)?.filter(|control| control.id == self.0.grant.queue);
+        let Some(waiting) = control.map(|control| control.pile(Pile::Waiting)) else { return Ok(None) };
+        flight
+            .seqs
+            .into_iter()
+            .map(|seq| Ok((seq, waiting.raw(rows, Hex(seq))?)))
+            .collect::<io::Result<_>>()
+            .map(Some)
+    }
+}

@@ -11,14 +11,14 @@ const BACKLOG: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Event {
-    pub kind: &'static str,
+    pub kind: Arc<str>,
     /// JSON, on one line.
     pub data: Arc<str>,
 }
 
 impl Event {
-    pub fn new(kind: &'static str, data: &impl Serialize) -> Self {
-        Self { kind, data: serde_json::to_string(data).expect("an event is plain data").into() }
+    pub fn new(kind: &str, data: &impl Serialize) -> Self {
+        Self { kind: kind.into(), data: serde_json::to_string(data).expect("an event is plain data").into() }
     }
 }
 
@@ -32,7 +32,7 @@ impl Default for Events {
 }
 
 impl Events {
-    pub fn announce(&self, kind: &'static str, data: &impl Serialize) {
+    pub fn announce(&self, kind: &str, data: &impl Serialize) {
         // It is no error that nobody listens.
         let _ = self.0.send(Event::new(kind, data));
     }
@@ -70,6 +70,6 @@ mod tests {
         (0..2000).for_each(|number| events.announce("old", &number));
         assert_eq!(follower.next().await.unwrap_err(), 2000);
         events.announce("new", &0);
-        assert_eq!(follower.next().await.unwrap().kind, "new");
+        assert_eq!(&*follower.next().await.unwrap().kind, "new");
     }
 }

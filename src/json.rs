@@ -20,6 +20,12 @@ impl Verbatim {
     }
 }
 
+impl From<Verbatim> for Bytes {
+    fn from(json: Verbatim) -> Self {
+        json.0
+    }
+}
+
 impl Default for Verbatim {
     fn default() -> Self {
         Self(Bytes::from_static(b"null"))

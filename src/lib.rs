@@ -14,12 +14,18 @@ mod gateway;
 mod api;
 
 // Each has commands, a pure `apply`, and the work that falls due.
+mod actor;
+
+mod saga;
+
 mod queue;
 
 // The one way to call an app.
 mod dispatch;
 
 // Who may act on a request now.
+mod idempotency;
+
 mod mailbox;
 
 mod roster;

@@ -44,6 +44,11 @@ pub enum Code {
     DiskFull,
     QueueFull,
     MailboxFull,
+    Stale,
+    KeyInUse,
+    KeyReused,
+    ReplyNotKept,
+    OutcomeUnknown,
 }
 
 impl Code {
@@ -69,12 +74,15 @@ impl Code {
             }
             Self::ConnectionLost => (S::BAD_GATEWAY, "connection_terminated"),
             Self::BadReply => (S::BAD_GATEWAY, "http_protocol_error"),
-            Self::Conflict => (S::CONFLICT, "http_request_error"),
+            Self::Conflict | Self::Stale | Self::KeyInUse => (S::CONFLICT, "http_request_error"),
             Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, "http_request_error"),
             Self::NoLeader | Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "destination_unavailable"),
             Self::RoutesDiffer => (S::SERVICE_UNAVAILABLE, "proxy_configuration_error"),
             Self::DiskFull => (S::INSUFFICIENT_STORAGE, "proxy_internal_error"),
             Self::QueueFull | Self::MailboxFull => (S::TOO_MANY_REQUESTS, "http_request_denied"),
+            Self::KeyReused => (S::UNPROCESSABLE_ENTITY, "http_request_error"),
+            Self::ReplyNotKept => (S::GONE, "proxy_internal_response"),
+            Self::OutcomeUnknown => (S::BAD_GATEWAY, "proxy_internal_response"),
             Self::Loop => (S::LOOP_DETECTED, "proxy_loop_detected"),
             Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
         }

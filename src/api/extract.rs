@@ -13,8 +13,10 @@ use utoipa::IntoParams;
 
 use crate::json::excerpt;
 use crate::problem::{Code, Problem};
-use crate::units::check_range;
+use crate::units::{Span, check_range};
 
+/// The longest `wait` that a call takes.
+pub const MAX_WAIT: Span = Span::seconds(300);
 const MAX_PAGE: usize = 1000;
 const MAX_BODY_SIZE: usize = 64 * 1024;
 const MAX_BULK_SIZE: usize = crate::queue::MAX_BATCH_SIZE;
@@ -103,7 +105,7 @@ async fn read_json<T: DeserializeOwned>(request: Request, limit: usize) -> Resul
 #[into_params(parameter_in = Query)]
 pub struct Paging {
     /// The `next` of the previous page.
-    pub after: Option<String>,
+    after: Option<String>,
     /// The most items on a page.
     #[param(minimum = 1, maximum = 1000, default = 1000)]
     limit: Option<usize>,
@@ -113,6 +115,11 @@ impl Paging {
     pub fn limit(&self) -> Result<usize, Problem> {
         let limit = self.limit.unwrap_or(MAX_PAGE);
         check_range("limit", limit, 1, MAX_PAGE).map(|()| limit)
+    }
+
+    /// The lowest name that the page may start with.
+    pub fn first(&self) -> String {
+        self.after.as_ref().map_or_else(String::new, |after| format!("{after}\0"))
     }
 
     /// For a list that is in the order of a number.

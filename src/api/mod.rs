@@ -1,16 +1,19 @@
 //! The REST API. Handlers translate between HTTP and the other modules, and the OpenAPI document is
 //! derived from them.
 
+mod actors;
 mod cluster;
 mod events;
 mod extract;
 mod gate;
 mod guard;
+mod keys;
 mod members;
 mod observe;
 mod openapi;
 mod queues;
 mod roles;
+mod sagas;
 mod services;
 
 use std::sync::Arc;
@@ -48,6 +51,7 @@ pub struct Api {
     pub cluster: Name,
     pub token: Option<Secret>,
     pub dispatcher: Arc<Dispatcher>,
+    pub sagas: Arc<crate::saga::Runner>,
     pub events: Events,
     pub metrics: Metrics,
     pub dropped_calls: prometheus_client::metrics::counter::Counter,
@@ -79,6 +83,13 @@ impl Api {
             .routes(routes!(events::list_dead_letters, events::bury_event))
             .routes(routes!(events::retry_dead_letters))
             .routes(routes!(events::discard_dead_letters))
+            .routes(routes!(actors::list_actors))
+            .routes(routes!(actors::get_actor, actors::save_actor, actors::delete_actor))
+            .routes(routes!(keys::get_idempotency_key, keys::clear_idempotency_key))
+            .routes(routes!(sagas::list_sagas))
+            .routes(routes!(sagas::get_saga, sagas::start_saga))
+            .routes(routes!(sagas::cancel_saga))
+            .routes(routes!(sagas::resume_saga))
             .routes(routes!(observe::list_breakers))
             .routes(routes!(observe::follow_events))
             .routes(routes!(observe::get_metrics))

@@ -8,6 +8,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
+use futures_util::future::join;
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,7 @@ use super::extract::{Paging, Query};
 use crate::dispatch::BreakerStatus;
 use crate::events::Event;
 use crate::problem::Problem;
-use crate::queue;
+use crate::{queue, saga};
 
 const STORE_WAIT: Duration = Duration::from_secs(1);
 
@@ -90,9 +91,11 @@ pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
     // A node's own metrics matter most when the store is down, so they do not wait for it.
     let mut stored = Vec::new();
     if api.dispatcher.lease.live_session().is_some()
-        && let Ok(Ok(queues)) = timeout(STORE_WAIT, api.queues(None)).await
+        && let Ok((Ok(queues), Ok(sagas))) =
+            timeout(STORE_WAIT, join(api.queues(None), api.dispatcher.store.read(&saga::Counts))).await
     {
         stored = queue::metrics(&queues);
+        stored.push(saga::metrics(sagas));
     }
     (
         [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],

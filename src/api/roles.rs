@@ -12,12 +12,12 @@ use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::extract::{Answer, Body, Paging, Path, Query};
+use super::extract::{Answer, Body, MAX_WAIT, Paging, Path, Query};
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
+use crate::units::{Span, check_range};
 
-const MAX_WAIT: Duration = Duration::from_secs(300);
 /// How long a call waits for a handover to finish, before it answers with how far that has got.
 const HANDOVER_WAIT: Duration = Duration::from_secs(120);
 
@@ -35,8 +35,8 @@ pub struct RolePage {
 #[into_params(parameter_in = Query)]
 pub struct LongPoll {
     /// How long to wait for a change, up to five minutes.
-    #[param(example = "30s")]
-    wait: Option<String>,
+    #[param(value_type = Option<String>, example = "30s")]
+    wait: Option<Span>,
     /// The `version` last seen. Without it, the wait is for a change from now.
     after: Option<u64>,
 }
@@ -83,12 +83,8 @@ pub async fn get_role(
     Path(role): Path<Name>,
     Query(poll): Query<LongPoll>,
 ) -> Answer<RoleStatus> {
-    let invalid =
-        || Code::BadRequest.because("`wait` must be a duration of up to five minutes, such as `30s`");
-    let parse = |text: String| {
-        humantime::parse_duration(&text).ok().filter(|wait| *wait <= MAX_WAIT).ok_or_else(invalid)
-    };
-    let (wait, now) = (poll.wait.map(parse).transpose()?, api.role(&role).await?);
+    check_range("wait", poll.wait.unwrap_or_default(), Span(0), MAX_WAIT)?;
+    let (wait, now) = (poll.wait.map(Span::duration), api.role(&role).await?);
     let after = poll.after.unwrap_or(now.version);
     match wait.filter(|_| now.version <= after) {
         Some(wait) => api.role_once(&role, wait, |role| role.version > after).await,

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 pub use flags::Flags;
 pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
 pub use roles::{ChosenGates, Gate, Gates, PRIMARY, Role, Store};
-pub use routes::{Actors, KeySource, Mode, Part, PathPattern, Route, fold_case};
+pub use routes::{Actors, Idempotency, KeySource, Mode, Part, PathPattern, Route, Sagas, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};
 use serde::Deserialize;
@@ -67,6 +67,7 @@ pub struct Config {
     pub store: Store,
     pub roles: BTreeMap<Name, Role>,
     pub actors: Actors,
+    pub sagas: Sagas,
     pub damping: Damping,
     pub breaker: Breaker,
     pub overload: Overload,
@@ -101,6 +102,7 @@ impl Default for Config {
             limits: Limits::default(),
             gossip: Gossip::default(),
             actors: Actors::default(),
+            sagas: Sagas::default(),
             damping: Damping::default(),
             breaker: Breaker::default(),
             overload: Overload::default(),

@@ -70,6 +70,11 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// One attempt, for a caller that makes its own retries.
+    pub fn once(timeout: Duration) -> Self {
+        Self { max_attempts: 1, attempt_timeout: Some(timeout), deadline: Some(timeout), ..Self::default() }
+    }
+
     /// `usual` is the caller's choice for a policy that sets none.
     pub fn attempt_timeout(&self, usual: Duration) -> Duration {
         self.attempt_timeout.unwrap_or(usual)

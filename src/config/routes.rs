@@ -11,7 +11,7 @@ use toml::Spanned;
 use super::Name;
 use super::values::{count, deserialize_from_str, duration};
 
-deserialize_from_str!(PathPattern, KeySource, Mode);
+deserialize_from_str!(PathPattern, KeySource, Mode, Caller);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,6 +35,42 @@ pub struct Route {
     pub dedupes: bool,
     /// Serves the route in place of the app.
     pub service: Option<Spanned<Name>>,
+    /// Honours `Idempotency-Key`.
+    pub idempotency: Option<Idempotency>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Idempotency {
+    pub caller: Caller,
+    /// A request that changes something and has no key gets 400.
+    #[serde(default)]
+    pub required: bool,
+    /// How long a key and its reply are kept.
+    #[serde(default = "a_day", deserialize_with = "duration")]
+    pub expiry: Duration,
+}
+
+fn a_day() -> Duration {
+    Duration::from_hours(24)
+}
+
+/// What tells one caller from another. `None` lets anyone who knows a key and its request read the reply.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Caller(pub Option<KeySource>);
+
+impl FromStr for Caller {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            _ if text == "none" => Ok(Self(None)),
+            Ok(KeySource::Path(_)) | Err(_) => Err(format!(
+                "{text:?} is not a caller; write `header:NAME`, `cookie:NAME`, `query:NAME` or `none`"
+            )),
+            Ok(source) => Ok(Self(Some(source))),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -187,5 +223,22 @@ pub struct Actors {
 impl Default for Actors {
     fn default() -> Self {
         Self { mailbox_size: 256, turn_limit: Duration::from_secs(120) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sagas {
+    /// How long a saga is kept once it is completed or compensated.
+    #[serde(deserialize_with = "duration")]
+    pub retain: Duration,
+    /// Sagas that one node runs at a time. One that waits to retry does not count.
+    #[serde(deserialize_with = "count::<_, 1, 100_000>")]
+    pub concurrency: u32,
+}
+
+impl Default for Sagas {
+    fn default() -> Self {
+        Self { retain: Duration::from_hours(7 * 24), concurrency: 256 }
     }
 }

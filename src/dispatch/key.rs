@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 
 use http::header::COOKIE;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, Uri};
 use percent_encoding::percent_decode;
 
+use crate::config::KeySource;
 use crate::problem::{Code, Problem};
 
 pub type Key<'a> = Cow<'a, [u8]>;
@@ -37,6 +38,16 @@ pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<It
         let unquoted = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\""));
         Some(percent_decode(unquoted.unwrap_or(value)).into())
     })
+}
+
+/// Whatever the request has at a source outside its path.
+pub fn at<'a>(source: &'a KeySource, target: &'a Uri, headers: &'a HeaderMap) -> Vec<Key<'a>> {
+    match source {
+        KeySource::Path(_) => Vec::new(),
+        KeySource::Header(name) => in_header(headers, name).collect(),
+        KeySource::Query(name) => in_query(target.query(), name).collect(),
+        KeySource::Cookie(name) => in_cookies(headers, name).collect(),
+    }
 }
 
 /// The one key in `found`. `source` says where it was looked for.

@@ -33,10 +33,10 @@ use destination::{Destination, Kind, Outfitter};
 pub use directory::Directory;
 use futures_util::FutureExt;
 use http::Response;
-pub use own::{describe_reply, parse_path};
+pub use own::{Addressee, describe_reply, parse_path};
 pub use report::MemberStatus;
 use report::Reporter;
-use routes::{Routes, Terms};
+use routes::{Routes, Routing, Terms};
 pub use services::Service;
 use services::Services;
 use tokio_util::sync::CancellationToken;
@@ -46,6 +46,7 @@ use turns::{RINGWAY_TURN, Summons};
 use crate::config::{Config, Limits, Name};
 use crate::events::Events;
 use crate::gossip::Membership;
+use crate::idempotency::Scope;
 use crate::lease::Lease;
 use crate::mailbox::Mailboxes;
 use crate::peer::Links;
@@ -138,6 +139,10 @@ impl Dispatcher {
             ending_streams: CancellationToken::new(),
         });
         dispatcher.publish_routes();
+        let mailboxes = dispatcher.mailboxes.clone();
+        metrics.register_reader("mailboxes", "Actors with a turn running or waiting", move || {
+            vec![(Vec::new(), mailboxes.count() as i64)]
+        });
         report::register_upstreams(&dispatcher, metrics);
         tokio::spawn(
             dispatcher.directory.clone().follow(dispatcher.membership.view(), Reporter::new(events, metrics)),
@@ -181,18 +186,48 @@ impl Dispatcher {
     }
 
     /// Sends a caller's request where its route says.
-    pub async fn dispatch(&self, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
+    pub async fn dispatch(self: &Arc<Self>, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
         let plan = self.plan.load_full();
         let routing = plan.routes.resolve(&request.target, &request.headers)?;
+        if let Some(scope) = &routing.scope
+            && let Some(key) = scope.key_of(request)?
+        {
+            return Box::pin(self.dispatch_once(plan.clone(), scope, key, request)).await;
+        }
+        Ok(self.follow(&routing, request).await?)
+    }
+
+    async fn dispatch_once(
+        self: &Arc<Self>,
+        plan: Arc<Plan>,
+        scope: &Scope<'_>,
+        key: String,
+        request: &Outbound,
+    ) -> Result<Response<Reply>, Problem> {
+        let caller =
+            scope.settings.caller.0.as_ref().map(|source| key::at(source, &request.target, &request.headers));
+        let fingerprint = scope.fingerprint(request, caller.as_deref()).await?;
+        let (dispatcher, mut request) = (self.clone(), request.duplicate());
+        let send = async move {
+            dispatcher.follow(&plan.routes.resolve(&request.target, &request.headers)?, &mut request).await
+        };
+        scope.run_once(key, fingerprint, &self.store, &self.lease, send).await
+    }
+
+    async fn follow(
+        &self,
+        routing: &Routing<'_>,
+        request: &mut Outbound,
+    ) -> Result<Response<Reply>, Failure> {
         if let Some(service) = routing.service {
             let whole_target = request.target.to_string();
             service.address(request, &whole_target)?;
         }
         if routing.actor.is_some() && request.asks_for_upgrade() {
-            return Err(Code::BadRequest
-                .because("an actor route takes no WebSocket, which would hold its key; use a sticky route"));
+            let detail = "an actor route takes no WebSocket, which would hold its key; use a sticky route";
+            return Err(Failure::not_sent(Code::BadRequest, detail));
         }
-        Ok(self.send(request, Target::from(&routing), routing.terms).await?)
+        self.send(request, Target::from(routing), routing.terms).await
     }
 
     /// Sends an app's request to `below`, a path and query under a service's URL.

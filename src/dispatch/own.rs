@@ -1,19 +1,27 @@
 //! The calls that Ringway itself makes to the app, for queues and sagas. Each is one attempt.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode};
 
-use super::{Dispatcher, subject};
-use crate::config::Name;
+use super::{Dispatcher, Service, Target, Terms, subject};
+use crate::config::{Name, Policy};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Failure, Outbound, Reply};
 
 const MAX_PATH_SIZE: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub enum Addressee<'a> {
+    /// With the key, unless the route finds one in the path.
+    App(Option<&'a [u8]>),
+    Service(&'a Name),
+}
 
 impl Dispatcher {
     /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
@@ -40,6 +48,40 @@ impl Dispatcher {
                 Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))
             }
         }
+    }
+
+    /// Refuses what [`Self::send_once`] would refuse before sending.
+    pub fn vet(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
+        match to {
+            Addressee::App(key) => self.plan.load().routes.resolve_own(&request.target, key).map(drop),
+            Addressee::Service(name) => self.address(name, request).map(drop),
+        }
+    }
+
+    /// Sends a request where its route says, or to a service, through the breakers.
+    pub async fn send_once(
+        &self,
+        request: &mut Outbound,
+        to: Addressee<'_>,
+        timeout: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let (plan, terms) = (self.plan.load_full(), Terms { policy: Policy::once(timeout), dedupes: false });
+        match to {
+            Addressee::App(key) => {
+                self.send(request, Target::from(&plan.routes.resolve_own(&request.target, key)?), &terms)
+                    .await
+            }
+            Addressee::Service(name) => {
+                let service = self.address(name, request)?;
+                self.send(request, Target::Service(&service), &terms).await
+            }
+        }
+    }
+
+    fn address(&self, name: &Name, request: &mut Outbound) -> Result<Arc<Service>, Problem> {
+        let unknown = || Code::BadRequest.because(format!("the config names no service {name}"));
+        let service = self.service(name.as_str()).ok_or_else(unknown)?;
+        service.address(request, &request.target.to_string()).map(|()| service)
     }
 
     pub async fn is_app_ready(&self, path: &PathAndQuery, patience: Duration) -> bool {

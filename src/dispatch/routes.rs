@@ -13,7 +13,8 @@ use serde_json::json;
 use super::key::Key;
 use super::path::{self, Segment};
 use super::{Service, Services, key};
-use crate::config::{Config, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::config::{Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::idempotency::Scope;
 use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_KEY;
@@ -48,6 +49,8 @@ struct Route {
     role: Option<String>,
     /// For an actor route.
     actor: Option<Name>,
+    /// With the route's name.
+    idempotency: Option<(Name, Idempotency)>,
 }
 
 #[derive(Default)]
@@ -65,6 +68,8 @@ pub struct Routing<'a> {
     pub role: Option<&'a str>,
     pub actor: Option<Actor>,
     pub terms: &'a Terms,
+    /// On a route that honours `Idempotency-Key`.
+    pub scope: Option<Scope<'a>>,
 }
 
 impl Routes {
@@ -79,6 +84,7 @@ impl Routes {
             service: None,
             role: None,
             actor: None,
+            idempotency: None,
         };
         let mut routes = Self {
             root: Branch::default(),
@@ -113,6 +119,7 @@ impl Routes {
                 service,
                 role,
                 actor,
+                idempotency: route.idempotency.clone().map(|settings| (name.clone(), settings)),
             });
         }
         routes.add(internal);
@@ -205,11 +212,18 @@ impl Routes {
             return Err(Code::AmbiguousPath
                 .because("this path has one actor if `%2F` is a slash, and another if it is not"));
         }
+        let terms = route.map_or(&self.default_terms, |route| &route.terms);
         Ok(Routing {
-            position: key.map(|key| Position::of(&key)),
+            position: key.as_ref().map(|key| Position::of(key)),
+            scope: route.and_then(|route| route.idempotency.as_ref()).map(|(route, settings)| Scope {
+                route,
+                settings,
+                dedupes: terms.dedupes,
+                routing_key: key.unwrap_or_default().into(),
+            }),
             service: route.and_then(|route| route.service.as_deref()),
             role: route.and_then(|route| route.role.as_deref()),
-            terms: route.map_or(&self.default_terms, |route| &route.terms),
+            terms,
             actor,
         })
     }
@@ -286,9 +300,18 @@ impl Route {
         };
         let service = self.service.as_ref().map(|service| &service.destination.name);
         fingerprint32(
-            json!([self.shape, key, self.is_internal, self.terms.dedupes, service, self.role, self.actor])
-                .to_string()
-                .as_bytes(),
+            json!([
+                self.shape,
+                key,
+                self.is_internal,
+                self.terms.dedupes,
+                service,
+                self.role,
+                self.actor,
+                self.idempotency.as_ref().map(|(name, _)| name)
+            ])
+            .to_string()
+            .as_bytes(),
         )
     }
 

@@ -38,7 +38,7 @@ use crate::proxy::{Server, watch_health};
 use crate::role::{self, Roles};
 use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
-use crate::{queue, roster};
+use crate::{actor, idempotency, queue, roster, saga};
 
 /// The longest that the first connections wait for the seeds to answer.
 const JOIN_WAIT: Duration = Duration::from_secs(3);
@@ -107,7 +107,15 @@ impl Node {
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
         let mut machines = Machines::default();
-        for register in [lease::register, role::register, roster::register, queue::register] {
+        for register in [
+            lease::register,
+            role::register,
+            roster::register,
+            idempotency::register,
+            queue::register,
+            actor::register,
+            saga::register,
+        ] {
             register(&mut machines);
         }
         let store = Store::start(
@@ -133,7 +141,9 @@ impl Node {
         )?;
         let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
         let workers = Workers::start(config.workers)?;
-        queue::start(&dispatcher, &events, workers.handles());
+        tokio::spawn(store.clone().announce_notices(events.clone()));
+        tokio::spawn(queue::follow_catalog(dispatcher.clone(), events.clone(), workers.handles()));
+        let sagas = saga::Runner::start(dispatcher.clone(), config.sagas);
         let peer_port = PeerPort::new(links, membership, store, gateway.clone(), workers.clone(), &metrics);
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
@@ -146,6 +156,7 @@ impl Node {
             cluster: config.cluster.clone(),
             token,
             dispatcher,
+            sagas,
             events,
             metrics,
         });

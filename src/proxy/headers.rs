@@ -3,6 +3,7 @@
 use http::header::{CONNECTION, COOKIE, Entry, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const RINGWAY_CHAIN: HeaderName = HeaderName::from_static("ringway-chain");
 pub const RINGWAY_FENCE: HeaderName = HeaderName::from_static("ringway-fence");
 pub const RINGWAY_KEY: HeaderName = HeaderName::from_static("ringway-key");

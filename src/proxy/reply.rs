@@ -176,7 +176,7 @@ impl Body for Reply {
             Kind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Streamed(streamed) if streamed.hides_length => SizeHint::default(),
             Kind::Streamed(streamed) => streamed.body.size_hint(),
-            Kind::Piped(_, length) => length.clone(),
+            Kind::Piped(_, length) => *length,
         }
     }
 }

@@ -3,29 +3,16 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::edit::{Queue, edit};
 use super::records::{Event, Pile};
 use super::settings::OnDeadLetter;
 use crate::config::Name;
 use crate::problem::Code;
-use crate::store::{Command, Hex, Query, Rows, RowsMut, Stamp, Table, Verdict};
+use crate::store::{Command, Hex, RowsMut, Stamp, Verdict, notify};
 
-/// The latest notices, by number, for the control stream.
-const NOTICES: Table<Notice> = Table::new("q/notice/");
-/// One row: how many there have been.
-const NOTICE_COUNT: Table<u64> = Table::new("q/notices");
-const KEPT_NOTICES: u64 = 1024;
 pub const MAX_SETTLED: usize = 1000;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Notice {
-    pub queue: Name,
-    pub seq: u64,
-    pub id: String,
-    pub key: String,
-    pub error: Option<String>,
-}
 
 impl Queue<'_> {
     /// The event must have been withdrawn.
@@ -39,15 +26,12 @@ impl Queue<'_> {
         }
         self.add(Pile::Dead, Hex(seq), &event);
         self.tally.totals.dead_lettered += 1;
-
-        let (number, error) = (notice_count(self.rows)?, event.past.and_then(|past| past.error));
-        let notice = Notice { queue: self.name.clone(), seq, id: event.id, key: event.key, error };
-        NOTICES.put(self.rows, Hex(number), &notice);
-        NOTICE_COUNT.put(self.rows, "", &(number + 1));
-        if let Some(old) = number.checked_sub(KEPT_NOTICES) {
-            NOTICES.remove(self.rows, Hex(old));
-        }
-        Ok(())
+        let error = event.past.and_then(|past| past.error);
+        notify(
+            self.rows,
+            "dead_letter",
+            &json!({ "queue": self.name, "seq": seq, "id": event.id, "key": event.key, "error": error }),
+        )
     }
 
     fn exhume(&mut self, seq: u64) -> io::Result<Option<Event>> {
@@ -133,29 +117,4 @@ impl Command for Settle {
             Ok(settled)
         })
     }
-}
-
-/// It holds how many notices the asker knows of.
-#[derive(Serialize, Deserialize)]
-pub struct Notices(pub Option<u64>);
-
-impl Query for Notices {
-    const NAME: &'static str = "dead_letter_notices";
-    type Answer = (u64, Vec<Notice>);
-
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(notice_count(rows)?)).then(|| NOTICE_COUNT.key("")))
-    }
-}
-
-impl Notices {
-    pub fn answer(self, rows: &dyn Rows) -> io::Result<(u64, Vec<Notice>)> {
-        let count = notice_count(rows)?;
-        let new = NOTICES.page(rows, Hex(self.0.unwrap_or(count)), KEPT_NOTICES as usize)?;
-        Ok((count, new.into_iter().map(|(_, notice)| notice).collect()))
-    }
-}
-
-fn notice_count(rows: &dyn Rows) -> io::Result<u64> {
-    Ok(NOTICE_COUNT.get(rows, "")?.unwrap_or(0))
 }

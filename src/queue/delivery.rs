@@ -203,7 +203,9 @@ fn read_answer(
             return Err(fail(describe_reply(reply.status(), &body)));
         }
         _ => {
-            return Err(fail(format!("the app's reply was cut off, or has more than {MAX_REPLY_SIZE} bytes")));
+            return Err(fail(format!(
+                "the app's reply was cut off, or has more than {MAX_REPLY_SIZE} bytes"
+            )));
         }
     };
     let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();

@@ -29,7 +29,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use courier::Courier;
-use dead::Notices;
 pub use dead::{Bury, MAX_SETTLED, Settle, Which};
 pub use orders::{Declare, Delete, Hold, HoldChange, Purge, Replay};
 pub use publish::{NewEvent, Publish, Receipt};
@@ -48,7 +47,7 @@ use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gossip::AppHealth;
 use crate::process::wall_clock;
-use crate::store::{Machines, Query, Store};
+use crate::store::{Machines, Query};
 use crate::units::Moment;
 
 pub fn register(machines: &mut Machines) {
@@ -69,16 +68,9 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Scan, rows, _| query.answer(rows))
         .query(|query: Fetch, rows, _| query.answer(rows))
         .query(|query: Peek, rows, _| query.answer(rows))
-        .query(|query: Notices, rows, _| query.answer(rows))
         .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
         .due(|rows, _| flights::orphans(rows));
-}
-
-/// Starts this node's part in every queue. Couriers are dealt out to the `workers`.
-pub fn start(dispatcher: &Arc<Dispatcher>, events: &Events, workers: Vec<Handle>) {
-    tokio::spawn(follow_catalog(dispatcher.clone(), events.clone(), workers));
-    tokio::spawn(announce_dead_letters(dispatcher.store.clone(), events.clone()));
 }
 
 pub fn running(dispatcher: &Dispatcher) -> Running {
@@ -90,7 +82,8 @@ pub fn running(dispatcher: &Dispatcher) -> Running {
     with_app.map(|member| (member.name.clone(), member.instance)).collect()
 }
 
-async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers: Vec<Handle>) {
+/// Keeps a courier running for each queue, on one of the `workers`.
+pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers: Vec<Handle>) {
     let instance = dispatcher.membership.view().borrow().me(&dispatcher.directory.me).instance;
     let (mut seen, mut workers) = (None, workers.iter().cycle());
     let mut known = HashMap::<String, watch::Sender<Arc<Control>>>::new();
@@ -125,18 +118,6 @@ async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers: Ve
                     known.insert(name, sender);
                 }
             }
-        }
-    }
-}
-
-async fn announce_dead_letters(store: Store, events: Events) {
-    let mut seen = None;
-    loop {
-        let (count, notices) = store.await_news(&Notices(seen)).await;
-        seen = Some(count);
-        for notice in notices {
-            tracing::warn!(queue = %notice.queue, seq = notice.seq, "an event has become a dead letter");
-            events.announce("dead_letter", &notice);
         }
     }
 }

@@ -19,6 +19,7 @@ mod line;
 mod log;
 mod machine;
 mod network;
+mod notices;
 mod records;
 mod replica;
 mod rows;
@@ -41,6 +42,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 pub use directory::DataDirectory;
 pub use machine::{Command, Halt, Machines, Query, Reign, Stamp, Verdict, refusable};
+pub use notices::notify;
 pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use sandbox::Sandbox;
@@ -124,11 +126,12 @@ impl Store {
         me: &Name,
         config: &Config,
         directory: Option<DataDirectory>,
-        machines: Machines,
+        mut machines: Machines,
         membership: Membership,
         links: Arc<Links>,
         thread: Handle,
     ) -> Self {
+        notices::register(&mut machines);
         let context = Arc::new(Context {
             me: me.clone(),
             expect: config.expect.unwrap_or(0),
@@ -196,9 +199,19 @@ impl Store {
 
     /// Like [`Self::read_news`], but tries for as long as the store is unavailable.
     pub async fn await_news<Q: Query>(&self, query: &Q) -> Q::Answer {
-        self.until_founded().await;
+        self.keep_reading(query, LONG_POLL).await
+    }
+
+    pub async fn read_when_available<Q: Query>(&self, query: &Q) -> Q::Answer {
+        self.keep_reading(query, Duration::ZERO).await
+    }
+
+    async fn keep_reading<Q: Query>(&self, query: &Q, wait: Duration) -> Q::Answer {
+        if !self.is_founded() {
+            self.until_founded().await;
+        }
         loop {
-            if let Ok(answer) = self.read_news(query, LONG_POLL).await {
+            if let Ok(answer) = self.read_news(query, wait).await {
                 return answer;
             }
             tokio::time::sleep(RETRY_PAUSE).await;

@@ -1,0 +1,171 @@
+//! An actor's state: one JSON value per key, saved together with the events that the actor sends.
+//!
+//! A save names the version that it read and the fence of its turn, and is refused if either is stale.
+//! Turns themselves are given by [`crate::mailbox`].
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::config::Name;
+use crate::json::Verbatim;
+use crate::problem::Code;
+use crate::queue::{NewEvent, Publish};
+use crate::ring::Position;
+use crate::roster;
+use crate::store::{Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable};
+
+/// By actor and key.
+const STATES: Table<State> = Table::new("actor/");
+/// By actor: the highest version that was deleted. New states begin above it, so no version comes twice.
+const DELETED: Table<u64> = Table::new("actor-deleted/");
+pub const MAX_STATE_SIZE: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = ActorState, example = json!({"state": {"items": 2}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
+pub struct State {
+    /// Any JSON, byte for byte as it was saved. Null if nothing is.
+    #[schema(inline)]
+    pub state: Verbatim,
+    /// Name this in the next save. 0 if nothing is saved.
+    pub version: u64,
+    /// Of the latest save.
+    pub fence: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address {
+    pub actor: Name,
+    pub key: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Save {
+    pub address: Address,
+    /// With the version that was read.
+    pub state: State,
+    pub send: BTreeMap<Name, Vec<NewEvent>>,
+    pub trace: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Erase {
+    pub address: Address,
+    pub version: Option<u64>,
+    pub fence: Option<u64>,
+}
+
+/// The keys of one actor that have state.
+#[derive(Serialize, Deserialize)]
+pub struct Keys {
+    pub actor: Name,
+    pub from: String,
+    pub limit: usize,
+}
+
+pub fn register(machines: &mut Machines) {
+    machines
+        .command::<Save>()
+        .command::<Erase>()
+        .query(|address: Address, rows, _| address.load(rows))
+        .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
+}
+
+impl Query for Address {
+    const NAME: &'static str = "actor_state";
+    type Answer = State;
+}
+
+impl Query for Keys {
+    const NAME: &'static str = "actor_keys";
+    type Answer = Vec<String>;
+}
+
+impl Command for Save {
+    const NAME: &'static str = "save_actor";
+    /// The new version.
+    type Reply = Verdict<u64>;
+
+    fn adds_data(&self) -> bool {
+        true
+    }
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+        let Self { address, state, send, trace } = self;
+        refusable(|| {
+            address.check(rows, stamp, Some(state.version), Some(state.fence))?;
+            let sends =
+                send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
+            let sends: Vec<_> = sends.collect();
+            sends.iter().try_for_each(|send| send.vet(rows, stamp.now))?;
+            for send in sends {
+                send.apply(rows, stamp)??;
+            }
+            let version = 1 + if state.version == 0 {
+                DELETED.get(rows, &address.actor)?.unwrap_or(0)
+            } else {
+                state.version
+            };
+            STATES.put(rows, address.row(), &State { version, ..state });
+            Ok(version)
+        })
+    }
+}
+
+impl Command for Erase {
+    const NAME: &'static str = "erase_actor";
+    type Reply = Verdict<()>;
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+        let Self { address, version, fence } = self;
+        refusable(|| {
+            let last = address.check(rows, stamp, version, fence)?;
+            let highest = DELETED.get(rows, &address.actor)?.unwrap_or(0);
+            if last > highest {
+                DELETED.put(rows, &address.actor, &last);
+            }
+            STATES.remove(rows, address.row());
+            Ok(())
+        })
+    }
+}
+
+impl Address {
+    fn row(&self) -> String {
+        format!("{}/{}", self.actor, self.key)
+    }
+
+    fn load(&self, rows: &dyn Rows) -> io::Result<State> {
+        Ok(STATES.get(rows, self.row())?.unwrap_or_default())
+    }
+
+    /// Returns the saved version.
+    fn check(
+        &self,
+        rows: &dyn Rows,
+        stamp: Stamp,
+        version: Option<u64>,
+        fence: Option<u64>,
+    ) -> Result<u64, Halt> {
+        let saved = self.load(rows)?;
+        let fault = match (fence, version) {
+            // It would shut out every real turn.
+            (Some(fence), _) if fence > stamp.fence => {
+                format!("the fence {fence} has never been given; send the turn's `Ringway-Fence`")
+            }
+            (Some(fence), _) if fence < saved.fence => {
+                format!("the fence {fence} is stale: {} has been saved", saved.fence)
+            }
+            (Some(fence), _) if !roster::has_stayed(rows, Position::of(self.key.as_bytes()), fence)? => {
+                format!("the fence {fence} is stale: the key has moved since")
+            }
+            (_, Some(version)) if version != saved.version => {
+                format!("the version {version} is stale: the state is at {}; read it again", saved.version)
+            }
+            _ => return Ok(saved.version),
+        };
+        Err(Code::Stale.because(fault).into())
+    }
+}

@@ -1,0 +1,226 @@
+//! `Idempotency-Key`: a request runs once, and its reply is given again to whoever repeats it.
+//!
+//! - The key is claimed in the store before the request is sent, and the reply stored before it is passed on.
+//! - A key is freed only when the app surely did nothing.
+//! - All of it happens on the first node, and goes on if the caller hangs up.
+
+mod records;
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, TRAILER};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+use records::{Claim, Claimed, Ending, Settle};
+pub use records::{Clear, Lookup, Status, register};
+use tokio::time::timeout;
+
+use crate::config::{Idempotency, Name};
+use crate::lease::Lease;
+use crate::problem::{Code, Outcome, Problem};
+use crate::process::see_through;
+use crate::proxy::headers::{self, IDEMPOTENCY_KEY};
+use crate::proxy::{Failure, Outbound, Read, Reply};
+use crate::store::{Store, StoreError};
+
+const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+const MAX_KEY_SIZE: usize = 256;
+const MAX_REQUEST_SIZE: usize = 1 << 20;
+const MAX_REPLY_SIZE: usize = 256 << 10;
+const SESSION_WAIT: Duration = Duration::from_secs(1);
+/// How long a caller waits for a reply to be stored.
+const STORE_WAIT: Duration = Duration::from_secs(10);
+
+/// Where a key means something.
+pub struct Scope<'a> {
+    pub route: &'a Name,
+    pub routing_key: Vec<u8>,
+    pub settings: &'a Idempotency,
+    pub dedupes: bool,
+}
+
+impl Scope<'_> {
+    /// The request's key, without its quotes. A safe method needs none, and is never replayed.
+    pub fn key_of(&self, request: &Outbound) -> Result<Option<String>, Problem> {
+        let mut values = request.headers.get_all(IDEMPOTENCY_KEY).iter();
+        let fault = match (values.next(), values.next()) {
+            _ if request.method.is_safe() => return Ok(None),
+            (None, _) if !self.settings.required => return Ok(None),
+            (None, _) => "this route needs an `Idempotency-Key` header".into(),
+            (Some(value), None) if let Some(key) = unquote(value) => return Ok(Some(key)),
+            _ => {
+                format!("send one `Idempotency-Key` of 1 to {MAX_KEY_SIZE} ASCII characters, quoted or bare")
+            }
+        };
+        Err(Code::BadRequest.because(fault))
+    }
+
+    /// Reads the whole body. `caller` is what was found where the route says, unless that says `none`.
+    pub async fn fingerprint(
+        &self,
+        request: &Outbound,
+        caller: Option<&[Cow<'_, [u8]>]>,
+    ) -> Result<Bytes, Problem> {
+        if let Some((source, found)) = self.settings.caller.0.as_ref().zip(caller)
+            && found.iter().all(|value| value.is_empty())
+        {
+            return Err(Code::BadRequest
+                .because(format!("a request with an `Idempotency-Key` must name its caller in {source}")));
+        }
+        if !request.body.read_ahead(MAX_REQUEST_SIZE).await? {
+            return Err(Code::BodyTooLarge.because(format!(
+                "a request with an `Idempotency-Key` may have at most {MAX_REQUEST_SIZE} bytes"
+            )));
+        }
+        let mut hash = Context::new(&SHA256);
+        let mut add = |part: &[u8]| {
+            [&(part.len() as u64).to_be_bytes(), part].iter().for_each(|bytes| hash.update(bytes))
+        };
+        add(request.method.as_str().as_bytes());
+        add(request.target.to_string().as_bytes());
+        request.body.with_kept(&mut add);
+        caller.into_iter().flatten().for_each(|value| add(value));
+        Ok(Bytes::copy_from_slice(hash.finish().as_ref()))
+    }
+
+    /// Runs `send` unless the key has been used.
+    pub async fn run_once(
+        &self,
+        key: String,
+        fingerprint: Bytes,
+        store: &Store,
+        lease: &Lease,
+        send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
+    ) -> Result<Response<Reply>, Problem> {
+        let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
+        let claim = Claim {
+            row: records::row(self.route, &key, Some(&self.routing_key)),
+            routing_key: String::from_utf8_lossy(&self.routing_key).into(),
+            fingerprint,
+            session: timeout(SESSION_WAIT, lease.await_session()).await.map_err(|_| no_store())?,
+            token: rand::random(),
+            expiry: self.settings.expiry.into(),
+            dedupes: self.dedupes,
+        };
+        let (store, acting) = (store.clone(), lease.act());
+        see_through(async move {
+            let _acting = acting;
+            run(claim, store, send).await
+        })
+        .await
+    }
+}
+
+async fn run(
+    claim: Claim,
+    store: Store,
+    send: impl Future<Output = Result<Response<Reply>, Failure>>,
+) -> Result<Response<Reply>, Problem> {
+    let settle = |ending| {
+        let (store, settle) = (store.clone(), Settle { row: claim.row.clone(), token: claim.token, ending });
+        see_through(async move { store.insist(&settle).await })
+    };
+    match store.write(&claim).await {
+        Ok(Claimed::Granted) => {}
+        Ok(Claimed::Ended(ending)) => return replay(ending),
+        Ok(Claimed::Running) => {
+            return Err(Code::KeyInUse
+                .because("a request with this `Idempotency-Key` is still running; try again later"));
+        }
+        Ok(Claimed::Used) => {
+            return Err(Code::KeyReused
+                .because("this `Idempotency-Key` was used with another method, target, body or caller"));
+        }
+        Ok(Claimed::NoSession) => {
+            return Err(not_sent(StoreError::Unavailable("this node's session has expired".into())));
+        }
+        Err(error) => {
+            // The claim may take effect all the same.
+            tokio::spawn(settle(None));
+            return Err(not_sent(error));
+        }
+    }
+    let (ending, result) = read_ending(send.await).await;
+    let is_reply = matches!(ending, Some(Ending::Replied { .. } | Ending::TooLarge { .. }));
+    match timeout(STORE_WAIT, settle(ending)).await {
+        Err(_) | Ok(Err(_)) if is_reply => {
+            let detail = "the app answered, but the store has yet to keep its reply; repeat the request with the same key";
+            Err(Code::StoreUnavailable.because(detail).with_outcome(Outcome::Unknown))
+        }
+        _ => Ok(result?),
+    }
+}
+
+/// What to remember, and what to give the caller.
+async fn read_ending(
+    result: Result<Response<Reply>, Failure>,
+) -> (Option<Ending>, Result<Response<Reply>, Failure>) {
+    let mut reply = match result {
+        Ok(reply) => reply,
+        Err(failure) => {
+            return ((failure.outcome == Outcome::Unknown).then_some(Ending::Unknown), Err(failure));
+        }
+    };
+    let status = reply.status().as_u16();
+    if matches!(status, 401 | 403 | 408 | 429) {
+        return (None, Ok(reply));
+    }
+    let has_trailers =
+        reply.headers().contains_key(TRAILER) || headers::has_media_type(reply.headers(), "application/grpc");
+    if has_trailers || Reply::is_endless(&reply) {
+        return (Some(Ending::TooLarge { status }), Ok(reply));
+    }
+    match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
+        Read::Whole(body) => {
+            let kept = reply.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);
+            let headers = kept
+                .map(|(name, value)| (name.to_string(), Bytes::copy_from_slice(value.as_bytes())))
+                .collect();
+            (Some(Ending::Replied { status, headers, body: body.clone() }), Ok(reply.map(|_| body.into())))
+        }
+        Read::Beginning(beginning) => {
+            let pass_on = |rest: Reply| {
+                let (piped, feed) = rest.pipe(beginning);
+                tokio::spawn(feed);
+                piped
+            };
+            (Some(Ending::TooLarge { status }), Ok(reply.map(pass_on)))
+        }
+        Read::CutOff => (
+            Some(Ending::Unknown),
+            Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
+        ),
+    }
+}
+
+fn replay(ending: Ending) -> Result<Response<Reply>, Problem> {
+    match ending {
+        Ending::Replied { status, headers, body } => {
+            let mut reply = Response::new(body.into());
+            *reply.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
+            let parse = |(name, value): (String, Bytes)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_maybe_shared(value).ok()?));
+            reply.headers_mut().extend(headers.into_iter().filter_map(parse));
+            reply.headers_mut().insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+            Ok(reply)
+        }
+        Ending::TooLarge { status } => Err(Code::ReplyNotKept.because(format!(
+            "this request is done, and the app answered {status}; the reply was a stream or larger than {MAX_REPLY_SIZE} bytes, so it was not kept"
+        ))),
+        Ending::Unknown => Err(Code::OutcomeUnknown
+            .because("the first request with this `Idempotency-Key` may have been acted on, and its outcome is unknown, so it was not run again; an operator can clear the key")
+            .with_outcome(Outcome::Unknown)),
+    }
+}
+
+fn not_sent(error: StoreError) -> Problem {
+    Failure::from(Problem::from(error)).into()
+}
+
+/// A quoted value is a string of RFC 9651, in which `\` escapes a quote or itself.
+fn unquote(value: &HeaderValue) -> Option<String> {
+    let text = value.to_str().ok()?;
+    let key = if text.starts_with('"') { serde_json::from_str(text).ok()? } else { text.to_owned() };
+    (1..=MAX_KEY_SIZE).contains(&key.len()).then_some(key)
+}

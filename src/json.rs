@@ -26,6 +26,12 @@ impl From<Verbatim> for Bytes {
     }
 }
 
+impl std::fmt::Display for Verbatim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        String::from_utf8_lossy(&self.0).fmt(f)
+    }
+}
+
 impl Default for Verbatim {
     fn default() -> Self {
         Self(Bytes::from_static(b"null"))

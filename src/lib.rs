@@ -11,6 +11,8 @@ mod node;
 // HTTP in.
 mod gateway;
 
+mod console;
+
 mod api;
 
 // Each has commands, a pure `apply`, and the work that falls due.

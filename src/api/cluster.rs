@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::Body;
 use axum::extract::{RawQuery, State};
+use axum::response::IntoResponse;
+use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::Query;
-use crate::dispatch::{Topology, key};
+use crate::dispatch::{Dispatcher, Topology, key};
 use crate::problem::{Code, Problem};
 use crate::ring::Position;
 use crate::store::Shape;
@@ -50,10 +53,10 @@ pub struct Store {
 
 impl Api {
     fn store(&self) -> Store {
-        let roles = &self.dispatcher.roles;
+        let Dispatcher { lease, store, .. } = &*self.dispatcher;
         let (available, Shape { leader, voters, learners, warning }) =
-            (roles.lease.live_session().is_some(), roles.store.shape().unwrap_or_default());
-        let problem = if available { warning } else { Some(roles.store.trouble()) };
+            (lease.live_session().is_some(), store.shape().unwrap_or_default());
+        let problem = if available { warning } else { Some(store.trouble()) };
         Store { available, leader: available.then_some(leader), voters, learners, problem }
     }
 
@@ -120,4 +123,54 @@ pub async fn get_owners(
     let topology = api.dispatcher.directory.topology();
     let owners = topology.ring.owners(position).take(count).map(ToString::to_string).collect();
     Ok(Json(Owners { owners, position: position.0, ring_checksum: topology.ring_checksum() }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Ring {
+    /// Sorted by name.
+    members: Vec<RingMember>,
+    /// The owners of 512 evenly spaced positions, as indexes into `members`. For drawing.
+    samples: Vec<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RingMember {
+    #[schema(example = "n1")]
+    name: String,
+    /// Its fraction of all keys.
+    #[schema(example = 0.34)]
+    share: f64,
+}
+
+/// Describe the ring
+#[utoipa::path(get, path = "/v1/ring", tag = "cluster", responses((status = OK, description = "The ring, as this node sees it", body = Ring)))]
+pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
+    let ring = &api.dispatcher.directory.topology().ring;
+    let members = ring.members().iter().zip(ring.shares());
+    Json(Ring {
+        members: members.map(|((name, _), share)| RingMember { name: name.to_string(), share }).collect(),
+        samples: (0..512).filter_map(|step| ring.preference(Position(step << 23)).next()).collect(),
+    })
+}
+
+pub const BACKUP: &str = "/v1/backup";
+
+/// A file for `ringway restore`.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+#[expect(dead_code, reason = "only for the OpenAPI document")]
+struct BackupFile(Vec<u8>);
+
+/// Take a backup of the store
+///
+/// It is consistent and checksummed. `ringway backup` also checks that it has arrived whole.
+#[utoipa::path(get, path = "/v1/backup", tag = "cluster", responses(
+    (status = OK, description = "The file, as a stream", content_type = "application/octet-stream", body = inline(BackupFile)),
+    (status = SERVICE_UNAVAILABLE, description = "The store is unavailable"),
+))]
+pub async fn get_backup(State(api): State<Arc<Api>>) -> Result<impl IntoResponse, Problem> {
+    Ok((
+        [(CONTENT_TYPE, "application/octet-stream")],
+        Body::from_stream(api.dispatcher.store.back_up().await?),
+    ))
 }

@@ -95,7 +95,6 @@ pub async fn retire_member(
         }
         _ => {}
     }
-    tracing::info!("retired {name:?}, as asked through the API");
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -140,7 +139,6 @@ pub async fn undamp_member(
 ) -> Result<Json<MemberStatus>, Problem> {
     let (member, _) = api.member(&name)?;
     api.dispatcher.membership.undamp(&member.name).await;
-    tracing::info!("undamped {name}, as asked through the API");
     api.status_once(&name, |topology, member| !topology.status_of(member).damped).await
 }
 
@@ -162,10 +160,6 @@ impl Api {
         }
         let ordered = self.dispatcher.membership.drain(&member, is_drained).await;
         ordered.map_err(|error| Code::Unreachable.because(format!("cannot reach {name}: {error}")))?;
-        tracing::info!(
-            "{} {name}, as asked through the API",
-            if is_drained { "drained" } else { "undrained" }
-        );
         self.status_once(name, |_, member| member.profile.is_drained == is_drained).await
     }
 

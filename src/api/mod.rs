@@ -16,52 +16,58 @@ mod roles;
 mod sagas;
 mod services;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use actors::ActorPage;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use axum::Router;
-use axum::middleware::from_fn_with_state;
-use axum::response::Redirect;
 use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
-pub use events::EventPage;
-use futures_util::FutureExt;
-use http::HeaderValue;
-use http::header::X_CONTENT_TYPE_OPTIONS;
+pub use events::{DeadLetterCount, EventPage};
+pub use keys::IdempotencyRecords;
 pub use members::MemberPage;
 pub use observe::BreakerPage;
-pub use queues::{HoldChanged, QueuePage, ReplayRequest};
+use prometheus_client::metrics::counter::Counter;
+pub use queues::{HoldChanged, Purged, QueuePage, ReplayRequest, Replayed};
 pub use roles::RolePage;
+use rustls::ServerConfig;
+pub use sagas::SagaPage;
 use tokio::net::TcpStream;
-use tower::ServiceExt;
-use tower_http::set_header::SetResponseHeaderLayer;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::SwaggerUi;
 
-use crate::config::{Name, Secret};
+use crate::config::{Name, Tokens};
 use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::problem::Code;
 use crate::proxy::{Server, Slot};
+use crate::saga;
 use crate::telemetry::Metrics;
 
 pub struct Api {
     pub server: Server,
     pub cluster: Name,
-    pub token: Option<Secret>,
+    pub tokens: ArcSwap<Tokens>,
+    pub certificate: ArcSwapOption<ServerConfig>,
+    pub logs_access: bool,
     pub dispatcher: Arc<Dispatcher>,
-    pub sagas: Arc<crate::saga::Runner>,
+    pub sagas: Arc<saga::Runner>,
     pub events: Events,
     pub metrics: Metrics,
-    pub dropped_calls: prometheus_client::metrics::counter::Counter,
+    pub dropped_calls: Counter,
 }
 
 impl Api {
-    pub fn router(self: &Arc<Self>) -> Router {
+    /// `pages` are served beside the calls, to anyone.
+    pub fn router(self: &Arc<Self>, pages: Router) -> Router {
         let (calls, document) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
             .routes(routes!(cluster::get_cluster))
             .routes(routes!(cluster::get_owners))
+            .routes(routes!(cluster::get_ring))
+            .routes(routes!(cluster::get_backup))
             .routes(routes!(members::list_members))
             .routes(routes!(members::get_member, members::retire_member))
             .routes(routes!(members::drain_member))
@@ -94,27 +100,25 @@ impl Api {
             .routes(routes!(observe::follow_events))
             .routes(routes!(observe::get_metrics))
             .split_for_parts();
+        let document = openapi::complete(document);
+        let older = openapi::as_3_0(&document);
         let docs = SwaggerUi::new("/docs")
-            .url("/openapi.json", openapi::complete(document))
+            .external_url_unchecked("/openapi.json", document)
             .config(utoipa_swagger_ui::Config::default().validator_url("none"));
         calls
             .route(&format!("{}{{*rest}}", services::PREFIX), any(services::call_service))
-            .route_layer(from_fn_with_state(self.clone(), guard::require_token))
-            // The docs say nothing of this cluster, and a browser must load them to be given the token.
+            .route("/openapi-3.0.json", get(axum::Json(older)))
             .merge(docs)
-            .route("/", get(Redirect::temporary("/docs/")))
+            .with_state(self.clone())
+            .merge(pages)
             .fallback(async || Code::NotFound.because("there is no such call; `/docs` lists them all"))
             .method_not_allowed_fallback(async || Code::MethodNotAllowed.because("see the `Allow` header"))
-            .layer(from_fn_with_state(self.clone(), guard::refuse_other_sites))
-            .layer(SetResponseHeaderLayer::if_not_present(
-                X_CONTENT_TYPE_OPTIONS,
-                HeaderValue::from_static("nosniff"),
-            ))
-            .with_state(self.clone())
     }
 
-    pub async fn serve(self: Arc<Self>, router: Router, socket: TcpStream, slot: Slot) {
-        let handle = |request| router.clone().oneshot(request).map(|Ok(reply)| reply);
-        self.server.serve(Box::new(socket), slot, handle).await;
+    pub async fn serve(self: Arc<Self>, router: Router, socket: TcpStream, from: IpAddr, slot: Slot) {
+        let Some(stream) = self.server.secure(socket, self.certificate.load_full()).await else { return };
+        self.server
+            .serve(stream, slot, |request| guard::admit(self.clone(), router.clone(), from, request))
+            .await;
     }
 }

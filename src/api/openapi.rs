@@ -1,8 +1,9 @@
 //! The parts of the OpenAPI document that no single handler owns.
 
+use serde_json::{Map, Value, json};
 use utoipa::OpenApi;
 use utoipa::openapi::path::ParameterIn;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{self, Content, Ref, RefOr, Response};
 
 use crate::problem::Problem;
@@ -14,7 +15,6 @@ const STORED: [&str; 5] = ["roles", "queues", "actors", "sagas", "idempotency"];
 #[openapi(
     info(title = "Ringway", description = "The API of a Ringway cluster. Any node answers for the whole cluster."),
     components(schemas(Problem)),
-    security(("token" = []), ()),
     tags(
         (name = "cluster", description = "The ring and its keys"),
         (name = "members", description = "The nodes"),
@@ -29,8 +29,8 @@ const STORED: [&str; 5] = ["roles", "queues", "actors", "sagas", "idempotency"];
 )]
 pub struct Outline;
 
-/// Adds the token, the guard's refusals, and the one body that every error has.
-pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
+/// Adds the token, the refusals that many calls share, the one body that every error has, and examples.
+pub fn complete(mut document: openapi::OpenApi) -> Value {
     super::services::document(&mut document.paths);
     let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", token);
@@ -38,6 +38,7 @@ pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
     let operations = paths
         .flat_map(|path| [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]);
     for operation in operations.flatten() {
+        operation.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
         let replies = &mut operation.responses.responses;
         let mut may_get = |status: &str, meaning: &str| {
             replies.entry(status.into()).or_insert_with(|| Response::new(meaning).into());
@@ -57,7 +58,10 @@ pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
             may_get("503", "The store is unavailable. A change may still take effect");
         }
         replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
-        replies.insert("403".into(), Response::new("The request came from another site's page").into());
+        replies.insert(
+            "403".into(),
+            Response::new("The request came from another site's page, or the token is read-only").into(),
+        );
         for (status, reply) in replies {
             if let (RefOr::T(reply), true) = (reply, status.starts_with(['4', '5'])) {
                 let problem = Content::new(Some(Ref::from_schema_name("Problem")));
@@ -65,5 +69,66 @@ pub fn complete(mut document: openapi::OpenApi) -> openapi::OpenApi {
             }
         }
     }
+    let mut document = json!(document);
+    let schemas = document["components"]["schemas"].clone();
+    each_object(&mut document["paths"], &mut |object| {
+        for (kind, media) in object.get_mut("content").and_then(Value::as_object_mut).into_iter().flatten() {
+            if kind == "application/json" {
+                media["example"] = example_of(&media["schema"], &schemas);
+            }
+        }
+    });
     document
+}
+
+/// The same document in OpenAPI 3.0, for the tools that read no later one.
+pub fn as_3_0(document: &Value) -> Value {
+    let mut document = document.clone();
+    document["openapi"] = "3.0.3".into();
+    each_object(&mut document, &mut |object| {
+        if let Some([kind, null]) = object.get("type").and_then(Value::as_array).map(|kinds| &kinds[..])
+            && null == "null"
+        {
+            object.extend([("type".into(), kind.clone()), ("nullable".into(), true.into())]);
+        }
+        // 3.0 ignores whatever stands beside a reference.
+        if object.contains_key("$ref") {
+            object.retain(|key, _| key == "$ref");
+        }
+        object.retain(|key, _| !matches!(key.as_str(), "propertyNames" | "identifier"));
+    });
+    document
+}
+
+fn each_object(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
+    match value {
+        Value::Object(object) => {
+            visit(object);
+            object.values_mut().for_each(|value| each_object(value, visit));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| each_object(item, visit)),
+        _ => {}
+    }
+}
+
+/// Put together from the examples of its parts.
+fn example_of(schema: &Value, schemas: &Value) -> Value {
+    if let Some(example) = schema.get("example").or(schema["enum"].get(0)) {
+        return example.clone();
+    }
+    if let Some(name) = schema["$ref"].as_str().and_then(|target| target.rsplit('/').next()) {
+        return example_of(&schemas[name], schemas);
+    }
+    let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    match schema["type"].as_str() {
+        Some("object") => {
+            required.map(|name| (name, example_of(&schema["properties"][name], schemas))).collect()
+        }
+        Some("array") => json!([example_of(&schema["items"], schemas)]),
+        Some("string") => "text".into(),
+        Some("boolean") => false.into(),
+        Some(_) => 0.into(),
+        None if schema["type"].is_array() => Value::Null,
+        None => json!({ "any": "JSON" }),
+    }
 }

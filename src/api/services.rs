@@ -35,7 +35,7 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     if let Some(marks) = api.dropped(&request.headers)? {
         return Ok((StatusCode::ACCEPTED, marks).into_response());
     }
-    if api.token.is_some() {
+    if !api.tokens.load().full.is_empty() {
         request.headers.remove(AUTHORIZATION);
     }
     if let Some(credentials) = request.headers.remove(RINGWAY_AUTHORIZATION) {

@@ -1,4 +1,4 @@
-//! `status`, `lookup` and `events`.
+//! `lookup`, `events` and `ready`.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -6,14 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use serde_json::json;
 
-use super::client::{self, Client};
-use crate::api::{Cluster, Owners};
-use crate::dispatch::MemberStatus;
+use super::client::{self, Client, escaped};
+use crate::api::Owners;
 use crate::process::print;
-use crate::resilience::BreakerState;
 
 #[derive(clap::Args)]
 pub struct Lookup {
@@ -27,17 +23,18 @@ pub struct Lookup {
 }
 
 pub async fn lookup(options: Lookup) -> Result<()> {
-    let key = percent_encode(options.key.as_bytes(), NON_ALPHANUMERIC);
-    let target = format!("/v1/owners?key={key}&n={}", options.n);
-    let found: Owners = Client::new(&options.client.api)?.call(Method::GET, &target).await?;
+    let (client, target) = (
+        options.client.connect()?,
+        format!("/v1/owners?key={}&n={}", escaped(options.key.as_bytes()), options.n),
+    );
+    let found: Owners = client.call(Method::GET, &target).await?;
     ensure!(!found.owners.is_empty(), "the key has no owner, since no member has a healthy app");
-    print(if options.client.json { serde_json::to_string_pretty(&found)? } else { found.owners.join("\n") });
-    Ok(())
+    client.show(&found, |found| print(found.owners.join("\n")))
 }
 
 /// Prints a line for each event, until the node stops or the reader goes away.
 pub async fn events(options: client::Options) -> Result<()> {
-    let mut stream = Client::new(&options.api)?.send(Method::GET, "/v1/events", None).await?;
+    let mut stream = Client::new(&options.api)?.send(Method::GET, "/v1/events", &()).await?;
     let (mut unread, mut kind) = (Vec::new(), String::new());
     while let Some(bytes) = stream.chunk().await.context("the node went away")? {
         unread.extend(bytes);
@@ -62,92 +59,15 @@ pub async fn events(options: client::Options) -> Result<()> {
     Ok(())
 }
 
-pub async fn status(options: client::Options) -> Result<()> {
-    let client = Client::new(&options.api)?;
-    let (cluster, members, breakers) = tokio::try_join!(
-        client.call::<Cluster>(Method::GET, "/v1/cluster"),
-        client.members(),
-        client.breakers()
-    )?;
-    let roles = if cluster.store.available { client.roles().await.unwrap_or_default() } else { Vec::new() };
-    if options.json {
-        print(format_args!(
-            "{:#}",
-            json!({ "cluster": cluster, "members": members, "breakers": breakers, "roles": roles })
-        ));
-        return Ok(());
-    }
-    let Cluster { name, node, ring_checksum, live_members, ring_members, store } = cluster;
-    print(format_args!(
-        "Cluster {name}, as {node} sees it: {live_members} live, {ring_members} in ring {ring_checksum}\n"
-    ));
-    let heading =
-        ["NAME", "STATE", "APP", "RING", "WEIGHT", "ROUTES", "GATEWAY", "PEER", "VERSION"].map(String::from);
-    print_table(&[heading].into_iter().chain(members.iter().map(row)).collect::<Vec<_>>());
-    match &store.leader {
-        Some(leader) => {
-            print(format_args!("\nThe store is led by {leader}. Voters: {}.", store.voters.join(", ")))
-        }
-        None => print("\nThe store is unavailable, so roles and leader routes are too."),
-    }
-    if let Some(problem) = &store.problem {
-        print(format_args!("Note: {problem}."));
-    }
-    if !roles.is_empty() {
-        print("");
-        super::roles::print_roles(&roles);
-    }
-    if ring_members == 0 {
-        print("\nNo member is in the ring, so every request gets 503. Check --app, and that the app runs.");
-    }
-    let own_routes = members.iter().find(|member| member.name == node).map(|me| &me.routes_checksum);
-    let differing =
-        members.iter().filter(|member| member.state.is_live() && Some(&member.routes_checksum) != own_routes);
-    let differing: Vec<_> = differing.map(|member| member.name.as_str()).collect();
-    if !differing.is_empty() {
-        print(format_args!(
-            "\nRoutes differ from {node}'s on {}. Give every node the same config, and send SIGHUP.",
-            differing.join(", ")
-        ));
-    }
-    for breaker in breakers.iter().filter(|breaker| breaker.state != BreakerState::Closed) {
-        let extent = if breaker.partial { " for some keys or paths" } else { "" };
-        print(format_args!(
-            "\n{node}'s breaker for the {} {} is {}{extent}.",
-            breaker.kind, breaker.name, breaker.state
-        ));
-    }
+#[derive(clap::Args)]
+pub struct Ready {
+    /// The node's gateway: its --listen address, or a URL
+    #[arg(env = "RINGWAY_LISTEN", default_value = "127.0.0.1:8080")]
+    gateway: String,
+}
+
+pub async fn ready(Ready { gateway }: Ready) -> Result<()> {
+    Client::new(&gateway)?.without_token().send(Method::GET, "/_ringway/ready", &()).await?;
+    print("ready");
     Ok(())
-}
-
-pub fn place_in_ring(member: &MemberStatus) -> &'static str {
-    match member {
-        MemberStatus { in_ring: true, .. } => "in",
-        MemberStatus { draining: true, .. } => "out (draining)",
-        MemberStatus { damped: true, .. } => "out (damped)",
-        _ => "out",
-    }
-}
-
-fn row(member: &MemberStatus) -> [String; 9] {
-    [
-        member.name.clone(),
-        member.state.to_string(),
-        if member.state.is_live() { member.app.to_string() } else { "-".into() },
-        place_in_ring(member).into(),
-        member.weight.to_string(),
-        member.routes_checksum.clone(),
-        member.gateway_address.to_string(),
-        member.peer_address.to_string(),
-        member.version.clone(),
-    ]
-}
-
-pub fn print_table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) {
-    let widths: [usize; COLUMNS] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    for row in rows {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        print(line.trim_end());
-    }
 }

@@ -1,25 +1,39 @@
 //! The commands.
 
+mod backup;
 mod client;
 mod dev;
 mod inspect;
+mod keys;
 mod members;
+mod output;
+mod queues;
 mod roles;
+mod sagas;
+mod status;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Flags};
 use crate::dispatch::Plan;
+use crate::problem::{Code, Problem};
 use crate::process::{self, print};
 use crate::{node, proxy, telemetry};
 
 /// Turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
 #[derive(Parser)]
-#[command(version, after_help = "To try it: ringway dev")]
+#[command(
+    version,
+    after_help = "\
+To try it: ringway dev
+
+Exit codes: 0 done, 1 failed or refused, 2 bad usage, 3 no such thing, 4 the node or the store is
+unavailable, 5 the token is missing, wrong or read-only."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -40,27 +54,36 @@ Example:
         after_help = "Examples:\n  ringway dev --nodes 5\n  ringway dev --config ringway.toml -- python app.py"
     )]
     Dev(dev::Options),
-    /// Show the cluster's members
+    /// Show the cluster, what is wrong with it, and what to do
     #[command(after_help = "Example:\n  ringway status --api http://127.0.0.1:8081")]
     Status(client::Options),
     /// Show who owns a key
     #[command(after_help = "Example:\n  ringway lookup alice -n 3")]
     Lookup(inspect::Lookup),
-    /// Take a member out of the ring, letting its requests finish
-    #[command(after_help = "Example:\n  ringway drain n2")]
-    Drain(members::Order),
-    /// Put a drained member back
-    #[command(after_help = "Example:\n  ringway undrain n2")]
-    Undrain(members::Order),
-    /// Put back a member that was damped for flapping
-    #[command(after_help = "Example:\n  ringway undamp n2")]
-    Undamp(members::Order),
-    /// Take a member out of the store and the ring for good
-    #[command(after_help = "Example:\n  ringway retire n2")]
-    Retire(members::Order),
+    /// Show, drain and retire members
+    #[command(subcommand, after_help = "Examples:\n  ringway member list\n  ringway member drain n2")]
+    Member(members::Verb),
     /// Show and move leaders
     #[command(after_help = "Examples:\n  ringway role list\n  ringway role transfer primary --to n2")]
     Role(roles::RoleCommand),
+    /// Declare, watch, pause and mend queues
+    #[command(after_help = "Examples:\n  ringway queue list\n  ringway queue pause receipts --node n2")]
+    Queue(queues::QueueCommand),
+    /// Start, watch, cancel and resume sagas
+    #[command(after_help = "Examples:\n  ringway saga list --state stuck\n  ringway saga resume order-17")]
+    Saga(sagas::SagaCommand),
+    /// Show and delete actors' state
+    #[command(after_help = "Example:\n  ringway actor show cart alice")]
+    Actor(keys::ActorCommand),
+    /// Look up and clear idempotency keys
+    #[command(after_help = "Example:\n  ringway idempotency show checkout 8e03978e")]
+    Idempotency(keys::IdempotencyCommand),
+    /// Copy the store of a live cluster to a file
+    #[command(after_help = "Example:\n  ringway backup monday.backup")]
+    Backup(backup::Backup),
+    /// Found a new store from a backup, or from a data directory that has survived
+    #[command(after_help = "Example:\n  ringway restore monday.backup --name n1 --data-dir new-data")]
+    Restore(backup::Restore),
     /// Follow the control stream
     #[command(after_help = "Example:\n  ringway events --json | jq .")]
     Events(client::Options),
@@ -70,6 +93,14 @@ Example:
         #[arg(env = "RINGWAY_CONFIG")]
         file: PathBuf,
     },
+    /// Succeed if a node is ready for requests, as a container's health check
+    #[command(after_help = "Example:\n  ringway ready 127.0.0.1:8080")]
+    Ready(inspect::Ready),
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  source <(ringway completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    #[command(flatten)]
+    MemberOrder(members::Order),
     /// The app that `dev` runs by default
     #[command(hide = true)]
     Counter(dev::counter::Options),
@@ -83,7 +114,12 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            ExitCode::from(match error.downcast_ref::<Problem>().map(|problem| problem.code) {
+                Some(Code::NotFound) => 3,
+                Some(Code::Unreachable | Code::StoreUnavailable) => 4,
+                Some(Code::Unauthorized | Code::Forbidden) => 5,
+                _ => 1,
+            })
         }
     }
 }
@@ -92,21 +128,31 @@ impl Command {
     fn run(self) -> Result<()> {
         match self {
             Self::Serve(flags) => {
-                telemetry::start_logging();
+                telemetry::start_logging(flags.log_format == "json");
                 block_on(node::run(*flags))
             }
             Self::Dev(options) => block_on(dev::run(options)),
-            Self::Status(options) => block_on(inspect::status(options)),
+            Self::Status(options) => block_on(status::run(options)),
             Self::Lookup(options) => block_on(inspect::lookup(options)),
-            Self::Drain(options) => block_on(members::order("drain", options)),
-            Self::Undrain(options) => block_on(members::order("undrain", options)),
-            Self::Undamp(options) => block_on(members::order("undamp", options)),
+            Self::Member(verb) => block_on(members::run(verb)),
+            Self::MemberOrder(order) => block_on(members::run(members::Verb::Order(order))),
+            Self::Queue(command) => block_on(queues::run(command)),
+            Self::Saga(command) => block_on(sagas::run(command)),
+            Self::Actor(command) => block_on(keys::run_actor(command)),
+            Self::Idempotency(command) => block_on(keys::run_idempotency(command)),
+            Self::Backup(options) => block_on(backup::back_up(options)),
+            Self::Restore(options) => block_on(backup::restore(options)),
+            Self::Ready(options) => block_on(inspect::ready(options)),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "ringway", &mut script);
+                String::from_utf8(script).map(print).map_err(Into::into)
+            }
             Self::Check { file } => check(&file),
             Self::Counter(options) => block_on(dev::counter::run(options)),
             Self::Watchdog(orders) => std::process::exit(process::watch_over(orders)?),
             Self::Role(command) => block_on(roles::run(command)),
             Self::Events(options) => block_on(inspect::events(options)),
-            Self::Retire(options) => block_on(members::retire(options)),
         }
     }
 }
@@ -121,7 +167,7 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
 
 fn check(file: &Path) -> Result<()> {
     let config = Config::read(file)?;
-    config.tls.as_ref().map(proxy::load_certificate).transpose()?;
+    config.tls.iter().chain(&config.api_tls).try_for_each(|tls| proxy::load_certificate(tls).map(drop))?;
     Plan::check(&config)?;
     let names: Vec<_> = config.routes.keys().map(|name| name.as_str()).collect();
     let routes = if names.is_empty() { "none".into() } else { names.join(", ") };

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use http::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::client::{self, Client};
-use super::inspect::print_table;
+use super::client;
+use super::output::print_table;
 use crate::config::{Gate, Name, PRIMARY};
 use crate::process::print;
 use crate::role::RoleStatus;
@@ -59,25 +59,13 @@ enum Verb {
 }
 
 pub async fn run(RoleCommand { verb, client: options }: RoleCommand) -> Result<()> {
-    let client = Client::new(&options.api)?;
+    let client = options.connect()?;
     let (role, order) = match verb {
-        Verb::List => {
-            let roles = client.roles().await?;
-            if options.json {
-                print(serde_json::to_string_pretty(&roles)?)
-            } else {
-                print_roles(&roles)
-            }
-            return Ok(());
-        }
+        Verb::List => return client.show(&client.roles().await?, |roles| print_roles(roles)),
         Verb::Delete { role } => {
-            client.send(Method::DELETE, &format!("/v1/roles/{role}"), None).await?;
-            print(if options.json {
-                json!({ "deleted": role }).to_string()
-            } else {
-                format!("Deleted the role {role}.")
-            });
-            return Ok(());
+            client.send(Method::DELETE, &format!("/v1/roles/{role}"), &()).await?;
+            return client
+                .show(&json!({ "deleted": role }), |_| print(format_args!("Deleted the role {role}.")));
         }
         Verb::Show(Which { role }) => (role, None),
         Verb::Create { role } => (role, Some((Method::PUT, "", json!({})))),
@@ -90,15 +78,10 @@ pub async fn run(RoleCommand { verb, client: options }: RoleCommand) -> Result<(
         }
     };
     if let Some((method, action, body)) = order {
-        client.send(method, &format!("/v1/roles/{role}{action}"), Some::<Value>(body)).await?;
+        client.send(method, &format!("/v1/roles/{role}{action}"), &body).await?;
     }
-    let role: RoleStatus = client.call(Method::GET, &format!("/v1/roles/{role}")).await?;
-    if options.json {
-        print(serde_json::to_string_pretty(&role)?)
-    } else {
-        print_roles(&[role])
-    }
-    Ok(())
+    let role = client.call(Method::GET, &format!("/v1/roles/{role}")).await?;
+    client.show(&role, |role| print_roles(std::slice::from_ref(role)))
 }
 
 pub fn print_roles(roles: &[RoleStatus]) {
@@ -115,6 +98,5 @@ pub fn print_roles(roles: &[RoleStatus]) {
             role.candidates.join(","),
         ]
     };
-    let heading = ["ROLE", "STATE", "HOLDER", "FENCE", "INPUT", "OUTPUT", "CANDIDATES"].map(String::from);
-    print_table(&[heading].into_iter().chain(roles.iter().map(row)).collect::<Vec<_>>());
+    print_table(["ROLE", "STATE", "HOLDER", "FENCE", "INPUT", "OUTPUT", "CANDIDATES"], roles.iter().map(row));
 }

@@ -41,7 +41,13 @@ impl Config {
             role.directory = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.into()));
         }
         let authorities = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
-        for file in config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]).chain(authorities) {
+        for file in config
+            .tls
+            .iter_mut()
+            .chain(&mut config.api_tls)
+            .flat_map(|tls| [&mut tls.cert, &mut tls.key])
+            .chain(authorities)
+        {
             *file.get_mut() = directory.join(file.get_ref());
             if !file.get_ref().exists() {
                 let remedy = format!(

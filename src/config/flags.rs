@@ -49,6 +49,12 @@ pub struct Flags {
     /// Never hold a replica of the store. The node still has every feature
     #[arg(long, env = "RINGWAY_NO_STORE", value_parser = FalseyValueParser::new())]
     no_store: bool,
+    /// Log every request
+    #[arg(long, env = "RINGWAY_ACCESS_LOG", value_parser = FalseyValueParser::new())]
+    access_log: bool,
+    /// `text` for people, or `json` with one object a line
+    #[arg(long, env = "RINGWAY_LOG_FORMAT", value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    pub log_format: String,
     /// A TOML file. Flags beat RINGWAY_* variables, which beat the file
     #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -70,6 +76,7 @@ impl Flags {
             expect: self.expect.or(file.expect),
             data_dir: self.data_dir.unwrap_or(file.data_dir),
             no_store: self.no_store || file.no_store,
+            access_log: self.access_log || file.access_log,
             ..file
         }
     }

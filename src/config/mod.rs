@@ -23,7 +23,7 @@ pub use flags::Flags;
 pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
 pub use roles::{ChosenGates, Gate, Gates, PRIMARY, Role, Store};
 pub use routes::{Actors, Idempotency, KeySource, Mode, Part, PathPattern, Route, Sagas, fold_case};
-pub use secret::{CLUSTER_SECRET_VARIABLES, Secret};
+pub use secret::{CLUSTER_SECRET_VARIABLES, Secret, Tokens};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};
 use serde::Deserialize;
 pub use services::{Service, ServiceUrl};
@@ -62,6 +62,9 @@ pub struct Config {
     pub trusted_proxies: Vec<Network>,
     pub app: App,
     pub tls: Option<Tls>,
+    pub api_tls: Option<Tls>,
+    /// Logs every request.
+    pub access_log: bool,
     pub limits: Limits,
     pub gossip: Gossip,
     pub store: Store,
@@ -99,6 +102,8 @@ impl Default for Config {
             trusted_proxies: Vec::new(),
             app: App::default(),
             tls: None,
+            api_tls: None,
+            access_log: false,
             limits: Limits::default(),
             gossip: Gossip::default(),
             actors: Actors::default(),

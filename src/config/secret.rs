@@ -1,4 +1,6 @@
-//! The cluster's secret and the API token, which come only from the environment or a file it names.
+//! The cluster's secret and the API's tokens, which come only from the environment or a file it names.
+//!
+//! Each has a twin ending in `_ALSO`, which is accepted but never sent, so that it can be rotated.
 
 use std::{env, fmt, fs};
 
@@ -6,37 +8,79 @@ use anyhow::{Context, Result, bail, ensure};
 
 const CLUSTER_SECRET: &str = "RINGWAY_SECRET";
 const API_TOKEN: &str = "RINGWAY_API_TOKEN";
+const READ_TOKEN: &str = "RINGWAY_API_READ_TOKEN";
 
 /// Variables that no child process may inherit.
-pub const CLUSTER_SECRET_VARIABLES: [&str; 2] = [CLUSTER_SECRET, "RINGWAY_SECRET_FILE"];
+pub const CLUSTER_SECRET_VARIABLES: [&str; 4] =
+    [CLUSTER_SECRET, "RINGWAY_SECRET_FILE", "RINGWAY_SECRET_ALSO", "RINGWAY_SECRET_ALSO_FILE"];
 
 /// Text that is never printed.
 #[derive(Clone)]
 pub struct Secret(String);
 
+#[derive(Debug)]
+pub struct Tokens {
+    /// Empty if the API is open to all who can reach it.
+    pub full: Vec<Secret>,
+    pub read_only: Vec<Secret>,
+}
+
+impl Tokens {
+    pub fn read() -> Result<Self> {
+        let tokens = Self { full: Secret::tokens(API_TOKEN)?, read_only: Secret::tokens(READ_TOKEN)? };
+        ensure!(
+            tokens.read_only.is_empty() || !tokens.full.is_empty(),
+            "{READ_TOKEN} restricts nothing unless {API_TOKEN} is set too"
+        );
+        let is_both = tokens.read_only.iter().any(|token| tokens.full.iter().any(|full| full.0 == token.0));
+        ensure!(!is_both, "{READ_TOKEN} must differ from {API_TOKEN}");
+        Ok(tokens)
+    }
+}
+
 impl Secret {
-    pub fn of_cluster() -> Result<Option<Self>> {
-        let secret = Self::read(CLUSTER_SECRET)?;
-        if let Some(length) = secret.as_ref().map(|secret| secret.0.chars().count()) {
+    /// The one to use, and then any other to accept.
+    pub fn of_cluster() -> Result<Vec<Self>> {
+        let secrets = Self::with_twin(CLUSTER_SECRET)?;
+        for length in secrets.iter().map(|secret| secret.0.chars().count()) {
             ensure!(
                 length >= 32,
                 "{CLUSTER_SECRET} has {length} characters and needs at least 32; make one with `openssl rand -hex 32`"
             );
         }
-        Ok(secret)
+        Ok(secrets)
     }
 
+    /// The token that a client sends.
     pub fn of_api() -> Result<Option<Self>> {
-        let token = Self::read(API_TOKEN)?;
-        ensure!(
-            token.as_ref().is_none_or(|token| !token.0.contains(char::is_control)),
-            "{API_TOKEN} must be one line of text, since it travels in a header"
-        );
-        Ok(token)
+        Ok(Self::tokens(API_TOKEN)?.into_iter().next())
     }
 
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    fn tokens(variable: &str) -> Result<Vec<Self>> {
+        let tokens = Self::with_twin(variable)?;
+        ensure!(
+            tokens.iter().all(|token| !token.0.contains(char::is_control)),
+            "{variable} must be one line of text, since it travels in a header"
+        );
+        Ok(tokens)
+    }
+
+    /// The twin may be empty, so that a deployment can always set it.
+    fn with_twin(variable: &str) -> Result<Vec<Self>> {
+        let (secret, twin) = (
+            Self::read(variable)?,
+            Self::read(&format!("{variable}_ALSO"))?.filter(|twin| !twin.0.is_empty()),
+        );
+        ensure!(
+            secret.as_ref().is_none_or(|secret| !secret.0.is_empty()),
+            "{variable} is empty; give it a value or unset it"
+        );
+        ensure!(secret.is_some() || twin.is_none(), "{variable}_ALSO is set, and {variable} is not");
+        Ok(secret.into_iter().chain(twin).collect())
     }
 
     fn read(variable: &str) -> Result<Option<Self>> {
@@ -49,9 +93,7 @@ impl Secret {
             (None, Some(path)) => fs::read_to_string(&path)
                 .with_context(|| format!("cannot read {}, which {variable}_FILE names", path.display()))?,
         };
-        let secret = Self::from(text.as_str());
-        ensure!(!secret.0.is_empty(), "{variable} is empty; give it a value or unset it");
-        Ok(Some(secret))
+        Ok(Some(Self::from(text.as_str())))
     }
 }
 

@@ -66,7 +66,7 @@ pub enum Protocol {
     Http2,
 }
 
-/// PEM files for the gateway port.
+/// PEM files for the gateway port, or the API port.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {

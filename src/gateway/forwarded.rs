@@ -29,6 +29,10 @@ impl Caller {
         }
     }
 
+    pub fn address(&self) -> &str {
+        self.address.to_str().unwrap_or_default()
+    }
+
     /// Removes what this caller may not say, and adds what Ringway knows.
     pub fn mark(&self, headers: &mut HeaderMap) {
         headers::remove_where(headers, |name| headers::is_reserved(name) || self.forges(name));

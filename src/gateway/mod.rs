@@ -19,15 +19,13 @@ use meter::Meter;
 use rustls::ServerConfig;
 
 use tokio::net::TcpStream;
-use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 
 use crate::config::{Config, Network};
 use crate::dispatch::Dispatcher;
 use crate::peer::Stream;
 use crate::problem::Problem;
 use crate::proxy::{CallerBody, Failure, Outbound, Reply, Server, Slot, load_certificate};
-use crate::telemetry::Metrics;
+use crate::telemetry::{Access, Metrics, REQUEST_ID, request_id};
 
 pub struct Gateway {
     pub callers: Server,
@@ -36,6 +34,7 @@ pub struct Gateway {
     pub certificate: ArcSwapOption<ServerConfig>,
     trusted_proxies: Vec<Network>,
     meter: Meter,
+    logs_access: bool,
 }
 
 impl Gateway {
@@ -47,22 +46,14 @@ impl Gateway {
             certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),
             trusted_proxies: config.trusted_proxies.clone(),
             meter: Meter::new(metrics),
+            logs_access: config.access_log,
         }))
     }
 
     pub async fn serve_caller(self: Arc<Self>, socket: TcpStream, from: SocketAddr, slot: Slot) {
         let certificate = self.certificate.load_full();
         let caller = Caller::new(from.ip(), certificate.is_some(), &self.trusted_proxies);
-        let stream: Stream = match certificate {
-            Some(certificate) => {
-                let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
-                let Ok(Ok(stream)) = timeout(self.callers.limits().header_timeout, handshake).await else {
-                    return;
-                };
-                Box::new(stream)
-            }
-            None => Box::new(socket),
-        };
+        let Some(stream) = self.callers.secure(socket, certificate).await else { return };
         let connection = Arc::new((self.clone(), caller));
         let handle = |request| handle_caller(connection.clone(), request);
         self.callers.serve(stream, slot, handle).await;
@@ -88,12 +79,14 @@ impl Gateway {
 /// The future is boxed, since hyper would otherwise copy all of it from layer to layer.
 fn handle_caller(
     connection: Arc<(Arc<Gateway>, Caller)>,
-    request: Request<CallerBody>,
+    mut request: Request<CallerBody>,
 ) -> impl Future<Output = Response<Reply>> {
     let ((gateway, caller), arrived) = (&*connection, Instant::now());
     if let Some(reply) = gateway.answer_check(request.uri().path()) {
         return Either::Left(std::future::ready(reply));
     }
+    let id = request_id(request.headers_mut());
+    let entry = gateway.logs_access.then(|| Box::new(Access::begin(&request, caller.address())));
     let mut request = gateway.check(caller, request, arrived);
     Either::Right(Box::pin(async move {
         let gateway = &connection.0;
@@ -101,21 +94,26 @@ fn handle_caller(
             Ok(request) => gateway.dispatcher.dispatch(request).await,
             Err(problem) => Err(problem.clone()),
         };
-        let reply = result.unwrap_or_else(|problem| {
+        let mut reply = result.unwrap_or_else(|problem| {
             gateway.meter.failed(problem.code);
             problem.reply()
         });
+        reply.headers_mut().entry(REQUEST_ID).or_insert(id);
         gateway.meter.replied(reply.status(), arrived);
+        entry.inspect(|entry| entry.end("request", &reply));
         reply
     }))
 }
 
 fn handle_peer(gateway: Arc<Gateway>, request: Request<CallerBody>) -> impl Future<Output = Response<Reply>> {
+    let entry = gateway.logs_access.then(|| Box::new(Access::begin(&request, "peer")));
     let mut request = Outbound::new(request, gateway.peers.limits(), Instant::now());
     Box::pin(async move {
-        match &mut request {
+        let reply = match &mut request {
             Ok(request) => gateway.dispatcher.deliver(request).await.unwrap_or_else(Failure::for_peer),
             Err(problem) => Failure::from(problem.clone()).for_peer(),
-        }
+        };
+        entry.inspect(|entry| entry.end("forwarded request", &reply));
+        reply
     })
 }

@@ -42,7 +42,11 @@ pub fn register(machines: &mut Machines) {
     machines
         .command::<Command>()
         .query(move |Renew(session), rows, reign| sessions.renew(rows, reign, session))
-        .due(move |rows, reign| expiring.due(rows, reign));
+        .due(move |rows, reign| expiring.due(rows, reign))
+        .on_restore(|rows, _| {
+            OPEN.keys(rows, "", usize::MAX)?.iter().for_each(|session| OPEN.remove(rows, session));
+            Ok(())
+        });
 }
 
 pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::threads::{self, Workers};
 use crate::api::Api;
+use crate::console;
 use crate::gateway::Gateway;
 use crate::gossip::Membership;
 use crate::peer::{LinkError, Links, Purpose, accept};
@@ -30,11 +31,11 @@ pub async fn callers(listener: TcpListener, gateway: Arc<Gateway>, workers: Work
 }
 
 pub async fn api_callers(listener: TcpListener, api: Arc<Api>, workers: Workers) {
-    let router = api.router();
-    while let Some((socket, _)) = until(api.server.closing(), accept(&listener)).await {
+    let router = api.router(console::pages());
+    while let Some((socket, from)) = until(api.server.closing(), accept(&listener)).await {
         if let Some(slot) = api.server.admit() {
             let (api, router) = (api.clone(), router.clone());
-            workers.take(socket, move |socket| api.serve(router, socket, slot));
+            workers.take(socket, move |socket| api.serve(router, socket, from.ip(), slot));
         }
     }
 }

@@ -6,14 +6,14 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::Node;
-use crate::config::{Config, Flags};
+use crate::config::{Config, Flags, Tokens};
 use crate::proxy::load_certificate;
 
 impl Node {
     pub(super) fn reload(&self, flags: &Flags) {
         match self.try_reload(flags) {
             Ok(()) => {
-                info!("reloaded the routes, services, policies and certificates");
+                info!("reloaded the routes, services, policies, certificates and tokens");
                 self.api.events.announce("reload", &json!({ "ok": true }));
                 self.reload_failed.set(0);
             }
@@ -29,15 +29,20 @@ impl Node {
     fn try_reload(&self, flags: &Flags) -> Result<()> {
         let config = Config::load(flags)?;
         anyhow::ensure!(
-            config.tls.is_some() == self.config.tls.is_some(),
+            (config.tls.is_some(), config.api_tls.is_some())
+                == (self.config.tls.is_some(), self.config.api_tls.is_some()),
             "turning TLS on or off needs a restart"
         );
         let certificate = config.tls.as_ref().map(load_certificate).transpose()?;
+        let (api_certificate, tokens) =
+            (config.api_tls.as_ref().map(load_certificate).transpose()?, Tokens::read()?);
         self.api.dispatcher.reload(&config)?;
         self.gateway.certificate.store(certificate);
+        self.api.certificate.store(api_certificate);
+        self.api.tokens.store(tokens.into());
 
-        let Config { routes, services, policies, tls, .. } = self.config.clone();
-        if (Config { routes, services, policies, tls, ..config }) != self.config {
+        let Config { routes, services, policies, tls, api_tls, .. } = self.config.clone();
+        if (Config { routes, services, policies, tls, api_tls, ..config }) != self.config {
             warn!("other settings have changed too, and take effect at the next start");
         }
         Ok(())

@@ -26,7 +26,7 @@ use tokio::time::timeout;
 use tracing::info;
 
 use crate::api::Api;
-use crate::config::{Config, Flags, Name, Secret};
+use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gateway::Gateway;
@@ -34,7 +34,7 @@ use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile, StoreProfile}
 use crate::lease::{self, Lease};
 use crate::peer::{Keys, Links};
 use crate::process::Interrupts;
-use crate::proxy::{Server, watch_health};
+use crate::proxy::{Server, load_certificate, watch_health};
 use crate::role::{self, Roles};
 use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
@@ -81,7 +81,7 @@ pub async fn run(flags: Flags) -> Result<()> {
 
 impl Node {
     async fn start(config: &Config) -> Result<(Self, JoinHandle<Result<(), NameTaken>>)> {
-        let (secret, token) = credentials(config)?;
+        let (secrets, tokens) = credentials(config)?;
         let name = config.name.clone().map_or_else(host_name, Ok)?;
         allow_many_files();
         let ports = Ports::bind(config)?;
@@ -103,26 +103,14 @@ impl Node {
         info!(%name, cluster = %config.cluster, peer = %me.profile.peer, "starting Ringway {}", crate::VERSION);
 
         let (metrics, events) = (Metrics::default(), Events::default());
-        let keys = Keys::new(&config.cluster, secret.as_ref());
+        let keys = Keys::new(&config.cluster, &secrets);
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
-        let mut machines = Machines::default();
-        for register in [
-            lease::register,
-            role::register,
-            roster::register,
-            idempotency::register,
-            queue::register,
-            actor::register,
-            saga::register,
-        ] {
-            register(&mut machines);
-        }
         let store = Store::start(
             &name,
             config,
             directory,
-            machines,
+            machines(),
             membership.clone(),
             links.clone(),
             threads::start("store".into())?,
@@ -154,7 +142,9 @@ impl Node {
             dropped_calls,
             server,
             cluster: config.cluster.clone(),
-            token,
+            tokens: Arc::new(tokens).into(),
+            certificate: config.api_tls.as_ref().map(load_certificate).transpose()?.into(),
+            logs_access: config.access_log,
             dispatcher,
             sagas,
             events,
@@ -199,22 +189,39 @@ impl Node {
     }
 }
 
+/// Everything that the store replicates.
+pub fn machines() -> Machines {
+    let mut machines = Machines::default();
+    let features = [
+        lease::register,
+        role::register,
+        roster::register,
+        idempotency::register,
+        queue::register,
+        actor::register,
+        saga::register,
+    ];
+    features.iter().for_each(|register| register(&mut machines));
+    machines
+}
+
 /// The cluster's secret and the API token. No port opens beyond loopback without the matching one.
-fn credentials(config: &Config) -> Result<(Option<Secret>, Option<Secret>)> {
-    let (secret, token) = (Secret::of_cluster()?, Secret::of_api()?);
-    for (address, credential, variable) in
-        [(config.peer_listen, &secret, "RINGWAY_SECRET"), (config.api_listen, &token, "RINGWAY_API_TOKEN")]
-    {
+fn credentials(config: &Config) -> Result<(Vec<Secret>, Tokens)> {
+    let (secrets, tokens) = (Secret::of_cluster()?, Tokens::read()?);
+    for (address, credentials, variable) in [
+        (config.peer_listen, &secrets, "RINGWAY_SECRET"),
+        (config.api_listen, &tokens.full, "RINGWAY_API_TOKEN"),
+    ] {
         ensure!(
-            credential.is_some() || ports::is_loopback(address),
+            !credentials.is_empty() || ports::is_loopback(address),
             "refusing to open {address} to other hosts without {variable}; \
              set it or {variable}_FILE, for example to the output of `openssl rand -hex 32`"
         );
     }
-    Ok((secret, token))
+    Ok((secrets, tokens))
 }
 
-fn host_name() -> Result<Name> {
+pub fn host_name() -> Result<Name> {
     let name = nix::unistd::gethostname()?.to_string_lossy().parse();
     name.map_err(anyhow::Error::msg).context("the host name will not do; set --name")
 }

@@ -26,7 +26,8 @@ pub fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
 
 #[derive(Clone)]
 pub struct Keys {
-    root: Prk,
+    /// The first is this node's own. Any other is accepted from peers, while the secret is rotated.
+    roots: Vec<Prk>,
     is_secret: bool,
 }
 
@@ -38,16 +39,22 @@ pub(super) struct MutualTls {
 impl Keys {
     /// With no secret, packets are still sealed, under a key that anyone could derive. That keeps out
     /// other clusters and stray packets, though not an attacker.
-    pub fn new(cluster: &Name, secret: Option<&Secret>) -> Self {
+    pub fn new(cluster: &Name, secrets: &[Secret]) -> Self {
         let salt = Salt::new(HKDF_SHA256, format!("ringway cluster {cluster}").as_bytes());
-        Self { root: salt.extract(secret.map_or("", Secret::expose).as_bytes()), is_secret: secret.is_some() }
+        let texts = secrets.iter().map(Secret::expose).chain(secrets.is_empty().then_some(""));
+        Self {
+            roots: texts.map(|text| salt.extract(text.as_bytes())).collect(),
+            is_secret: !secrets.is_empty(),
+        }
     }
 
-    /// Each process seals under a key of its own, so a counter is a safe nonce.
-    pub(super) fn for_packets_of(&self, sender: &[u8]) -> LessSafeKey {
-        let purpose = [b"gossip", sender];
-        let key = self.root.expand(&purpose, &CHACHA20_POLY1305).expect("a key is short enough for HKDF");
-        LessSafeKey::new(UnboundKey::from(key))
+    /// One for each secret. Each process seals under a key of its own, so a counter is a safe nonce.
+    pub(super) fn for_packets_of(&self, sender: &[u8]) -> impl Iterator<Item = LessSafeKey> {
+        self.roots.iter().map(move |root| {
+            let purpose = [b"gossip", sender];
+            let key = root.expand(&purpose, &CHACHA20_POLY1305).expect("a key is short enough for HKDF");
+            LessSafeKey::new(UnboundKey::from(key))
+        })
     }
 
     /// Every holder of the secret derives the same authority, and signs itself a fresh certificate.
@@ -56,14 +63,14 @@ impl Keys {
         if !self.is_secret {
             return Ok(None);
         }
-        let authority = self.authority()?;
+        let authorities = self.roots.iter().map(Self::authority).collect::<Result<Vec<_>>>()?;
         let key = KeyPair::generate_for(&PKCS_ED25519)?;
         let chain =
-            vec![CertificateParams::new([TLS_NAME.into()])?.signed_by(&key, &authority)?.der().clone()];
+            vec![CertificateParams::new([TLS_NAME.into()])?.signed_by(&key, &authorities[0])?.der().clone()];
         let key = PrivateKeyDer::from(PrivatePkcs8KeyDer::from(key.serialize_der()));
 
         let mut roots = RootCertStore::empty();
-        roots.add(authority.der().clone())?;
+        authorities.iter().try_for_each(|authority| roots.add(authority.der().clone()))?;
         let roots = Arc::new(roots);
         let mut server = ServerConfig::builder_with_provider(tls_provider())
             .with_protocol_versions(&[&TLS13])?
@@ -80,9 +87,9 @@ impl Keys {
         Ok(Some(MutualTls { client: client.into(), server: server.into() }))
     }
 
-    fn authority(&self) -> Result<CertifiedIssuer<'static, KeyPair>> {
+    fn authority(root: &Prk) -> Result<CertifiedIssuer<'static, KeyPair>> {
         let mut seed = [0; 32];
-        let derived = self.root.expand(&[b"tls authority"], HKDF_SHA256).and_then(|key| key.fill(&mut seed));
+        let derived = root.expand(&[b"tls authority"], HKDF_SHA256).and_then(|key| key.fill(&mut seed));
         derived.expect("a seed is as long as the hash");
         let key = PrivatePkcs8KeyDer::from([ED25519_PKCS8_HEAD, &seed].concat());
         let mut params = CertificateParams::default();

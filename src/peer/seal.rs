@@ -43,7 +43,7 @@ impl Sealer {
     /// Opens the packets that were sealed for `instance`.
     pub fn new(keys: Keys, instance: u64) -> Self {
         let id: SenderId = rand::random();
-        let key = keys.for_packets_of(&id);
+        let key = keys.for_packets_of(&id).next().expect("there is always a key");
         Self { keys, instance, id, key, counter: 0, windows: HashMap::new(), oldest_first: VecDeque::new() }
     }
 
@@ -61,9 +61,18 @@ impl Sealer {
             rest.split_first_chunk_mut().ok_or(Rejection::Malformed)?;
         let (&mut counter, sealed) = rest.split_first_chunk_mut().ok_or(Rejection::Malformed)?;
         let counter = u64::from_be_bytes(counter);
-        let payload = (self.keys.for_packets_of(&sender))
-            .open_in_place(nonce(counter), Aad::from(self.instance.to_be_bytes()), sealed)
-            .map_err(|_| Rejection::Foreign)?;
+        // A failed try wipes its buffer, so each works on a copy.
+        let open = |key: LessSafeKey| {
+            let mut copy = sealed.to_vec();
+            let size = key
+                .open_in_place(nonce(counter), Aad::from(self.instance.to_be_bytes()), &mut copy)
+                .ok()?
+                .len();
+            Some((copy, size))
+        };
+        let (opened, size) = self.keys.for_packets_of(&sender).find_map(open).ok_or(Rejection::Foreign)?;
+        sealed.copy_from_slice(&opened);
+        let payload = &sealed[..size];
         if self.window_of(sender).admit(counter) { Ok(payload) } else { Err(Rejection::Replayed) }
     }
 
@@ -112,7 +121,7 @@ mod tests {
     use super::*;
 
     fn sealer(cluster: &str, secret: &str, instance: u64) -> Sealer {
-        Sealer::new(Keys::new(&cluster.parse().unwrap(), Some(&secret.into())), instance)
+        Sealer::new(Keys::new(&cluster.parse().unwrap(), &[secret.into()]), instance)
     }
 
     #[test]

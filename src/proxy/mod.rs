@@ -30,5 +30,5 @@ pub use health::watch_health;
 pub use reply::{Read, Reply};
 pub use request::Outbound;
 pub use server::{Server, Slot};
-pub use tls::{authorities_of, load_certificate};
+pub use tls::{authorities_of, load_certificate, trusting_the_system};
 pub use upstream::Upstream;

@@ -17,7 +17,10 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::gauge::Gauge;
+use rustls::ServerConfig;
+use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -135,6 +138,13 @@ impl Server {
     pub fn closing(&self) -> impl Future<Output = ()> + use<> {
         // A token of its own, so that polling it takes no lock that other threads want.
         self.closing.child_token().cancelled_owned()
+    }
+
+    /// `None` if the handshake fails, or takes too long.
+    pub async fn secure(&self, socket: TcpStream, certificate: Option<Arc<ServerConfig>>) -> Option<Stream> {
+        let Some(certificate) = certificate else { return Some(Box::new(socket)) };
+        let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
+        Some(Box::new(tokio::time::timeout(self.limits.header_timeout, handshake).await.ok()?.ok()?))
     }
 
     pub async fn serve<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)

@@ -33,6 +33,20 @@ pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>>
     }
 }
 
+/// For the CLI. The system's authorities take a while to read, so that is done only if they are needed.
+pub fn trusting_the_system(is_needed: bool) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(
+        is_needed.then(|| rustls_native_certs::load_native_certs().certs).unwrap_or_default(),
+    );
+    trusting(roots)
+}
+
+fn trusting(roots: RootCertStore) -> Result<ClientConfig> {
+    let config = ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions()?;
+    Ok(config.with_root_certificates(roots).with_no_client_auth())
+}
+
 pub(super) fn client_config(
     authorities: &[CertificateDer<'static>],
     protocol: Protocol,
@@ -43,10 +57,7 @@ pub(super) fn client_config(
         !roots.is_empty(),
         "there is no certificate authority to trust; install the system's, or set `ca_file`"
     );
-    let mut config = ClientConfig::builder_with_provider(tls_provider())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
+    let mut config = trusting(roots)?;
     config.alpn_protocols = vec![alpn(protocol)];
     Ok(config.into())
 }

@@ -59,8 +59,15 @@ impl Courier {
                     let Self { dispatcher, queue, instance, .. } = self.clone();
                     let ticket = Ticket { grant, number };
                     flights.spawn(
-                        Delivery { dispatcher, queue, settings: settings.clone(), instance, ticket }
-                            .run(batch),
+                        Delivery {
+                            dispatcher,
+                            queue,
+                            settings: settings.clone(),
+                            instance,
+                            restored_at: control.restored_at,
+                            ticket,
+                        }
+                        .run(batch),
                     );
                 }
                 if let Some(range) = ahead.is_terminated().then(|| lane.scan_ahead()).flatten() {

@@ -25,6 +25,7 @@ use crate::proxy::{Failure, Read, Reply};
 use crate::resilience::Ending;
 use crate::store::decode;
 use crate::telemetry::TRACEPARENT;
+use crate::units::Moment;
 
 const MAX_REPLY_SIZE: usize = 2 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -34,6 +35,7 @@ pub struct Delivery {
     pub queue: Name,
     pub settings: Arc<Settings>,
     pub instance: u64,
+    pub restored_at: Moment,
     pub ticket: Ticket,
 }
 
@@ -113,8 +115,13 @@ impl Delivery {
         let rows = self.dispatcher.store.read(&Fetch(self.ticket)).await.ok().flatten().unwrap_or_default();
         let mut parcels = Vec::with_capacity(rows.len());
         for (place, (seq, row)) in (0..fates.len()).filter(|place| is_taken[*place]).zip(rows) {
-            match row.map(|row| decode(&row)) {
-                Some(Ok(event)) => parcels.push(Parcel { place, seq, event }),
+            match row.map(|row| decode::<Event>(&row)) {
+                Some(Ok(mut event)) => {
+                    if event.time < self.restored_at {
+                        event.past.get_or_insert_default();
+                    }
+                    parcels.push(Parcel { place, seq, event });
+                }
                 Some(Err(_)) => break,
                 None => fates[place] = Fate::Gone,
             }

@@ -38,7 +38,7 @@ use scan::{Catalog, Fetch, Scan};
 use serde_json::json;
 pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
 pub use status::{
-    HoldKind, HoldStatus, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
+    HoldKind, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
 };
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -70,7 +70,8 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Peek, rows, _| query.answer(rows))
         .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
-        .due(|rows, _| flights::orphans(rows));
+        .due(|rows, _| flights::orphans(rows))
+        .on_restore(orders::after_restore);
 }
 
 pub fn running(dispatcher: &Dispatcher) -> Running {

@@ -46,6 +46,7 @@ impl Command for Declare {
                 paused_since: settings.start_paused.then_some(Moment(stamp.wall)),
                 nodes: BTreeMap::new(),
                 replaying_since: None,
+                restored_at: Moment(0),
             };
             CONTROLS.put(rows, &name, &control);
         }
@@ -214,4 +215,19 @@ impl Command for Delete {
             Ok(())
         })
     }
+}
+
+/// Pauses every queue, since it may repeat work.
+pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    for name in CONTROLS.keys(rows, "", MAX_QUEUES)?.iter().filter_map(|name| name.parse().ok()) {
+        let _ = edit(rows, stamp, &name, |queue| {
+            let control = queue.control_mut();
+            control.restored_at = Moment(stamp.wall);
+            control.paused_since.get_or_insert(control.restored_at);
+            // Past those that the old store gave out after the backup.
+            queue.tally.last_seq += 1 << 32;
+            Ok(())
+        })?;
+    }
+    Ok(())
 }

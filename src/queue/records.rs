@@ -37,6 +37,8 @@ pub struct Control {
     pub paused_since: Option<Moment>,
     pub nodes: BTreeMap<Name, NodeHolds>,
     pub replaying_since: Option<Moment>,
+    /// Any event from before a restore may have been delivered after its backup was taken.
+    pub restored_at: Moment,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -71,6 +71,17 @@ impl Ring {
         fingerprint32(listing.as_bytes())
     }
 
+    /// Each member's fraction of all positions.
+    pub fn shares(&self) -> Vec<f64> {
+        let (mut shares, mut previous) =
+            (vec![0.0; self.members.len()], self.points.last().map_or(0, |last| last.0));
+        for (position, member) in &self.points {
+            shares[*member as usize] += f64::from(position.wrapping_sub(previous)) / 2f64.powi(32);
+            previous = *position;
+        }
+        shares
+    }
+
     /// Every member once, the owner first: the order in which they would inherit the key.
     pub fn preference(&self, Position(position): Position) -> impl Iterator<Item = usize> {
         let (before, from) = self.points.split_at(self.points.partition_point(|(at, _)| *at < position));

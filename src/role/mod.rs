@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use machine::Standing;
 pub use machine::{AllRoles, Change, Command, Refusal, is_granted, register};
-pub use status::RoleStatus;
+pub use status::{RoleState, RoleStatus};
 use tenure::Tenure;
 pub use tenure::Turn;
 use tokio::sync::watch;

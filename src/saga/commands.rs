@@ -7,8 +7,8 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, Side};
-use super::progress::{Progress, Report, State};
-use super::records::{Assignment, CLAIMS, Claimant, PLANS, Place, READY, SAGAS, Saga};
+use super::progress::{Next, Progress, Report, State};
+use super::records::{Assignment, BY_STATE, CLAIMS, Claimant, PLANS, Place, READY, SAGAS, Saga};
 use crate::lease;
 use crate::problem::{Code, Problem};
 use crate::store::{Command, Halt, Hex, Rows, RowsMut, Stamp, Verdict, refusable};
@@ -175,6 +175,23 @@ pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<Record>> {
         }
     }
     Ok(orphans)
+}
+
+/// Pauses every saga that has calls to make, since it may have made them after the backup was taken.
+pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    for state in [State::Running, State::Compensating] {
+        for id in BY_STATE.below::<()>(state).keys(rows, "", usize::MAX)? {
+            let _ = edit(rows, stamp, &id, |saga, plan, _| {
+                if let Next::Call(task, _) = saga.progress.advance(plan) {
+                    saga.progress.record(plan, task, &Report::Lost, stamp.now, 0.0);
+                }
+                saga.is_paused = true;
+                saga.go_on(plan, stamp.now, 0, None);
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// What an operator asks of a saga.

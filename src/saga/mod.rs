@@ -30,6 +30,7 @@ pub fn register(machines: &mut Machines) {
         .command::<commands::Record>()
         .command::<commands::Alarm>()
         .command::<Order>()
-        .due(|rows, _| commands::orphans(rows));
+        .due(|rows, _| commands::orphans(rows))
+        .on_restore(commands::after_restore);
     status::register(machines);
 }

@@ -61,13 +61,18 @@ pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
     let mut tally = Tally::default();
     let mut next = move || {
         let (mut size, mut bytes) = ([0; 4], Vec::new());
-        file.read_exact(&mut size)?;
+        let cut_off = || io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut off");
+        file.read_exact(&mut size).map_err(|_| cut_off())?;
         let size = u32::from_be_bytes(size);
         if file.by_ref().take(size.min(MAX_FRAME_SIZE).into()).read_to_end(&mut bytes)? < size as usize {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+            return Err(cut_off());
         }
-        let chunk = Chunk::decode(Bytes::from(bytes)).map_err(io::Error::other)?;
-        tally.check(&chunk).map(|()| Some(chunk.rows).filter(|rows| !rows.is_empty()))
+        let chunk = Chunk::decode(Bytes::from(bytes)).map_err(|_| io::Error::other("it is damaged"))?;
+        tally.check(&chunk)?;
+        if chunk.rows.is_empty() && file.read(&mut [0])? > 0 {
+            return Err(io::Error::other("it goes on after its end"));
+        }
+        Ok(Some(chunk.rows).filter(|rows| !rows.is_empty()))
     };
     Box::new(std::iter::from_fn(move || next().transpose()))
 }

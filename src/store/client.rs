@@ -49,6 +49,10 @@ impl Client {
         self.memory().shape.clone()
     }
 
+    pub fn leader(&self) -> Option<String> {
+        self.leader.borrow().clone()
+    }
+
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.memory.lock().expect("no holder panics")
     }
@@ -98,7 +102,7 @@ impl Context {
         let wait = if let Ask::Read(read) = ask { read.wait } else { Duration::ZERO };
         let deadline = since + PATIENCE;
         while self.store_id() != 0 && Instant::now() < deadline {
-            let known = self.client.leader.borrow().clone();
+            let known = self.client.leader();
             let (mut to_ask, mut asked) =
                 (known.map_or_else(|| self.likely_leaders(), |known| vec![known]), Vec::new());
             while let Some(name) = to_ask.pop() {

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 
-const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 2;
 const LABEL: &str = "ringway.json";
-const REPLICA: &str = "replica.redb";
+pub const REPLICA: &str = "replica.redb";
 
 pub struct DataDirectory {
     pub path: PathBuf,
@@ -79,6 +79,19 @@ impl DataDirectory {
         let directory = Self { path: path.into(), handle, label: Label { format: FORMAT, ..label } };
         directory.save_label().with_context(remedy)?;
         Ok(directory)
+    }
+
+    /// Locks a directory that is only to be read, and gives its store's id.
+    pub(super) fn borrow(path: &Path) -> Result<(File, u64)> {
+        let handle = File::open(path)?;
+        ensure!(handle.try_lock().is_ok(), "a node is using it; stop that first");
+        let label =
+            fs::read(path.join(LABEL)).ok().and_then(|json| serde_json::from_slice::<Label>(&json).ok());
+        let label = label
+            .filter(|label| label.store != 0 && path.join(REPLICA).exists())
+            .context("it holds no replica")?;
+        ensure!(label.format <= FORMAT, "it is in format {}; upgrade Ringway", label.format);
+        Ok((handle, label.store))
     }
 
     pub fn store(&self) -> u64 {

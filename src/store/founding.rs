@@ -22,6 +22,11 @@ const ROUND_TIMEOUT: Duration = Duration::from_millis(500);
 /// Names and replica ids, sorted by name.
 pub type Founders = Vec<(String, u64)>;
 
+/// It is also the base of the store's fences, which so begin above those of any earlier store.
+pub fn new_store_id() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64
+}
+
 impl Context {
     /// Returns the store's id, once this node has founded it or heard of it.
     pub(super) async fn await_store(self: &Arc<Self>, disk: &Disk) -> io::Result<u64> {
@@ -90,7 +95,7 @@ impl Context {
         let voters: BTreeMap<_, _> =
             founders.into_iter().take(count).map(|(name, replica)| (replica, name)).collect();
         tracing::info!(voters = ?Vec::from_iter(voters.values()), "founding the store");
-        let store = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64;
+        let store = new_store_id();
         let record = MembershipRecord::from(&Membership::from(voters));
         disk.set_meta("founders", record).await?;
         self.directory()?.bind(store)?;

@@ -89,9 +89,11 @@ pub struct Machines {
     commands: HashMap<&'static str, AnyCommand>,
     queries: HashMap<&'static str, AnyQuery>,
     due: Vec<Box<Due>>,
+    pub(super) restored: Vec<Adjustment>,
 }
 
 type Due = dyn Fn(&dyn Rows, Reign) -> io::Result<Vec<Order>> + Send + Sync;
+type Adjustment = fn(&mut dyn RowsMut, Stamp) -> io::Result<()>;
 type Answering = dyn Fn(&[u8], &dyn Rows, Reign) -> io::Result<Bytes> + Send + Sync;
 
 pub(super) struct AnyCommand {
@@ -133,6 +135,12 @@ impl Machines {
         due: impl Fn(&dyn Rows, Reign) -> io::Result<Vec<C>> + Send + Sync + 'static,
     ) -> &mut Self {
         self.due.push(Box::new(move |rows, reign| Ok(due(rows, reign)?.iter().map(Order::of).collect())));
+        self
+    }
+
+    /// `adjust` is run on the rows of a backup, before they become a new store.
+    pub fn on_restore(&mut self, adjust: Adjustment) -> &mut Self {
+        self.restored.push(adjust);
         self
     }
 

@@ -7,6 +7,7 @@
 //! Three or five nodes hold replicas, and every node is a client. All of it runs on one thread that
 //! users' requests never share.
 
+mod backup;
 mod chunks;
 mod client;
 mod directory;
@@ -22,6 +23,7 @@ mod network;
 mod notices;
 mod records;
 mod replica;
+mod restore;
 mod rows;
 #[cfg(test)]
 mod sandbox;
@@ -40,9 +42,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
+pub use backup::verify as verify_backup;
 pub use directory::DataDirectory;
 pub use machine::{Command, Halt, Machines, Query, Reign, Stamp, Verdict, refusable};
 pub use notices::notify;
+pub use restore::{Heir, restore};
 pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use sandbox::Sandbox;

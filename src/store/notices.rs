@@ -18,7 +18,7 @@ type Notice = (String, Verbatim);
 
 /// It holds how many the asker knows of.
 #[derive(Serialize, Deserialize)]
-struct Since(Option<u64>);
+pub(super) struct Since(pub Option<u64>);
 
 impl Query for Since {
     const NAME: &'static str = "notices";
@@ -54,7 +54,7 @@ impl Store {
             let (count, notices) = self.await_news(&Since(seen)).await;
             seen = Some(count);
             for (kind, data) in notices {
-                tracing::warn!("{kind}: {}", String::from_utf8_lossy(data.bytes()));
+                tracing::warn!("{kind}: {data}");
                 events.announce(&kind, &data);
             }
         }

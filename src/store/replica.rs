@@ -74,7 +74,7 @@ impl Context {
             let Err(failure) = self.run_replica().await;
             self.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
             let trouble = if failure.kind() == io::ErrorKind::InvalidData {
-                "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, move the data directories away, and found a new one".into()
+                "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, and use `ringway restore` on a backup or a sound data directory".into()
             } else {
                 format!("This node's replica has stopped: {failure}")
             };

@@ -59,6 +59,9 @@ impl Context {
         };
         match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
             Kind::Line(_) => Err(io::Error::other("a line is served apart")),
+            Kind::Backup(_) => {
+                self.replica.load_full().ok_or(io::ErrorKind::NotFound)?.send_backup(link).await
+            }
             Kind::Append(append) => {
                 let request = AppendEntriesRequest {
                     vote: append.vote.into(),

@@ -91,7 +91,17 @@ impl State {
         .await?
     }
 
-    fn apply_entry(&self, Entry { log_id, payload }: Entry) -> io::Result<Replies> {
+    pub async fn save_if_full(&self) -> io::Result<()> {
+        let unsaved = self.rows().unsaved_size();
+        if unsaved > 2 * SAVE_SIZE {
+            self.save().await?;
+        } else if unsaved > SAVE_SIZE {
+            self.wants_saving.notify_waiters();
+        }
+        Ok(())
+    }
+
+    pub fn apply_entry(&self, Entry { log_id, payload }: Entry) -> io::Result<Replies> {
         let rows = &mut *self.rows();
         rows.progress.applied = Some(log_id.into());
         match payload {
@@ -192,12 +202,7 @@ impl RaftStateMachine<Types> for State {
             if let Some(responder) = responder {
                 responder.send(replies);
             }
-            let unsaved = self.rows().unsaved_size();
-            if unsaved > 2 * SAVE_SIZE {
-                self.save().await?;
-            } else if unsaved > SAVE_SIZE {
-                self.wants_saving.notify_waiters();
-            }
+            self.save_if_full().await?;
             if running_since.elapsed() > LONGEST_RUN {
                 tokio::task::yield_now().await;
                 running_since = Instant::now();

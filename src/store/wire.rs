@@ -18,7 +18,7 @@ pub struct Call {
     /// Raft's calls are for one replica, so a wiped node can never answer for its past self.
     #[prost(fixed64, tag = "2")]
     pub replica: u64,
-    #[prost(oneof = "Kind", tags = "11, 12, 13, 14, 15, 16")]
+    #[prost(oneof = "Kind", tags = "11, 12, 13, 14, 15, 16, 17")]
     pub kind: Option<Kind>,
 }
 
@@ -40,6 +40,9 @@ pub enum Kind {
     /// From here on the link is a client's line, and nothing is returned.
     #[prost(bool, tag = "16")]
     Line(bool),
+    /// For the leader. Chunks follow its return.
+    #[prost(bool, tag = "17")]
+    Backup(bool),
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,5 +1,6 @@
 //! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
 
+mod access;
 mod series;
 mod throttle;
 mod trace;
@@ -7,6 +8,7 @@ mod trace;
 use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use access::{Access, REQUEST_ID, request_id};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -24,19 +26,19 @@ pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
 /// Logs go to standard error, filtered by `RINGWAY_LOG`.
-pub fn start_logging() {
+pub fn start_logging(is_json: bool) {
     // openraft reports every retry, and whatever stops it is logged by the store.
     let filter = EnvFilter::new(
         format!("info,openraft=off,{}", std::env::var("RINGWAY_LOG").unwrap_or_default())
             .trim_end_matches(','),
     );
-    tracing_subscriber::fmt()
+    let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    if is_json { logs.json().flatten_event(true).with_ansi(false).init() } else { logs.init() }
 }
 
 #[derive(Clone, Debug)]

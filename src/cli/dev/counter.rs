@@ -6,15 +6,23 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use axum::Json;
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::routing::post;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, Uri};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::net::TcpListener;
 
+use crate::cli::output::plain;
+use crate::json::Verbatim;
+use crate::process::print;
 use crate::proxy::headers::RINGWAY_KEY;
 
+pub const QUEUE: &str = "demo";
+pub const QUEUE_PATH: &str = "/internal/demo";
 /// Past this many keys, counting starts afresh.
 const MAX_KEYS: usize = 100_000;
 
@@ -32,7 +40,10 @@ struct Counter {
 }
 
 pub async fn run(Options { port, name }: Options) -> Result<()> {
-    let app = Router::new().fallback(count).with_state(Arc::new(Counter { name, counts: Mutex::default() }));
+    let app = Router::new()
+        .route(QUEUE_PATH, post(take_batch).layer(DefaultBodyLimit::disable()))
+        .fallback(count)
+        .with_state(Arc::new(Counter { name, counts: Mutex::default() }));
     Ok(axum::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?, app).await?)
 }
 
@@ -53,4 +64,22 @@ async fn count(
         [(CONTENT_TYPE, "application/json")],
         format!("{}\n", json!({ "app": counter.name, "key": key, "count": count })),
     )
+}
+
+#[derive(Deserialize)]
+struct Batch {
+    events: Vec<Event>,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    seq: u64,
+    key: String,
+    data: Verbatim,
+}
+
+async fn take_batch(State(counter): State<Arc<Counter>>, Json(batch): Json<Batch>) {
+    for Event { seq, key, data } in batch.events {
+        print(plain(&format!("{}'s app | event {seq} for {key}: {data}", counter.name)));
+    }
 }

@@ -11,10 +11,12 @@ use anyhow::{Context, Result, bail, ensure};
 use http::Method;
 use instance::{Instance, Recipe};
 use rand::distr::{Alphanumeric, SampleString};
+use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::client::{self, Client};
-use super::inspect;
+use super::output::print_table;
+use super::status;
 use crate::api::Cluster;
 use crate::config::Config;
 use crate::process::{Interrupts, Signal, print};
@@ -43,6 +45,7 @@ pub struct Options {
 struct Dev {
     recipe: Recipe,
     instances: Vec<Instance>,
+    runs_counter: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -60,19 +63,24 @@ pub async fn run(options: Options) -> Result<()> {
 
 impl Dev {
     fn new(Options { nodes, any_ports, config, app }: Options) -> Result<Self> {
-        let uses_tls =
-            config.as_deref().map(Config::read).transpose()?.is_some_and(|config| config.tls.is_some());
+        let settings = config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        ensure!(settings.api_tls.is_none(), "`dev` calls its nodes' APIs in plain HTTP; remove `[api_tls]`");
+        let runs_counter = app.is_empty();
         let ringway = std::env::current_exe()?;
         let recipe = Recipe {
-            app: if app.is_empty() { vec![ringway.clone().into(), "counter".into()] } else { app },
+            app: if runs_counter { vec![ringway.clone().into(), "counter".into()] } else { app },
             ringway,
             config,
             secret: Alphanumeric.sample_string(&mut rand::rng(), 40),
             nodes,
             data: tempfile::Builder::new().prefix("ringway-dev-").tempdir()?,
-            scheme: if uses_tls { "https" } else { "http" },
+            scheme: if settings.tls.is_some() { "https" } else { "http" },
         };
-        Ok(Self { recipe, instances: (1..=nodes).map(|number| Instance::new(number, any_ports)).collect() })
+        Ok(Self {
+            recipe,
+            runs_counter,
+            instances: (1..=nodes).map(|number| Instance::new(number, any_ports)).collect(),
+        })
     }
 
     async fn operate(&mut self) -> Result<()> {
@@ -80,6 +88,11 @@ impl Dev {
             self.start(index).await?;
         }
         self.await_ring().await?;
+        if self.runs_counter {
+            let (target, settings) =
+                (format!("/v1/queues/{}", counter::QUEUE), json!({ "path": counter::QUEUE_PATH }));
+            Client::new(&self.instances[0].api_url())?.send(Method::PUT, &target, &settings).await?;
+        }
         self.welcome();
         let mut lines = typed_lines();
         while let Some(line) = lines.recv().await {
@@ -132,18 +145,25 @@ impl Dev {
                 id.to_string(),
             ]
         };
-        let heading = ["NODE", "GATEWAY", "API", "PID"].map(String::from);
-        inspect::print_table(
-            &[heading].into_iter().chain(self.instances.iter().map(row)).collect::<Vec<_>>(),
-        );
+        print_table(["NODE", "GATEWAY", "API", "PID"], self.instances.iter().map(row));
         print("\nOne key reaches one app, through any node:\n");
         for instance in self.instances.iter().take(3) {
             print(format_args!("  curl -H 'Ringway-Key: alice' {}/", instance.gateway_url(&self.recipe)));
         }
         let api = self.instances[0].api_url();
         print(format_args!(
-            "\nAsk who owns it and who leads, or open {api}/docs:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n  curl {api}/v1/roles/primary\n\n{HELP}"
+            "\nAsk who owns it and who leads:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n  curl {api}/v1/roles/primary"
         ));
+        if self.runs_counter {
+            let queue = format!("{api}/v1/queues/{}", counter::QUEUE);
+            print(format_args!(
+                "\nPause a queue, publish to it, and resume it. The key's owner prints the event here:\n\n  \
+                 curl -X POST {queue}/pause\n  \
+                 curl {queue}/events -d '{{\"key\": \"alice\", \"data\": \"hello\"}}'\n  \
+                 curl -X POST {queue}/resume"
+            ));
+        }
+        print(format_args!("\nThe console is at {api}/ and the API's docs are at {api}/docs\n\n{HELP}"));
     }
 
     async fn obey(&mut self, words: &[&str]) -> Result<()> {
@@ -183,7 +203,7 @@ impl Dev {
     async fn status(&mut self) -> Result<()> {
         let mut awake = self.instances.iter_mut().filter(|instance| !instance.is_frozen);
         let api = awake.find_map(|instance| instance.is_whole().then(|| instance.api_url()));
-        inspect::status(client::Options { api: api.context("no node is running; revive one")?, json: false })
+        status::run(client::Options { api: api.context("no node is running; revive one")?, json: false })
             .await
     }
 }

@@ -36,9 +36,9 @@ pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>>
 /// For the CLI. The system's authorities take a while to read, so that is done only if they are needed.
 pub fn trusting_the_system(is_needed: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        is_needed.then(|| rustls_native_certs::load_native_certs().certs).unwrap_or_default(),
-    );
+    if is_needed {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    }
     trusting(roots)
 }
 

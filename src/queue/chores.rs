@@ -64,22 +64,33 @@ impl Queue<'_> {
         let Some(ttl) = self.control().settings.ttl else { return Ok(None) };
         let flights = self.control().flights().all(self.rows)?;
         let flying: HashSet<u64> = flights.into_iter().flat_map(|(_, flight)| flight.seqs).collect();
-        let (limit, now, mut size) = (ROWS_PER_ROUND + flying.len(), self.stamp.now, 0);
-        let head = self.head(limit)?;
+        let (limit, now) = (ROWS_PER_ROUND + flying.len(), self.stamp.now);
+        let (head, expired_before, mut next, mut size) =
+            (self.head(limit)?, self.tally.totals.expired, u64::MAX, 0);
+        let mut has_more = head.len() == limit;
         // What is in flight plans its own expiry, if it comes back.
         for seq in head.iter().filter(|seq| !flying.contains(seq)) {
             let Some(row) = self.waiting_row(*seq)? else { continue };
-            let Gist { since, .. } = decode(&row)?;
-            if !self.is_expired(since) {
-                return Ok(Some((since + ttl.0).max(now + SLACK)));
+            let Gist { since, past, .. } = decode(&row)?;
+            let is_expired = self.is_expired(since);
+            if is_expired {
+                self.expire(*seq)?
+            } else {
+                next = next.min((since + ttl.0).max(now + SLACK))
             }
-            self.expire(*seq)?;
             size += row.len();
-            if size > BYTES_PER_ROUND {
-                return Ok(Some(now));
+            // Only one that was retried or replayed can be younger than those behind it.
+            let is_oldest = !is_expired && past.is_none();
+            if is_oldest || size > BYTES_PER_ROUND {
+                has_more = !is_oldest;
+                break;
             }
         }
-        Ok((head.len() == limit).then_some(now))
+        Ok(if has_more && self.tally.totals.expired > expired_before {
+            Some(now)
+        } else {
+            Some(next).filter(|next| *next < u64::MAX)
+        })
     }
 
     fn forget_ids(&mut self) -> io::Result<Option<u64>> {

@@ -144,6 +144,7 @@ pub struct Gist<'a> {
     pub key: &'a str,
     pub time: Moment,
     pub since: u64,
+    pub past: Option<serde::de::IgnoredAny>,
 }
 
 /// A batch that a node may be delivering. It is written before the batch is sent.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Body;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::{SinkExt, StreamExt, stream};
 use http::request::Parts;
 use http::{Request, Response};
@@ -48,6 +49,29 @@ pub struct App {
     reservation: Option<TcpSocket>,
 }
 
+type Script = Arc<dyn Fn(Seen) -> BoxFuture<'static, (u16, String)> + Send + Sync>;
+
+/// A request, for [`App::play`].
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub head: Parts,
+    pub body: String,
+}
+
+impl Seen {
+    pub fn path(&self) -> &str {
+        self.head.uri.path()
+    }
+
+    pub fn header(&self, name: &str) -> &str {
+        self.head.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+}
+
 struct State {
     seen: Mutex<Vec<Parts>>,
     open_connections: AtomicUsize,
@@ -55,6 +79,7 @@ struct State {
     health_checks: AtomicUsize,
     status: AtomicU16,
     is_released: watch::Sender<bool>,
+    script: Mutex<Option<Script>>,
 }
 
 impl App {
@@ -104,6 +129,7 @@ impl App {
             health_checks: 0.into(),
             status: 200.into(),
             is_released: watch::Sender::new(false),
+            script: Mutex::default(),
         };
         Self { url, state: state.into(), running: CancellationToken::new(), reservation: None }
     }
@@ -128,6 +154,14 @@ impl App {
                 tokio::spawn(serve(socket, state.clone(), running.clone()));
             }
         });
+    }
+
+    /// Has `script` answer every path that is not in the table. Like a real app, it goes on if the caller hangs up.
+    pub fn play<F: Future<Output = (u16, String)> + Send + 'static>(
+        &self,
+        script: impl Fn(Seen) -> F + Send + Sync + 'static,
+    ) {
+        *self.state.script.lock().unwrap() = Some(Arc::new(move |seen| Box::pin(script(seen))));
     }
 
     pub fn release(&self) {
@@ -217,6 +251,7 @@ async fn respond(state: Arc<State>, mut request: Request<Incoming>) -> hyper::Re
     }
     let mut is_released = state.is_released.subscribe();
     let released = async move { drop(is_released.wait_for(|is_released| *is_released).await) };
+    let script = state.script.lock().unwrap().clone();
     let reply = match path {
         "/healthz" if state.health.load(SeqCst) == NO_ANSWER => std::future::pending().await,
         "/healthz" => reply.status(state.health.load(SeqCst)).body(Body::empty()),
@@ -254,6 +289,11 @@ async fn respond(state: Arc<State>, mut request: Request<Incoming>) -> hyper::Re
             let accept = derive_accept_key(head.headers["sec-websocket-key"].as_bytes());
             let reply = reply.status(101).header("connection", "upgrade").header("upgrade", "websocket");
             reply.header("sec-websocket-accept", accept).body(Body::empty())
+        }
+        _ if let Some(script) = script => {
+            let body = String::from_utf8_lossy(&body.collect().await?.to_bytes()).into();
+            let (status, text) = tokio::spawn(script(Seen { head, body })).await.unwrap();
+            reply.status(status).body(text.into())
         }
         _ => {
             let status = path

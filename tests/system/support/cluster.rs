@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::app::{App, Requests};
+use super::app::{App, Requests, Seen};
 use super::relay::Network;
 use super::{Launch, Node, Relay, Udp, until};
 
@@ -114,6 +114,35 @@ impl Cluster {
     pub async fn restart(&mut self, index: usize) {
         let others = self.nodes.iter().filter(|node| node.name != self.nodes[index].name);
         self.nodes[index] = others.fold(self.nodes[index].launch.clone(), Launch::join).start().await;
+    }
+
+    /// Kills every node, and then starts them all again.
+    pub async fn crash_and_restart(&mut self) {
+        for node in &mut self.nodes {
+            node.kill().await;
+        }
+        for index in 0..self.nodes.len() {
+            self.nodes[index] =
+                self.nodes[..index].iter().fold(self.nodes[index].launch.clone(), Launch::join).start().await;
+        }
+        self.await_store().await;
+    }
+
+    pub async fn await_store(&self) {
+        for node in &self.nodes {
+            until("the store is available", async || node.store().await["available"] == true).await;
+        }
+    }
+
+    /// Has every app run `script`, which is also given the app's index.
+    pub fn play<F: Future<Output = (u16, String)> + Send + 'static>(
+        &self,
+        script: impl Fn(usize, Seen) -> F + Clone + Send + Sync + 'static,
+    ) {
+        for (index, app) in self.apps.iter().enumerate() {
+            let script = script.clone();
+            app.play(move |seen| script(index, seen));
+        }
     }
 
     pub async fn await_whole_ring(&self) {

@@ -67,6 +67,15 @@ impl Call {
         Self { is_http2, ..self }
     }
 
+    /// `None` if the node is dead, or takes longer than this.
+    pub async fn within(self, patience: std::time::Duration) -> Option<Answer> {
+        let exchange = async {
+            let socket = TcpStream::connect(self.to).await.ok()?;
+            Answer::read(self.open_over(socket).await.ok()?).await.ok()
+        };
+        tokio::time::timeout(patience, exchange).await.ok()?
+    }
+
     /// The reply as soon as it begins.
     pub async fn open(self) -> hyper::Result<Response<Incoming>> {
         let socket = TcpStream::connect(self.to).await.unwrap();

@@ -3,6 +3,7 @@
 pub mod app;
 mod cluster;
 pub mod http;
+mod inbox;
 mod load;
 mod node;
 mod relay;
@@ -11,11 +12,19 @@ pub mod tls;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, TwoHops};
+pub use inbox::Inbox;
 pub use load::Load;
 pub use node::{Launch, Node, ringway, run};
 pub use relay::{Relay, Udp};
 
 pub const SECRET: &str = "a secret of at least thirty-two characters";
+
+/// A gate that is shut until a test opens it.
+pub type Latch = tokio_util::sync::CancellationToken;
+
+pub fn ok() -> (u16, String) {
+    (200, String::new())
+}
 
 /// Far longer than anything takes, so that only a real fault reaches it.
 const PATIENCE: Duration = Duration::from_secs(40);

@@ -152,6 +152,26 @@ impl Node {
         get(self.api, target).method(method).body(body.to_owned())
     }
 
+    pub fn send(&self, method: &str, target: &str, body: Value) -> Call {
+        self.call(method, target, &body.to_string())
+    }
+
+    /// What a command printed, with this node as its API.
+    pub async fn cli(&self, words: &str) -> Result<String, String> {
+        run(&[words.split(' ').collect(), vec!["--api", &self.api.to_string()]].concat()).await
+    }
+
+    /// Waits until what the API says at `pointer` is `expected`, and returns all that it said.
+    pub async fn await_value(&self, target: &str, pointer: &str, expected: impl Into<Value>) -> Value {
+        let (expected, mut said) = (expected.into(), Value::Null);
+        until(&format!("{target} has {expected} at {pointer}"), async || {
+            said = get(self.api, target).await.json();
+            said.pointer(pointer) == Some(&expected)
+        })
+        .await;
+        said
+    }
+
     pub async fn store(&self) -> Value {
         self.ask("/v1/cluster").await["store"].take()
     }

@@ -1,0 +1,273 @@
+//! Turns, mailboxes and actors' state.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use porcupine_rs::{Model, Operation, check_operations};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::queues::{declare, publish};
+use crate::support::app::{App, Seen};
+use crate::support::http::{Wire, get};
+use crate::support::{Cluster, Latch, Launch, ok, soon, until};
+
+const CARTS: &str =
+    "routes.carts = { path = '/carts/{id}', key = 'path:id', mode = 'actor', actor = 'cart' }\n";
+
+/// Each request that reaches an app, with the latch that ends it.
+fn by_hand(cluster: &Cluster) -> mpsc::UnboundedReceiver<(Seen, Latch)> {
+    let (sender, turns) = mpsc::unbounded_channel();
+    cluster.play(move |_, seen| {
+        let latch = Latch::new();
+        sender.send((seen, latch.clone())).unwrap();
+        async move {
+            latch.cancelled().await;
+            ok()
+        }
+    });
+    turns
+}
+
+fn fence(seen: &Seen) -> u64 {
+    seen.header("ringway-fence").parse().unwrap()
+}
+
+#[tokio::test]
+async fn a_turn_outlasts_its_caller_a_full_mailbox_refuses_and_other_keys_go_on() {
+    let cluster = Cluster::with_store(1, &format!("{CARTS}actors.mailbox_size = 1")).await;
+    let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));
+    let request = |path: &str| Wire::send(node.gateway, format!("POST {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
+    let caller = request("/carts/7").await;
+    let (first, end_first) = soon("a turn", turns.recv()).await.unwrap();
+    drop(caller);
+
+    let cycle = node.post("/carts/7").header("ringway-chain", first.header("ringway-chain"));
+    cycle.await.problem(508, "loop");
+    // One of the two takes the only place, and its caller then goes away.
+    let (mut one, mut other) = (request("/CARTS/%37;x/gone").await, request("//carts/./7/gone").await);
+    let refusal = tokio::select! { head = one.read_head() => head, head = other.read_head() => head };
+    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("retry-after"), "{refusal}");
+    drop((one, other));
+    until("the callers have gone", async || node.metric("gateway_connections").await == 0.0).await;
+
+    let _next = request("/carts/7/next").await;
+    let _another = request("/carts/007").await;
+    assert_eq!(turns.recv().await.unwrap().0.path(), "/carts/007");
+    end_first.cancel();
+    assert_eq!(turns.recv().await.unwrap().0.path(), "/carts/7/next");
+    let upgrade = node.get("/carts/8").header("connection", "upgrade").header("upgrade", "websocket");
+    upgrade.await.problem(400, "bad_request");
+}
+
+#[tokio::test]
+async fn a_stuck_turn_ends_at_the_limit_and_the_next_has_a_higher_fence() {
+    let cluster = Cluster::with_store(1, &format!("{CARTS}actors.turn_limit = '1s'")).await;
+    let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));
+    node.post("/carts/a").await.problem(504, "timeout");
+    let next = tokio::spawn(node.post("/carts/a").into_future());
+    let ((stuck, _), (later, end)) = (turns.recv().await.unwrap(), turns.recv().await.unwrap());
+    assert!(fence(&later) > fence(&stuck));
+    end.cancel();
+    next.await.unwrap().expect(200);
+    until("idle actors are forgotten", async || node.metric("mailboxes{}").await == 0.0).await;
+}
+
+#[tokio::test]
+async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
+    let cluster = Cluster::with_store(3, CARTS).await;
+    let (node, key, mut turns) = (&cluster.nodes[0], cluster.key_of(&["n2", "n3"]).await, by_hand(&cluster));
+    let (path, state) = (format!("/carts/{key}"), format!("/v1/actors/cart/{key}"));
+    let calls: JoinSet<_> = (0..4).map(|_| node.post(&path).into_future()).collect();
+    let (old, end) = turns.recv().await.unwrap();
+    node.call("POST", "/v1/members/n2/drain", "").await.expect(200);
+    let save = |version, seen| {
+        node.send("PUT", &state, json!({ "state": 1, "version": version, "fence": fence(seen) }))
+    };
+    save(0, &old).await.expect(200);
+    let elsewhere = tokio::spawn(
+        node.post(&format!(
+            "/carts/{}",
+            cluster.keys_of(&["n2"], 2).await.iter().find(|other| **other != key).unwrap()
+        ))
+        .into_future(),
+    );
+    turns.recv().await.unwrap().1.cancel();
+    elsewhere.await.unwrap().expect(200);
+
+    end.cancel();
+    let mut latest = 0;
+    for _ in 0..3 {
+        let (seen, end) = turns.recv().await.unwrap();
+        latest = fence(&seen);
+        end.cancel();
+    }
+    assert!(calls.join_all().await.into_iter().all(|answer| answer.status == 200) && latest > fence(&old));
+    save(1, &old).await.problem(409, "stale");
+}
+
+#[tokio::test]
+async fn a_save_and_its_sends_happen_together_and_a_queue_takes_turns_with_requests() {
+    let cluster = Cluster::with_store(1, CARTS).await;
+    let (node, mut turns, state) = (&cluster.nodes[0], by_hand(&cluster), "/v1/actors/cart/a%2Fb");
+    declare(node, json!({ "actor": "cart" })).await;
+    let _caller = tokio::spawn(node.post("/carts/a").into_future());
+    let (turn, end) = turns.recv().await.unwrap();
+    let save = |version: u64, queue: &str| {
+        let send = json!([{ "queue": "q", "key": "a", "data": version }, { "queue": queue, "key": "a", "data": 9, "delay": "1h" }]);
+        node.send(
+            "PUT",
+            state,
+            json!({ "state": { "n": version }, "version": version, "fence": fence(&turn), "send": send }),
+        )
+    };
+    assert_eq!(node.ask(state).await, json!({ "state": null, "version": 0, "fence": 0 }));
+    save(0, "missing").await.problem(404, "not_found");
+    save(1, "q").await.problem(409, "stale");
+    assert_eq!(save(0, "q").await.expect(200).json()["version"], 1);
+    node.send("PUT", state, json!({ "state": 0, "version": 1, "fence": 1_u64 << 52 }))
+        .await
+        .problem(409, "stale");
+    assert_eq!(node.ask("/v1/queues/q").await["totals"]["published"], 2);
+
+    publish(node, "b", "passes").await;
+    assert_eq!(turns.recv().await.unwrap().0.json()["events"][0]["data"], "passes");
+    end.cancel();
+    assert_eq!(turns.recv().await.unwrap().0.json()["events"][0]["data"], 0);
+
+    assert_eq!(node.cli("actor list cart").await.unwrap(), "a/b\n");
+    node.cli("actor delete cart a/b").await.unwrap();
+    assert_eq!(save(0, "q").await.expect(200).json()["version"], 2, "no version comes twice");
+}
+
+#[tokio::test]
+async fn without_a_majority_actors_answer_503() {
+    let mut cluster = Cluster::with_store(3, CARTS).await;
+    let path = format!("/carts/{}", cluster.key_of(&["n1"]).await);
+    cluster.nodes[0].post(&path).await.expect(200);
+    for node in &mut cluster.nodes[1..] {
+        node.kill().await;
+    }
+    cluster.nodes[0].await_value("/v1/cluster", "/store/available", false).await;
+    assert_eq!(cluster.nodes[0].post(&path).await.problem(503, "store_unavailable")["outcome"], "not_sent");
+}
+
+/// A counter. An increment whose outcome is unknown has no result.
+#[derive(Clone, Debug)]
+struct Counter;
+
+impl Model for Counter {
+    type State = u64;
+    type Op = Option<u64>;
+    type Metadata = ();
+
+    fn init() -> u64 {
+        0
+    }
+
+    fn step(count: &u64, result: &Option<u64>) -> (bool, u64) {
+        (result.is_none_or(|result| result == count + 1), count + 1)
+    }
+}
+
+/// Reads, waits and writes, with no lock. Its database checks only the fence.
+async fn increment(database: Arc<Mutex<HashMap<String, (u64, u64)>>>, seen: Seen) -> (u16, String) {
+    let read = {
+        let mut database = database.lock().unwrap();
+        let (count, highest) = database.entry(seen.path().into()).or_default();
+        *highest = fence(&seen).max(*highest);
+        *count
+    };
+    tokio::time::sleep(Duration::from_millis(2)).await;
+    let mut database = database.lock().unwrap();
+    let (count, highest) = database.get_mut(seen.path()).unwrap();
+    if *highest > fence(&seen) {
+        return (409, "{}".into());
+    }
+    *count = read + 1;
+    (200, count.to_string())
+}
+
+#[tokio::test]
+async fn counters_are_linearizable_through_a_join_a_freeze_a_partition_and_a_kill() {
+    let (mut cluster, network) = Cluster::behind_relays(3, CARTS).await;
+    let (database, histories) =
+        (Arc::default(), Arc::new(Mutex::new(vec![Vec::<Operation<Counter>>::new(); 6])));
+    let script = move |seen| increment(Arc::clone(&database), seen);
+    cluster.apps.iter().for_each(|app| app.play(script.clone()));
+    let (start, stop, mut callers) = (Instant::now(), Latch::new(), JoinSet::new());
+    for (gateway, key) in cluster.nodes.iter().flat_map(|node| (0..6).map(|key| (node.gateway, key))) {
+        let (histories, stop, now) =
+            (histories.clone(), stop.clone(), move || start.elapsed().as_micros() as i64);
+        callers.spawn(async move {
+            while !stop.is_cancelled() && tokio::net::TcpStream::connect(gateway).await.is_ok() {
+                let call_time = now();
+                let answer = get(gateway, &format!("/carts/{key}"))
+                    .method("POST")
+                    .within(Duration::from_secs(30))
+                    .await;
+                let (return_time, op) = match answer.as_ref().map(|answer| (answer.status, answer.json())) {
+                    Some((200, count)) => (now(), count.as_u64()),
+                    Some((status, problem)) if status == 409 || problem["outcome"] == "not_sent" => continue,
+                    _ => (i64::MAX, None),
+                };
+                histories.lock().unwrap()[key].push(Operation {
+                    client_id: None,
+                    call_time,
+                    return_time,
+                    op,
+                    metadata: None,
+                });
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        });
+    }
+    let counts = || {
+        histories
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|history| history.iter().filter(|it| it.op.is_some()).count())
+            .collect::<Vec<_>>()
+    };
+    let advance = async || {
+        let before = counts();
+        until("every counter goes on", async || {
+            counts().iter().zip(&before).all(|(now, before)| *now > before + 10)
+        })
+        .await;
+    };
+    let app = App::start().await;
+    app.play(script);
+    advance().await;
+    let joiner = Launch::named("n4")
+        .config(CARTS)
+        .without("RINGWAY_SECRET")
+        .flag("--app", app.url())
+        .join(&cluster.nodes[0])
+        .start()
+        .await;
+    app.await_requests(10).await;
+    assert!(histories.lock().unwrap().iter().flatten().all(|it| it.op.is_some()), "a join fails no request");
+    joiner.signal(Signal::SIGSTOP);
+    advance().await;
+    joiner.signal(Signal::SIGCONT);
+    network.cut_off(&cluster.nodes[1]);
+    cluster.nodes[1].await_value("/v1/cluster", "/store/available", false).await;
+    advance().await;
+    network.heal();
+    cluster.await_store().await;
+    cluster.nodes[2].kill().await;
+    advance().await;
+    stop.cancel();
+    callers.join_all().await;
+
+    let mut histories = histories.lock().unwrap();
+    assert!(histories.iter().all(|history| check_operations(history)));
+    let twin = histories[0][0].clone();
+    histories[0].push(twin);
+    assert!(!check_operations(&histories[0]), "the checker sees a lost update");
+}

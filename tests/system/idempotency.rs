@@ -1,0 +1,115 @@
+//! `Idempotency-Key`.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::support::http::{Call, Wire};
+use crate::support::{Cluster, Latch, Node, until};
+
+const ROUTES: &str = "
+routes.pay = { path = '/pay/{id}', key = 'path:id', idempotency = { caller = 'header:Authorization', required = true } }
+routes.safe = { path = '/safe', dedupes = true, idempotency = { caller = 'none' } }
+routes.brief = { path = '/brief', idempotency = { caller = 'none', expiry = '200ms' } }";
+
+/// Has the apps count their runs. The last segment of a path may ask for a status, a long reply or a wait.
+fn count_runs(cluster: &Cluster) -> (Arc<AtomicUsize>, Latch) {
+    let (runs, latch) = (Arc::new(AtomicUsize::new(0)), Latch::new());
+    let kept = (runs.clone(), latch.clone());
+    cluster.play(move |_, seen| {
+        let (run, latch) = (runs.fetch_add(1, SeqCst) + 1, latch.clone());
+        async move {
+            match seen.path().rsplit('/').next().unwrap() {
+                "long" => return (201, "x".repeat(300_000)),
+                "wait" => latch.cancelled().await,
+                last if let Ok(status) = last.parse() => return (status, run.to_string()),
+                _ => {}
+            }
+            (201, run.to_string())
+        }
+    });
+    kept
+}
+
+fn pay(node: &Node, path: &str, key: &str) -> Call {
+    node.post(path).header("idempotency-key", key).header("authorization", "alice").body("12")
+}
+
+#[tokio::test]
+async fn a_request_runs_once_and_only_its_own_caller_gets_the_reply_again() {
+    let mut cluster = Cluster::with_store(3, ROUTES).await;
+    let (runs, _) = count_runs(&cluster);
+    assert_eq!(pay(&cluster.nodes[0], "/pay/a", "k").await.expect(201).header("idempotent-replayed"), "");
+    cluster.crash_and_restart().await;
+    let node = &cluster.nodes[1];
+    let again = pay(node, "/pay/a", "\"k\"").await.expect(201);
+    assert_eq!((again.text().as_str(), again.header("idempotent-replayed")), ("1", "true"));
+
+    let stranger =
+        node.post("/pay/a").header("idempotency-key", "k").header("authorization", "mallory").body("12");
+    for other in [
+        stranger,
+        pay(node, "/pay/a", "k").body("13"),
+        pay(node, "/pay/a?x", "k"),
+        pay(node, "/pay/a", "k").method("PUT"),
+    ] {
+        other.await.problem(422, "key_reused");
+    }
+    for incomplete in
+        [node.post("/pay/a"), node.post("/pay/a").header("idempotency-key", "k"), pay(node, "/pay/a", "\"")]
+    {
+        incomplete.await.problem(400, "bad_request");
+    }
+    pay(node, "/pay/a", "big").body(vec![0; (1 << 20) + 1]).await.problem(413, "body_too_large");
+    assert_eq!(runs.load(SeqCst), 1);
+    cluster.await_whole_ring().await;
+    assert_eq!(pay(node, "/pay/b", "k").await.text(), "2", "another routing key is another scope");
+    assert_eq!(node.get("/pay/a").await.text(), "3", "a GET needs no key");
+}
+
+#[tokio::test]
+async fn what_is_remembered_depends_on_what_the_app_did() {
+    let cluster = Cluster::with_store(1, ROUTES).await;
+    let (node, (runs, latch)) = (&cluster.nodes[0], count_runs(&cluster));
+    for (status, is_kept) in
+        [(401, false), (403, false), (408, false), (429, false), (400, true), (500, true)]
+    {
+        let call =
+            async || pay(node, &format!("/pay/a/{status}"), &status.to_string()).await.expect(status).text();
+        assert_eq!(call().await == call().await, is_kept, "{status}");
+    }
+    assert_eq!(pay(node, "/pay/a/long", "long").await.expect(201).body.len(), 300_000);
+    pay(node, "/pay/a/long", "long").await.problem(410, "reply_not_kept");
+    let first = pay(node, "/brief", "k").await.text();
+    until("the key expires", async || pay(node, "/brief", "k").await.text() != first).await;
+
+    let before = runs.load(SeqCst);
+    let caller = Wire::send(node.gateway, "POST /pay/a/wait HTTP/1.1\r\nHost: a\r\nIdempotency-Key: w\r\nAuthorization: alice\r\nContent-Length: 2\r\n\r\n12").await;
+    until("it runs", async || runs.load(SeqCst) > before).await;
+    drop(caller);
+    pay(node, "/pay/a/wait", "w").await.problem(409, "key_in_use");
+    latch.cancel();
+    node.await_value("/v1/idempotency/pay/w", "/records/0/status", 201).await;
+    assert_eq!(pay(node, "/pay/a/wait", "w").await.text(), (before + 1).to_string());
+
+    cluster.apps[0].kill().await;
+    assert_eq!(pay(node, "/pay/a", "unsent").await.expect(503).json()["outcome"], "not_sent");
+    node.call("GET", "/v1/idempotency/pay/unsent", "").await.problem(404, "not_found");
+}
+
+#[tokio::test]
+async fn an_unknown_outcome_is_run_again_only_if_the_app_dedupes_or_an_operator_says() {
+    let mut cluster = Cluster::with_store(3, ROUTES).await;
+    let (runs, latch) = count_runs(&cluster);
+    let path = format!("/pay/{}/wait", cluster.key_of(&["n1"]).await);
+    let _calls = [&*path, "/safe/wait"].map(|path| tokio::spawn(pay(&cluster.nodes[0], path, "k").open()));
+    until("both run", async || runs.load(SeqCst) == 2).await;
+    cluster.nodes[0].kill().await;
+    latch.cancel();
+    let node = &cluster.nodes[1];
+    node.await_value("/v1/idempotency/pay/k", "/records/0/state", "unknown").await;
+    assert_eq!(pay(node, &path, "k").await.problem(502, "outcome_unknown")["outcome"], "unknown");
+    assert_eq!(pay(node, "/safe/wait", "k").await.expect(201).text(), "3");
+    node.cli("idempotency clear pay k").await.unwrap();
+    assert_eq!(pay(node, &path, "k").await.expect(201).text(), "4");
+}

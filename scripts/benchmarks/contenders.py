@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .lab import CONTENDER_CORE, LOAD_CORE, Lab, Process, free_port, is_listening, until
+from lab import CONTENDER_CORE, LOAD_CORE, Lab, Process, free_port, is_listening, until
+
 from .relay import Relays
 
 SECRET = "a secret that only this benchmark uses"
@@ -37,7 +38,8 @@ class Node(Server):
         self.lab, self.name, self.core = lab, name, core
         self.port, self.api, self.peer = free_port(), free_port(), free_port()
         self.flags = [f"--name={name}", f"--config={lab.file(config)}"]
-        self.flags += [f"--expect={expect}", f"--data-dir={lab.file()}.data"] if expect else ["--no-store"]
+        self.data = Path(f"{lab.file()}.data")
+        self.flags += [f"--expect={expect}", f"--data-dir={self.data}"] if expect else ["--no-store"]
         self.advertised, self.variables = self.peer, {"RINGWAY_SECRET": SECRET}
         if relays:
             self.advertised, self.variables = free_port(), {}
@@ -58,14 +60,20 @@ class Node(Server):
         answer: dict[str, Any] = json.loads(fetch(self.api, target))
         return answer
 
+    def tell(self, method: str, target: str, body: object = None) -> dict[str, Any]:
+        answer: dict[str, Any] = json.loads(fetch(self.api, target, json.dumps(body or {}), method) or "{}")
+        if "code" in answer:
+            raise RuntimeError(f"{method} {target} failed: {answer}")
+        return answer
+
     def ring_size(self) -> int:
         return int(self.ask("/v1/cluster")["ring_members"])
 
 
-def fetch(port: int, target: str, post: str | None = None) -> bytes:
+def fetch(port: int, target: str, post: str | None = None, method: str = "POST") -> bytes:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=15)
     try:
-        connection.request("POST" if post else "GET", target, post)
+        connection.request(method if post else "GET", target, post)
         return connection.getresponse().read()
     finally:
         connection.close()
@@ -83,14 +91,15 @@ def certificate(lab: Lab) -> Path:
     return path
 
 
-def run_nginx(lab: Lab, port: int, http: str, core: int) -> Server:
+def run_nginx(lab: Lab, port: int, http: str, core: int | None) -> Server:
     temporary = "".join(
         f"{kind}_temp_path {lab.directory};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
     )
     config = lab.file(f"""
         daemon off; master_process off; pid {lab.file()};
         events {{ worker_connections 8192; }}
-        http {{ access_log off; keepalive_requests 1000000000; {temporary} {http} }}
+        http {{ access_log off; keepalive_requests 1000000000; client_body_buffer_size 1m;
+            {temporary} {http} }}
     """)
     return started(lab.start(["nginx", "-e", "stderr", "-c", config], core), port)
 

@@ -1,32 +1,29 @@
-"""CPU time and memory per request, under wrk."""
+"""CPU time, memory and latency per request."""
 
-import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from functools import partial
 from statistics import median
 
-from .contenders import Node, Server, await_ring, certificate, haproxy, nginx, static_app
-from .lab import LOAD_CORE, Lab, Settings, print_table
+from lab import HEADLINES, LOAD_CORE, Lab, Settings, print_table, ratio, take_turns
 
-KEYS = """
-local requests, turn = {}, 0
-function init()
-  for key = 1, 1000 do requests[key] = wrk.format("GET", "/carts", { ["Ringway-Key"] = "user-" .. key }) end
-end
-function request()
-  turn = turn % 1000 + 1
-  return requests[turn]
-end
-"""
+from . import wrk
+from .contenders import Node, Server, await_ring, certificate, haproxy, nginx, static_app
+
+KEYED = wrk.cycle('wrk.format("GET", "/carts", { ["Ringway-Key"] = "user-" .. n })', 1000)
+
+
+def one_hop(lab: Lab) -> dict[str, Sequence[Server]]:
+    app = static_app(lab).port
+    node = Node(lab, "n1", app)
+    await_ring([node], 1)
+    return {"Ringway": [node], "nginx": [nginx(lab, app)], "HAProxy": [haproxy(lab, app)]}
 
 
 def local(settings: Settings) -> None:
     """CPU per request when the owner is the node that was called"""
     with Lab(settings) as lab:
-        app = static_app(lab).port
-        node = Node(lab, "n1", app)
-        await_ring([node], 1)
-        compare(lab, {"Ringway": [node], "nginx": [nginx(lab, app)], "HAProxy": [haproxy(lab, app)]})
+        compare(lab, "local", one_hop(lab))
 
 
 def forwarded(settings: Settings) -> None:
@@ -40,36 +37,54 @@ def forwarded(settings: Settings) -> None:
         for name, proxy in [("nginx", nginx), ("HAProxy", haproxy)]:
             second = proxy(lab, app, tls_in=tls)
             chains[name] = [proxy(lab, second.port, tls_out=tls), second]
-        compare(lab, chains)
+        compare(lab, "forwarded", chains)
 
 
-def compare(lab: Lab, chains: Mapping[str, Sequence[Server]]) -> None:
-    """Contenders take turns, and each ratio is taken within a round, so that drift cancels out."""
-    for chain in chains.values():
-        microseconds_per_request(lab, chain, seconds=1)
-    rounds = [
-        {name: microseconds_per_request(lab, chain, lab.settings.seconds) for name, chain in chains.items()}
-        for _ in range(lab.settings.rounds)
-    ]
-    costs = {name: median(turns[name] for turns in rounds) for name in chains}
-    better_peer = max(
-        ["nginx", "HAProxy"], key=lambda peer: median(turns["Ringway"] / turns[peer] for turns in rounds)
-    )
+def compare(lab: Lab, title: str, chains: Mapping[str, Sequence[Server]]) -> None:
+    measures = {name: partial(microseconds_per_request, lab, chain) for name, chain in chains.items()}
+    take_turns(1, measures)
+    costs = take_turns(lab.settings.rounds, measures)
+    peer = max(["nginx", "HAProxy"], key=lambda peer: ratio(costs["Ringway"], costs[peer]))
+    HEADLINES[f"Requests per CPU second, {title}, against {peer}"] = ratio(costs[peer], costs["Ringway"])[0]
     rows = []
     for name, chain in chains.items():
-        ratios = [turns[name] / turns[better_peer] for turns in rounds]
-        ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         peak = max(server.process.memory() for server in chain)
-        rows.append([name, f"{costs[name]:.1f} µs", ratio, f"{peak:.1f} MiB"])
-    print_table(["contender", "CPU per request", f"against {better_peer}", "peak memory per process"], rows)
+        rows.append(
+            [name, f"{median(costs[name]):.1f} µs", ratio(costs[name], costs[peer])[1], f"{peak:.1f} MiB"]
+        )
+    print_table(["contender", "CPU per request", f"against {peer}", "peak memory per process"], rows)
 
 
-def microseconds_per_request(lab: Lab, chain: Sequence[Server], seconds: int) -> float:
-    wrk = f"taskset -c {LOAD_CORE} wrk -t1 -c64 -d{seconds}s -s {lab.file(KEYS)}".split()
+def microseconds_per_request(
+    lab: Lab, chain: Sequence[Server], script: str = KEYED, connections: int = 64
+) -> float:
     before = sum(server.process.cpu_seconds() for server in chain)
-    report = subprocess.check_output([*wrk, f"http://127.0.0.1:{chain[0].port}"], text=True)
-    spent = sum(server.process.cpu_seconds() for server in chain) - before
-    requests = re.search(r"(\d+) requests in", report)
-    if not requests or "Non-2xx" in report or "Socket errors" in report:
-        raise RuntimeError(f"requests failed, so this turn measures nothing:\n{report}")
-    return spent / int(requests[1]) * 1e6
+    tally = wrk.run(lab, chain[0].port, script, connections, lab.settings.seconds, LOAD_CORE)
+    return (sum(server.process.cpu_seconds() for server in chain) - before) / tally.requests * 1e6
+
+
+def latency(settings: Settings) -> None:
+    """The 99th percentile of latency at half of nginx's top rate"""
+    with Lab(settings) as lab:
+        ports = {name: chain[0].port for name, chain in one_hop(lab).items()}
+        rate = wrk.run(lab, ports["nginx"], KEYED, 64, settings.seconds, LOAD_CORE).rate / 2
+
+        def milliseconds(port: int) -> float:
+            log = lab.file()
+            pace = f"--h1 -c64 --rps={rate / 64} -D{settings.seconds} --warm-up-time=500ms --log-file={log}"
+            command = (
+                f"taskset -c {LOAD_CORE} h2load {pace} -H Ringway-Key:alice http://127.0.0.1:{port}/carts"
+            )
+            subprocess.run(command.split(), check=True, capture_output=True)
+            replies = [line.split() for line in log.read_text().splitlines()]
+            if len(replies) < 0.9 * rate * settings.seconds or any(
+                status != "200" for _, status, _ in replies
+            ):
+                raise RuntimeError("requests failed or fell behind, so this turn measures nothing")
+            return sorted(int(micros) for *_, micros in replies)[len(replies) * 99 // 100] / 1000
+
+        times = take_turns(
+            settings.rounds, {name: partial(milliseconds, port) for name, port in ports.items()}
+        )
+        rows = [[name, f"{median(own):.2f} ms", ratio(own, times["nginx"])[1]] for name, own in times.items()]
+        print_table(["contender", f"p99 at {rate:,.0f} a second", "against nginx"], rows)

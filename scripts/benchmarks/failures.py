@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from statistics import quantiles
 
+from lab import Lab, Process, Settings, print_table
+
 from .contenders import await_ring
 from .fleets import SIZE, Fleet, HaproxyFleet, RingwayFleet
-from .lab import Lab, Process, Settings, print_table
 from .traffic import KEYS, Traffic
 
 RATE = 1000

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from lab import Lab, Process, free_port
+
 from .contenders import Node, Server, await_ring, run_haproxy, started
-from .lab import Lab, Process, free_port
 
 SIZE = 3
 CHECKS = "check inter 1s fall 2 rise 1"

@@ -4,16 +4,17 @@ import itertools
 import json
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
+from lab import Lab, Settings, print_table, until
+
 from .contenders import fetch
-from .lab import Lab, Settings, free_port, print_table, until
 from .relay import Relays
+from .rivals import Etcd
 from .traffic import Traffic
 from .trio import ROLE, Trio, claims
 
@@ -69,36 +70,16 @@ def ringway_failover(settings: Settings, fault: signal.Signals, led_the_store: b
 
 def etcd_failover(settings: Settings, fault: signal.Signals, led_the_store: bool) -> float:
     with Lab(settings) as lab:
-        urls = [[f"http://127.0.0.1:{free_port()}" for _ in range(2)] for _ in range(3)]
-        everyone = ",".join(f"e{number}={peer}" for number, (peer, _) in enumerate(urls))
-        members = {}
-        for number, (peer, client) in enumerate(urls):
-            flags = f"""--name e{number} --data-dir {lab.file()}.etcd --initial-cluster {everyone}
-                --listen-peer-urls {peer} --initial-advertise-peer-urls {peer}
-                --listen-client-urls {client} --advertise-client-urls {client}"""
-            members[client] = lab.start(["etcd", *flags.split()])
-        etcdctl = ["etcdctl", f"--endpoints={','.join(members)}"]
-        until(
-            "etcd has a leader",
-            lambda: subprocess.run([*etcdctl, "put", "a", "b"], capture_output=True).returncode == 0,
-        )
-        statuses = json.loads(subprocess.check_output([*etcdctl, "endpoint", "status", "-w", "json"]))
-        leader = next(
-            s["Endpoint"] for s in statuses if s["Status"]["leader"] == s["Status"]["header"]["member_id"]
-        )
-
-        lock = [
-            "etcdctl",
-            f"--endpoints={next(url for url in members if url != leader)}",
-            "lock",
-            "role",
-        ]
+        etcd = Etcd(lab)
+        leader = etcd.leader()
+        follower = next(port for port in etcd.members if port != leader)
+        lock = ["etcdctl", f"--endpoints=127.0.0.1:{follower}", "lock", "role"]
         first, second = lab.file(), lab.file()
         holder = lab.start([*lock, "--ttl=3"], log=first)
         until("it holds the lock", lambda: "role/" in first.read_text())
         lab.start([*lock, "--ttl=60"], log=second)
         time.sleep(1 + random.random())
-        for process in [holder, members[leader]] if led_the_store else [holder]:
+        for process in [holder, etcd.members[leader]] if led_the_store else [holder]:
             process.signal(fault)
         return until("a successor holds the lock", lambda: "role/" in second.read_text())
 

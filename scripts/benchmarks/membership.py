@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
+from lab import CONTENDER_CORE, REPOSITORY, Lab, Settings, free_port, print_table, until
+
 from .contenders import Node, await_ring, static_app
-from .lab import CONTENDER_CORE, REPOSITORY, Lab, Settings, free_port, print_table, until
 
 SIZE = 5
 

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from lab import MIB, Lab, Settings, print_table
+
 from .contenders import Node, await_ring
-from .lab import MIB, Lab, Settings, print_table
 
 PIECE, PIECES = bytes(MIB), 1024
 

@@ -1,20 +1,31 @@
-"""Three nodes that hold a store, with every path a leader route."""
+"""Three nodes that hold a store."""
 
 import json
 
+from lab import Lab, until
+
 from .contenders import Node, fetch, static_app
-from .lab import Lab, until
 from .relay import Relays
 
 ROLE = "/v1/roles/primary"
 
 
+LEADER_ROUTE = "routes.all = { path = '/', mode = 'leader' }\n"
+
+
 class Trio:
-    def __init__(self, lab: Lab, config: str = "", relays: Relays | None = None) -> None:
-        app, config = static_app(lab).port, f"routes.all = {{ path = '/', mode = 'leader' }}\n{config}"
+    def __init__(
+        self,
+        lab: Lab,
+        config: str = "",
+        relays: Relays | None = None,
+        app: int | None = None,
+        routes: str = LEADER_ROUTE,
+    ) -> None:
+        self.app, self.config = app or static_app(lab).port, routes + config
         self.nodes: list[Node] = []
         for number in range(3):
-            self.nodes.append(Node(lab, f"n{number}", app, self.nodes, config, None, expect=3, relays=relays))
+            self.nodes.append(Node(lab, f"n{number}", self.app, self.nodes, self.config, None, 3, relays))
         self.await_whole()
 
     def await_whole(self) -> None:
@@ -23,6 +34,12 @@ class Trio:
             return bool(role.get("leader")) and len(role["candidates"]) == 3 and store["problem"] is None
 
         until("all three stand", lambda: all(map(is_whole, self.nodes)), pause=0.1)
+
+    def peak_memory(self) -> float:
+        return max(node.process.memory() for node in self.nodes)
+
+    def cpu_seconds(self) -> float:
+        return sum(node.process.cpu_seconds() for node in self.nodes)
 
     def named(self, name: str) -> Node:
         return next(node for node in self.nodes if node.name == name)

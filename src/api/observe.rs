@@ -19,7 +19,8 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::extract::{Paging, Query};
-use crate::dispatch::BreakerStatus;
+use crate::telemetry::Series;
+use crate::dispatch::{BreakerStatus, Dispatcher};
 use crate::events::Event;
 use crate::problem::Problem;
 use crate::{queue, saga};
@@ -29,7 +30,8 @@ const STORE_WAIT: Duration = Duration::from_secs(1);
 /// Follow the control stream
 ///
 /// Server-sent events with JSON data. The first is `state`, with the cluster, members, breakers and
-/// roles. Then come events such as `node_started`, `member`, `ring` and `role`. A reader that falls
+/// roles. Then come events such as `node_started`, `member`, `ring`, `role`, `queue`,
+/// `dead_letter` and `saga_stuck`. A reader that falls
 /// behind gets `lagged`, and then `state` again.
 #[utoipa::path(get, path = "/v1/events", tag = "observe", responses(
     (status = OK, description = "A stream that lasts until the node stops", content_type = "text/event-stream", body = String),
@@ -88,16 +90,19 @@ pub async fn list_breakers(
     (status = OK, description = "For Prometheus", content_type = "application/openmetrics-text", body = String),
 ))]
 pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
+    let Dispatcher { store, lease, .. } = &*api.dispatcher;
+    let one = |name, help, value: Option<u64>| Series::gauge(name, help, value.map(|value| (Vec::new(), value.cast_signed())).into_iter().collect());
+    let (is_available, shape) = (lease.live_session().is_some(), store.shape());
+    let mut stored = vec![
+        one("store_available", "1 while this node's session with the store is live", Some(is_available.into())),
+        one("store_degraded", "1 if it has fewer working voters than it should", shape.map(|shape| shape.warning.is_some().into())),
+        one("store_disk_free_bytes", "Where this node's data directory is", store.free_bytes()),
+    ];
     // A node's own metrics matter most when the store is down, so they do not wait for it.
-    let mut stored = Vec::new();
-    if api.dispatcher.lease.live_session().is_some()
-        && let Ok((Ok(queues), Ok(sagas))) =
-            timeout(STORE_WAIT, join(api.queues(None), api.dispatcher.store.read(&saga::Counts))).await
-    {
-        stored = queue::metrics(&queues);
-        stored.push(saga::metrics(sagas));
+    if is_available && let Ok((Ok(queues), Ok(sagas))) = timeout(STORE_WAIT, join(api.queues(None), store.read(&saga::Counts))).await {
+        stored.extend(queue::metrics(&queues).into_iter().chain([saga::metrics(sagas)]));
     }
-    (
+(
         [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         api.metrics.render(stored),
     )

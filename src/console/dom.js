@@ -1,0 +1,66 @@
+// Builds and updates the page. A string only ever becomes a text node or an attribute's value.
+
+const SHAPES = new Set(["svg", "g", "circle", "text", "title", "polygon", "polyline"]);
+const TONES = {
+  good: ["alive", "healthy", "closed", "leading", "completed"],
+  warn: ["suspect", "half_open", "pausing", "paused", "draining", "damped", "compensating", "skipped", "stopped"],
+  bad: ["faulty", "unhealthy", "open", "vacant", "stuck", "failed"],
+};
+
+export const byId = (id) => document.getElementById(id);
+export const number = (value) => Math.round(value).toLocaleString("en");
+export const time = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+export function h(tag, { onclick, ...attributes } = {}, ...children) {
+  const element = SHAPES.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.onclick = onclick ?? null;
+  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+export function badge(state, text = state.replace("_", "-"), tone) {
+  tone ??= Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "quiet";
+  return h("span", { class: `badge ${tone}` }, text);
+}
+
+export function table(headings, rows) {
+  const cells = (tag, row) => h("tr", {}, row.map((cell) => h(tag, {}, cell)));
+  return h("table", {}, h("thead", {}, cells("th", headings)), h("tbody", {}, rows.map((row) => cells("td", row))));
+}
+
+export const note = (text, tone = "quiet") => h("p", { class: tone }, text);
+export const actions = (...buttons) => h("div", { class: "actions" }, buttons);
+
+// Changes only what differs, so that focus and selection last through an update.
+export function render(id, ...children) {
+  patch(byId(id), h("div", {}, children));
+}
+
+function patch(shown, wanted) {
+  const children = [...wanted.childNodes];
+  children.forEach((child, index) => {
+    const old = shown.childNodes[index];
+    // A button that now does something else must not inherit the focus.
+    const isAlike = old?.nodeName === child.nodeName && old.ariaLabel === child.ariaLabel;
+    if (!old) shown.append(child);
+    else if (!isAlike) old.replaceWith(child);
+    else if (child.nodeType === Node.TEXT_NODE) old.data === child.data || (old.data = child.data);
+    else {
+      for (const name of old.getAttributeNames()) child.hasAttribute(name) || old.removeAttribute(name);
+      for (const { name, value } of child.attributes) old.getAttribute(name) === value || old.setAttribute(name, value);
+      old.onclick = child.onclick;
+      patch(old, child);
+    }
+  });
+  while (shown.childNodes.length > children.length) shown.lastChild.remove();
+}
+
+// Resolves with the value of the button that closed the dialog.
+export function prompt(dialog) {
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
+}

@@ -90,8 +90,12 @@ impl Directory {
             let is_settled = view.is_settled;
             let (directory, old) = (self.clone(), self.current.load_full());
             let build = move || directory.topology().succeeded_by(view, |member| directory.reach(member));
+            let began = std::time::Instant::now();
             let Ok(new) = tokio::task::spawn_blocking(build).await.map(Arc::new) else { return };
             self.current.store(new.clone());
+            if new.ring.members() != old.ring.members() {
+                reporter.build_time.set(began.elapsed().as_secs_f64());
+            }
             old.failed_in(&new).for_each(|destination| destination.upstream.abandon());
             old.sickened_in(&new).for_each(|destination| destination.upstream.give_up_on_repeatable());
             self.changes.send_replace(is_settled);

@@ -14,7 +14,7 @@ use super::{Destination, Dispatcher, Topology};
 use crate::config::Name;
 use crate::events::Events;
 use crate::gossip::{AppHealth, Member, State};
-use crate::telemetry::{Gauges, Metrics};
+use crate::telemetry::{Gauges, Metrics, Seconds};
 
 /// A member, as the answering node sees it.
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -81,6 +81,7 @@ pub struct Reporter {
     ring_members: Gauge,
     ring_checksum: Gauge,
     ring_changes: Counter,
+    pub build_time: Seconds,
 }
 
 impl Reporter {
@@ -104,6 +105,7 @@ impl Reporter {
                 "Equal on nodes that agree on owners",
                 Gauge::default(),
             ),
+            build_time: metrics.register("ring_build_seconds", "How long the latest ring took to build", Seconds::default()),
             ring_changes: metrics.register("ring_changes", "Times that keys have moved", Counter::default()),
         }
     }

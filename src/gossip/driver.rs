@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::UdpSocket;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -16,7 +17,7 @@ use super::swim::{Effect, Input, Swim};
 use super::{Contact, Member, Membership, NameTaken, Packet, Profile, View, calls, seeds};
 use crate::config::{Config, HostPort, Name};
 use crate::peer::{Keys, LinkError, Links, Rejection, Sealer};
-use crate::telemetry::{Counters, Metrics, Throttle};
+use crate::telemetry::{Counters, Metrics, Seconds, Throttle};
 
 /// How long a node goes on gossiping after its goodbye, in case the first packets are lost.
 const FAREWELL: Duration = Duration::from_millis(250);
@@ -48,7 +49,8 @@ pub struct Driver {
     requests: mpsc::Receiver<Request>,
     doubts: mpsc::Receiver<Name>,
     packets: Counters,
-    patience: Gauge,
+    sent_bytes: Counter,
+    patience: Seconds,
     udp_warning: Throttle,
     seed_warning: Arc<Throttle>,
 }
@@ -83,8 +85,9 @@ impl Driver {
                 "UDP packets by what became of them",
                 Counters::default(),
             ),
+            sent_bytes: metrics.register("gossip_sent_bytes", "The payload of UDP packets", Counter::default()),
             patience: metrics.register(
-                "gossip_probe_interval_milliseconds",
+                "gossip_probe_interval_seconds",
                 "Rises above its setting while this node itself seems slow",
                 Gauge::default(),
             ),
@@ -175,6 +178,7 @@ impl Driver {
                 Effect::Send(to, packet) => {
                     let datagram = self.sealer.seal(to.instance, packet.encode());
                     let sent = socket.send_to(&datagram, to.address).await;
+                    self.sent_bytes.inc_by(datagram.len() as u64);
                     self.count(if sent.is_ok() { "sent" } else { "unsendable" });
                 }
                 Effect::Call { address, name, packet } => self.start_call(address, name, packet),
@@ -217,7 +221,7 @@ impl Driver {
     }
 
     fn publish(&mut self, has_changed: bool) {
-        self.patience.set(self.swim.patience().as_millis() as i64);
+        self.patience.set(self.swim.patience().as_secs_f64());
         let was_settled = self.view.borrow().is_settled;
         let is_settled =
             was_settled || self.swim.has_joined() || (self.resolved.is_some() && self.calls.is_empty());

@@ -91,13 +91,6 @@ impl Roles {
         };
         per_role("role_is_leader", "1 if this node leads the role", |role| role.is_leader.into());
         per_role("role_has_leader", "1 if any node leads the role", |role| role.leader.is_some().into());
-        let lease = self.lease.clone();
-        let available = move || vec![(Vec::new(), lease.live_session().is_some().into())];
-        metrics.register_reader(
-            "store_available",
-            "1 while this node's session with the store is live",
-            available,
-        );
     }
 
     pub(super) fn announce(&self, before: &Standings, now: &Standings) {

@@ -246,6 +246,11 @@ impl Store {
         self.context.client.shape()
     }
 
+    /// Of this node's data directory, if it has one.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.context.directory().and_then(|directory| directory.free_bytes()).ok()
+    }
+
     /// Why the store may not answer, and what to do.
     pub fn trouble(&self) -> String {
         self.context.trouble()

@@ -94,7 +94,9 @@ async fn read_survivor(
         "its replica is empty; use the directory of a node that was a voter"
     );
     state.save().await?;
-    Ok(backup::unlabel(backup::labelled_rows(&state)?)?)
+    let (label, rows) = backup::unlabel(backup::labelled_rows(&state)?)?;
+    // The file must stay open for as long as it is read.
+    Ok((label, Box::new(rows.inspect(move |_| _ = &disk))))
 }
 
 /// Makes a replica that looks as if it had installed a snapshot, so that those who join are sent one.

@@ -25,6 +25,8 @@ pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 /// Gauges that differ in labels whose values come from the cluster or the config.
 pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
+pub type Seconds = Gauge<f64, std::sync::atomic::AtomicU64>;
+
 /// Logs go to standard error, filtered by `RINGWAY_LOG`.
 pub fn start_logging(is_json: bool) {
     // openraft reports every retry, and whatever stops it is logged by the store.

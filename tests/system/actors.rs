@@ -79,7 +79,8 @@ async fn a_stuck_turn_ends_at_the_limit_and_the_next_has_a_higher_fence() {
 #[tokio::test]
 async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
     let cluster = Cluster::with_store(3, CARTS).await;
-    let (node, key, mut turns) = (&cluster.nodes[0], cluster.key_of(&["n2", "n3"]).await, by_hand(&cluster));
+    let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));
+    let [key, idle_key] = cluster.keys_of(&["n2", "n3"], 2).await.try_into().unwrap();
     let (path, state) = (format!("/carts/{key}"), format!("/v1/actors/cart/{key}"));
     let calls: JoinSet<_> = (0..4).map(|_| node.post(&path).into_future()).collect();
     let (old, end) = turns.recv().await.unwrap();
@@ -88,13 +89,7 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
         node.send("PUT", &state, json!({ "state": 1, "version": version, "fence": fence(seen) }))
     };
     save(0, &old).await.expect(200);
-    let elsewhere = tokio::spawn(
-        node.post(&format!(
-            "/carts/{}",
-            cluster.keys_of(&["n2"], 2).await.iter().find(|other| **other != key).unwrap()
-        ))
-        .into_future(),
-    );
+    let elsewhere = tokio::spawn(node.post(&format!("/carts/{idle_key}")).into_future());
     turns.recv().await.unwrap().1.cancel();
     elsewhere.await.unwrap().expect(200);
 
@@ -195,11 +190,11 @@ async fn increment(database: Arc<Mutex<HashMap<String, (u64, u64)>>>, seen: Seen
 async fn counters_are_linearizable_through_a_join_a_freeze_a_partition_and_a_kill() {
     let (mut cluster, network) = Cluster::behind_relays(3, CARTS).await;
     let (database, histories) =
-        (Arc::default(), Arc::new(Mutex::new(vec![Vec::<Operation<Counter>>::new(); 6])));
+        (Arc::default(), Arc::new(Mutex::new(vec![Vec::<Operation<Counter>>::new(); 10])));
     let script = move |seen| increment(Arc::clone(&database), seen);
     cluster.apps.iter().for_each(|app| app.play(script.clone()));
     let (start, stop, mut callers) = (Instant::now(), Latch::new(), JoinSet::new());
-    for (gateway, key) in cluster.nodes.iter().flat_map(|node| (0..6).map(|key| (node.gateway, key))) {
+    for (gateway, key) in cluster.nodes.iter().flat_map(|node| (0..10).map(|key| (node.gateway, key))) {
         let (histories, stop, now) =
             (histories.clone(), stop.clone(), move || start.elapsed().as_micros() as i64);
         callers.spawn(async move {

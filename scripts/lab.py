@@ -1,4 +1,4 @@
-"""Starts, measures and stops the processes of one benchmark."""
+"""Starts, measures and stops the processes of one benchmark or check."""
 
 import contextlib
 import itertools
@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Self
 
-REPOSITORY = Path(__file__).resolve().parents[2]
+REPOSITORY = Path(__file__).resolve().parents[1]
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDER_CORE, LOAD_CORE = CORES[0], CORES[-1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -29,6 +30,10 @@ class Settings:
     ringway: Path
     rounds: int
     seconds: int
+
+
+# For the chart: what was measured, and how many times better than its peer Ringway was.
+HEADLINES: dict[str, float] = {}
 
 
 class Process:
@@ -61,7 +66,7 @@ class Lab(contextlib.ExitStack):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
-        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ringway-bench-")))
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ringway-lab-")))
         self._names = itertools.count()
 
     def __enter__(self) -> Self:
@@ -112,3 +117,20 @@ def until(what: str, condition: Callable[[], object], limit: float = 60, pause: 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in [heading, ["---"] * len(heading), *rows]:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def take_turns(rounds: int, contenders: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Each ratio is later taken within a round, so that drift cancels out."""
+    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    return {name: [result[name] for result in results] for name in contenders}
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, str]:
+    """The median, and that with its range as text."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    return median(ratios), f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def print_rates(rates: Mapping[str, Sequence[float]], peer: str) -> None:
+    rows = [[name, f"{median(own):,.0f}", ratio(own, rates[peer])[1]] for name, own in rates.items()]
+    print_table(["contender", "per second", f"against {peer}"], rows)

@@ -1,7 +1,9 @@
 """Starts, measures and stops the processes of one benchmark or check."""
 
 import contextlib
+import http.client
 import itertools
+import json
 import os
 import resource
 import signal
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Self
+from typing import Any, Self
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 CORES = sorted(os.sched_getaffinity(0))
@@ -28,8 +30,8 @@ _ports = itertools.cycle(range(21_000, 30_000))
 @dataclass(frozen=True)
 class Settings:
     ringway: Path
-    rounds: int
-    seconds: int
+    rounds: int = 1
+    seconds: int = 1
 
 
 # For the chart: what was measured, and how many times better than its peer Ringway was.
@@ -91,6 +93,44 @@ class Lab(contextlib.ExitStack):
             process = Process(subprocess.Popen(arguments, env=environment, stdout=output, stderr=output))
         self.callback(process.kill)
         return process
+
+
+def run(
+    *command: object, cwd: Path = REPOSITORY, stdin: str = "", variables: Mapping[str, str] | None = None
+) -> str:
+    """What a command printed, on either stream. That is also the error if it fails."""
+    arguments, environment = list(map(str, command)), {**os.environ, **(variables or {})}
+    done = subprocess.run(
+        arguments,
+        cwd=cwd,
+        env=environment,
+        input=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stdout}")
+    return done.stdout
+
+
+def call(
+    method: str, url: str, body: object = None, headers: Mapping[str, str] | None = None, limit: float = 15
+) -> tuple[int, Any]:
+    """The status and the JSON, or else the text. The status is 0 if there was no reply."""
+    host, _, target = url.removeprefix("http://").partition("/")
+    with contextlib.closing(http.client.HTTPConnection(host, timeout=limit)) as connection:
+        try:
+            connection.request(
+                method, f"/{target}", None if body is None else json.dumps(body), dict(headers or {})
+            )
+            reply = connection.getresponse()
+            text = reply.read().decode()
+        except (OSError, http.client.HTTPException) as error:
+            return 0, str(error)
+        return reply.status, json.loads(text) if text and "json" in reply.getheader(
+            "content-type", ""
+        ) else text
 
 
 def free_port() -> int:

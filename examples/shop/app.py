@@ -162,4 +162,4 @@ def declare_queue() -> None:
 
 threading.Thread(target=declare_queue, daemon=True).start()
 ThreadingHTTPServer.request_queue_size = 128
-ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Shop).serve_forever()
+ThreadingHTTPServer((os.environ.get("HOST", "127.0.0.1"), int(os.environ["PORT"])), Shop).serve_forever()

@@ -1,0 +1,1 @@
+"""Checks that need more than Rust: generators, a browser, validators and Docker."""

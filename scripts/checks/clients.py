@@ -54,9 +54,13 @@ def fuzzed(lab: Lab) -> None:
     """schemathesis finds no 500, and no reply outside the document"""
     shop = Shop(lab)
     shop.buy("alice", 1, "8e03978e")
-    config = lab.file('[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", "503"]\n')
+    # An outside service that is down, or a node that cannot be reached, is a 503 that the document has.
+    config = lab.file("""
+        checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "503"]
+        parameters."query.wait" = "10ms"
+    """)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--seed=7 --max-examples=30 --generation-database=none --request-timeout=30 --checks={checks}"
+    options = f"--seed=7 --max-examples=20 --phases=examples,coverage,fuzzing --generation-database=none --request-timeout=30 --checks={checks}"
     # One never ends, and the others would take the cluster apart under the rest.
     skipped = [
         f"--exclude-operation-id={name}" for name in ["follow_events", "retire_member", "drain_member"]

@@ -129,7 +129,7 @@ pub async fn get_owners(
 pub struct Ring {
     /// Sorted by name.
     members: Vec<RingMember>,
-    /// The owners of 512 evenly spaced positions, as indexes into `members`. For drawing.
+    /// The owners of 128 evenly spaced positions, as indexes into `members`. For drawing.
     samples: Vec<usize>,
 }
 
@@ -149,7 +149,7 @@ pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
     let members = ring.members().iter().zip(ring.shares());
     Json(Ring {
         members: members.map(|((name, _), share)| RingMember { name: name.to_string(), share }).collect(),
-        samples: (0..512).filter_map(|step| ring.preference(Position(step << 23)).next()).collect(),
+        samples: (0..128).filter_map(|step| ring.preference(Position(step << 25)).next()).collect(),
     })
 }
 
@@ -157,7 +157,7 @@ pub const BACKUP: &str = "/v1/backup";
 
 /// A file for `ringway restore`.
 #[derive(ToSchema)]
-#[schema(value_type = String, format = Binary)]
+#[schema(value_type = String, format = Binary, example = "Ringway backup\n…")]
 #[expect(dead_code, reason = "only for the OpenAPI document")]
 struct BackupFile(Vec<u8>);
 

@@ -19,10 +19,10 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::extract::{Paging, Query};
-use crate::telemetry::Series;
 use crate::dispatch::{BreakerStatus, Dispatcher};
 use crate::events::Event;
 use crate::problem::Problem;
+use crate::telemetry::Series;
 use crate::{queue, saga};
 
 const STORE_WAIT: Duration = Duration::from_secs(1);
@@ -34,7 +34,8 @@ const STORE_WAIT: Duration = Duration::from_secs(1);
 /// `dead_letter` and `saga_stuck`. A reader that falls
 /// behind gets `lagged`, and then `state` again.
 #[utoipa::path(get, path = "/v1/events", tag = "observe", responses(
-    (status = OK, description = "A stream that lasts until the node stops", content_type = "text/event-stream", body = String),
+    (status = OK, description = "A stream that lasts until the node stops", content_type = "text/event-stream", body = String,
+        example = "event: node_started\ndata: {\"name\":\"n2\"}\n\n"),
 ))]
 pub async fn follow_events(State(api): State<Arc<Api>>) -> impl IntoResponse {
     // Subscribed first, so that nothing can happen unseen between the state and the changes.
@@ -87,23 +88,33 @@ pub async fn list_breakers(
 
 /// Read this node's metrics
 #[utoipa::path(get, path = "/metrics", tag = "observe", responses(
-    (status = OK, description = "For Prometheus", content_type = "application/openmetrics-text", body = String),
+    (status = OK, description = "For Prometheus", content_type = "text/plain", body = String, example = "ringway_ring_members 3\n"),
 ))]
 pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
     let Dispatcher { store, lease, .. } = &*api.dispatcher;
-    let one = |name, help, value: Option<u64>| Series::gauge(name, help, value.map(|value| (Vec::new(), value.cast_signed())).into_iter().collect());
+    let one = |name, help, value: Option<u64>| {
+        Series::gauge(name, help, value.map(|value| (Vec::new(), value.cast_signed())).into_iter().collect())
+    };
     let (is_available, shape) = (lease.live_session().is_some(), store.shape());
     let mut stored = vec![
-        one("store_available", "1 while this node's session with the store is live", Some(is_available.into())),
-        one("store_degraded", "1 if it has fewer working voters than it should", shape.map(|shape| shape.warning.is_some().into())),
+        one(
+            "store_available",
+            "1 while this node's session with the store is live",
+            Some(is_available.into()),
+        ),
+        one(
+            "store_degraded",
+            "1 if it has fewer working voters than it should",
+            shape.map(|shape| shape.warning.is_some().into()),
+        ),
         one("store_disk_free_bytes", "Where this node's data directory is", store.free_bytes()),
     ];
     // A node's own metrics matter most when the store is down, so they do not wait for it.
-    if is_available && let Ok((Ok(queues), Ok(sagas))) = timeout(STORE_WAIT, join(api.queues(None), store.read(&saga::Counts))).await {
+    if is_available
+        && let Ok((Ok(queues), Ok(sagas))) =
+            timeout(STORE_WAIT, join(api.queues(None), store.read(&saga::Counts))).await
+    {
         stored.extend(queue::metrics(&queues).into_iter().chain([saga::metrics(sagas)]));
     }
-(
-        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        api.metrics.render(stored),
-    )
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], api.metrics.render(stored))
 }

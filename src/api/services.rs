@@ -69,10 +69,14 @@ fn relocate(location: &HeaderValue, service: &ServiceUrl, below: &str, name: &st
 
 /// One handler serves every method, which the macros cannot describe with distinct ids.
 pub fn document(paths: &mut Paths) {
-    let parameter = |name, description| {
+    let parameter = |name, description, example: &str| {
         let parameter =
             ParameterBuilder::new().name(name).description(Some(description)).parameter_in(ParameterIn::Path);
-        parameter.required(openapi::Required::True).schema(Some(String::schema())).build()
+        parameter
+            .example(Some(example.into()))
+            .required(openapi::Required::True)
+            .schema(Some(String::schema()))
+            .build()
     };
     for (method, verb, has_body) in [
         (HttpMethod::Get, "get", false),
@@ -90,8 +94,12 @@ pub fn document(paths: &mut Paths) {
             .description(Some(
                 "Any method, query and body is passed on, under the service's policy and breaker.",
             ))
-            .parameter(parameter("name", "A service in the config"))
-            .parameter(parameter("path", "Appended to the service's URL. It may have many segments"))
+            .parameter(parameter("name", "A service in the config", "payments"))
+            .parameter(parameter(
+                "path",
+                "Appended to the service's URL. It may have many segments",
+                "charges",
+            ))
             .request_body(has_body.then(|| body.build()))
             .response("400", openapi::Response::new("The path has a `..` segment"))
             .response("404", openapi::Response::new("The config names no such service"))

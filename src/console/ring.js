@@ -31,7 +31,7 @@ export async function showRing(members) {
     return drawn;
   });
   const step = 1 / ring.samples.length;
-  const positions = ring.samples.map((owner, index) => arc(90, 12, index * step, step, hue(ring.members[owner].name)));
+  const positions = ring.samples.map((owner, index) => arc(90, 12, index * step, step * 0.7, hue(ring.members[owner].name)));
   const [cx, cy] = at(90, found?.position / 2 ** 32);
   const count = ring.members.length;
   render(

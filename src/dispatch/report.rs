@@ -105,7 +105,11 @@ impl Reporter {
                 "Equal on nodes that agree on owners",
                 Gauge::default(),
             ),
-            build_time: metrics.register("ring_build_seconds", "How long the latest ring took to build", Seconds::default()),
+            build_time: metrics.register(
+                "ring_build_seconds",
+                "How long the latest ring took to build",
+                Seconds::default(),
+            ),
             ring_changes: metrics.register("ring_changes", "Times that keys have moved", Counter::default()),
         }
     }

@@ -85,7 +85,11 @@ impl Driver {
                 "UDP packets by what became of them",
                 Counters::default(),
             ),
-            sent_bytes: metrics.register("gossip_sent_bytes", "The payload of UDP packets", Counter::default()),
+            sent_bytes: metrics.register(
+                "gossip_sent_bytes",
+                "The payload of UDP packets",
+                Counter::default(),
+            ),
             patience: metrics.register(
                 "gossip_probe_interval_seconds",
                 "Rises above its setting while this node itself seems slow",

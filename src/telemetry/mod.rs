@@ -68,12 +68,12 @@ impl Metrics {
         self.registry().register_collector(Box::new(Series::read_by(name, help, read)));
     }
 
-    /// The OpenMetrics text format, with `more` that were read from the store.
+    /// Prometheus's text format, with `more` that were read from the store.
     pub fn render(&self, more: Vec<Series>) -> String {
-        use prometheus_client::encoding::text::{encode, encode_registry};
+        use prometheus_client::encoding::prometheus_text::encode;
         let (mut text, mut others) = (String::new(), Registry::with_prefix("ringway"));
         more.into_iter().for_each(|series| others.register_collector(Box::new(series)));
-        encode_registry(&mut text, &self.registry())
+        encode(&mut text, &self.registry())
             .and_then(|()| encode(&mut text, &others))
             .expect("a string takes any write");
         text

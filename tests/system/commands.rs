@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout};
 
 use crate::support::http::get;
-use crate::support::{Cluster, Launch, SECRET, ringway, run, soon, until};
+use crate::support::{Cluster, Latch, Launch, SECRET, ringway, run, soon, until};
 
 #[tokio::test]
 async fn status_and_lookup_ask_a_node() {
@@ -168,4 +168,76 @@ async fn dev_says_when_the_app_cannot_run() {
             .contains("cannot run the app, no-such-program")
     );
     assert!(run(&["dev", "--any-ports", "--", "false"]).await.unwrap_err().contains("before it was healthy"));
+}
+
+#[tokio::test]
+async fn the_shops_stock_and_money_add_up_though_nodes_are_killed() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/shop");
+    let mut dev = Dev::start(&[
+        "--config",
+        &format!("{example}/ringway.toml"),
+        "--",
+        "python3",
+        &format!("{example}/app.py"),
+    ]);
+    let row = dev.line("n1  ").await;
+    let [gateway, api] =
+        [1, 2].map(|column| row.split_whitespace().nth(column).unwrap()["http://".len()..].parse().unwrap());
+    let (stop, users) = (Latch::new(), ["alice", "bob", "carol", "dave"]);
+    let shop = async |user: &str| {
+        for order in (0..).take_while(|_| !stop.is_cancelled()) {
+            for _ in 0..5 {
+                get(gateway, &format!("/carts/{user}/pear")).method("POST").await;
+            }
+            let checkout = || {
+                get(gateway, &format!("/carts/{user}/checkout")).method("POST").header("authorization", user)
+            };
+            until("it checks out", async || {
+                matches!(checkout().header("idempotency-key", format!("{order}")).await.status, 200 | 422)
+            })
+            .await;
+        }
+    };
+    let sagas = async |state: &str| {
+        get(api, &format!("/v1/sagas?state={state}")).await.json()["sagas"].as_array().map(Vec::len)
+    };
+    let faults = async {
+        for victim in ["n2", "n3"] {
+            for (order, reply) in [("kill", "Killed"), ("revive", "Revived")] {
+                let ended =
+                    async || sagas("completed").await.unwrap_or(0) + sagas("compensated").await.unwrap_or(0);
+                let before = ended().await;
+                until("orders go on", async || ended().await > before + 4).await;
+                dev.say(&format!("{order} {victim}")).await;
+                dev.line(reply).await;
+            }
+        }
+        until("somebody has run out of money", async || sagas("compensated").await > Some(0)).await;
+        stop.cancel();
+    };
+    tokio::join!(faults, futures_util::future::join_all(users.map(&shop)));
+    until("every order has ended", async || {
+        [sagas("running").await, sagas("compensating").await] == [Some(0); 2]
+    })
+    .await;
+    until("every receipt has come", async || get(api, "/v1/queues/receipts").await.json()["depth"] == 0)
+        .await;
+
+    let mut sold = 0;
+    for user in users {
+        let account = get(gateway, &format!("/accounts/{user}")).await.expect(200).json();
+        let bought: u64 = account["shipped"]
+            .as_object()
+            .unwrap()
+            .values()
+            .map(|order| order["pear"].as_u64().unwrap())
+            .sum();
+        assert!(
+            account["money"] == 100 - 3 * bought && account["receipts"] == account["shipped"],
+            "{account}"
+        );
+        sold += bought;
+    }
+    assert!(sold > 0 && sagas("stuck").await == Some(0));
+    assert_eq!(get(gateway, "/stock").await.json()["pear"], 500 - sold);
 }

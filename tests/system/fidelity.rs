@@ -31,8 +31,7 @@ async fn the_target_host_and_header_bytes_arrive_as_sent() {
         assert_eq!(Vec::from_iter(seen.headers.get_all("x-many")), ["1", "2, 3"]);
         let mut names = Vec::from_iter(seen.headers.keys().map(|name| name.as_str()));
         names.sort_unstable();
-        let expected =
-            "host ringway-source x-bytes x-empty x-forwarded-for x-forwarded-host x-forwarded-proto x-many x-request-id";
+        let expected = "host ringway-source x-bytes x-empty x-forwarded-for x-forwarded-host x-forwarded-proto x-many x-request-id";
         assert_eq!(names.join(" "), expected);
     }
 }

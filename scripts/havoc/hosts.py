@@ -1,0 +1,123 @@
+"""Each node has a network namespace, a file system and a wall clock of its own."""
+
+import fcntl
+import os
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from lab import Lab, Process, run
+
+SUBNET = "10.77.0"
+# The callers and the apps. No fault cuts a node off from here.
+HERE = f"{SUBNET}.254"
+SHUT_DOWN_FILE_SYSTEM, WITHOUT_FLUSHING = 0x8004587D, struct.pack("I", 2)
+CONFIG = """
+app.health_path = "/healthz"
+damping.enabled = false
+shutdown.grace = "500ms"
+store = {{ voters = {voters}, replace_after = "5s", log_entries = 2000, min_free = "32MiB" }}
+routes.counter = {{ path = "/counter/{{key}}", key = "path:key", mode = "actor" }}
+routes.leader = {{ path = "/leader", mode = "leader" }}
+routes.pay = {{ path = "/pay/{{key}}", key = "path:key", idempotency = {{ caller = "none" }} }}
+"""
+
+
+def make_network() -> None:
+    # So that `ip netns` leaves nothing on the host.
+    run("mount", "-t", "tmpfs", "tmpfs", "/run")
+    run(
+        "ip",
+        "-batch",
+        "-",
+        stdin=f"link set lo up\nlink add hub up type bridge\naddr add {HERE}/24 dev hub\n",
+    )
+
+
+class Host:
+    def __init__(self, lab: Lab, number: int, voters: int) -> None:
+        self.lab, self.name, self.address, self.app_port = (
+            lab,
+            f"n{number}",
+            f"{SUBNET}.{number}",
+            3000 + number,
+        )
+        self.gateway, self.api = f"http://{self.address}:8080", f"http://{self.address}:8081"
+        self.config, self.clock = lab.file(CONFIG.format(voters=voters)), lab.file("+0")
+        self.image, self.disk = lab.file(), lab.directory / self.name
+        self.data = self.disk / "data"
+        self.logs: list[Path] = []
+        self.process: Process | None = None
+        name = self.name
+        run(
+            "ip",
+            "-batch",
+            "-",
+            stdin=f"netns add {name}\nlink add {name} up master hub type veth peer eth0 netns {name}\n",
+        )
+        run(
+            "ip",
+            "-n",
+            name,
+            "-batch",
+            "-",
+            stdin=f"link set lo up\nlink set eth0 up\naddr add {self.address}/24 dev eth0\n",
+        )
+        os.truncate(self.image, 1 << 30)
+        run("mkfs.ext4", "-q", "-m0", self.image)
+        self.disk.mkdir()
+        self.mount()
+        lab.callback(run, "umount", "--lazy", self.disk)
+
+    def start(self, *flags: str) -> None:
+        variables = {
+            "RINGWAY_SECRET": "a secret that only this experiment uses",
+            "RINGWAY_API_TOKEN": "chaos",
+            "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))),
+            "FAKETIME_TIMESTAMP_FILE": str(self.clock),
+            "FAKETIME_CACHE_DURATION": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
+        }
+        serve = f"""nsenter --net=/run/netns/{self.name}
+            {self.lab.settings.ringway} serve --name={self.name} --workers=1
+            --listen={self.address}:8080 --api-listen={self.address}:8081 --peer-listen={self.address}:7946
+            --app=http://{HERE}:{self.app_port} --config={self.config} --data-dir={self.data}
+            --join={",".join(f"{SUBNET}.{number}" for number in range(1, 6))}"""
+        self.logs.append(self.lab.file())
+        self.process = self.lab.start([*serve.split(), *flags], variables=variables, log=self.logs[-1])
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+        self.process = None
+
+    def mount(self) -> None:
+        run("mount", "-o", "loop", self.image, self.disk)
+
+    def own_disk(self) -> Path:
+        """So that no fault can ever hit the file system that the mount point lies on."""
+        if not self.disk.is_mount():
+            raise RuntimeError(f"{self.disk} is not mounted")
+        return self.disk
+
+    def replica_file(self, choice: float) -> Path:
+        files = [self.data / "replica.redb", *sorted(self.data.glob("journal-*"))]
+        return files[int(choice * len(files))]
+
+    def set_clock(self, offset: str) -> None:
+        self.lab.file(offset).replace(self.clock)
+
+    def cut_power(self) -> None:
+        """From now on nothing reaches the disk, so whatever was not synced is lost."""
+        handle = os.open(self.own_disk(), os.O_RDONLY)
+        fcntl.ioctl(handle, SHUT_DOWN_FILE_SYSTEM, WITHOUT_FLUSHING)
+        os.close(handle)
+
+    def drop(self, table: str, rules: Sequence[str]) -> None:
+        """Silently drops what comes from other nodes and matches a rule."""
+        chain = "".join(f"ip saddr != {HERE} {rule} drop;" for rule in rules)
+        self.nft(f"table ip {table} {{ chain in {{ type filter hook input priority 0; {chain} }}; }}")
+
+    def nft(self, script: str) -> None:
+        run("nsenter", f"--net=/run/netns/{self.name}", "nft", "-f", "-", stdin=script + "\n")

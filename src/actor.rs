@@ -15,12 +15,18 @@ use crate::problem::Code;
 use crate::queue::{NewEvent, Publish};
 use crate::ring::Position;
 use crate::roster;
-use crate::store::{Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable};
+use crate::store::{
+    Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable, set_timer,
+};
+use crate::units::Span;
 
 /// By actor and key.
 const STATES: Table<State> = Table::new("actor/");
 /// By actor: the highest version that was deleted. New states begin above it, so no version comes twice.
 const DELETED: Table<u64> = Table::new("actor-deleted/");
+/// By actor and key: the fence of a state that was deleted, for as long as a straggler might come.
+const LAST_FENCES: Table<u64> = Table::new("actor-fence/");
+const KEEP_LAST_FENCE: Span = Span::seconds(3600);
 pub const MAX_STATE_SIZE: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -69,6 +75,7 @@ pub fn register(machines: &mut Machines) {
     machines
         .command::<Save>()
         .command::<Erase>()
+        .command::<Forget>()
         .query(|address: Address, rows, _| address.load(rows))
         .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
 }
@@ -108,6 +115,10 @@ impl Command for Save {
             } else {
                 state.version
             };
+            // Such as a role's fence, sent by mistake. It must not shut out the turns that follow.
+            if state.fence > roster::current_fence(rows)? {
+                roster::Command::Raise { above: state.fence }.apply(rows, stamp)?;
+            }
             STATES.put(rows, address.row(), &State { version, ..state });
             Ok(version)
         })
@@ -121,14 +132,34 @@ impl Command for Erase {
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
         let Self { address, version, fence } = self;
         refusable(|| {
-            let last = address.check(rows, stamp, version, fence)?;
+            let State { version: last, fence: saved, .. } = address.check(rows, stamp, version, fence)?;
+            let fence = saved.max(fence.unwrap_or(0)).min(roster::current_fence(rows)?);
             let highest = DELETED.get(rows, &address.actor)?.unwrap_or(0);
             if last > highest {
                 DELETED.put(rows, &address.actor, &last);
             }
             STATES.remove(rows, address.row());
+            if fence > 0 {
+                LAST_FENCES.put(rows, address.row(), &fence);
+                set_timer(rows, stamp.now + KEEP_LAST_FENCE.0, address.row(), &Forget(address.row(), fence));
+            }
             Ok(())
         })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Forget(String, u64);
+
+impl Command for Forget {
+    const NAME: &'static str = "forget_actor_fence";
+    type Reply = ();
+
+    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<()> {
+        if LAST_FENCES.get(rows, &self.0)? == Some(self.1) {
+            LAST_FENCES.remove(rows, self.0);
+        }
+        Ok(())
     }
 }
 
@@ -141,15 +172,18 @@ impl Address {
         Ok(STATES.get(rows, self.row())?.unwrap_or_default())
     }
 
-    /// Returns the saved version.
+    /// Returns what is saved.
     fn check(
         &self,
         rows: &dyn Rows,
         stamp: Stamp,
         version: Option<u64>,
         fence: Option<u64>,
-    ) -> Result<u64, Halt> {
-        let saved = self.load(rows)?;
+    ) -> Result<State, Halt> {
+        let mut saved = self.load(rows)?;
+        if saved.version == 0 {
+            saved.fence = LAST_FENCES.get(rows, self.row())?.unwrap_or(0);
+        }
         let fault = match (fence, version) {
             // It would shut out every real turn.
             (Some(fence), _) if fence > stamp.fence => {
@@ -164,7 +198,7 @@ impl Address {
             (_, Some(version)) if version != saved.version => {
                 format!("the version {version} is stale: the state is at {}; read it again", saved.version)
             }
-            _ => return Ok(saved.version),
+            _ => return Ok(saved),
         };
         Err(Code::Stale.because(fault).into())
     }

@@ -5,6 +5,7 @@ through a queue. Nobody logs in, and what the actors remember is never trimmed.
 """
 
 import copy
+import hashlib
 import json
 import os
 import threading
@@ -110,7 +111,8 @@ class Shop(BaseHTTPRequestHandler):
         return {}
 
     def check_out(self, user: str) -> Json:
-        order = f"{user}-{self.headers['Idempotency-Key']}"
+        key = self.headers["Idempotency-Key"].strip('"')
+        order = f"{user[:40]}-{hashlib.sha256(json.dumps([user, key]).encode()).hexdigest()[:16]}"
         with self.turn("cart", user) as cart:
             if order not in cart["orders"]:
                 if not cart["items"]:
@@ -138,7 +140,7 @@ class Shop(BaseHTTPRequestHandler):
         except LookupError as error:
             status, reply = 404, {"error": str(error)}
         except OSError as error:
-            # Unlike a 500, this frees an `Idempotency-Key`, so the caller's retry finishes the work.
+            # A 500 would be replayed for its `Idempotency-Key`. After this, a retry finishes the work.
             status, reply = 429, {"error": f"try again: {error}"}
         text = json.dumps(reply).encode() + b"\n"
         self.send_response_only(status)

@@ -128,7 +128,11 @@ def console(lab: Lab) -> None:
     )
     page.await_text(f"{MARKUP} {10**20 + 1}")
     assert not page.driver.find_elements(By.CSS_SELECTOR, "main img")
-    complaints = [entry for entry in page.driver.get_log("browser") if "401" not in entry["message"]]
+    complaints = [
+        entry
+        for entry in page.driver.execute("getLog", {"type": "browser"})["value"]
+        if "401" not in entry["message"]
+    ]
     assert not complaints, complaints
     shop.process.kill()
     page.await_text("has lost its node")

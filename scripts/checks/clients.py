@@ -60,7 +60,8 @@ def fuzzed(lab: Lab) -> None:
         parameters."query.wait" = "10ms"
     """)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--seed=7 --max-examples=20 --phases=examples,coverage,fuzzing --generation-database=none --request-timeout=30 --checks={checks}"
+    options = f"--seed=7 --max-examples=20 --phases=examples,coverage,fuzzing --checks={checks}"
+    options += " --generation-database=none --request-timeout=30"
     # One never ends, and the others would take the cluster apart under the rest.
     skipped = [
         f"--exclude-operation-id={name}" for name in ["follow_events", "retire_member", "drain_member"]

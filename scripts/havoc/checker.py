@@ -155,14 +155,11 @@ def sagas_finish_or_are_undone(history: History) -> Breaches:
         succeeded = [
             {visit.body["step"] for visit in visits if visit.status == 200} for visits in [actions, undoing]
         ]
-        order = [visit.body["step"] for visit in undoing if not is_straggler(history, visit)]
+        # A call that the network held up may come at any time, so only the first success of each counts.
+        order = list(dict.fromkeys(visit.body["step"] for visit in undoing if visit.status == 200))
         is_complete = state == "completed" and len(succeeded[0]) == 3 and not undoing
         is_undone = state == "compensated" and acted <= succeeded[1] and order == sorted(order, reverse=True)
-        is_late = any(
-            undoing and visit.began > undoing[0].began and not is_straggler(history, visit)
-            for visit in actions
-        )
-        if is_late or not (is_complete or is_undone):
+        if not (is_complete or is_undone):
             yield state, actions, undoing
 
 
@@ -192,9 +189,8 @@ def judge(history: History) -> list[str]:
     """Prints a verdict on each rule, and returns the names of those that were broken."""
     print(f"\n{history.faults.total()} faults: {dict(sorted(history.faults.items()))}")
     for kind, calls in history.calls.items():
-        print(
-            f"{kind}: {len(calls)} calls, of which {sum(200 <= call.status < 300 for call in calls)} succeeded"
-        )
+        succeeded = sum(200 <= call.status < 300 for call in calls)
+        print(f"{kind}: {len(calls)} calls, of which {succeeded} succeeded")
     print(f"{len(history.pauses)} pauses; at most {max(history.memory, default=0):.0f} MiB a node\n")
     broken = []
     for rule in RULES:

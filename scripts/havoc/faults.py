@@ -1,4 +1,4 @@
-"""The faults. Each lasts for the length of a `with` block, and is aimed at the first of the hosts it is given."""
+"""The faults. Each lasts as long as its `with` block, and is aimed at the first of the hosts it is given."""
 
 import asyncio
 import os
@@ -142,7 +142,7 @@ async def slow_disk(world: World, hosts: Hosts) -> Lasting:
 async def full_disk(world: World, hosts: Hosts) -> Lasting:
     filler = hosts[0].own_disk() / "filler"
     # It fails, having taken all that there is.
-    await asyncio.to_thread(subprocess.run, ["fallocate", "-l", "2G", filler], capture_output=True)
+    await asyncio.to_thread(lambda: subprocess.run(["fallocate", "-l", "2G", filler], capture_output=True))
     yield
     filler.unlink()
 

@@ -1,4 +1,4 @@
-"""Bugs to plant in a copy of the source, to show that the checker can fail. The real source has no trace of them."""
+"""Bugs to plant in a copy of the source, to show that the checker can fail. No real build has them."""
 
 import shutil
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ PLANTS = {
     ),
     "retry-unknown-post": Plant(
         "src/dispatch/attempts.rs",
-        "let is_repeatable = terms.dedupes || is_harmless;",
+        "let is_repeatable = terms.dedupes || (is_harmless && !request.is_keyed);",
         "let is_repeatable = true;",
         "no_unsafe_repeat",
         ["kill", "app_hang", "app_crash"],

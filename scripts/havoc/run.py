@@ -77,7 +77,8 @@ async def wreak_havoc(world: World, plan: Plan) -> None:
             leader = (await world.callers.api("GET", "/v1/cluster")).answer["store"]["leader"]
             hosts.sort(key=lambda host: host.name != leader)
         print(
-            f"{time.strftime('%X')} {', '.join(f'{kind} ({host.name})' for kind, host in zip(kinds, hosts, strict=False))}",
+            time.strftime("%X"),
+            *(f"{kind} ({hosts[turn].name})" for turn, kind in enumerate(kinds)),
             flush=True,
         )
         async with AsyncExitStack() as faults:

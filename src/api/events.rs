@@ -223,7 +223,12 @@ impl Api {
             if seqs.len() > MAX_SETTLED {
                 return Err(Code::BadRequest.because(format!("`seqs` may have at most {MAX_SETTLED}")));
             }
-            return Ok(Json(DeadLetterCount { count: settle(Which::These(seqs)).await?.len() }));
+            self.queue(&queue).await?;
+            let mut count = 0;
+            for few in seqs.chunks(8) {
+                count += settle(Which::These(few.into())).await?.len();
+            }
+            return Ok(Json(DeadLetterCount { count }));
         }
         let (mut count, mut from) = (0, 0);
         while let settled @ [.., last] = &settle(Which::From(from)).await?[..] {

@@ -32,7 +32,8 @@ pub async fn admit(
     let is_change = is_order(request.method(), request.uri().path());
     let mut entry = (is_change || api.logs_access).then(|| Access::begin(&request, &from.to_string()));
     if let Some((entry, query)) = entry.as_mut().filter(|_| is_change).zip(request.uri().query()) {
-        entry.path += &format!("?{}", excerpt(query));
+        let known = query.split('&').filter(|pair| pair.starts_with("node=") || pair.starts_with("force="));
+        entry.path.extend(known.take(1).map(|pair| format!("?{}", excerpt(pair))));
     }
     let verdict = {
         let tokens = api.tokens.load();

@@ -15,8 +15,8 @@ use super::extract::{Answer, Body, Nothing, Paging, Path, Query};
 use crate::config::Name;
 use crate::problem::{Code, Problem};
 use crate::queue::{
-    self, Declare, Delete, Hold, HoldChange, Inspect, IsOver, Process, Purge, QueueStatus, Replay, Selection,
-    Settings,
+    self, Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge,
+    QueueStatus, Replay, Selection, Settings,
 };
 use crate::units::Moment;
 
@@ -133,6 +133,7 @@ pub struct HoldChanged {
 #[utoipa::path(post, path = "/v1/queues/{queue}/pause", tag = "queues", params(Named, Scope), responses(
     (status = OK, description = "No batch is in flight, and none will start", body = HoldChanged),
     (status = ACCEPTED, description = "No batch will start, but one is still in flight", body = HoldChanged),
+    (status = CONFLICT, description = "It was resumed while this call waited"),
 ))]
 pub async fn pause_queue(
     State(api): State<Arc<Api>>,
@@ -141,12 +142,20 @@ pub async fn pause_queue(
     Body(Nothing {}): Body<Nothing>,
 ) -> Outcome<HoldChanged> {
     let (node, changed) = api.hold(&queue, node, HoldChange::Pause).await?;
-    let is_quiet = api.await_end(IsOver(queue.clone(), Process::Flights(node))).await?;
+    let is_quiet = api.await_end(IsOver(queue.clone(), Process::Flights(node.clone()))).await?;
+    let queue = api.queue(&queue).await?;
+    let is_held =
+        |hold: &HoldStatus| hold.node == node && matches!(hold.kind, HoldKind::Cluster | HoldKind::Node);
+    if !queue.holds.iter().any(is_held)
+        && node.as_ref().is_none_or(|node| queue::running(&api.dispatcher).contains_key(node))
+    {
+        return Err(Code::Conflict.because("the queue was paused, and has been resumed again meanwhile"));
+    }
     let (status, state) = match is_quiet {
         true => (StatusCode::OK, queue::State::Paused),
         false => (StatusCode::ACCEPTED, queue::State::Pausing),
     };
-    Ok((status, Json(HoldChanged { changed, state, queue: api.queue(&queue).await? })))
+    Ok((status, Json(HoldChanged { changed, state, queue })))
 }
 
 /// Resume a queue, everywhere or on one member

@@ -87,7 +87,7 @@ impl<'a> Attempts<'a> {
         } else {
             request.method.is_idempotent()
         };
-        let is_repeatable = terms.dedupes || is_harmless;
+        let is_repeatable = terms.dedupes || (is_harmless && !request.is_keyed);
         request.is_repeatable = is_repeatable
             && request.fits_replay(dispatcher.limits.replay_size)
             && terms.policy.max_attempts > 1;

@@ -120,7 +120,14 @@ impl Destination {
         subject: impl Fn() -> Subject,
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        let mut pass = self.guard.admit(subject).await.map_err(|refusal| self.explain(refusal))?;
+        // Those that wait in a peer's mailbox for a hot key must not use up the places of all other keys.
+        let is_for_mailbox = self.kind == Kind::Peer && request.headers.contains_key(super::RINGWAY_TURN);
+        let pass = if is_for_mailbox {
+            self.guard.admit_uncounted(subject)
+        } else {
+            self.guard.admit(subject).await
+        };
+        let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
         let mut result = self.upstream.send(request, patience).await;
         pass.verdict = judge(&result);
         if let (Ok(reply), Some(owner)) = (&mut result, &self.owner) {

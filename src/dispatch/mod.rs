@@ -208,6 +208,7 @@ impl Dispatcher {
             scope.settings.caller.0.as_ref().map(|source| key::at(source, &request.target, &request.headers));
         let fingerprint = scope.fingerprint(request, caller.as_deref()).await?;
         let (dispatcher, mut request) = (self.clone(), request.duplicate());
+        request.is_keyed = true;
         let send = async move {
             dispatcher.follow(&plan.routes.resolve(&request.target, &request.headers)?, &mut request).await
         };
@@ -249,7 +250,7 @@ impl Dispatcher {
         let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
         let mut reply = match (role, summons) {
             (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
-            (_, Some(summons)) => Box::pin(self.obey(summons, request, patience)).await?,
+            (_, Some(summons)) => Box::pin(self.obey(summons, request)).await?,
             _ => app.send(request, || subject::of(request, key), patience).await?,
         };
         if Reply::is_endless(&reply) {

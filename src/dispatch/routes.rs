@@ -149,11 +149,17 @@ impl Routes {
                 Code::InternalRoute.because("this path is internal, and closed to callers of the gateway")
             );
         }
-        let is_actors = |route: Option<&Route>| route.is_some_and(|route| route.actor.is_some());
-        if !is_actors(route) && path::any_reading(target.path(), |segments| is_actors(self.find(segments))) {
-            return Err(
-                Code::AmbiguousPath.because("some apps would read this path as an actor's, and it is not")
-            );
+        let is_guarded = |route: Option<&Route>| {
+            route.is_some_and(|route| route.actor.is_some() || route.idempotency.is_some())
+        };
+        let is_ambiguous = match is_guarded(route) {
+            // Some apps read a backslash as a slash, and so would find another key.
+            true => target.path().contains('\\'),
+            false => path::any_reading(target.path(), |segments| is_guarded(self.find(segments))),
+        };
+        if is_ambiguous {
+            return Err(Code::AmbiguousPath
+                .because("apps would differ on this path's actor or idempotency scope; spell it plainly"));
         }
         self.routing(route, target, self.key(route, &segments, target, headers)?)
     }

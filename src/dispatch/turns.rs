@@ -22,9 +22,14 @@ use crate::proxy::{Failure, Outbound, Read, Reply};
 use crate::roster::Roster;
 use crate::units::Span;
 
-/// Between nodes: the sender's roster fence, whether the request may be passed on, its actor and its key.
+/// Between nodes: the sender's roster fence, whether the request may be passed on, how many milliseconds
+/// the sender waits, the actor and the key.
 pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
 const MAX_CHAIN: usize = 64;
+/// Two turns that call each other make a cycle that neither one's chain shows.
+const CHAINED_WAIT: Duration = Duration::from_secs(10);
+/// For an app to notice that a request's body was cut off.
+const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
 /// A reply up to this size is read at once, so that no caller can stretch the turn.
 const SMALL_REPLY: usize = 64 * 1024;
 
@@ -32,6 +37,7 @@ const SMALL_REPLY: usize = 64 * 1024;
 pub struct Summons {
     fence: u64,
     may_follow: bool,
+    patience: Duration,
     pub actor: Actor,
 }
 
@@ -39,9 +45,10 @@ impl Summons {
     pub fn read(header: &HeaderValue) -> Option<Self> {
         let mut words = header.to_str().ok()?.split(' ');
         let (fence, may_follow) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        let patience = Duration::from_millis(words.next()?.parse::<u32>().ok()?.into());
         let actor =
             Actor { name: words.next()?.parse().ok()?, key: percent_decode_str(words.next()?).collect() };
-        Some(Self { fence, may_follow, actor })
+        Some(Self { fence, may_follow, patience, actor })
     }
 }
 
@@ -79,13 +86,14 @@ impl Dispatcher {
         &self,
         summons: Summons,
         request: &mut Outbound,
-        patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         request.headers.remove(RINGWAY_TURN);
         let roster = &self.mailboxes.roster;
         if roster.seating().fence() < summons.fence {
             let _ = tokio::time::timeout(Duration::from_secs(1), roster.until_fence(summons.fence)).await;
         }
+        // A little less, so that the sender learns whether the request was sent.
+        let patience = summons.patience - (summons.patience / 10).min(Duration::from_millis(250));
         self.take_turn(&summons.actor, request, summons.may_follow, patience).await
     }
 
@@ -112,13 +120,21 @@ impl Dispatcher {
         if chain.len() >= MAX_CHAIN {
             return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
         }
-        let waited = |_| {
-            Failure::not_sent(
+        let wait = if chain.is_empty() { patience } else { patience.min(CHAINED_WAIT) };
+        let waited = |_| match wait < patience {
+            true => Failure::not_sent(
+                Code::Loop,
+                format!(
+                    "another turn has waited {} for this one's, and they may be waiting for each other",
+                    Span::from(wait)
+                ),
+            ),
+            false => Failure::not_sent(
                 Code::Overloaded,
-                format!("its turn did not come within {}", Span::from(patience)),
-            )
+                format!("its turn did not come within {}", Span::from(wait)),
+            ),
         };
-        let Some(turn) = timeout_at(deadline, place.turn()).await.map_err(waited)? else {
+        let Some(turn) = timeout_at(deadline - (patience - wait), place.turn()).await.map_err(waited)? else {
             let owner = self.find_owner(actor).ok().filter(|owner| may_follow && owner.kind == Kind::Peer);
             let left = deadline.saturating_duration_since(Instant::now());
             return Box::pin(self.summon(&*owner.ok_or_else(not_here)?, actor, request, false, left)).await;
@@ -153,7 +169,11 @@ impl Dispatcher {
     ) -> Result<Response<Reply>, Failure> {
         let (fence, key) =
             (self.mailboxes.roster.seating().fence(), percent_encode(&actor.key, NON_ALPHANUMERIC));
-        let summons = format!("{fence} {may_follow} {} {key}", actor.name);
+        let summons = format!(
+            "{fence} {may_follow} {} {} {key}",
+            patience.as_millis().min(u32::MAX.into()),
+            actor.name
+        );
         request.headers.insert(RINGWAY_TURN, summons.try_into().expect("plain text"));
         let result = owner.send(request, || subject::of(request, Some(actor.position())), patience).await;
         request.headers.remove(RINGWAY_TURN);
@@ -204,7 +224,10 @@ impl Running {
                 if failure.outcome == Outcome::Unknown
                     && !matches!(failure.code, Code::ConnectionLost | Code::BadReply)
                 {
-                    tokio::spawn(self.give_up());
+                    let is_cut_off = request.body.failure().is_some();
+                    let limit =
+                        if is_cut_off { self.limit.min(Instant::now() + CUT_OFF_GRACE) } else { self.limit };
+                    tokio::spawn(Self { limit, ..self }.give_up());
                 }
                 Err(failure)
             }
@@ -214,7 +237,10 @@ impl Running {
     /// Keeps the key until the limit, and until the next turn is sure to have a higher fence.
     async fn give_up(self) {
         sleep_until(self.limit).await;
-        tracing::warn!(fence = self.turn.fence, "gave up on a turn that reached `actors.turn_limit`");
+        tracing::warn!(
+            fence = self.turn.fence,
+            "gave up on a turn that reached `actors.turn_limit`, or whose body was cut off"
+        );
         self.roster.raise(self.turn.fence).await;
     }
 }

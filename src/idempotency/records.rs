@@ -24,6 +24,8 @@ struct Record {
     claim: Claim,
     /// `None` while the request runs.
     ending: Option<Ending>,
+    /// It has taken over from an attempt whose outcome is unknown, so it can no longer be freed.
+    is_second_try: bool,
     started: Moment,
     expires_at: u64,
 }
@@ -187,8 +189,10 @@ impl Command for Claim {
         if !lease::is_open(rows, self.session)? {
             return Ok(Claimed::NoSession);
         }
+        let is_second_try = earlier.is_some();
         let expires_at = earlier.map_or(0, |earlier| earlier.expires_at);
-        Record { claim: self, ending: None, started: Moment(stamp.wall), expires_at }.save(rows, stamp.now);
+        Record { claim: self, ending: None, is_second_try, started: Moment(stamp.wall), expires_at }
+            .save(rows, stamp.now);
         Ok(Claimed::Granted)
     }
 }
@@ -199,8 +203,8 @@ impl Command for Settle {
 
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
         match RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token) {
-            Some(record) if self.ending.is_some() => {
-                Record { ending: self.ending, ..record }.save(rows, stamp.now)
+            Some(record) if self.ending.is_some() || record.is_second_try => {
+                Record { ending: self.ending.or(Some(Ending::Unknown)), ..record }.save(rows, stamp.now)
             }
             Some(record) => record.remove(rows),
             None => {}

@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use sessions::Renew;
-pub use sessions::{Command, closed_holders, is_open, register};
+pub use sessions::{Command, closed_holders, is_open, open_nodes, register};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;

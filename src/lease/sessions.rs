@@ -1,6 +1,6 @@
 //! Sessions as the store keeps them. Opening and closing are log entries; renewing writes nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -51,6 +51,10 @@ pub fn register(machines: &mut Machines) {
 
 pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {
     OPEN.has(rows, session)
+}
+
+pub fn open_nodes(rows: &dyn Rows) -> io::Result<HashSet<String>> {
+    Ok(OPEN.all(rows)?.into_iter().map(|(_, node)| node).collect())
 }
 
 /// The closed sessions that still have rows in a table whose keys start with a session's id.

@@ -34,6 +34,8 @@ pub struct Outbound {
     pub is_grpc: bool,
     /// Set by the node that would send it again.
     pub is_repeatable: bool,
+    /// It has claimed an `Idempotency-Key`, so not even its method makes a repeat harmless.
+    pub is_keyed: bool,
     /// The request goes only over a connection on which this path has answered 200.
     pub ready_path: Option<PathAndQuery>,
 }
@@ -88,6 +90,7 @@ impl Outbound {
             accepts_trailers,
             is_grpc,
             is_repeatable: false,
+            is_keyed: false,
             ready_path: None,
         })
     }
@@ -105,6 +108,7 @@ impl Outbound {
             accepts_trailers: false,
             is_grpc: false,
             is_repeatable: false,
+            is_keyed: false,
             ready_path: None,
         }
     }

@@ -45,52 +45,41 @@ impl Command for Chores {
 /// Each chore returns when it next has work.
 impl Queue<'_> {
     fn admit_delayed(&mut self) -> io::Result<Option<u64>> {
-        let mut size = 0;
-        let keys = self.control().pile(Pile::Delayed).keys(self.rows, "", ROWS_PER_ROUND)?;
+        let keys = self.control().pile(Pile::Delayed).some_keys(self.rows, "", ROWS_PER_ROUND)?;
         for key in &keys {
             let (due, _) = Hex::split(key)?;
-            if due > self.stamp.now || size > BYTES_PER_ROUND {
+            if due > self.stamp.now {
                 return Ok(Some(due));
             }
-            if let Some(event) = self.pull(Pile::Delayed, key)? {
-                size += event.data.bytes().len();
-                self.append(event)?;
-            }
+            self.pull(Pile::Delayed, key)?.map(|event| self.append(event)).transpose()?;
         }
-        Ok((keys.len() == ROWS_PER_ROUND).then_some(self.stamp.now))
+        Ok(keys.last().map(|_| self.stamp.now))
     }
 
     fn expire_waiting(&mut self) -> io::Result<Option<u64>> {
         let Some(ttl) = self.control().settings.ttl else { return Ok(None) };
         let flights = self.control().flights().all(self.rows)?;
         let flying: HashSet<u64> = flights.into_iter().flat_map(|(_, flight)| flight.seqs).collect();
-        let (limit, now) = (ROWS_PER_ROUND + flying.len(), self.stamp.now);
-        let (head, expired_before, mut next, mut size) =
-            (self.head(limit)?, self.tally.totals.expired, u64::MAX, 0);
-        let mut has_more = head.len() == limit;
-        // What is in flight plans its own expiry, if it comes back.
-        for seq in head.iter().filter(|seq| !flying.contains(seq)) {
-            let Some(row) = self.waiting_row(*seq)? else { continue };
-            let Gist { since, past, .. } = decode(&row)?;
-            let is_expired = self.is_expired(since);
-            if is_expired {
-                self.expire(*seq)?
+        let (now, mut expired, mut next, mut count, mut size) = (self.stamp.now, Vec::new(), u64::MAX, 0, 0);
+        self.head(1)?;
+        self.control().pile(Pile::Waiting).scan(self.rows, Hex(self.tally.floor), |key, row| {
+            let (seq, Gist { since, past, .. }) = (Hex::split(key)?.0, decode(row)?);
+            // What is in flight plans its own expiry, if it comes back.
+            if flying.contains(&seq) {
+                return Ok(true);
+            }
+            (count, size) = (count + 1, size + row.len());
+            if self.is_expired(since) {
+                expired.push(seq)
             } else {
                 next = next.min((since + ttl.0).max(now + SLACK))
             }
-            size += row.len();
             // Only one that was retried or replayed can be younger than those behind it.
-            let is_oldest = !is_expired && past.is_none();
-            if is_oldest || size > BYTES_PER_ROUND {
-                has_more = !is_oldest;
-                break;
-            }
-        }
-        Ok(if has_more && self.tally.totals.expired > expired_before {
-            Some(now)
-        } else {
-            Some(next).filter(|next| *next < u64::MAX)
-        })
+            Ok((self.is_expired(since) || past.is_some()) && count < ROWS_PER_ROUND && size < BYTES_PER_ROUND)
+        })?;
+        expired.iter().try_for_each(|seq| self.expire(*seq))?;
+        let is_cut_short = !expired.is_empty() && (count == ROWS_PER_ROUND || size >= BYTES_PER_ROUND);
+        Ok(if is_cut_short { Some(now) } else { Some(next).filter(|next| *next < u64::MAX) })
     }
 
     fn forget_ids(&mut self) -> io::Result<Option<u64>> {
@@ -197,7 +186,7 @@ impl Command for Sweep {
 
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
         let table = CONTENTS.below::<()>(format_args!("{:x}", self.owner));
-        let mut keys = table.keys(rows, &self.from, ROWS_PER_ROUND)?;
+        let mut keys = table.some_keys(rows, &self.from, ROWS_PER_ROUND)?;
         keys.iter().for_each(|key| table.remove(rows, key));
         if let Some(from) = keys.pop() {
             set_timer(rows, stamp.now, self.owner, &Self { from, ..self });

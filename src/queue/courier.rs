@@ -70,10 +70,10 @@ impl Courier {
                         .run(batch),
                     );
                 }
-                if let Some(range) = ahead.is_terminated().then(|| lane.scan_ahead()).flatten() {
+                if let Some(range) = ahead.is_terminated().then(|| lane.window.scan_ahead()).flatten() {
                     ahead = self.scan(grant, range);
                 }
-                if let Some(range) = behind.is_terminated().then(|| lane.scan_behind()).flatten() {
+                if let Some(range) = behind.is_terminated().then(|| lane.window.scan_behind()).flatten() {
                     behind = self.scan(grant, range);
                 }
             }

@@ -67,6 +67,8 @@ impl Command for Bury {
             let past = event.past.get_or_insert_default();
             let cause = past.error.take().or_else(|| queue.tally.last_error.clone());
             past.error = Some(cause.unwrap_or_else(|| "an operator made it a dead letter".into()));
+            // So that its line does not wait out its backoff.
+            queue.control_mut().epoch += 1;
             Ok(queue.bury(self.seq, event)?)
         })
     }
@@ -83,6 +85,7 @@ pub struct Settle {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Which {
+    /// Few, since each may be large.
     These(Vec<u64>),
     /// The first [`MAX_SETTLED`] from this sequence number.
     From(u64),

@@ -81,12 +81,11 @@ impl Delivery {
         };
         let mut landing = Landing::Deferred;
         if !parcels.is_empty() {
-            let lapsed =
-                Mishap(Landing::Failed { retry_after: Duration::ZERO }, "the node's lease ran out".into());
+            let lapsed = Mishap(Landing::Interrupted, "the node's lease ran out".into());
             match lease.within(self.ticket.grant.session, self.post(&parcels)).await.unwrap_or(Err(lapsed)) {
                 Ok(failed) => {
                     landing = Landing::Answered;
-                    sort_out(&parcels, &failed, &mut fates, &mut finish);
+                    sort_out(&self.settings, &parcels, &failed, &mut fates, &mut finish);
                 }
                 Err(Mishap(how, error)) => {
                     landing = how;
@@ -98,7 +97,7 @@ impl Delivery {
                 }
             }
         }
-        finish.was_sent = matches!(landing, Landing::Answered | Landing::Failed { .. });
+        finish.was_sent = !matches!(landing, Landing::NotSent | Landing::Deferred);
         let buried = store.insist(&finish).await.unwrap_or_default();
         for parcel in parcels.iter().filter(|parcel| buried.contains(&parcel.seq)) {
             fates[parcel.place] = Fate::Gone;
@@ -156,7 +155,7 @@ impl Delivery {
         let Some(turn) = turn else { return exchange.await };
         tokio::select! {
             biased;
-            () = turn.ended(false) => Err(Failure::unknown(Code::ConnectionLost, "this node lost the role").into()),
+            () = turn.ended(false) => Err(Mishap(Landing::Interrupted, "the node lost the role".into())),
             answer = exchange => answer,
         }
     }
@@ -165,7 +164,7 @@ impl Delivery {
 impl From<Failure> for Mishap {
     fn from(failure: Failure) -> Self {
         let landing = match (failure.outcome, failure.code) {
-            (Outcome::Unknown, _) => Landing::Failed { retry_after: Duration::ZERO },
+            (Outcome::Unknown, _) => Landing::FAILED,
             (_, Code::NoLeader | Code::NoOwner | Code::MailboxFull | Code::Overloaded) => Landing::Deferred,
             _ => Landing::NotSent,
         };
@@ -203,7 +202,8 @@ fn read_answer(
 ) -> Result<HashMap<String, String>, Mishap> {
     let retry_after =
         Ending::answered(reply.status().as_u16(), reply.headers()).retry_after().min(MAX_RETRY_AFTER);
-    let fail = |error: String| Mishap(Landing::Failed { retry_after }, error);
+    let fail =
+        |error: String| Mishap(Landing::Failed { retry_after, is_throttled: reply.status() == 429 }, error);
     let body = match body {
         Read::Whole(body) if reply.status().is_success() => body,
         Read::Whole(body) | Read::Beginning(body) if !reply.status().is_success() => {
@@ -236,15 +236,21 @@ fn read_answer(
     failed.into_iter().flatten().map(explain).collect()
 }
 
-/// Acknowledges all but the events that the app named, and the later ones of their keys.
-fn sort_out(parcels: &[Parcel], failed: &HashMap<String, String>, fates: &mut [Fate], finish: &mut Finish) {
+/// Acknowledges all but the events that the app named, and the later ones of their lines.
+fn sort_out(
+    settings: &Settings,
+    parcels: &[Parcel],
+    failed: &HashMap<String, String>,
+    fates: &mut [Fate],
+    finish: &mut Finish,
+) {
     let mut stopped = HashSet::new();
     for Parcel { place, seq, event } in parcels {
-        if stopped.contains(&event.key) {
+        if stopped.contains(settings.line_of(&event.key)) {
             continue;
         }
         if let Some(error) = failed.get(&event.id) {
-            stopped.insert(&event.key);
+            stopped.insert(settings.line_of(&event.key));
             fates[*place] = Fate::Failed;
             finish.charged.push((*seq, error.clone()));
             finish.error = Some(error.clone());

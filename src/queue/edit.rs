@@ -156,9 +156,9 @@ impl Queue<'_> {
         Ok(())
     }
 
-    /// The first waiting events.
+    /// The first waiting events, but few if they are large.
     pub fn head(&mut self, count: usize) -> io::Result<Vec<u64>> {
-        let keys = self.waiting.keys(self.rows, Hex(self.tally.floor), count)?;
+        let keys = self.waiting.some_keys(self.rows, Hex(self.tally.floor), count)?;
         let seqs = keys.iter().map(|key| Ok(Hex::split(key)?.0)).collect::<io::Result<Vec<_>>>()?;
         self.tally.floor = seqs.first().copied().unwrap_or(self.tally.last_seq + 1);
         Ok(seqs)

@@ -71,6 +71,7 @@ impl Take {
             return Ok(None);
         }
         let head = if is_serial { queue.head(self.wanted.len())? } else { Vec::new() };
+        let has_more = (head.len() as u64) < queue.tally.count(Pile::Waiting);
         let mut flight =
             Flight { queue: self.queue.clone(), node: self.node.clone(), seqs: Vec::new(), keys: Vec::new() };
         let (mut misses, mut size) = (Vec::new(), 0);
@@ -81,12 +82,18 @@ impl Take {
                 continue;
             }
             let seq = match (is_serial, conflates) {
-                _ if queue.control().is_blocked(queue.rows, &queue.tally, key)? => None,
+                (true, _) if place >= head.len() && has_more => {
+                    misses.push((place, Miss::Later));
+                    continue;
+                }
                 (true, _) => head.get(place).copied(),
                 (_, true) => queue.control().newest().get(queue.rows, key)?,
                 _ => Some(*seq),
             };
             let miss = match seq {
+                Some(seq) if queue.control().is_blocked(queue.rows, &queue.tally, key, seq)? => {
+                    Some(Miss::Gone)
+                }
                 Some(seq) if must_look => queue.look_at(seq, &mut size)?,
                 Some(_) => None,
                 None => Some(Miss::Gone),

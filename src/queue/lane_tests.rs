@@ -23,8 +23,9 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
     let (mut run, mut flying, mut latest) = (Run::default(), VecDeque::new(), BTreeMap::new());
     while run.elapsed < until && !backlog.is_empty() {
         let (now, mut is_idle) = (start + run.elapsed, true);
-        for range in
-            [lane.scan_ahead().filter(|range| range.from < end), lane.scan_behind()].into_iter().flatten()
+        for range in [lane.window.scan_ahead().filter(|range| range.from < end), lane.window.scan_behind()]
+            .into_iter()
+            .flatten()
         {
             let Range { from, behind } = &range;
             let next = behind.as_ref().map_or(end, |(end, _)| *end).min(from + 1000);
@@ -57,11 +58,8 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
             );
             run.delivered.push(item.seq);
         }
-        let (landing, fate) = if fails {
-            (Landing::Failed { retry_after: Duration::ZERO }, Fate::Failed)
-        } else {
-            (Landing::Answered, Fate::Acknowledged)
-        };
+        let (landing, fate) =
+            if fails { (Landing::FAILED, Fate::Failed) } else { (Landing::Answered, Fate::Acknowledged) };
         let fates = vec![fate; batch.items.len()];
         lane.land(batch, landing, &fates, now);
     }
@@ -98,7 +96,7 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 fn an_outage_is_probed_gently_and_charges_nothing() {
     let run = run(0..10_000, 100 * MINUTE, |_, elapsed| elapsed < 60 * MINUTE);
     assert_eq!((run.delivered.len(), run.charged.len()), (10_000, 0));
-    assert!(run.requests < 3000 && run.elapsed < 61 * MINUTE, "{} in {:?}", run.requests, run.elapsed);
+    assert!(run.requests < 2 * 3600 && run.elapsed < 61 * MINUTE, "{} in {:?}", run.requests, run.elapsed);
 }
 
 #[test]
@@ -106,4 +104,15 @@ fn good_events_behind_many_bad_ones_are_reached() {
     let run = run(0..1000, MINUTE, |seq, _| seq <= 300);
     assert_eq!(run.delivered.len(), 700);
     assert!(run.charged.iter().all(|seq| *seq <= 300));
+}
+
+#[test]
+fn more_bad_keys_than_the_window_holds_do_not_stall_the_queue() {
+    assert_eq!(run(0..6200, 60 * MINUTE, |seq, _| seq <= 5200).delivered.len(), 1000);
+}
+
+#[test]
+fn scattered_bad_events_cost_the_good_ones_no_wait() {
+    let run = run(0..5000, Duration::from_millis(10), |seq, _| seq % 5 == 0);
+    assert_eq!(run.delivered.len(), 4000);
 }

@@ -24,6 +24,7 @@ mod settings;
 mod status;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -38,7 +39,7 @@ use scan::{Catalog, Fetch, Scan};
 use serde_json::json;
 pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
 pub use status::{
-    HoldKind, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
+    HoldKind, HoldStatus, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
 };
 use tokio::runtime::Handle;
 use tokio::sync::watch;

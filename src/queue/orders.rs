@@ -10,11 +10,14 @@ use super::edit::{edit, next_version};
 use super::records::{self, CONTROLS, Control, Pile, Selection, TALLIES};
 use super::settings::Settings;
 use crate::config::Name;
+use crate::lease;
 use crate::problem::Code;
 use crate::store::{Command, Hex, RowsMut, Stamp, Verdict, cancel_timer, refusable};
 use crate::units::Moment;
 
 const MAX_QUEUES: usize = 1000;
+/// Past this many, a queue forgets the nodes that are gone, as pods with new names leave them behind.
+const MAX_NODES: usize = 64;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Declare {
@@ -122,6 +125,12 @@ impl Command for Hold {
                 HoldChange::Resume | HoldChange::Ready => since.take().is_some(),
                 HoldChange::Started => false,
             };
+            if control.nodes.len() > MAX_NODES {
+                let (open, keeps_holds) = (lease::open_nodes(queue.rows)?, control.settings.resume_on_start);
+                control.nodes.retain(|node, holds| {
+                    open.contains(node.as_str()) || (keeps_holds && holds.held_since.is_some())
+                });
+            }
             if control != *queue.control() {
                 *queue.control_mut() = control;
             }

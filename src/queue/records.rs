@@ -220,9 +220,15 @@ impl Control {
         FLIGHTS.below(Hex(self.id))
     }
 
-    pub fn is_blocked(&self, rows: &dyn Rows, tally: &Tally, key: &str) -> io::Result<bool> {
+    pub fn is_blocked(&self, rows: &dyn Rows, tally: &Tally, key: &str, seq: u64) -> io::Result<bool> {
         let may_be = tally.count(Pile::Dead) > 0 && self.settings.on_dead_letter == OnDeadLetter::Hold;
-        Ok(may_be && self.blocked().has(rows, self.settings.line_of(key))?)
+        Ok(may_be
+            && self
+                .blocked()
+                .get(rows, self.settings.line_of(key))?
+                .into_iter()
+                .flatten()
+                .any(|dead| dead < seq))
     }
 
     /// Whether this start of the node is held for being a start, and the store has yet to hear of it.

@@ -104,7 +104,7 @@ impl Scan {
             }
             (count, size) = (count + 1, size + row.len());
             let Gist { key, .. } = decode(row)?;
-            if is_wanted(key) && !control.is_blocked(rows, &tally, key)? {
+            if is_wanted(key) && !control.is_blocked(rows, &tally, key, seq)? {
                 found.events.push((seq, key.into(), row.len()));
             }
             Ok(true)

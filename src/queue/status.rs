@@ -146,7 +146,8 @@ impl Inspect {
         let first = control.pile(Pile::Waiting).page(rows, Hex(tally.floor), 1)?.pop();
         let oldest_age = Span(first.as_ref().map_or(0, |(_, event)| stamp.now.saturating_sub(event.since)));
         let head = |(seq, Event { id, key, .. }): (String, Event)| -> io::Result<Head> {
-            Ok(Head { seq: Hex::split(&seq)?.0, blocked: control.is_blocked(rows, &tally, &key)?, id, key })
+            let (seq, _) = Hex::split(&seq)?;
+            Ok(Head { seq, blocked: control.is_blocked(rows, &tally, &key, seq)?, id, key })
         };
         Ok(QueueStatus {
             name,
@@ -182,7 +183,9 @@ impl Control {
             hold(HoldKind::Cluster, None, self.paused_since),
             hold(HoldKind::Replay, None, self.replaying_since),
         ];
-        let nodes: std::collections::BTreeSet<_> = self.nodes.keys().chain(running.keys()).collect();
+        // Where every start is held anyway, the hold of a node that is down says nothing.
+        let nodes: std::collections::BTreeSet<_> =
+            self.nodes.keys().filter(|_| self.settings.resume_on_start).chain(running.keys()).collect();
         for node in nodes {
             let (holds, instance) = (self.nodes.get(node).cloned().unwrap_or_default(), running.get(node));
             let is_new_start = instance.is_some_and(|instance| self.is_new_start(node, *instance));

@@ -209,8 +209,8 @@ proptest! {
                 }
                 8..=12 => {
                     let busy: HashSet<_> = model.flights.iter().flat_map(|(_, events)| events).map(|(_, key)| key.clone()).collect();
-                    let is_open = |key: &String| !busy.contains(key) && (skips || model.dead.values().all(|dead| dead.key != *key));
-                    let due = model.waiting.iter().filter(|(_, entry)| is_open(&entry.key) && !model.is_paused).take(pick + 1);
+                    let is_open = |seq, key: &String| !busy.contains(key) && (skips || model.dead.range(..seq).all(|(_, dead)| dead.key != *key));
+                    let due = model.waiting.iter().filter(|(seq, entry)| is_open(**seq, &entry.key) && !model.is_paused).take(pick + 1);
                     let due: Vec<_> = due.map(|(seq, entry)| (*seq, entry.was_sent)).collect();
                     let taken = rig.take(pick + 1, &busy);
                     let events = taken.iter().flat_map(|(_, events)| events);

@@ -55,15 +55,20 @@ impl Guard {
         }
     }
 
-    /// `subject` is called only once something has failed.
-    pub async fn admit<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
+    /// Asks only the breaker, for a request that something else bounds.
+    pub fn admit_uncounted<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
         let ticket = if self.is_calm() {
             Some(Ticket::default())
         } else {
             self.with_breaker(|breaker, now| breaker.admit(subject(), now))
         };
         let ticket = ticket.ok_or(Refusal::BreakerOpen)?;
-        let mut pass = Pass { guard: self, subject, ticket, verdict: Verdict::Inconclusive, _place: None };
+        Ok(Pass { guard: self, subject, ticket, verdict: Verdict::Inconclusive, _place: None })
+    }
+
+    /// `subject` is called only once something has failed.
+    pub async fn admit<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
+        let mut pass = self.admit_uncounted(subject)?;
         pass._place = Some(match self.places.try_acquire() {
             Ok(place) => place,
             Err(_) => {

@@ -7,11 +7,11 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, Side};
-use super::progress::{Next, Progress, Report, State};
+use super::progress::{Progress, Report, State};
 use super::records::{Assignment, BY_STATE, CLAIMS, Claimant, PLANS, Place, READY, SAGAS, Saga};
 use crate::lease;
 use crate::problem::{Code, Problem};
-use crate::store::{Command, Halt, Hex, Rows, RowsMut, Stamp, Verdict, refusable};
+use crate::store::{Command, Halt, Hex, Rows, RowsMut, Stamp, Verdict, cancel_timer, refusable};
 use crate::units::{Moment, Span};
 
 /// Runs `change` on a saga and saves it, unless that refuses.
@@ -68,10 +68,6 @@ impl Command for Start {
             }
             None => PLANS.put(rows, &id, &plan),
         }
-        let deadline_at = plan.deadline.map(|deadline| stamp.now + deadline.0);
-        if let Some(at) = deadline_at {
-            Alarm::Deadline(id.clone()).set(rows, at);
-        }
         let mut saga = Saga {
             id,
             nonce,
@@ -81,10 +77,11 @@ impl Command for Start {
             is_paused: false,
             started: Moment(stamp.wall),
             finished: None,
-            deadline_at,
+            deadline_at: None,
             retain,
             trace,
         };
+        saga.start_deadline(&plan, rows, stamp.now);
         saga.go_on(&plan, stamp.now, 0, if_open(rows, claimant)?);
         saga.save(rows, stamp, None)?;
         Ok(Ok(Some(saga)))
@@ -181,9 +178,13 @@ pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<Record>> {
 pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
     for state in [State::Running, State::Compensating] {
         for id in BY_STATE.below::<()>(state).keys(rows, "", usize::MAX)? {
-            let _ = edit(rows, stamp, &id, |saga, plan, _| {
-                if let Next::Call(task, _) = saga.progress.advance(plan) {
+            let _ = edit(rows, stamp, &id, |saga, plan, rows| {
+                if let Place::Claimed(_, task) = saga.place {
                     saga.progress.record(plan, task, &Report::Lost, stamp.now, 0.0);
+                }
+                saga.progress.doubt_the_rest(stamp.now);
+                if let Some(deadline) = saga.deadline_at.take() {
+                    cancel_timer::<Alarm>(rows, deadline, Alarm::Deadline(id.clone()));
                 }
                 saga.is_paused = true;
                 saga.go_on(plan, stamp.now, 0, None);
@@ -217,12 +218,13 @@ impl Command for Order {
                 saga.turn_back(plan, stamp.now, "it was cancelled");
                 Ok(())
             }),
-            Self::Resume { id, skips } => edit(rows, stamp, &id, |saga, plan, _| {
+            Self::Resume { id, skips } => edit(rows, stamp, &id, |saga, plan, rows| {
                 let state = saga.progress.state;
                 if state != State::Stuck && (skips || !saga.is_paused) {
                     return Err(Code::Conflict.because(format!("the saga is {state}, and not stuck")).into());
                 }
                 saga.is_paused = false;
+                saga.start_deadline(plan, rows, stamp.now);
                 saga.progress.resume(skips);
                 saga.go_on(plan, stamp.now, 0, None);
                 Ok(())
@@ -264,6 +266,12 @@ impl Command for Alarm {
 }
 
 impl Saga {
+    fn start_deadline(&mut self, plan: &Plan, rows: &mut dyn RowsMut, now: u64) {
+        if let Some(deadline) = plan.deadline.filter(|_| self.progress.state == State::Running) {
+            Alarm::Deadline(self.id.clone()).set(rows, *self.deadline_at.insert(now + deadline.0));
+        }
+    }
+
     /// A call that is in flight ends first.
     fn turn_back(&mut self, plan: &Plan, now: u64, reason: &str) {
         if self.progress.state == State::Running {

@@ -207,6 +207,15 @@ impl Progress {
         })
     }
 
+    /// After a restore: any step that was still to run may have run since the backup was taken.
+    pub fn doubt_the_rest(&mut self, now: u64) {
+        for step in
+            self.steps.iter_mut().filter(|step| step.action.end.is_none() && self.state == State::Running)
+        {
+            step.in_doubt_until = step.in_doubt_until.max(Some(now));
+        }
+    }
+
     /// Gives a stuck saga's compensation all its attempts again, or passes over it.
     pub fn resume(&mut self, skips: bool) {
         for tries in self

@@ -165,12 +165,9 @@ impl Dossier {
         let Saga { id, progress, place, is_paused, started, finished, .. } = self.saga;
         let mut outputs = self.outputs.into_iter();
         let status =
-            |(step, (Step { name, .. }, StepProgress { action, compensation, in_doubt_until })): (
-                usize,
-                (_, _),
-            )| {
+            |(step, (Step { name, .. }, StepProgress { action, compensation, .. })): (usize, (_, _))| {
                 let is_at = |side| matches!(place, Place::Claimed(_, task) if task == Task { step, side });
-                let has_begun = action.setbacks > 0 || in_doubt_until.is_some();
+                let has_begun = !action.errors.is_empty();
                 StepStatus {
                     name,
                     state: match (compensation.end, action.end) {

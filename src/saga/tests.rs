@@ -184,3 +184,13 @@ fn a_finished_saga_expires_and_leaves_nothing() {
     assert_eq!(rig.store.rows.keys().collect::<Vec<_>>(), ["saga/bell", "saga/counts"]);
     assert_eq!(rig.store.answer(Counts), [0; 5]);
 }
+
+#[test]
+fn a_restored_saga_waits_with_no_deadline_and_undoes_every_step_that_it_may_have_run() {
+    let mut rig = Rig::new(Some("1s"));
+    commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
+    assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Running, String::new()));
+    rig.store.apply(Order::Cancel(ID.into())).unwrap();
+    rig.store.apply(Order::Resume { id: ID.into(), skips: false }).unwrap();
+    assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Compensated, "-2-1-0".into()));
+}

@@ -54,7 +54,11 @@ impl Store {
             let (count, notices) = self.await_news(&Since(seen)).await;
             seen = Some(count);
             for (kind, data) in notices {
-                tracing::warn!("{kind}: {data}");
+                // An error quotes an app's reply, which may hold a secret.
+                let mut logged: serde_json::Map<_, _> =
+                    serde_json::from_slice(data.bytes()).unwrap_or_default();
+                logged.remove("error");
+                tracing::warn!("{kind}: {}", Verbatim::of(&logged));
                 events.announce(&kind, &data);
             }
         }

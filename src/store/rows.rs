@@ -9,6 +9,8 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+const PAGE_SIZE: usize = 2 << 20;
+
 /// Is given each row in turn, and says whether to go on.
 pub type Visit<'a> = &'a mut dyn FnMut(&str, &[u8]) -> io::Result<bool>;
 
@@ -106,6 +108,17 @@ impl<T> Table<T> {
         rows.scan(&self.prefix, &self.key(from), &mut |key, row| visit(&key[self.prefix.len()..], row))
     }
 
+    /// Like [`Self::keys`], but it stops early once it has passed over a few large rows.
+    pub fn some_keys(&self, rows: &dyn Rows, from: impl Display, limit: usize) -> io::Result<Vec<String>> {
+        let (mut keys, mut size) = (Vec::new(), 0);
+        self.scan(rows, from, |key, row| {
+            keys.push(key.into());
+            size += row.len();
+            Ok(keys.len() < limit && size < PAGE_SIZE)
+        })?;
+        Ok(keys)
+    }
+
     pub fn keys(&self, rows: &dyn Rows, from: impl Display, limit: usize) -> io::Result<Vec<String>> {
         let mut keys = Vec::new();
         self.scan(rows, from, |key, _| {
@@ -128,12 +141,11 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
 
     /// Up to `limit` rows, and fewer if they are large, but at least one if there is any.
     pub fn page(&self, rows: &dyn Rows, from: impl Display, limit: usize) -> io::Result<Vec<(String, T)>> {
-        const MAX_SIZE: usize = 2 << 20;
         let (mut page, mut size) = (Vec::new(), 0);
         self.scan(rows, from, |key, row| {
             page.push((key.into(), decode(row)?));
             size += row.len();
-            Ok(page.len() < limit && size < MAX_SIZE)
+            Ok(page.len() < limit && size < PAGE_SIZE)
         })?;
         Ok(page)
     }

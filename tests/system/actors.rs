@@ -65,12 +65,18 @@ async fn a_turn_outlasts_its_caller_a_full_mailbox_refuses_and_other_keys_go_on(
 
 #[tokio::test]
 async fn a_stuck_turn_ends_at_the_limit_and_the_next_has_a_higher_fence() {
-    let cluster = Cluster::with_store(1, &format!("{CARTS}actors.turn_limit = '1s'")).await;
+    let cluster = Cluster::with_store(1, &format!("{CARTS}actors.turn_limit = '3s'")).await;
     let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));
     node.post("/carts/a").await.problem(504, "timeout");
     let next = tokio::spawn(node.post("/carts/a").into_future());
     let ((stuck, _), (later, end)) = (turns.recv().await.unwrap(), turns.recv().await.unwrap());
     assert!(fence(&later) > fence(&stuck));
+    let save = |seen| {
+        node.send("PUT", "/v1/actors/cart/a", json!({ "state": 0, "version": 0, "fence": fence(seen) }))
+    };
+    save(&later).await.expect(200);
+    node.call("DELETE", "/v1/actors/cart/a", "").await.expect(204);
+    save(&stuck).await.problem(409, "stale");
     end.cancel();
     next.await.unwrap().expect(200);
     until("idle actors are forgotten", async || node.metric("mailboxes{}").await == 0.0).await;

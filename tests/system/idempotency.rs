@@ -113,3 +113,14 @@ async fn an_unknown_outcome_is_run_again_only_if_the_app_dedupes_or_an_operator_
     node.cli("idempotency clear pay k").await.unwrap();
     assert_eq!(pay(node, &path, "k").await.expect(201).text(), "4");
 }
+
+#[tokio::test]
+async fn a_keyed_put_is_not_retried_for_its_methods_sake() {
+    let cluster = Cluster::with_store(1, ROUTES).await;
+    let (runs, _) = count_runs(&cluster);
+    pay(&cluster.nodes[0], "/pay/a/503", "k").method("PUT").await.expect(503);
+    assert_eq!(runs.load(SeqCst), 1);
+    for path in ["/pay/a\\x", "/pay/a/../../elsewhere"] {
+        cluster.nodes[0].post(path).await.problem(400, "ambiguous_path");
+    }
+}

@@ -33,7 +33,7 @@ pub const MAX_STATE_SIZE: usize = 1 << 20;
 #[schema(as = ActorState, example = json!({"state": {"items": 2}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
 pub struct State {
     /// Any JSON, byte for byte as it was saved. Null if nothing is.
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     pub state: Verbatim,
     /// Name this in the next save. 0 if nothing is saved.
     pub version: u64,

@@ -3,8 +3,6 @@
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 use serde_json::value::RawValue;
-use utoipa::openapi::schema::SchemaType;
-use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 
 /// Always valid JSON.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,14 +61,6 @@ impl<'de> Deserialize<'de> for Verbatim {
         Ok(Self(Box::<str>::from(Box::<RawValue>::deserialize(input)?).into_boxed_bytes().into()))
     }
 }
-
-impl utoipa::PartialSchema for Verbatim {
-    fn schema() -> RefOr<Schema> {
-        ObjectBuilder::new().schema_type(SchemaType::AnyValue).into()
-    }
-}
-
-impl utoipa::ToSchema for Verbatim {}
 
 /// Users' text, cut to a length that is fit to keep and to show.
 pub fn excerpt(text: &str) -> String {

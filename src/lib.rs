@@ -3,6 +3,9 @@
 //! The modules are listed from the top down: each imports only from those after it.
 //! `docs/architecture.md` follows a request through them.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 // Commands, and the wiring of one node.
 pub mod cli;
 
@@ -58,10 +61,10 @@ mod telemetry;
 
 pub mod config;
 
-mod problem;
-
 mod units;
 
 mod json;
+
+mod problem;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -99,7 +99,7 @@ def run_nginx(lab: Lab, port: int, http: str, core: int | None) -> Server:
         daemon off; master_process off; pid {lab.file()};
         events {{ worker_connections 8192; }}
         http {{ access_log off; keepalive_requests 1000000000; client_body_buffer_size 1m;
-            {temporary} {http} }}
+            client_max_body_size 0; {temporary} {http} }}
     """)
     return started(lab.start(["nginx", "-e", "stderr", "-c", config], core), port)
 

@@ -36,7 +36,7 @@ pub struct Named {
 #[schema(example = json!({"state": {"items": 3}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
 pub struct ActorSave {
     /// Any JSON up to 1 MiB.
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     state: Verbatim,
     /// The one that was read, or 0 for a first save.
     version: u64,
@@ -56,7 +56,7 @@ pub struct Message {
     #[schema(value_type = String, example = "receipts")]
     queue: Name,
     key: String,
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     data: Verbatim,
     #[schema(nullable = false)]
     id: Option<String>,

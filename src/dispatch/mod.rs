@@ -8,6 +8,8 @@ mod attempts;
 mod copies;
 mod destination;
 mod directory;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod key;
 mod leader;
 mod own;

@@ -132,7 +132,13 @@ impl Node {
         tokio::spawn(store.clone().announce_notices(events.clone()));
         tokio::spawn(queue::follow_catalog(dispatcher.clone(), events.clone(), workers.handles()));
         let sagas = saga::Runner::start(dispatcher.clone(), config.sagas);
-        let peer_port = PeerPort::new(links, membership, store, gateway.clone(), workers.clone(), &metrics);
+        let peer_port =
+            PeerPort::new(links, membership, store.clone(), gateway.clone(), workers.clone(), &metrics);
+        let threads =
+            [workers.handles(), vec![store.thread.clone(), tokio::runtime::Handle::current()]].concat();
+        metrics.register_reader("tasks", "Tasks that have begun and not ended", move || {
+            vec![(Vec::new(), threads.iter().map(|thread| thread.metrics().num_alive_tasks() as i64).sum())]
+        });
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
         let server = Server::new("api", config.limits, &metrics);

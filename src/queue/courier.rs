@@ -19,6 +19,8 @@ use crate::dispatch::{Dispatcher, parse_path};
 use crate::store::RETRY_PAUSE;
 
 const READY_POLL: Duration = Duration::from_millis(250);
+/// Each batch costs two writes, so events that trickle in are gathered this long. A first one is not held.
+const TRICKLE_PACE: Duration = Duration::from_millis(10);
 
 /// Work in the background. It is `Fuse::terminated()` while there is none.
 type Errand<T> = Fuse<BoxFuture<'static, T>>;
@@ -42,7 +44,7 @@ impl Courier {
         let mut lane = Lane::new(settings.clone(), rand::random());
         let (mut ahead, mut behind, mut readiness) =
             (Fuse::terminated(), Fuse::terminated(), self.await_app());
-        let (mut flights, mut granted, mut number) = (JoinSet::new(), None, 0);
+        let (mut flights, mut granted, mut number, mut next_scan) = (JoinSet::new(), None, 0, None);
         loop {
             let session = dispatcher.lease.live_session();
             let grant = session
@@ -71,10 +73,10 @@ impl Courier {
                     );
                 }
                 if let Some(range) = ahead.is_terminated().then(|| lane.window.scan_ahead()).flatten() {
-                    ahead = self.scan(grant, range);
+                    ahead = self.scan(grant, range, next_scan.take());
                 }
                 if let Some(range) = behind.is_terminated().then(|| lane.window.scan_behind()).flatten() {
-                    behind = self.scan(grant, range);
+                    behind = self.scan(grant, range, None);
                 }
             }
             let wake = grant.and_then(|_| lane.next_wake());
@@ -86,7 +88,11 @@ impl Courier {
                         readiness = sleep(READY_POLL).then({ let ready = self.await_app(); |()| ready }).boxed().fuse();
                     }
                 }
-                (range, found) = &mut ahead => lane.absorb(&range, found, Instant::now()),
+                (range, found) = &mut ahead => {
+                    let is_trickle = found.next - range.from < settings.batch_size.into() && settings.batch_wait.0 > 0;
+                    next_scan = is_trickle.then(|| Instant::now() + TRICKLE_PACE);
+                    lane.absorb(&range, found, Instant::now());
+                }
                 (range, found) = &mut behind => lane.absorb(&range, found, Instant::now()),
                 () = &mut readiness => {}
                 () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
@@ -118,9 +124,12 @@ impl Courier {
         Some(Grant { queue: control.id, epoch: control.epoch, fence, session })
     }
 
-    fn scan(&self, grant: Grant, range: Range) -> Errand<(Range, Found)> {
+    fn scan(&self, grant: Grant, range: Range, not_before: Option<Instant>) -> Errand<(Range, Found)> {
         let (store, scan) = (self.dispatcher.store.clone(), Scan { queue: self.queue.clone(), grant, range });
         let scan = async move {
+            if let Some(start) = not_before {
+                sleep_until(start.into()).await;
+            }
             loop {
                 if let Some(found) = store.await_news(&scan).await {
                     return (scan.range, found);

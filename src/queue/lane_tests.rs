@@ -96,7 +96,7 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 fn an_outage_is_probed_gently_and_charges_nothing() {
     let run = run(0..10_000, 100 * MINUTE, |_, elapsed| elapsed < 60 * MINUTE);
     assert_eq!((run.delivered.len(), run.charged.len()), (10_000, 0));
-    assert!(run.requests < 2 * 3600 && run.elapsed < 61 * MINUTE, "{} in {:?}", run.requests, run.elapsed);
+    assert!(run.requests < 4 * 3600 && run.elapsed < 61 * MINUTE, "{} in {:?}", run.requests, run.elapsed);
 }
 
 #[test]

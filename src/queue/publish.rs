@@ -27,7 +27,7 @@ pub struct NewEvent {
     #[schema(min_length = 1)]
     pub key: String,
     /// Any JSON up to 1 MiB. It is delivered byte for byte.
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     pub data: Verbatim,
     /// An event whose `id` was seen within the queue's `id_window` is not stored again.
     #[serde(default, skip_serializing_if = "Option::is_none")]

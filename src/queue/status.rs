@@ -96,7 +96,7 @@ pub struct StoredEvent {
     pub seq: u64,
     /// When it was published.
     pub time: Moment,
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     pub data: Verbatim,
     /// Those that it has been charged.
     pub attempts: u32,

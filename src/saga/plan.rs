@@ -41,7 +41,7 @@ pub struct Step {
     pub compensation: Option<Call>,
     /// Any JSON. Both calls get it byte for byte.
     #[serde(default)]
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     pub input: Verbatim,
     /// For each attempt of either call. 10 s by default.
     #[serde(default = "ten_seconds")]

@@ -42,7 +42,7 @@ pub struct StepStatus {
     /// The action's last five that differ.
     pub errors: Vec<String>,
     /// The action's reply: its JSON, or else its text. Null until it succeeds, and in lists.
-    #[schema(inline)]
+    #[schema(value_type = Value)]
     pub output: Verbatim,
     pub compensation_attempts: u32,
     pub compensation_errors: Vec<String>,

@@ -24,7 +24,7 @@ const HEAD: usize = 16;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub file: u32,
-    offset: u32,
+    pub offset: u32,
     pub size: u32,
 }
 
@@ -139,7 +139,7 @@ fn missing(error: io::Error) -> io::Error {
     }
 }
 
-fn head_of(place: Place, record: &[u8]) -> [u8; HEAD] {
+pub fn head_of(place: Place, record: &[u8]) -> [u8; HEAD] {
     head_from(place, crc32fast::hash(record))
 }
 
@@ -161,7 +161,23 @@ fn replay_file(
     if bytes.len() != FILE_SIZE {
         return Err(damaged("a file of the log is cut short"));
     }
-    let is_blank = |bytes: &[u8]| bytes.chunks(SECTOR).all(|part| *part == [0; SECTOR][..part.len()]);
+    let offset = replay_records(&bytes, file, replay)?;
+    if !is_blank(&bytes[offset..]) {
+        if !is_last {
+            return Err(damaged("a log entry is blank"));
+        }
+        // The rest of an unfinished write must not come to lie behind a new record.
+        File::options().write(true).open(path)?.write_all_at(&vec![0; FILE_SIZE - offset], offset as u64)?;
+    }
+    Ok(Place { file, offset: offset as u32, size: 0 })
+}
+
+/// Returns where they end.
+pub fn replay_records(
+    bytes: &[u8],
+    file: u32,
+    replay: &mut impl FnMut(Place, &[u8]) -> io::Result<()>,
+) -> io::Result<usize> {
     let mut offset = 0;
     while let Some(head) = bytes[offset..].first_chunk::<HEAD>().filter(|head| !is_blank(*head)) {
         let word = |index: usize| u32::from_le_bytes(head.as_chunks().0[index]);
@@ -176,16 +192,13 @@ fn replay_file(
             return Err(damaged("a log entry fails its checksum"));
         }
         replay(place, record)?;
-        offset = start + record.len().next_multiple_of(HEAD);
+        offset = bytes.len().min(start + record.len().next_multiple_of(HEAD));
     }
-    if !is_blank(&bytes[offset..]) {
-        if !is_last {
-            return Err(damaged("a log entry is blank"));
-        }
-        // The rest of an unfinished write must not come to lie behind a new record.
-        File::options().write(true).open(path)?.write_all_at(&vec![0; FILE_SIZE - offset], offset as u64)?;
-    }
-    Ok(Place { file, offset: offset as u32, size: 0 })
+    Ok(offset)
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.chunks(SECTOR).all(|part| *part == [0; SECTOR][..part.len()])
 }
 
 struct Writer {

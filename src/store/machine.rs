@@ -144,6 +144,11 @@ impl Machines {
         self
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn command_names(&self) -> impl Iterator<Item = &'static str> {
+        self.commands.keys().copied()
+    }
+
     pub(super) fn command_named(&self, name: &str) -> io::Result<&AnyCommand> {
         self.commands.get(name).ok_or_else(|| unknown(name))
     }

@@ -13,6 +13,8 @@ mod client;
 mod directory;
 mod disk;
 mod founding;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod journal;
 mod layers;
 mod leader;

@@ -252,3 +252,35 @@ async fn http2_callers_get_nothing_that_only_http1_allows() {
     let (reply, _) = tokio::join!(hops.front.get("/").http2(true).into_future(), app.answer(repeated));
     assert_eq!(Vec::from_iter(reply.headers.get_all("content-length")), ["2"]);
 }
+
+#[tokio::test]
+async fn an_ambiguous_length_smuggles_no_request_through_either_hop() {
+    let (hops, app) = TwoHops::start("").await;
+    let body = "0\r\n\r\nGET /smuggled HTTP/1.1\r\nHost: a\r\n\r\n";
+    let length = format!("Content-Length: {}", body.len());
+    for (framing, status) in [
+        (format!("{length}\r\nTransfer-Encoding: chunked"), 200),
+        (format!("Transfer-Encoding: chunked\r\n{length}"), 200),
+        (format!("{length}\r\nContent-Length: 5"), 400),
+        (format!("{length}, 5"), 400),
+        ("Content-Length: +5".into(), 400),
+        (format!("{length}\r\nTransfer-Encoding : chunked"), 400),
+        (format!("{length}\r\nTransfer-Encoding:\r\n chunked"), 400),
+        (format!("{length}\r\nTransfer-Encoding: chunked, identity"), 400),
+        (format!("{length}\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: chunked"), 501),
+    ] {
+        let mut caller =
+            Wire::send(hops.front.gateway, format!("POST / HTTP/1.1\r\nHost: a\r\n{framing}\r\n\r\n{body}"))
+                .await;
+        let replies = caller.read_to_end().await.unwrap();
+        assert!(
+            replies.starts_with(&format!("HTTP/1.1 {status}")) && replies.matches("HTTP/1.1 ").count() == 1,
+            "{framing}: {replies}"
+        );
+    }
+    hops.front.get("/").await.expect(200);
+    let is_plain = |seen: &http::request::Parts| {
+        !(seen.headers.contains_key("content-length") && seen.headers.contains_key("transfer-encoding"))
+    };
+    assert!(app.seen().iter().all(|seen| seen.uri == "/" && is_plain(seen)), "{:?}", app.seen());
+}

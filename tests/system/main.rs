@@ -11,6 +11,7 @@ mod draining;
 mod fidelity;
 mod holds;
 mod idempotency;
+mod layout;
 mod limits;
 mod membership;
 mod operating;

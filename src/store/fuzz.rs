@@ -1,0 +1,70 @@
+//! The store's parsers, for a fuzzer. Each function panics only on a bug.
+
+use std::io::Cursor;
+
+use prost::Message;
+
+use super::backup::{self, Label};
+use super::journal::{self, Place};
+use super::records::{LogRecord, Order, Progress, Row};
+use super::wire::{Ask, Call, Kind, Return, Told};
+use super::{Machines, chunks, decode, disk, encode};
+
+pub fn frame(bytes: &[u8], machines: &Machines) {
+    match Call::decode(bytes).ok().and_then(|call| call.kind) {
+        Some(Kind::Append(append)) => append.entries.into_iter().for_each(|entry| drop(entry.into_entry())),
+        Some(Kind::Snapshot(head)) => drop(head.progress.into_parts()),
+        _ => {}
+    }
+    let _ = (Return::decode(bytes), decode::<(usize, Told)>(bytes), decode::<(usize, Ask)>(bytes));
+    if let Some((pick, body)) = bytes.split_first() {
+        let mut names: Vec<_> = machines.command_names().collect();
+        names.sort_unstable();
+        let order =
+            Order { name: names[usize::from(*pick) % names.len()].into(), body: body.to_vec().into() };
+        let _ = machines.command_named(&order.name).map(|command| (command.vet)(&order.body));
+    }
+}
+
+/// As a row, as a file of the log, and as a sound record that then has a bit flipped.
+pub fn record(bytes: &[u8]) {
+    let _ = (disk::unseal(b"key", bytes), Progress::decode(bytes).map(Progress::into_parts));
+    let _ = LogRecord::decode(bytes).map(|record| record.entry.map(|entry| entry.into_entry()));
+    let replayed = |file: &[u8]| {
+        let mut records = Vec::new();
+        let _ = journal::replay_records(file, 0, &mut |_, record| {
+            records.push(record.to_vec());
+            Ok(())
+        });
+        records
+    };
+    replayed(bytes);
+    let mut file =
+        [&journal::head_of(Place { size: bytes.len() as u32, ..Place::default() }, bytes), bytes].concat();
+    assert_eq!(replayed(&file), [bytes]);
+    flip_a_bit(&mut file, bytes);
+    assert!(replayed(&file).is_empty());
+}
+
+/// As a backup, and as the rows of a sound one that is then cut off or has a bit flipped.
+pub fn backup(bytes: &[u8]) {
+    let rows_of = |file: Vec<u8>| backup::open(Cursor::new(file))?.1.collect::<std::io::Result<Vec<_>>>();
+    let _ = rows_of([backup::MAGIC, bytes].concat());
+    let label =
+        Row { key: String::new(), value: encode(&Label { format: 2, taken: Default::default(), fence: 1 }) };
+    let row =
+        |part: &[u8]| vec![Row { key: String::from_utf8_lossy(part).into(), value: part.to_vec().into() }];
+    let rows: Vec<_> = bytes.split(|byte| *byte == 0).map(row).collect();
+    let sealed = chunks::seal(Box::new([vec![label]].into_iter().chain(rows.clone()).map(Ok)));
+    let mut file: Vec<u8> =
+        backup::MAGIC.iter().copied().chain(sealed.flatten().flat_map(|chunk| chunk.framed())).collect();
+    assert_eq!(rows_of(file.clone()).ok().as_ref(), Some(&rows));
+    assert!(rows_of(file[..crc32fast::hash(bytes) as usize % file.len()].into()).is_err());
+    flip_a_bit(&mut file, bytes);
+    assert!(rows_of(file).ok().is_none_or(|read| read == rows));
+}
+
+fn flip_a_bit(file: &mut [u8], seed: &[u8]) {
+    let bit = crc32fast::hash(seed) as usize % (8 * file.len());
+    file[bit / 8] ^= 1 << (bit % 8);
+}

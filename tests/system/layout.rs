@@ -1,0 +1,59 @@
+//! The source has the shape that `docs/architecture.md` says.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn sources(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
+        Err(_) => Vec::from_iter(path.extension().filter(|ending| *ending == "rs").map(|_| path.into())),
+    }
+}
+
+/// The words that follow each `crate::`, in a group or alone.
+fn imports(source: &str) -> impl Iterator<Item = &str> {
+    source.split("crate::").skip(1).flat_map(|rest| {
+        let paths =
+            rest.strip_prefix('{').map_or(rest.split(',').next(), |group| group.split('}').next()).unwrap();
+        paths
+            .split(',')
+            .map(|path| path.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap())
+    })
+}
+
+#[test]
+fn imports_run_down_the_table_and_every_file_opens_with_its_job() {
+    let page = fs::read_to_string(format!("{ROOT}/docs/architecture.md")).unwrap();
+    let table = page.split("## Modules").nth(1).unwrap().split("\n## ").next().unwrap();
+    let rows = table.lines().filter_map(|line| line.strip_prefix("| `")?.split("` |").next());
+    let order: Vec<_> = rows.flat_map(|row| row.split("`, `")).collect();
+    let rank = |module: &str| order.iter().position(|listed| *listed == module);
+    let root = Path::new(ROOT).join("src");
+    for file in sources(&root) {
+        let (source, top) =
+            (fs::read_to_string(&file).unwrap(), file.strip_prefix(&root).unwrap().iter().next().unwrap());
+        let module = top.to_str().unwrap().trim_end_matches(".rs");
+        if ["lib", "main", "fuzz"].contains(&module) || file.to_str().unwrap().ends_with("tests.rs") {
+            continue;
+        }
+        assert!(
+            source.starts_with("//!") && rank(module).is_some(),
+            "{file:?} has no opening comment, or is not in the table"
+        );
+        for import in imports(&source).filter(|import| rank(import).is_some()) {
+            assert!(rank(import) >= rank(module), "{file:?} imports `{import}`, which stands above it");
+        }
+    }
+}
+
+#[test]
+fn every_file_that_the_page_names_exists() {
+    let page = fs::read_to_string(format!("{ROOT}/docs/architecture.md")).unwrap();
+    let named: Vec<_> = page.split('`').filter(|word| word.ends_with(".rs")).collect();
+    assert!(named.len() > 20);
+    for file in named {
+        assert!(Path::new(ROOT).join("src").join(file).exists(), "{file}");
+    }
+}

@@ -107,7 +107,9 @@ pub enum Gate {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChosenGates {
+    #[schema(value_type = Gate, required = false)]
     input: Option<Gate>,
+    #[schema(value_type = Gate, required = false)]
     output: Option<Gate>,
 }
 

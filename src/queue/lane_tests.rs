@@ -15,13 +15,14 @@ struct Run {
     elapsed: Duration,
 }
 
-/// Runs until `until` has passed, or nothing is left. The app fails each batch that has an event that `is_bad`.
+/// Runs until `until` has passed, or no good event is left. The app fails each batch that has an event that `is_bad`.
 fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, Duration) -> bool) -> Run {
     let mut backlog: BTreeMap<u64, Arc<str>> = (1..).zip(keys.map(|key| key.to_string().into())).collect();
     let (end, start) = (backlog.len() as u64 + 1, Instant::now());
     let mut lane = Lane::new(Arc::new(serde_json::from_str(r#"{"path": "/"}"#).unwrap()), 1);
     let (mut run, mut flying, mut latest) = (Run::default(), VecDeque::new(), BTreeMap::new());
-    while run.elapsed < until && !backlog.is_empty() {
+    let good = (1..end).filter(|seq| !is_bad(*seq, until)).count();
+    while run.elapsed < until && run.delivered.len() < good {
         let (now, mut is_idle) = (start + run.elapsed, true);
         for range in [lane.window.scan_ahead().filter(|range| range.from < end), lane.window.scan_behind()]
             .into_iter()

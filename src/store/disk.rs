@@ -1,6 +1,7 @@
 //! A replica's redb file, with a checksum on every row. Each write is one transaction, and is synced.
 
 use std::io;
+use std::ops::Bound;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use prost::Message;
-use redb::{Database, ReadOnlyTable, ReadableDatabase, TableDefinition, WriteTransaction};
+use redb::{CursorMut, Database, ReadOnlyTable, ReadableDatabase, TableDefinition, WriteTransaction};
 
 use super::rows::{Rows, Visit};
 
@@ -178,6 +179,34 @@ pub fn put(table: &mut redb::Table<'_, &str, &[u8]>, key: &str, value: Option<&[
         None => table.remove(key).map(drop),
     }
     .map_err(failure)
+}
+
+/// Like [`put`] for each, but neighbours share a cursor, which is faster and fills the pages.
+pub fn put_in_order<'a>(
+    table: &mut redb::Table<'_, &str, &[u8]>,
+    changes: impl Iterator<Item = (&'a str, Option<&'a [u8]>)>,
+) -> io::Result<()> {
+    let following = |cursor: &mut CursorMut<'_, &str, &[u8]>| {
+        cursor.peek_next().map(|row| row.map(|(key, _)| key.value().to_owned())).map_err(failure)
+    };
+    let mut changes = changes.peekable();
+    while let Some((first, _)) = changes.peek() {
+        let mut cursor = table.lower_bound_mut(Bound::Included(*first)).map_err(failure)?;
+        let mut next = following(&mut cursor)?;
+        while let Some((key, value)) =
+            changes.next_if(|(key, _)| next.as_deref().is_none_or(|next| *key <= next))
+        {
+            if next.as_deref() == Some(key) {
+                cursor.remove_next().map_err(failure)?;
+                next = following(&mut cursor)?;
+            }
+            if let Some(value) = value {
+                cursor.insert_before(key, seal(key.as_bytes(), value).as_slice()).map_err(failure)?;
+            }
+        }
+        cursor.close().map_err(failure)?;
+    }
+    Ok(())
 }
 
 pub fn put_meta(tables: &WriteTransaction, key: &str, message: &impl Message) -> io::Result<()> {

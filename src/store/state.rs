@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::disk::{Disk, STATE, Saved, failure, put, put_meta};
+use super::disk::{Disk, STATE, Saved, failure, put_in_order, put_meta};
 use super::layers::Layers;
 use super::records::{Entry, LogId, Order, Progress, Proposal, Replies, Row, Types};
 use super::{Machines, Rows, RowsMut, Stamp, Table, decode, timers};
@@ -81,7 +81,10 @@ impl State {
             };
             state.disk.write(|tables| {
                 let mut table = tables.open_table(STATE).map_err(failure)?;
-                changes.iter().try_for_each(|(key, value)| put(&mut table, key, value.as_deref()))?;
+                put_in_order(
+                    &mut table,
+                    changes.iter().map(|(key, value)| (key.as_str(), value.as_deref())),
+                )?;
                 put_meta(tables, "progress", &progress)
             })?;
             let saved = state.disk.saved()?;
@@ -178,7 +181,7 @@ pub fn replace_rows(tables: &WriteTransaction, chunks: SnapshotRows) -> io::Resu
     tables.delete_table(STATE).map_err(failure)?;
     let mut table = tables.open_table(STATE).map_err(failure)?;
     for chunk in chunks {
-        chunk?.iter().try_for_each(|row| put(&mut table, &row.key, Some(&row.value)))?;
+        put_in_order(&mut table, chunk?.iter().map(|row| (row.key.as_str(), Some(&*row.value))))?;
     }
     put_meta(tables, "has_snapshot", &true)
 }

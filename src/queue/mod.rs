@@ -16,7 +16,9 @@ mod flights;
 mod lane;
 #[cfg(test)]
 mod lane_tests;
+mod metrics;
 mod orders;
+mod peek;
 mod publish;
 mod records;
 mod scan;
@@ -31,16 +33,16 @@ use std::sync::Arc;
 
 use courier::Courier;
 pub use dead::{Bury, MAX_SETTLED, Settle, Which};
+pub use metrics::metrics;
 pub use orders::{Declare, Delete, Hold, HoldChange, Purge, Replay};
+pub use peek::{Peek, StoredEvent};
 pub use publish::{NewEvent, Publish, Receipt};
 use records::Control;
 pub use records::Selection;
 use scan::{Catalog, Fetch, Scan};
 use serde_json::json;
 pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
-pub use status::{
-    HoldKind, HoldStatus, Inspect, IsOver, Peek, Process, QueueStatus, Running, State, StoredEvent, metrics,
-};
+pub use status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, Running, State};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 

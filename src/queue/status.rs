@@ -1,17 +1,15 @@
-//! Queues and their events, as users see them.
+//! Queues as users see them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::records::{self, CATALOG, CONTROLS, Control, Event, Gist, Pile, TALLIES, Tally, Totals};
+use super::records::{self, CATALOG, CONTROLS, Control, Event, Pile, TALLIES, Tally, Totals};
 use super::settings::Settings;
 use crate::config::Name;
-use crate::json::Verbatim;
-use crate::store::{Hex, Query, Rows, Stamp, Verdict, decode, refusable};
-use crate::telemetry::Series;
+use crate::store::{Hex, Query, Rows, Stamp, Verdict, refusable};
 use crate::units::{Moment, Span};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -87,21 +85,6 @@ pub enum HoldKind {
     Node,
     Readiness,
     Replay,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct StoredEvent {
-    pub id: String,
-    pub key: String,
-    pub seq: u64,
-    /// When it was published.
-    pub time: Moment,
-    #[schema(value_type = Value)]
-    pub data: Verbatim,
-    /// Those that it has been charged.
-    pub attempts: u32,
-    #[schema(required)]
-    pub error: Option<String>,
 }
 
 /// The instance of each running member that has an app.
@@ -184,7 +167,7 @@ impl Control {
             hold(HoldKind::Replay, None, self.replaying_since),
         ];
         // Where every start is held anyway, the hold of a node that is down says nothing.
-        let nodes: std::collections::BTreeSet<_> =
+        let nodes: BTreeSet<_> =
             self.nodes.keys().filter(|_| self.settings.resume_on_start).chain(running.keys()).collect();
         for node in nodes {
             let (holds, instance) = (self.nodes.get(node).cloned().unwrap_or_default(), running.get(node));
@@ -221,84 +204,4 @@ impl Query for IsOver {
         let flight = flights.find(|(_, flight)| node.as_ref().is_none_or(|node| *node == flight.node));
         Ok(flight.map(|(key, _)| control.flights().key(key)))
     }
-}
-
-/// A page of waiting events or of dead letters.
-#[derive(Serialize, Deserialize)]
-pub struct Peek {
-    pub queue: Name,
-    pub is_dead: bool,
-    pub key: Option<String>,
-    pub after: u64,
-    pub limit: usize,
-}
-
-impl Query for Peek {
-    const NAME: &'static str = "peek";
-    /// The events, and where to go on from if there may be more.
-    type Answer = Verdict<(Vec<StoredEvent>, Option<u64>)>;
-}
-
-impl Peek {
-    const MAX_READ: usize = 4 << 20;
-
-    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
-        refusable(|| {
-            let pile = records::find(rows, &self.queue)?.0.pile(if self.is_dead {
-                Pile::Dead
-            } else {
-                Pile::Waiting
-            });
-            let (mut events, mut size, mut last, mut next) = (Vec::new(), 0, self.after, None);
-            pile.scan(rows, Hex(self.after.saturating_add(1)), |seq, row| {
-                if events.len() == self.limit || size > Self::MAX_READ {
-                    next = Some(last);
-                    return Ok(false);
-                }
-                (last, size) = (Hex::split(seq)?.0, size + row.len());
-                let Gist { key, .. } = decode(row)?;
-                if self.key.as_ref().is_none_or(|wanted| wanted == key) {
-                    let Event { id, key, time, data, past, .. } = decode(row)?;
-                    let records::Past { attempts, error } = past.unwrap_or_default();
-                    events.push(StoredEvent { id, key, seq: last, time, data, attempts, error });
-                }
-                Ok(true)
-            })?;
-            Ok((events, next))
-        })
-    }
-}
-
-pub fn metrics(queues: &[QueueStatus]) -> Vec<Series> {
-    let label = |queue: &QueueStatus| ("queue", queue.name.clone());
-    let gauge = |name, help, read: fn(&QueueStatus) -> u64| {
-        Series::gauge(
-            name,
-            help,
-            queues.iter().map(|queue| (vec![label(queue)], read(queue).cast_signed())).collect(),
-        )
-    };
-    let totals = queues.iter().flat_map(|queue| {
-        let totals: BTreeMap<String, i64> =
-            serde_json::to_value(&queue.totals).and_then(serde_json::from_value).unwrap_or_default();
-        totals.into_iter().map(move |(what, count)| (vec![label(queue), ("what", what)], count))
-    });
-    let holds = queues.iter().flat_map(|queue| {
-        [HoldKind::Cluster, HoldKind::Node, HoldKind::Readiness].map(|kind| {
-            let count = queue.holds.iter().filter(|hold| hold.kind == kind).count();
-            (vec![label(queue), ("kind", kind.to_string())], count as i64)
-        })
-    });
-    vec![
-        gauge("queue_depth", "Events that are due and not acknowledged", |queue| queue.depth),
-        gauge("queue_delayed", "Events whose delay has yet to pass", |queue| queue.delayed),
-        gauge("queue_dead_letters", "Dead letters that wait for an operator", |queue| queue.dead_letters),
-        gauge("queue_size_bytes", "What the queue holds", |queue| queue.bytes),
-        gauge("queue_limit_bytes", "What the queue may hold", |queue| queue.settings.max_bytes),
-        gauge("queue_oldest_age_seconds", "How long the event at the head has waited", |queue| {
-            queue.oldest_age.0 / 1000
-        }),
-        Series::gauge("queue_holds", "Holds that apply", holds.collect()),
-        Series::counter("queue_events", "Events, by what happened to them", totals.collect()),
-    ]
 }

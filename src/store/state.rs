@@ -27,7 +27,7 @@ pub const CLIENTS: Table<Client> = Table::new("store/client/");
 /// In log time. A client resends for a few seconds.
 const REMEMBER_CLIENTS_MS: u64 = 3600 * 1000;
 /// With this much unsaved, a save begins. With twice as much, applying waits for it.
-const SAVE_SIZE: usize = 6 << 20;
+const SAVE_SIZE: usize = 4 << 20;
 /// Heartbeats and renewals share the thread.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 const CHUNK_SIZE: usize = 256 * 1024;

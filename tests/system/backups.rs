@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::queues::{QUEUE, declare, publish, publish_many};
 use crate::sagas::plan;
+use crate::support::app::App;
 use crate::support::{Cluster, Inbox, Launch, Node, ok, run, until};
 
 const CONFIG: &str = "routes.pay = { path = '/pay', idempotency = { caller = 'none' } }";
@@ -137,4 +138,31 @@ async fn everything_comes_back_from_one_surviving_data_directory() {
         node.kill().await;
     }
     restore_and_check(&survivor.data_dir(), cluster, fence).await;
+}
+
+/// The fixtures were written by format 2 with what [`fill`] stores, and must never be made again.
+#[tokio::test]
+async fn a_data_directory_and_a_backup_of_format_2_open_whole() {
+    let (app, fixtures) =
+        (App::start().await, Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")));
+    app.set_status(429);
+    let [copied, restored] =
+        [(); 2].map(|()| Launch::named("n1").config(CONFIG).with_disk().flag("--app", app.url()));
+    restore(&fixtures.join("format-2.backup"), &restored).await.unwrap();
+    std::fs::create_dir(copied.data_dir()).unwrap();
+    for file in std::fs::read_dir(fixtures.join("format-2")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), copied.data_dir().join(file.file_name())).unwrap();
+    }
+    // It is kept without the zeros at its end.
+    std::fs::File::options()
+        .write(true)
+        .open(copied.data_dir().join("journal-0000000000"))
+        .unwrap()
+        .set_len(16 << 20)
+        .unwrap();
+    for launch in [copied, restored] {
+        let node = launch.start().await;
+        node.await_value("/v1/cluster", "/store/available", true).await;
+        check(&node).await;
+    }
 }

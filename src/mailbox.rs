@@ -37,7 +37,8 @@ pub struct Mailboxes {
 
 struct Mailbox {
     position: Position,
-    /// Fair, so it is the queue.
+    /// Fair, so it is the queue. Only its holder may wait for `front`, beside those that have followed the key.
+    next: Semaphore,
     front: Semaphore,
     /// Those of the running turn, or 0.
     fence: AtomicU64,
@@ -58,6 +59,7 @@ pub struct Place {
     actor: Actor,
     /// `None` only while it is being dropped.
     mailbox: Option<Arc<Mailbox>>,
+    has_followed: bool,
     is_in_front: bool,
     _acting: Acting,
 }
@@ -92,23 +94,42 @@ impl Mailboxes {
         mailboxes
     }
 
-    /// `chain` holds the ids of the turns that wait on this request.
-    pub fn join(self: &Arc<Self>, actor: &Actor, chain: &[u64]) -> Result<Place, Refusal> {
+    /// `chain` holds the ids of the turns that wait on this request. One that `has_followed` its key here has
+    /// had its wait, so it is not refused, and does not go to the back.
+    pub fn join(
+        self: &Arc<Self>,
+        actor: &Actor,
+        chain: &[u64],
+        has_followed: bool,
+    ) -> Result<Place, Refusal> {
         let position = actor.position();
         let mut shard = self.shard(position);
         let mailbox = shard.entry(actor.clone()).or_insert_with(|| {
-            Arc::new(Mailbox { position, front: Semaphore::new(1), fence: 0.into(), id: 0.into() })
+            Arc::new(Mailbox {
+                position,
+                next: Semaphore::new(1),
+                front: Semaphore::new(1),
+                fence: 0.into(),
+                id: 0.into(),
+            })
         });
         let running = mailbox.id.load(Relaxed);
         if running != 0 && chain.contains(&running) {
             return Err(Refusal::Cycle);
         }
         // The map holds one reference, and each place another.
-        if Arc::strong_count(mailbox) > self.capacity + 1 {
+        if Arc::strong_count(mailbox) > self.capacity + 1 && !has_followed {
             return Err(Refusal::Full);
         }
         let (mailboxes, mailbox) = (self.clone(), Some(mailbox.clone()));
-        Ok(Place { mailboxes, actor: actor.clone(), mailbox, is_in_front: false, _acting: self.lease.act() })
+        Ok(Place {
+            mailboxes,
+            actor: actor.clone(),
+            mailbox,
+            has_followed,
+            is_in_front: false,
+            _acting: self.lease.act(),
+        })
     }
 
     pub fn count(&self) -> usize {
@@ -134,7 +155,9 @@ impl Place {
     /// Waits for this place's turn. `None` if by then the key is not this node's, or its lease has run out.
     pub async fn turn(&mut self) -> Option<Turn> {
         let (all, mailbox) = (&self.mailboxes, self.mailbox.as_ref()?);
+        let is_next = if self.has_followed { None } else { mailbox.next.acquire().await.ok() };
         mailbox.front.acquire().await.ok()?.forget();
+        drop(is_next);
         self.is_in_front = true;
         let mut changes = None;
         loop {

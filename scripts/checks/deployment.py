@@ -44,10 +44,10 @@ def validated(lab: Lab) -> None:
 
 def installed(lab: Lab) -> None:
     """`cargo install` works from the packaged crate and from a git URL, and the binary needs no checkout"""
-    target = {"CARGO_TARGET_DIR": str(lab.directory / "target")}
+    target = {"CARGO_TARGET_DIR": str(REPOSITORY / "target/installed")}
     run("cargo", "package", "--locked", "--no-verify", "--allow-dirty", variables=target)
     shutil.unpack_archive(
-        next(lab.directory.glob("target/package/*.crate")), lab.directory / "crate", "gztar"
+        next(REPOSITORY.glob("target/installed/package/*.crate")), lab.directory / "crate", "gztar"
     )
     for source in [
         ["--path", str(next(lab.directory.glob("crate/*")))],

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode};
 
+use super::turns::Arrival;
 use super::{Dispatcher, Service, Target, Terms, subject};
 use crate::config::{Name, Policy};
 use crate::json::excerpt;
@@ -42,7 +43,7 @@ impl Dispatcher {
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         match (actor, &self.directory.app) {
-            (Some(actor), _) => self.take_turn(actor, request, false, patience).await,
+            (Some(actor), _) => self.take_turn(actor, request, Arrival::Delivered, patience).await,
             (None, Some(app)) => app.send(request, || subject::of(request, None), patience).await,
             (None, None) => {
                 Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))

@@ -33,6 +33,17 @@ const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
 /// A reply up to this size is read at once, so that no caller can stretch the turn.
 const SMALL_REPLY: usize = 64 * 1024;
 
+/// How a request came to a mailbox.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrival {
+    /// It follows the key if that moves.
+    Fresh,
+    /// From the key's last owner.
+    Followed,
+    /// From this node's courier.
+    Delivered,
+}
+
 /// What [`RINGWAY_TURN`] says.
 pub struct Summons {
     fence: u64,
@@ -75,7 +86,7 @@ impl Dispatcher {
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         if owner.kind == Kind::App {
-            self.take_turn(actor, request, true, patience).await
+            self.take_turn(actor, request, Arrival::Fresh, patience).await
         } else {
             self.summon(owner, actor, request, true, patience).await
         }
@@ -94,7 +105,8 @@ impl Dispatcher {
         }
         // A little less, so that the sender learns whether the request was sent.
         let patience = summons.patience - (summons.patience / 10).min(Duration::from_millis(250));
-        self.take_turn(&summons.actor, request, summons.may_follow, patience).await
+        let arrival = if summons.may_follow { Arrival::Fresh } else { Arrival::Followed };
+        self.take_turn(&summons.actor, request, arrival, patience).await
     }
 
     /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
@@ -103,7 +115,7 @@ impl Dispatcher {
         &self,
         actor: &Actor,
         request: &mut Outbound,
-        may_follow: bool,
+        arrival: Arrival,
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let not_here = || {
@@ -116,7 +128,10 @@ impl Dispatcher {
         // So that a caller who is slow to send holds up nobody.
         request.body.read_ahead(self.limits.replay_size).await?;
         let (chain, deadline) = (chain_of(&request.headers), Instant::now() + patience);
-        let mut place = self.mailboxes.join(actor, &chain).map_err(|refusal| explain(refusal, actor))?;
+        let mut place = self
+            .mailboxes
+            .join(actor, &chain, arrival == Arrival::Followed)
+            .map_err(|refusal| explain(refusal, actor))?;
         if chain.len() >= MAX_CHAIN {
             return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
         }
@@ -135,7 +150,10 @@ impl Dispatcher {
             ),
         };
         let Some(turn) = timeout_at(deadline - (patience - wait), place.turn()).await.map_err(waited)? else {
-            let owner = self.find_owner(actor).ok().filter(|owner| may_follow && owner.kind == Kind::Peer);
+            let owner = self
+                .find_owner(actor)
+                .ok()
+                .filter(|owner| arrival == Arrival::Fresh && owner.kind == Kind::Peer);
             let left = deadline.saturating_duration_since(Instant::now());
             return Box::pin(self.summon(&*owner.ok_or_else(not_here)?, actor, request, false, left)).await;
         };

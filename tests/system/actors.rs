@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::queues::{declare, publish};
 use crate::support::app::{App, Seen};
 use crate::support::http::{Wire, get};
-use crate::support::{Cluster, Latch, Launch, ok, soon, until};
+use crate::support::{Cluster, Latch, Launch, Node, ok, soon, until};
 
 const CARTS: &str =
     "routes.carts = { path = '/carts/{id}', key = 'path:id', mode = 'actor', actor = 'cart' }\n";
@@ -108,6 +108,37 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
     }
     assert!(calls.join_all().await.into_iter().all(|answer| answer.status == 200) && latest > fence(&old));
     save(1, &old).await.problem(409, "stale");
+}
+
+#[tokio::test]
+async fn a_request_that_follows_its_key_finds_room_in_a_full_mailbox() {
+    let cluster = Cluster::with_store(2, &format!("{CARTS}actors.mailbox_size = 3")).await;
+    let ([old, new], mut turns) = ([&cluster.nodes[0], &cluster.nodes[1]], by_hand(&cluster));
+    let [key, idle_key] = cluster.keys_of(&["n1"], 2).await.try_into().unwrap();
+    // One more than fits, so that the refusal shows that the others wait.
+    let fill = async |node: &Node, name: &str, count| {
+        let mut calls: JoinSet<_> =
+            (0..count).map(|_| node.post(&format!("/carts/{key}/{name}")).into_future()).collect();
+        calls.join_next().await.unwrap().unwrap().expect(429);
+        calls
+    };
+    let early = fill(old, "early", 5).await;
+    let (_, mut end) = turns.recv().await.unwrap();
+    old.call("POST", "/v1/members/n1/drain", "").await.expect(200);
+    until("the key has moved", async || {
+        let path = format!("/carts/{idle_key}");
+        tokio::join!(new.post(&path), async { turns.recv().await.unwrap().1.cancel() }).0.owner() == "n2"
+    })
+    .await;
+    let late = fill(new, "late", 5).await;
+    for _ in 0..7 {
+        end.cancel();
+        end = soon("a turn", turns.recv()).await.unwrap().1;
+    }
+    end.cancel();
+    assert!(
+        [early.join_all().await, late.join_all().await].iter().flatten().all(|answer| answer.status == 200)
+    );
 }
 
 #[tokio::test]

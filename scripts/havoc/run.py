@@ -47,6 +47,8 @@ async def perform(lab: Lab, plan: Plan) -> History:
         assert (await callers.api("PUT", f"/v1/queues/{queue}", settings)).status == 201
     calling = asyncio.create_task(callers.keep_calling())
     try:
+        # So that even the first fault has something to destroy.
+        await asyncio.sleep(7)
         await wreak_havoc(world, plan)
         history.calm_since = time.monotonic()
         await asyncio.sleep(5)
@@ -57,6 +59,8 @@ async def perform(lab: Lab, plan: Plan) -> History:
     except TimeoutError as error:
         history.accidents.append(str(error))
     finally:
+        callers.is_done = True
+        await asyncio.wait([calling], timeout=15)
         calling.cancel()
         await callers.session.close()
         keep_logs(everyone, history, plan.seed)

@@ -120,14 +120,17 @@ def promptness(settings: Settings) -> None:
 
 
 def backlog(settings: Settings) -> None:
-    """A paused backlog, through `kill -9` of every node. It needs about 16 GiB of disk"""
+    """A paused backlog, through `kill -9` of every node. It needs about 13 GiB of disk"""
     rows = []
     for size in [1_000_000, 10_000_000]:
         with Lab(settings) as lab:
             trio = trio_with_queue(lab)
             node = trio.nodes[0]
             node.tell("POST", f"{QUEUE}/pause")
-            publishing, depth = fill(lab, trio, size), node.ask(QUEUE)["depth"]
+            publishing = fill(lab, trio, size)
+            # The batches that wrk had in flight when it stopped are stored too.
+            time.sleep(1)
+            depth = node.ask(QUEUE)["depth"]
             memory, full = trio.peak_memory(), disk(trio)
             for each in trio.nodes:
                 each.process.kill()

@@ -62,6 +62,8 @@ async def perform(lab: Lab, plan: Plan) -> History:
         callers.is_done = True
         await asyncio.wait([calling], timeout=15)
         calling.cancel()
+        for app in apps.values():
+            app.crash()
         await callers.session.close()
         keep_logs(everyone, history, plan.seed)
     return history

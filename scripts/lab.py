@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -63,16 +64,24 @@ class Process:
 
 
 class Lab(contextlib.ExitStack):
-    """Whatever is started in a lab ends with it."""
+    """Whatever is started in a lab ends with it. After an error, their logs are shown."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ringway-lab-")))
         self._names = itertools.count()
+        self._logs: list[tuple[object, Path]] = []
+        self.push(self._show_logs)
 
     def __enter__(self) -> Self:
         return self
+
+    def _show_logs(self, error: type[BaseException] | None, *_: object) -> None:
+        if error and issubclass(error, Exception):
+            for program, log in self._logs:
+                if ending := log.read_text(errors="replace").splitlines()[-20:]:
+                    print(f"--- the end of a log of {program}", *ending, sep="\n", file=sys.stderr)
 
     def file(self, text: str = "") -> Path:
         path = self.directory / str(next(self._names))
@@ -88,7 +97,9 @@ class Lab(contextlib.ExitStack):
     ) -> Process:
         pin = [] if core is None else ["taskset", "-c", core]
         environment = {"PATH": os.environ["PATH"], **(variables or {})}
-        with (log or self.file()).open("w") as output:
+        log = log or self.file()
+        self._logs.append((command[0], log))
+        with log.open("w") as output:
             arguments = [str(argument) for argument in [*pin, *command]]
             process = Process(subprocess.Popen(arguments, env=environment, stdout=output, stderr=output))
         self.callback(process.kill)

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::rc::Rc;
 
 use bytes::Bytes;
 
@@ -17,7 +18,7 @@ pub struct Queue<'a> {
     pub stamp: Stamp,
     pub name: &'a Name,
     pub tally: Tally,
-    control: Control,
+    control: Rc<Control>,
     is_control_changed: bool,
     /// Nearly every command uses it for each event.
     waiting: Table<Event>,
@@ -32,10 +33,13 @@ pub fn edit<T>(
 ) -> io::Result<Verdict<T>> {
     refusable(|| {
         let (control, tally) = records::find(rows, name)?;
-        let waiting = control.pile(Pile::Waiting);
+        let (waiting, before) = (control.pile(Pile::Waiting), tally.clone());
         let mut queue = Queue { rows, stamp, name, tally, control, is_control_changed: false, waiting };
         let reply = change(&mut queue)?;
-        TALLIES.put(queue.rows, Hex(queue.control.id), &queue.tally);
+        // Writing it wakes the couriers.
+        if queue.tally != before {
+            TALLIES.put_terse(queue.rows, Hex(queue.control.id), &queue.tally);
+        }
         if queue.is_control_changed {
             CONTROLS.put(queue.rows, name, &queue.control);
             next_version(queue.rows, stamp)?;
@@ -58,7 +62,7 @@ impl Queue<'_> {
 
     pub fn control_mut(&mut self) -> &mut Control {
         self.is_control_changed = true;
-        &mut self.control
+        Rc::make_mut(&mut self.control)
     }
 
     pub fn move_to_shelf(&mut self, shelf: u64) {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::chores::{Chores, sweep};
 use super::edit::{edit, next_version};
-use super::records::{self, CONTROLS, Control, Pile, Selection, TALLIES};
+use super::records::{self, CONTROLS, Control, MAX_QUEUES, Pile, Selection, TALLIES};
 use super::settings::Settings;
 use crate::config::Name;
 use crate::lease;
@@ -15,7 +15,6 @@ use crate::problem::Code;
 use crate::store::{Command, Hex, RowsMut, Stamp, Verdict, cancel_timer, refusable};
 use crate::units::Moment;
 
-const MAX_QUEUES: usize = 1000;
 /// Past this many, a queue forgets the nodes that are gone, as pods with new names leave them behind.
 const MAX_NODES: usize = 64;
 
@@ -52,6 +51,7 @@ impl Command for Declare {
                 restored_at: Moment(0),
             };
             CONTROLS.put(rows, &name, &control);
+            TALLIES.put_terse(rows, Hex(control.id), &Default::default());
         }
         edit(rows, stamp, &name, |queue| {
             let old = &queue.control().settings;

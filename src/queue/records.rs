@@ -1,8 +1,11 @@
 //! The rows of a queue.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::rc::Rc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -10,7 +13,7 @@ use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
-use crate::store::{Halt, Hex, Rows, Table};
+use crate::store::{Halt, Hex, Rows, Table, decode};
 use crate::units::Moment;
 
 /// By name.
@@ -23,6 +26,8 @@ pub const TALLIES: Table<Tally> = Table::new("q/tally/");
 pub const FLIGHTS: Table<Flight> = Table::new("q/flight/");
 /// By id or shelf: all that grows with the number of events.
 pub const CONTENTS: Table<()> = Table::new("q/");
+
+pub const MAX_QUEUES: usize = 1000;
 
 /// What seldom changes. Every node follows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,8 +54,8 @@ pub struct NodeHolds {
     pub unready_since: Option<Moment>,
 }
 
-/// What changes with every event.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// What changes with every event. It is stored by position: add a field to it, or to its parts, only at the end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     /// The highest sequence number given out.
     pub last_seq: u64,
@@ -80,7 +85,7 @@ pub enum Pile {
 }
 
 /// Events, and their bytes.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size(pub u64, pub u64);
 
 /// Events since the queue was declared.
@@ -105,11 +110,11 @@ pub struct Totals {
 }
 
 /// A window of time, and the counts in it and in the one before.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rate(u64, u64, u64);
 
 /// The retained events that a replay has yet to look at.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Selection {
     pub from_seq: u64,
     pub from_time: Moment,
@@ -174,9 +179,26 @@ pub struct Grant {
     pub session: u64,
 }
 
-pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Control, Tally), Halt> {
+/// Every command reads this row, and decoding it would cost more than the rest of a publish.
+pub fn control(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<Control>>> {
+    thread_local!(static DECODED: RefCell<HashMap<Name, (Bytes, Rc<Control>)>> = RefCell::default());
+    let Some(row) = CONTROLS.raw(rows, name)? else { return Ok(None) };
+    DECODED.with_borrow_mut(|decoded| {
+        if let Some((_, control)) = decoded.get(name).filter(|(known, _)| *known == row) {
+            return Ok(Some(control.clone()));
+        }
+        if decoded.len() > MAX_QUEUES {
+            decoded.clear();
+        }
+        let control: Rc<Control> = decode(&row)?;
+        decoded.insert(name.clone(), (row, control.clone()));
+        Ok(Some(control))
+    })
+}
+
+pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<Control>, Tally), Halt> {
     let unknown = || Code::NotFound.because(format!("there is no queue {name}; declare it with PUT"));
-    let control = CONTROLS.get(rows, name)?.ok_or_else(unknown)?;
+    let control = control(rows, name)?.ok_or_else(unknown)?;
     let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
     Ok((control, tally))
 }

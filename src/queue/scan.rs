@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::records::{CATALOG, CONTROLS, Control, FLIGHTS, Gist, Grant, Pile, TALLIES, Ticket};
+use super::records::{self, CATALOG, CONTROLS, Control, FLIGHTS, Gist, Grant, Pile, TALLIES, Ticket};
 use super::settings::MAX_BATCH_SIZE;
 use crate::config::Name;
 use crate::ring::Position;
@@ -78,8 +79,8 @@ impl Query for Scan {
 impl Scan {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<Found>> {
         let Self { grant, range, .. } = self;
-        let is_current = |control: &Control| (control.id, control.epoch) == (grant.queue, grant.epoch);
-        let Some(control) = CONTROLS.get(rows, &self.queue)?.filter(is_current) else { return Ok(None) };
+        let is_current = |control: &Rc<Control>| (control.id, control.epoch) == (grant.queue, grant.epoch);
+        let Some(control) = records::control(rows, &self.queue)?.filter(is_current) else { return Ok(None) };
         let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
         let seating = match roster::version(rows, grant.fence)? {
             _ if control.settings.is_serial() => None,
@@ -127,7 +128,8 @@ impl Query for Fetch {
 impl Fetch {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
         let Some(flight) = FLIGHTS.get(rows, self.0.key())? else { return Ok(None) };
-        let control = CONTROLS.get(rows, &flight.queue)?.filter(|control| control.id == self.0.grant.queue);
+        let control =
+            records::control(rows, &flight.queue)?.filter(|control| control.id == self.0.grant.queue);
         let Some(waiting) = control.map(|control| control.pile(Pile::Waiting)) else { return Ok(None) };
         flight
             .seqs

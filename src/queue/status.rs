@@ -107,11 +107,11 @@ impl Inspect {
         refusable(|| {
             if let Some(name) = &self.queue {
                 let (control, tally) = records::find(rows, name)?;
-                return Ok(vec![self.status(rows, stamp, name.to_string(), control, tally)?]);
+                return Ok(vec![self.status(rows, stamp, name.to_string(), &control, tally)?]);
             }
             let status = |(name, control): (String, Control)| {
                 let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-                Ok(self.status(rows, stamp, name, control, tally)?)
+                Ok(self.status(rows, stamp, name, &control, tally)?)
             };
             CONTROLS.all(rows)?.into_iter().map(status).collect()
         })
@@ -122,7 +122,7 @@ impl Inspect {
         rows: &dyn Rows,
         stamp: Stamp,
         name: String,
-        control: Control,
+        control: &Control,
         tally: Tally,
     ) -> io::Result<QueueStatus> {
         let flights = control.flights().all(rows)?;
@@ -152,7 +152,7 @@ impl Inspect {
             delivery_rate: tally.delivering.per_second(stamp.now),
             last_error: tally.last_error,
             totals: tally.totals,
-            settings: control.settings,
+            settings: control.settings.clone(),
         })
     }
 }

@@ -312,3 +312,18 @@ fn a_key_that_moves_waits_for_its_flight_under_the_old_fence() {
     rig.store.apply(Finish { flight: old.key(), acknowledged: vec![1], ..Finish::default() });
     assert_eq!(seqs(rig.take(9, &["b".into()].into())), [2]);
 }
+
+#[test]
+fn nodes_that_are_gone_are_forgotten_unless_an_operator_held_them() {
+    let mut rig = Rig::new(json!({ "path": "/" }));
+    let mut hold = |node: &str, change| {
+        rig.store.apply(Hold { queue: name(), node: Some((node.parse().unwrap(), 1)), change }).unwrap()
+    };
+    hold("held", HoldChange::Pause);
+    hold("n1", HoldChange::Unready);
+    for pod in 0..63 {
+        hold(&format!("pod-{pod}"), HoldChange::Unready);
+    }
+    let control = rig.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap();
+    assert_eq!(Vec::from_iter(control.nodes.keys().map(Name::as_str)), ["held", "n1"]);
+}

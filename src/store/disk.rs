@@ -1,7 +1,6 @@
 //! A replica's redb file, with a checksum on every row. Each write is one transaction, and is synced.
 
 use std::io;
-use std::ops::Bound;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
@@ -10,8 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use prost::Message;
-use redb::{CursorMut, Database, ReadOnlyTable, ReadableDatabase, TableDefinition, WriteTransaction};
+use redb::{
+    CompactionMode, Database, ReadOnlyTable, ReadableDatabase, ReadableTableMetadata, TableDefinition,
+    WriteTransaction,
+};
 
+use super::file::ShrinkingFile;
 use super::rows::{Rows, Visit};
 
 type Definition = TableDefinition<'static, &'static str, &'static [u8]>;
@@ -21,13 +24,17 @@ pub const STATE: Definition = TableDefinition::new("state");
 /// This replica's own: its id, its vote, and how far it has got.
 pub const META: Definition = TableDefinition::new("meta");
 
-const CACHE_SIZE: usize = 16 << 20;
+const CACHE_SIZE: usize = 8 << 20;
 /// Checking a larger file would keep a restarted node waiting, so it is checked while it serves.
 const CHECKED_AT_OPEN: u64 = 256 << 20;
+/// The replica is out of service while it is compacted, so that is done only for a large gain at a small cost.
+const MIN_GAIN: u64 = 32 << 20;
+const MAX_COMPACTED: u64 = 256 << 20;
 
 #[derive(Clone)]
 pub struct Disk {
     database: Arc<Database>,
+    pub file: ShrinkingFile,
     pub damage: Damage,
     pub was_checked: bool,
 }
@@ -50,14 +57,38 @@ impl Disk {
             (Damage::default(), path.metadata().map_or(0, |file| file.len()) <= CHECKED_AT_OPEN);
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(was_checked);
-        let database = damage.watch(|| builder.create(path).map_err(failure))?.into();
-        let disk = Self { database, damage, was_checked };
+        let file = ShrinkingFile::open(path)?;
+        let database = damage.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?.into();
+        let disk = Self { database, file, damage, was_checked };
         if disk.saved().is_err() {
             disk.write(|tables| {
                 tables.open_table(STATE).and(tables.open_table(META)).map(drop).map_err(failure)
             })?;
         }
         Ok(disk)
+    }
+
+    /// Whether [`Self::compact`] is worth while. Only that frees the space in front of a row that stays.
+    pub fn is_mostly_empty(&self) -> io::Result<bool> {
+        let (saved, taken, mut size) = (self.saved()?, self.file.space_taken()?, 0);
+        let limit = MAX_COMPACTED.min(taken / 2);
+        saved.scan("", "", &mut |key, row| {
+            size += (key.len() + row.len()) as u64;
+            Ok(size <= limit)
+        })?;
+        if size > limit {
+            return Ok(false);
+        }
+        let pages = self.damage.watch(|| saved.state.stats().map_err(failure))?;
+        Ok(taken > MIN_GAIN + 2 * (pages.stored_bytes() + pages.metadata_bytes() + pages.fragmented_bytes()))
+    }
+
+    /// Moves the rows to the start of the file. There must be no clone.
+    pub fn compact(&mut self) -> io::Result<()> {
+        let database = Arc::get_mut(&mut self.database).ok_or(io::ErrorKind::ResourceBusy)?;
+        self.damage.watch(|| database.compact(CompactionMode::Balanced).map(drop).map_err(failure))?;
+        // So that a restart needs no repair.
+        self.write(|_| Ok(()))
     }
 
     pub fn view(&self) -> io::Result<redb::ReadTransaction> {
@@ -179,34 +210,6 @@ pub fn put(table: &mut redb::Table<'_, &str, &[u8]>, key: &str, value: Option<&[
         None => table.remove(key).map(drop),
     }
     .map_err(failure)
-}
-
-/// Like [`put`] for each, but neighbours share a cursor, which is faster and fills the pages.
-pub fn put_in_order<'a>(
-    table: &mut redb::Table<'_, &str, &[u8]>,
-    changes: impl Iterator<Item = (&'a str, Option<&'a [u8]>)>,
-) -> io::Result<()> {
-    let following = |cursor: &mut CursorMut<'_, &str, &[u8]>| {
-        cursor.peek_next().map(|row| row.map(|(key, _)| key.value().to_owned())).map_err(failure)
-    };
-    let mut changes = changes.peekable();
-    while let Some((first, _)) = changes.peek() {
-        let mut cursor = table.lower_bound_mut(Bound::Included(*first)).map_err(failure)?;
-        let mut next = following(&mut cursor)?;
-        while let Some((key, value)) =
-            changes.next_if(|(key, _)| next.as_deref().is_none_or(|next| *key <= next))
-        {
-            if next.as_deref() == Some(key) {
-                cursor.remove_next().map_err(failure)?;
-                next = following(&mut cursor)?;
-            }
-            if let Some(value) = value {
-                cursor.insert_before(key, seal(key.as_bytes(), value).as_slice()).map_err(failure)?;
-            }
-        }
-        cursor.close().map_err(failure)?;
-    }
-    Ok(())
 }
 
 pub fn put_meta(tables: &WriteTransaction, key: &str, message: &impl Message) -> io::Result<()> {

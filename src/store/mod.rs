@@ -8,10 +8,12 @@
 //! users' requests never share.
 
 mod backup;
+mod bulk;
 mod chunks;
 mod client;
 mod directory;
 mod disk;
+mod file;
 mod founding;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, RaftMetrics, SnapshotPolicy};
 use tokio::time::sleep;
-use tracing::error;
+use tracing::{error, info};
 
 use super::Context;
 use super::disk::Disk;
@@ -70,8 +70,15 @@ impl Replica {
 impl Context {
     pub(super) async fn keep_replica(self: Arc<Self>) {
         let warning = crate::telemetry::Throttle::default();
+        let mut compacts = false;
         loop {
-            let Err(failure) = self.run_replica().await;
+            let ended = self.run_replica(std::mem::take(&mut compacts)).await;
+            let Err(failure) = ended else {
+                compacts = true;
+                // For the tasks that still hold the file to end.
+                sleep(RESTART_PAUSE).await;
+                continue;
+            };
             self.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
             let trouble = if failure.kind() == io::ErrorKind::InvalidData {
                 "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, and use `ringway restore` on a backup or a sound data directory".into()
@@ -93,14 +100,20 @@ impl Context {
         }
     }
 
-    /// The error is of the kind `InvalidData` if the replica is damaged.
-    async fn run_replica(self: &Arc<Self>) -> io::Result<std::convert::Infallible> {
+    /// Returns when its file should be compacted. The error is of the kind `InvalidData` if it is damaged.
+    async fn run_replica(self: &Arc<Self>, compacts: bool) -> io::Result<()> {
         let (file, directory) = {
             let directory = self.directory()?;
             (directory.replica_file()?, directory.path.clone())
         };
         let open = move || {
-            let disk = Disk::open(&file)?;
+            let mut disk = Disk::open(&file)?;
+            if compacts {
+                info!(
+                    "the disk is low, so this node's replica pauses to give back the space that it no longer uses"
+                );
+                disk.compact()?;
+            }
             super::upgrade::upgrade(&directory, &disk)?;
             Log::open(&directory, &disk).map(|log| (disk, log))
         };
@@ -139,15 +152,16 @@ impl Context {
             replica.raft.initialize(Membership::try_from(founders)?).await.map_err(io::Error::other)?;
         }
         self.replica.store(Some(replica.clone()));
-        let failure = tokio::select! {
-            failure = replica.publish_standing() => failure,
-            Err(failure) = replica.run_due_work() => failure,
-            Err(failure) = replica.keep_disk() => failure,
-            never = replica.keep_voters() => never,
+        let ended = tokio::select! {
+            failure = replica.publish_standing() => Err(failure),
+            Err(failure) = replica.run_due_work() => Err(failure),
+            Err(failure) = replica.keep_disk() => Err(failure),
+            never = replica.keep_voters() => Err(never),
+            due = replica.until_compaction_is_due() => due,
         };
         self.replica.store(None);
         let _ = replica.raft.shutdown().await;
-        Err(classify(failure))
+        ended.map_err(classify)
     }
 
     /// The replica that a Raft call names. The directory is bound to the store before it holds anything.

@@ -53,7 +53,12 @@ impl Hex {
 
 impl Display for Hex {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:0width$x}", self.0.min((1 << 56) - 1), width = Self::WIDTH)
+        // Padding with `write!` shows in a profile.
+        let number = self.0.min((1 << 56) - 1);
+        let digit = |place| b"0123456789abcdef"[(number >> (4 * (Self::WIDTH - 1 - place))) as usize % 16];
+        f.write_str(
+            str::from_utf8(&std::array::from_fn::<_, { Self::WIDTH }, _>(digit)).map_err(|_| fmt::Error)?,
+        )
     }
 }
 
@@ -137,6 +142,13 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
 
     pub fn put(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
         rows.write(self.key(key), Some(encode(value)));
+    }
+
+    /// For a row that is written very often. Its fields go by position, so a later version can only append one.
+    pub fn put_terse(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
+        let mut bytes = Vec::with_capacity(256);
+        rmp_serde::encode::write(&mut bytes, value).expect("what is stored is plain data");
+        rows.write(self.key(key), Some(bytes.into()));
     }
 
     /// Up to `limit` rows, and fewer if they are large, but at least one if there is any.

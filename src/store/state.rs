@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::disk::{Disk, STATE, Saved, failure, put_in_order, put_meta};
+use super::bulk::{put_in_order, remove_in_order};
+use super::disk::{Disk, STATE, Saved, failure, put_meta};
 use super::layers::Layers;
 use super::records::{Entry, LogId, Order, Progress, Proposal, Replies, Row, Types};
 use super::{Machines, Rows, RowsMut, Stamp, Table, decode, timers};
@@ -81,9 +82,12 @@ impl State {
             };
             state.disk.write(|tables| {
                 let mut table = tables.open_table(STATE).map_err(failure)?;
+                let removed =
+                    changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str());
+                remove_in_order(&mut table, &Vec::from_iter(removed))?;
                 put_in_order(
                     &mut table,
-                    changes.iter().map(|(key, value)| (key.as_str(), value.as_deref())),
+                    changes.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_deref()?))),
                 )?;
                 put_meta(tables, "progress", &progress)
             })?;
@@ -181,7 +185,7 @@ pub fn replace_rows(tables: &WriteTransaction, chunks: SnapshotRows) -> io::Resu
     tables.delete_table(STATE).map_err(failure)?;
     let mut table = tables.open_table(STATE).map_err(failure)?;
     for chunk in chunks {
-        put_in_order(&mut table, chunk?.iter().map(|row| (row.key.as_str(), Some(&*row.value))))?;
+        put_in_order(&mut table, chunk?.iter().map(|row| (row.key.as_str(), &*row.value)))?;
     }
     put_meta(tables, "has_snapshot", &true)
 }

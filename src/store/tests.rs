@@ -6,9 +6,12 @@ use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::vote::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, StorageError};
 use proptest::prelude::*;
+use redb::StorageBackend;
 use tempfile::TempDir;
 
+use super::bulk::{put_in_order, remove_in_order};
 use super::disk::{Disk, STATE, failure};
+use super::file::ShrinkingFile;
 use super::layers::Over;
 use super::log::Log;
 use super::records::{Entry, LogId, Order, Proposal, Sender, Types};
@@ -100,6 +103,41 @@ async fn a_damaged_row_is_neither_used_nor_put_in_a_snapshot() {
     assert!(state.save().await.is_err(), "half an entry was applied");
 }
 
+#[test]
+fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
+    let directory = TempDir::new().unwrap();
+    let (path, copy) = (directory.path().join("a"), directory.path().join("b"));
+    let (mut disk, keys) = (Disk::open(&path).unwrap(), Vec::from_iter((10..90).map(|key| key.to_string())));
+    let (keys, value) = (Vec::from_iter(keys.iter().map(String::as_str)), vec![7; 1_000_000]);
+    let rows = keys.iter().map(|key| (*key, &value[..]));
+    disk.write(|tables| put_in_order(&mut tables.open_table(STATE).unwrap(), rows)).unwrap();
+    assert!(!disk.is_mostly_empty().unwrap());
+    disk.write(|tables| remove_in_order(&mut tables.open_table(STATE).unwrap(), &keys[..79])).unwrap();
+    assert!(disk.is_mostly_empty().unwrap());
+    disk.compact().unwrap();
+    assert!(!disk.is_mostly_empty().unwrap());
+
+    let mut lengths = Vec::new();
+    while disk.file.has_excess().unwrap() {
+        disk.file.shrink().unwrap();
+        // As a crash would leave it.
+        lengths.push(std::fs::copy(&path, &copy).unwrap());
+        assert_eq!(Disk::open(&copy).unwrap().saved().unwrap().read("89").unwrap().unwrap(), value);
+    }
+    assert!(lengths.len() > 3 && lengths.last() < Some(&(8 << 20)), "{lengths:?}");
+}
+
+#[test]
+fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
+    let directory = TempDir::new().unwrap();
+    let (file, mut found) = (ShrinkingFile::open(&directory.path().join("a")).unwrap(), [9; 8]);
+    file.set_len(8).and_then(|()| file.write(0, &[7; 8])).unwrap();
+    file.set_len(2).and_then(|()| file.set_len(4)).unwrap();
+    assert!(file.has_excess().unwrap());
+    file.set_len(8).and_then(|()| file.read(0, &mut found)).unwrap();
+    assert_eq!(found, [7, 7, 0, 0, 0, 0, 0, 0]);
+}
+
 /// Writes three entries of 2,000 bytes, harms the journal's file, and returns the last index that is then found.
 async fn last_index_after(harm: fn(&mut Vec<u8>)) -> io::Result<u64> {
     let (directory, mut log, state) = fresh();
@@ -132,6 +170,20 @@ async fn a_write_that_never_finished_is_undone_and_damage_never_passes_for_one()
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn removing_in_runs_removes_just_the_rows_named(
+        sizes in prop::collection::btree_map("[a-e]{1,2}", prop::sample::select(vec![1, 3000, 9000]), 0..30),
+        removed in prop::collection::btree_set("[a-e]{1,2}", 0..20),
+    ) {
+        let database = redb::Builder::new().create_with_backend(redb::backends::InMemoryBackend::new()).unwrap();
+        let (tables, filler) = (database.begin_write().unwrap(), [0; 9000]);
+        let mut table = tables.open_table(STATE).unwrap();
+        put_in_order(&mut table, sizes.iter().map(|(key, size)| (key.as_str(), &filler[..*size]))).unwrap();
+        remove_in_order(&mut table, &Vec::from_iter(removed.iter().map(String::as_str))).unwrap();
+        let left = redb::ReadableTable::iter(&table).unwrap().map(|row| row.unwrap().0.value().to_owned());
+        prop_assert!(left.eq(sizes.into_keys().filter(|key| !removed.contains(key))));
+    }
 
     #[test]
     fn rows_under_changes_read_as_if_the_changes_were_made(

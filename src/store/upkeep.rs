@@ -1,4 +1,4 @@
-//! A replica's chores: saving its rows, trimming its log, and checking a file too large to check at the start.
+//! A replica's chores: saving its rows, trimming its log, giving space back, and checking a large file.
 
 use std::convert::Infallible;
 use std::io;
@@ -17,14 +17,32 @@ const TRIM_INTERVAL: Duration = Duration::from_millis(100);
 const LOG_SIZE: u64 = 64 << 20;
 /// While a replica is catching up, the leader keeps this much for it.
 const LOG_SIZE_FOR_LAGGARDS: u64 = 1 << 30;
+/// In milliseconds, and random, so that voters whose disks fill up together do not all stop together.
+const COMPACTION_WAIT: std::ops::Range<u64> = 1000..20_000;
 const CHECKED_AT_ONCE: usize = 2000;
 
 impl Replica {
     /// Returns only if the disk fails.
     pub(super) async fn keep_disk(&self) -> io::Result<Infallible> {
-        let (never, ..) =
-            tokio::try_join!(self.keep_saving(), self.keep_trimming(), check(&self.state.disk))?;
+        let (never, ..) = tokio::try_join!(
+            self.keep_saving(),
+            self.keep_trimming(),
+            keep_shrinking(&self.state.disk),
+            check(&self.state.disk)
+        )?;
         Ok(never)
+    }
+
+    /// Returns when the disk is low, and a file that is mostly empty is why.
+    pub(super) async fn until_compaction_is_due(&self) -> io::Result<()> {
+        loop {
+            sleep(Duration::from_millis(rand::random_range(COMPACTION_WAIT))).await;
+            let disk = self.state.disk.clone();
+            if self.context.is_disk_low() && spawn_blocking(move || disk.is_mostly_empty()).await?? {
+                self.hand_over().await;
+                return Ok(());
+            }
+        }
     }
 
     async fn keep_saving(&self) -> io::Result<Infallible> {
@@ -56,6 +74,16 @@ impl Replica {
                 self.raft.trigger().snapshot().await.map_err(io::Error::other)?;
             }
             self.raft.trigger().purge_log(upto).await.map_err(io::Error::other)?;
+        }
+    }
+}
+
+async fn keep_shrinking(disk: &Disk) -> io::Result<()> {
+    loop {
+        sleep(TRIM_INTERVAL).await;
+        if disk.file.has_excess()? {
+            let file = disk.file.clone();
+            spawn_blocking(move || file.shrink()).await??;
         }
     }
 }

@@ -261,3 +261,19 @@ async fn the_output_gate_drops_a_standbys_publish() {
     }
     assert_eq!(cluster.nodes[0].ask(QUEUE).await["totals"]["published"], 1);
 }
+
+#[tokio::test]
+async fn a_low_disk_gets_back_the_space_of_a_backlog_that_has_gone() {
+    let mut cluster = Cluster::with_store(1, "").await;
+    let (node, file) = (&mut cluster.nodes[0], |node: &Node| node.launch.data_dir().join("replica.redb"));
+    declare(node, json!({ "start_paused": true })).await;
+    for _ in 0..64 {
+        publish(node, "k", "x".repeat(1_000_000)).await;
+    }
+    node.cli("queue purge q").await.unwrap();
+    publish(node, "k", "stays").await;
+    node.kill().await;
+    *node = node.launch.clone().config("store.min_free = '1PB'").start().await;
+    until("the file is small", async || file(node).metadata().unwrap().len() < 32 << 20).await;
+    node.await_value("/v1/queues/q/events", "/events/0/data", "stays").await;
+}

@@ -153,8 +153,6 @@ pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
     })
 }
 
-pub const BACKUP: &str = "/v1/backup";
-
 /// A file for `ringway restore`.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary, example = "Ringway backup\n…")]

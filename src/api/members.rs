@@ -69,7 +69,7 @@ pub async fn retire_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
-    let (store, listed) = (&api.dispatcher.roles.store, api.member(&name));
+    let (store, listed) = (&api.dispatcher.store, api.member(&name));
     // Drained first, so that the store does not take it straight back as a spare.
     let mut undo_drain = false;
     if listed.as_ref().is_ok_and(|(member, _)| member.state.is_live() && !member.profile.is_drained) {

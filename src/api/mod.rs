@@ -8,6 +8,8 @@ mod extract;
 mod gate;
 mod guard;
 mod keys;
+mod kind;
+mod log;
 mod members;
 mod observe;
 mod openapi;
@@ -26,6 +28,7 @@ use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
 pub use events::{DeadLetterCount, EventPage};
 pub use keys::IdempotencyRecords;
+pub use log::CallLog;
 pub use members::MemberPage;
 pub use observe::BreakerPage;
 use prometheus_client::metrics::counter::Counter;
@@ -52,7 +55,7 @@ pub struct Api {
     pub cluster: Name,
     pub tokens: ArcSwap<Tokens>,
     pub certificate: ArcSwapOption<ServerConfig>,
-    pub logs_access: bool,
+    pub log: CallLog,
     pub dispatcher: Arc<Dispatcher>,
     pub sagas: Arc<saga::Runner>,
     pub events: Events,

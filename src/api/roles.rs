@@ -62,15 +62,8 @@ pub struct Transfer {
 /// List the roles
 #[utoipa::path(get, path = "/v1/roles", tag = "roles", params(Paging), responses((status = OK, description = "One page of roles", body = RolePage)))]
 pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> Answer<RolePage> {
-    let roles = &api.dispatcher.roles;
-    let all: Vec<_> = roles
-        .store
-        .read(&AllRoles(None))
-        .await?
-        .0
-        .iter()
-        .map(|(name, role)| roles.status(name, role))
-        .collect();
+    let (standings, _) = api.dispatcher.store.read(&AllRoles(None)).await?;
+    let all: Vec<_> = standings.iter().map(|(name, role)| api.dispatcher.roles.status(name, role)).collect();
     let (page, next) = paging.cut(&all, |role| &role.name)?;
     Ok(Json(RolePage { roles: page.to_vec(), next }))
 }
@@ -194,11 +187,11 @@ fn has_moved_on(role: &RoleStatus, fence: u64) -> bool {
 
 impl Api {
     pub(super) async fn role(&self, name: &Name) -> Result<RoleStatus, Problem> {
-        let roles = &self.dispatcher.roles;
-        Ok(roles.status(
-            name.as_str(),
-            roles.store.read(&AllRoles(None)).await?.0.get(name.as_str()).ok_or(Refusal::NoSuchRole)?,
-        ))
+        let (standings, _) = self.dispatcher.store.read(&AllRoles(None)).await?;
+        Ok(self
+            .dispatcher
+            .roles
+            .status(name.as_str(), standings.get(name.as_str()).ok_or(Refusal::NoSuchRole)?))
     }
 
     /// Waits until this node has seen the role as `is_done` wants it, and then reads it from the store.

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use http::Response;
 
-use super::routes::{Routing, Terms};
+use super::holder::{Holder, Vacancy};
+use super::route::Terms;
+use super::routes::Routing;
 use super::{Destination, Dispatcher, Kind, Service, subject};
 use crate::config::Mishap;
-use crate::mailbox::Actor;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -35,22 +36,16 @@ pub enum Target<'a> {
     /// The key's owner, or with no key any app.
     Apps(Option<Position>),
     Service(&'a Service),
-    /// The leader of this role.
-    Leader(&'a str),
-    Actor(&'a Actor),
-}
-
-/// Why there is nowhere to send a request for a leader or an actor.
-pub enum Vacancy {
-    /// A failover may end it.
-    Passing(Failure),
-    Lasting(Failure),
+    Holder(Holder<'a>),
 }
 
 impl<'a> From<&'a Routing<'a>> for Target<'a> {
     fn from(routing: &'a Routing<'a>) -> Self {
-        let holder = routing.role.map(Self::Leader).or(routing.actor.as_ref().map(Self::Actor));
-        holder.or(routing.service.map(Self::Service)).unwrap_or(Self::Apps(routing.position))
+        let holder = routing.role.map(Holder::LeaderOf).or(routing.actor.as_ref().map(Holder::OwnerOf));
+        holder
+            .map(Self::Holder)
+            .or(routing.service.map(Self::Service))
+            .unwrap_or(Self::Apps(routing.position))
     }
 }
 
@@ -82,7 +77,7 @@ impl<'a> Attempts<'a> {
     ) -> Self {
         let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
         // Another turn may come between two attempts, and a repeated PUT would undo it.
-        let is_harmless = if matches!(target, Target::Actor(_)) {
+        let is_harmless = if matches!(target, Target::Holder(Holder::OwnerOf(_))) {
             request.method.is_safe()
         } else {
             request.method.is_idempotent()
@@ -102,7 +97,7 @@ impl<'a> Attempts<'a> {
         let mut last_sent = None;
         loop {
             let (result, tried) = match self.target {
-                Target::Leader(_) | Target::Actor(_) => Box::pin(self.attempt_holder()).await,
+                Target::Holder(holder) => Box::pin(self.attempt_holder(holder)).await,
                 _ => self.attempt().await,
             };
             let delay = self.plan_retry(&result, tried);
@@ -150,50 +145,30 @@ impl<'a> Attempts<'a> {
         if self.choose().is_none() {
             self.passed_over.clear();
         }
-        (
-            Err(unreachable.unwrap_or_else(|| {
-                Failure::not_sent(
-                    Code::NoOwner,
-                    "no member is in the ring: none has a healthy app, or all are drained",
-                )
-            })),
-            None,
-        )
+        let nobody = "no member is in the ring: none has a healthy app, or all are drained";
+        (Err(unreachable.unwrap_or_else(|| Failure::not_sent(Code::NoOwner, nobody))), None)
     }
 
     /// Waits out a failover, which like a stand-in is free because nothing is sent.
-    async fn attempt_holder(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
+    async fn attempt_holder(
+        &mut self,
+        holder: Holder<'_>,
+    ) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
+        use Code::{BreakerOpen, NoLeader, NoOwner, Unreachable};
         let (dispatcher, began) = (self.dispatcher, self.now);
         loop {
-            let (request, patience) = (&mut *self.request, self.retries.patience(self.now));
-            let found = match self.target {
-                Target::Leader(role) => dispatcher.find_leader(role),
-                Target::Actor(actor) => dispatcher.find_owner(actor),
-                _ => unreachable!("only these have one holder"),
-            };
-            let failure = match found {
+            let failure = match holder.find(dispatcher) {
                 Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
                 Err(Vacancy::Passing(failure)) => failure,
-                Ok(holder) => {
-                    let result = match self.target {
-                        Target::Leader(role) => {
-                            Box::pin(dispatcher.send_to_leader(&holder, role, request, patience)).await
-                        }
-                        Target::Actor(actor) => {
-                            dispatcher.send_to_owner(&holder, actor, request, patience).await
-                        }
-                        _ => unreachable!("only these have one holder"),
-                    };
-                    match result {
+                Ok(found) => {
+                    match holder.send(dispatcher, &found, self.request, self.retries.patience(self.now)).await
+                    {
                         Err(failure)
-                            if matches!(
-                                failure.code,
-                                Code::NoLeader | Code::NoOwner | Code::Unreachable | Code::BreakerOpen
-                            ) =>
+                            if matches!(failure.code, NoLeader | NoOwner | Unreachable | BreakerOpen) =>
                         {
                             failure
                         }
-                        result => return (result.map(|reply| (reply, holder.clone())), Some(holder)),
+                        result => return (result.map(|reply| (reply, found.clone())), Some(found)),
                     }
                 }
             };
@@ -202,22 +177,20 @@ impl<'a> Attempts<'a> {
             let change = async {
                 tokio::select! { _ = roles.changed() => {} _ = roster.changed() => {} }
             };
-            let _ = tokio::time::timeout(HOLDER_POLL, change).await;
+            if let Err(gone) = self.request.unless_abandoned(tokio::time::timeout(HOLDER_POLL, change)).await
+            {
+                return (Err(gone), None);
+            }
             self.now = Instant::now();
-            let (waited, is_actors) = (self.now - began, matches!(self.target, Target::Actor(_)));
+            let (waited, is_actors) = (self.now - began, matches!(holder, Holder::OwnerOf(_)));
             if is_actors && waited >= LEASE_WAIT && dispatcher.lease.live_session().is_none() {
                 let detail = format!("actors need the store, and {}", dispatcher.store.trouble());
                 return (Err(Failure::not_sent(Code::StoreUnavailable, detail)), None);
             }
             if waited >= dispatcher.leader_wait || !self.may_fail_over() {
                 // It has had its wait, so this code is one that no policy retries.
-                return (
-                    Err(Failure::not_sent(
-                        if is_actors { Code::NotReady } else { Code::NoLeader },
-                        failure.detail,
-                    )),
-                    None,
-                );
+                let code = if is_actors { Code::NotReady } else { NoLeader };
+                return (Err(Failure::not_sent(code, failure.detail)), None);
             }
         }
     }
@@ -250,7 +223,7 @@ impl<'a> Attempts<'a> {
     /// A member that lost a connection gets one more chance to keep its key. With no budget for that, the
     /// request may still go once to a healthy member, so that a crash during a storm of errors loses nothing.
     fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
-        if matches!(self.target, Target::Leader(_) | Target::Actor(_)) {
+        if matches!(self.target, Target::Holder(_)) {
             return true;
         }
         let earlier = self.lost_by.replace(loser.clone());
@@ -279,7 +252,7 @@ impl<'a> Attempts<'a> {
         let key = match self.target {
             Target::Service(service) => return Some(&service.destination).filter(is_open).cloned(),
             Target::Apps(key) => key,
-            Target::Leader(_) | Target::Actor(_) => return None,
+            Target::Holder(_) => return None,
         };
         let directory = &self.dispatcher.directory;
         let topology = directory.topology();
@@ -291,7 +264,7 @@ impl<'a> Attempts<'a> {
 
     fn budget(&self) -> &Budget {
         match self.target {
-            Target::Apps(_) | Target::Leader(_) | Target::Actor(_) => &self.dispatcher.budget,
+            Target::Apps(_) | Target::Holder(_) => &self.dispatcher.budget,
             Target::Service(service) => &service.budget,
         }
     }

@@ -14,7 +14,7 @@ use crate::peer::Links;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Connector, Failure, Outbound, Reply, Upstream};
-use crate::resilience::{BreakerState, Guard, Reading, Refusal, Subject, Verdict};
+use crate::resilience::{BreakerState, Guard, Pass, Reading, Refusal, Subject, Verdict};
 
 /// For TCP, TLS and the greeting together. A frozen node still completes the first.
 const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -120,13 +120,25 @@ impl Destination {
         subject: impl Fn() -> Subject,
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        // Those that wait in a peer's mailbox for a hot key must not use up the places of all other keys.
-        let is_for_mailbox = self.kind == Kind::Peer && request.headers.contains_key(super::RINGWAY_TURN);
-        let pass = if is_for_mailbox {
-            self.guard.admit_uncounted(subject)
-        } else {
-            self.guard.admit(subject).await
-        };
+        self.send_with(self.guard.admit(subject).await, request, patience).await
+    }
+
+    /// Those that wait in a peer's mailbox for a hot key must not use up the places of all other keys.
+    pub async fn send_to_mailbox(
+        &self,
+        request: &Outbound,
+        subject: impl Fn() -> Subject,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        self.send_with(self.guard.admit_uncounted(subject), request, patience).await
+    }
+
+    async fn send_with(
+        &self,
+        pass: Result<Pass<'_, impl Fn() -> Subject>, Refusal>,
+        request: &Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
         let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
         let mut result = self.upstream.send(request, patience).await;
         pass.verdict = judge(&result);

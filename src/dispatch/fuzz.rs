@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderValue, Uri, header};
 
-use super::{Routes, Summons, path};
+use super::summons::Summons;
+use super::{Routes, path};
 use crate::config::Config;
 
 const CONFIG: &str = "

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use either::{Left, Right};
 use http::header::COOKIE;
 use http::{HeaderMap, HeaderName, Uri};
 use percent_encoding::percent_decode;
@@ -29,7 +30,7 @@ pub fn in_query<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item
 }
 
 /// Without the quotes that a cookie's value may have, and percent-decoded.
-pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
+fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
     let cookies =
         headers.get_all(COOKIE).into_iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
     cookies.filter_map(move |cookie| {
@@ -41,12 +42,16 @@ pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<It
 }
 
 /// Whatever the request has at a source outside its path.
-pub fn at<'a>(source: &'a KeySource, target: &'a Uri, headers: &'a HeaderMap) -> Vec<Key<'a>> {
+pub fn at<'a>(
+    source: &'a KeySource,
+    target: &'a Uri,
+    headers: &'a HeaderMap,
+) -> impl Iterator<Item = Key<'a>> {
     match source {
-        KeySource::Path(_) => Vec::new(),
-        KeySource::Header(name) => in_header(headers, name).collect(),
-        KeySource::Query(name) => in_query(target.query(), name).collect(),
-        KeySource::Cookie(name) => in_cookies(headers, name).collect(),
+        KeySource::Path(_) => Left(Left(std::iter::empty())),
+        KeySource::Header(name) => Left(Right(in_header(headers, name))),
+        KeySource::Query(name) => Right(Left(in_query(target.query(), name))),
+        KeySource::Cookie(name) => Right(Right(in_cookies(headers, name))),
     }
 }
 

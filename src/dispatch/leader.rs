@@ -1,11 +1,9 @@
 //! Requests for a role's leader. The first node finds it, and the node beside the app checks its lease.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, Response};
 
-use super::attempts::Vacancy;
 use super::{Destination, Dispatcher, Kind, subject};
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
@@ -15,27 +13,6 @@ use crate::proxy::{Failure, Outbound, Reply};
 pub const RINGWAY_LEADER_OF: HeaderName = HeaderName::from_static("ringway-leader-of");
 
 impl Dispatcher {
-    pub(super) fn find_leader(&self, role: &str) -> Result<Arc<Destination>, Vacancy> {
-        let failure = |why: &str| Failure::not_sent(Code::NoLeader, format!("the role {role} {why}"));
-        let Some(standings) = self.roles.standings().borrow().clone() else {
-            let failure = failure(&format!("needs the store, and {}", self.store.trouble()));
-            return Err(if self.store.is_founded() {
-                Vacancy::Passing(failure)
-            } else {
-                Vacancy::Lasting(failure)
-            });
-        };
-        match standings.get(role).map(|standing| &standing.role) {
-            Some(role) if role.is_stopped => Err(Vacancy::Lasting(failure("is stopped"))),
-            None => Err(Vacancy::Passing(failure("does not exist; add it to the config, or PUT it"))),
-            Some(role) => {
-                let leader =
-                    role.leader().and_then(|name| self.directory.topology().destination(name).cloned());
-                leader.ok_or_else(|| Vacancy::Passing(failure("has no leader that this node can reach")))
-            }
-        }
-    }
-
     pub(super) async fn send_to_leader(
         &self,
         leader: &Destination,

@@ -8,18 +8,22 @@ mod attempts;
 mod copies;
 mod destination;
 mod directory;
+mod forwarded;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod holder;
 pub mod key;
 mod leader;
 mod own;
 mod path;
 mod report;
+mod route;
 mod routes;
 #[cfg(test)]
 mod routes_tests;
 mod services;
 mod subject;
+mod summons;
 mod topology;
 mod turns;
 
@@ -38,12 +42,13 @@ use http::Response;
 pub use own::{Addressee, describe_reply, parse_path};
 pub use report::MemberStatus;
 use report::Reporter;
-use routes::{Routes, Routing, Terms};
+use route::Terms;
+use routes::{Routes, Routing};
 pub use services::Service;
 use services::Services;
+use summons::Tickets;
 use tokio_util::sync::CancellationToken;
 pub use topology::Topology;
-use turns::{RINGWAY_TURN, Summons};
 
 use crate::config::{Config, Limits, Name};
 use crate::events::Events;
@@ -53,10 +58,8 @@ use crate::lease::Lease;
 use crate::mailbox::Mailboxes;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
-use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply, Upstream};
 use crate::resilience::Budget;
-use crate::ring::Position;
 use crate::role::Roles;
 use crate::store::Store;
 use crate::telemetry::{Counters, Metrics};
@@ -72,6 +75,7 @@ pub struct Dispatcher {
     pub store: Store,
     pub lease: Lease,
     turn_limit: Duration,
+    tickets: Tickets,
     copies: Copies,
     leader_wait: Duration,
     plan: ArcSwap<Plan>,
@@ -80,6 +84,15 @@ pub struct Dispatcher {
     limits: Limits,
     retries: Counters,
     ending_streams: CancellationToken,
+}
+
+/// What a dispatcher is built on.
+pub struct Footing {
+    pub membership: Membership,
+    pub links: Arc<Links>,
+    pub store: Store,
+    pub lease: Lease,
+    pub roles: Arc<Roles>,
 }
 
 /// What a reload replaces, as one. A request keeps the plan that it began with.
@@ -105,9 +118,7 @@ impl Dispatcher {
     pub fn start(
         me: &Name,
         config: &Config,
-        membership: Membership,
-        roles: Arc<Roles>,
-        links: Arc<Links>,
+        Footing { membership, links, store, lease, roles }: Footing,
         events: Events,
         metrics: &Metrics,
     ) -> Result<Arc<Self>> {
@@ -116,15 +127,10 @@ impl Dispatcher {
         let dispatcher = Arc::new(Self {
             plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
             directory,
-            mailboxes: Mailboxes::start(
-                me,
-                config.actors.mailbox_size,
-                &roles.store,
-                &roles.lease,
-                membership.view(),
-            ),
-            store: roles.store.clone(),
-            lease: roles.lease.clone(),
+            mailboxes: Mailboxes::start(me, config.actors.mailbox_size, &store, &lease, membership.view()),
+            store,
+            lease,
+            tickets: Tickets::default(),
             turn_limit: config.actors.turn_limit,
             membership,
             roles,
@@ -206,11 +212,13 @@ impl Dispatcher {
         key: String,
         request: &Outbound,
     ) -> Result<Response<Reply>, Problem> {
-        let caller =
-            scope.settings.caller.0.as_ref().map(|source| key::at(source, &request.target, &request.headers));
+        let find = |source| Vec::from_iter(key::at(source, &request.target, &request.headers));
+        let caller = scope.settings.caller.0.as_ref().map(find);
         let fingerprint = scope.fingerprint(request, caller.as_deref()).await?;
         let (dispatcher, mut request) = (self.clone(), request.duplicate());
         request.is_keyed = true;
+        let _while_the_caller_waits = request.abandoned.get_or_insert_default().clone().drop_guard();
+        // This may outlive the caller, and the routing that was borrowed for it.
         let send = async move {
             dispatcher.follow(&plan.routes.resolve(&request.target, &request.headers)?, &mut request).await
         };
@@ -242,59 +250,6 @@ impl Dispatcher {
     ) -> Result<Response<Reply>, Problem> {
         service.address(request, below)?;
         Ok(self.send(request, Target::Service(service), &service.terms).await?)
-    }
-
-    /// Gives a request that another node forwarded to the local app. That node holds the timeout.
-    pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
-        let summons = request.headers.get(RINGWAY_TURN).and_then(Summons::read);
-        let (role, key) = self.vet_forwarded(request, summons.as_ref())?;
-        let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
-        let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
-        let mut reply = match (role, summons) {
-            (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
-            (_, Some(summons)) => Box::pin(self.obey(summons, request)).await?,
-            _ => app.send(request, || subject::of(request, key), patience).await?,
-        };
-        if Reply::is_endless(&reply) {
-            Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
-        }
-        Ok(reply)
-    }
-
-    /// The role that a forwarded request is for, if any, and its key. It is refused if this node's routes
-    /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
-    fn vet_forwarded(
-        &self,
-        request: &Outbound,
-        summons: Option<&Summons>,
-    ) -> Result<(Option<String>, Option<Position>), Failure> {
-        let (plan, headers) = (self.plan.load(), &request.headers);
-        let role = headers
-            .get(leader::RINGWAY_LEADER_OF)
-            .map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
-        let (source, actor) = (headers.get(RINGWAY_SOURCE), summons.map(|summons| &summons.actor));
-        let is_from = |name: &str| source.is_some_and(|source| source == name);
-        let ours = if is_from("saga") {
-            plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
-        } else {
-            plan.routes.resolve(&request.target, headers)
-        };
-        let differ = |mode| {
-            let detail = format!(
-                "{} has {mode} route for this path, and the node that forwarded it has another",
-                self.directory.me
-            );
-            Err(Failure::not_sent(Code::RoutesDiffer, detail))
-        };
-        match ours {
-            Ok(ours) if ours.role.is_some() && ours.role != role.as_deref() && !is_from("copy") => {
-                differ("a leader")
-            }
-            Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
-            Ok(ours) => Ok((role, ours.position)),
-            Err(problem) if problem.code == Code::BadKey => Ok((role, None)),
-            Err(problem) => Err(problem.into()),
-        }
     }
 
     async fn send(

@@ -13,7 +13,15 @@ pub fn segments(path: &str) -> Vec<Segment<'_>> {
     resolve(decoded, Dots::AfterEmpties)
 }
 
-/// The same, by an app that reads `%2F` as `/`. `None` if the path has no `%2F`.
+/// Whether every server reads it alike.
+pub fn is_plain(path: &str) -> bool {
+    let is_odd = |pair: &[u8]| {
+        matches!(pair, [_, b'%' | b';' | b'\\'] | [b'%' | b';' | b'\\', _] | [b'/', b'.' | b'/'])
+    };
+    !path.as_bytes().windows(2).any(is_odd)
+}
+
+/// Like [`segments`], by an app that reads `%2F` as `/`. `None` if the path has no `%2F`.
 pub fn segments_with_slashes_decoded(path: &str) -> Option<Vec<Segment<'_>>> {
     let has_one = path.as_bytes().windows(3).any(|escape| escape.eq_ignore_ascii_case(b"%2f"));
     has_one.then(|| {
@@ -24,8 +32,7 @@ pub fn segments_with_slashes_decoded(path: &str) -> Option<Vec<Segment<'_>>> {
 
 /// Whether `is_forbidden` holds for any way in which a server or framework is known to read the path.
 pub fn any_reading(path: &str, is_forbidden: impl Fn(&[Segment<'_>]) -> bool) -> bool {
-    let is_plain = !path.contains(['%', ';', '\\']) && !path.contains("/.") && !path.contains("//");
-    if is_plain {
+    if is_plain(path) {
         return false;
     }
     (0..16).any(|choices: u8| {

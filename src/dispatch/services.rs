@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use http::HeaderValue;
 use http::header::{HOST, VIA};
 
-use super::routes::Terms;
+use super::route::Terms;
 use super::{Destination, Kind, Outfitter, path};
 use crate::config::{self, Config, Name, ServiceUrl};
 use crate::problem::{Code, Problem};

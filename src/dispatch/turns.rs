@@ -1,4 +1,4 @@
-//! Requests for an actor. The first node finds the owner in the roster, and the owner gives each its turn.
+//! Requests for an actor, on its owner, which gives each its turn.
 //!
 //! A turn ends when the app's reply ends, whatever becomes of the caller.
 
@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::TRAILER;
-use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body;
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::attempts::Vacancy;
+use super::holder::Holder;
 use super::{Destination, Dispatcher, Kind, subject};
 use crate::mailbox::{Actor, Place, Refusal, Turn};
 use crate::problem::{Code, Outcome};
@@ -22,9 +21,6 @@ use crate::proxy::{Failure, Outbound, Read, Reply};
 use crate::roster::Roster;
 use crate::units::Span;
 
-/// Between nodes: the sender's roster fence, whether the request may be passed on, how many milliseconds
-/// the sender waits, the actor and the key.
-pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
 const MAX_CHAIN: usize = 64;
 /// Two turns that call each other make a cycle that neither one's chain shows.
 const CHAINED_WAIT: Duration = Duration::from_secs(10);
@@ -44,71 +40,7 @@ pub enum Arrival {
     Delivered,
 }
 
-/// What [`RINGWAY_TURN`] says.
-pub struct Summons {
-    fence: u64,
-    may_follow: bool,
-    patience: Duration,
-    pub actor: Actor,
-}
-
-impl Summons {
-    pub fn read(header: &HeaderValue) -> Option<Self> {
-        let mut words = header.to_str().ok()?.split(' ');
-        let (fence, may_follow) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-        let patience = Duration::from_millis(words.next()?.parse::<u32>().ok()?.into());
-        let actor =
-            Actor { name: words.next()?.parse().ok()?, key: percent_decode_str(words.next()?).collect() };
-        Some(Self { fence, may_follow, patience, actor })
-    }
-}
-
 impl Dispatcher {
-    pub(super) fn find_owner(&self, actor: &Actor) -> Result<Arc<Destination>, Vacancy> {
-        let failure = |why: &str| Failure::not_sent(Code::NoOwner, format!("the actor {} {why}", actor.name));
-        let seating = self.mailboxes.roster.seating();
-        let owner = seating.owner(actor.position());
-        let owner = owner.and_then(|seat| self.directory.topology().destination(seat.node.as_str()).cloned());
-        owner.ok_or_else(|| {
-            if self.store.is_founded() {
-                Vacancy::Passing(failure("has no owner that this node can reach"))
-            } else {
-                Vacancy::Lasting(failure(&format!("needs the store, and {}", self.store.trouble())))
-            }
-        })
-    }
-
-    pub(super) async fn send_to_owner(
-        &self,
-        owner: &Destination,
-        actor: &Actor,
-        request: &mut Outbound,
-        patience: Duration,
-    ) -> Result<Response<Reply>, Failure> {
-        if owner.kind == Kind::App {
-            self.take_turn(actor, request, Arrival::Fresh, patience).await
-        } else {
-            self.summon(owner, actor, request, true, patience).await
-        }
-    }
-
-    /// For a request that another node forwarded.
-    pub(super) async fn obey(
-        &self,
-        summons: Summons,
-        request: &mut Outbound,
-    ) -> Result<Response<Reply>, Failure> {
-        request.headers.remove(RINGWAY_TURN);
-        let roster = &self.mailboxes.roster;
-        if roster.seating().fence() < summons.fence {
-            let _ = tokio::time::timeout(Duration::from_secs(1), roster.until_fence(summons.fence)).await;
-        }
-        // A little less, so that the sender learns whether the request was sent.
-        let patience = summons.patience - (summons.patience / 10).min(Duration::from_millis(250));
-        let arrival = if summons.may_follow { Arrival::Fresh } else { Arrival::Followed };
-        self.take_turn(&summons.actor, request, arrival, patience).await
-    }
-
     /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
     /// for its reply, and so keep their order.
     pub(super) async fn take_turn(
@@ -149,9 +81,10 @@ impl Dispatcher {
                 format!("its turn did not come within {}", Span::from(wait)),
             ),
         };
-        let Some(turn) = timeout_at(deadline - (patience - wait), place.turn()).await.map_err(waited)? else {
-            let owner = self
-                .find_owner(actor)
+        let turn = request.unless_abandoned(timeout_at(deadline - (patience - wait), place.turn()));
+        let Some(turn) = turn.await?.map_err(waited)? else {
+            let owner = Holder::OwnerOf(actor)
+                .find(self)
                 .ok()
                 .filter(|owner| arrival == Arrival::Fresh && owner.kind == Kind::Peer);
             let left = deadline.saturating_duration_since(Instant::now());
@@ -175,27 +108,6 @@ impl Dispatcher {
             )
         };
         timeout_at(deadline, see_through(running.run(app, own, actor.position()))).await.map_err(too_slow)?
-    }
-
-    async fn summon(
-        &self,
-        owner: &Destination,
-        actor: &Actor,
-        request: &mut Outbound,
-        may_follow: bool,
-        patience: Duration,
-    ) -> Result<Response<Reply>, Failure> {
-        let (fence, key) =
-            (self.mailboxes.roster.seating().fence(), percent_encode(&actor.key, NON_ALPHANUMERIC));
-        let summons = format!(
-            "{fence} {may_follow} {} {} {key}",
-            patience.as_millis().min(u32::MAX.into()),
-            actor.name
-        );
-        request.headers.insert(RINGWAY_TURN, summons.try_into().expect("plain text"));
-        let result = owner.send(request, || subject::of(request, Some(actor.position())), patience).await;
-        request.headers.remove(RINGWAY_TURN);
-        result
     }
 }
 

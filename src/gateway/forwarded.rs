@@ -15,7 +15,7 @@ const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 /// The far end of one connection.
 pub struct Caller {
     address: HeaderValue,
-    scheme: &'static str,
+    scheme: HeaderValue,
     is_trusted: bool,
 }
 
@@ -24,7 +24,7 @@ impl Caller {
         let address = address.to_canonical();
         Self {
             address: HeaderValue::try_from(address.to_string()).expect("an address is plain text"),
-            scheme: if uses_tls { "https" } else { "http" },
+            scheme: HeaderValue::from_static(if uses_tls { "https" } else { "http" }),
             is_trusted: trusted_proxies.iter().any(|network| network.0.contains(&address)),
         }
     }
@@ -38,7 +38,7 @@ impl Caller {
         headers::remove_where(headers, |name| headers::is_reserved(name) || self.forges(name));
         let chain = if self.is_trusted { self.appended_to(headers) } else { self.address.clone() };
         headers.insert(FOR, chain);
-        headers.entry(PROTO).or_insert(HeaderValue::from_static(self.scheme));
+        headers.entry(PROTO).or_insert_with(|| self.scheme.clone());
         if let Some(host) = headers.get(HOST).cloned() {
             headers.entry(FORWARDED_HOST).or_insert(host);
         }

@@ -25,9 +25,9 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use crate::api::Api;
+use crate::api::{Api, CallLog};
 use crate::config::{Config, Flags, Name, Secret, Tokens};
-use crate::dispatch::Dispatcher;
+use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
 use crate::gateway::Gateway;
 use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile, StoreProfile};
@@ -65,9 +65,11 @@ pub async fn run(flags: Flags) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
     let mut hangups = signal(SignalKind::hangup())?;
     let (node, mut gossip) = Node::start(&Config::load(&flags)?).await?;
+    let mut counting = std::pin::pin!(node.api.log.keep_counting());
     loop {
         tokio::select! {
             stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
+            () = &mut counting => {}
             _ = hangups.recv() => node.reload(&flags),
             () = interrupts.next() => break,
         }
@@ -116,17 +118,17 @@ impl Node {
             threads::start("store".into())?,
         );
         let lease = Lease::start(name.clone(), store.clone());
-        let roles = Roles::start(&name, config, store.clone(), lease, membership.view(), events.clone());
+        let roles =
+            Roles::start(&name, config, store.clone(), lease.clone(), membership.view(), events.clone());
         roles.register(&metrics);
-        let dispatcher = Dispatcher::start(
-            &name,
-            config,
-            membership.clone(),
+        let footing = Footing {
+            membership: membership.clone(),
+            links: links.clone(),
+            store: store.clone(),
+            lease,
             roles,
-            links.clone(),
-            events.clone(),
-            &metrics,
-        )?;
+        };
+        let dispatcher = Dispatcher::start(&name, config, footing, events.clone(), &metrics)?;
         let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
         let workers = Workers::start(config.workers)?;
         tokio::spawn(store.clone().announce_notices(events.clone()));
@@ -150,7 +152,7 @@ impl Node {
             cluster: config.cluster.clone(),
             tokens: Arc::new(tokens).into(),
             certificate: config.api_tls.as_ref().map(load_certificate).transpose()?.into(),
-            logs_access: config.access_log,
+            log: CallLog::new(config.access_log),
             dispatcher,
             sagas,
             events,

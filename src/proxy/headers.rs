@@ -26,8 +26,7 @@ pub fn has_media_type(headers: &HeaderMap, prefix: &str) -> bool {
 }
 
 pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
-    let unwanted: Vec<_> = headers.keys().filter(|name| is_unwanted(name.as_str())).cloned().collect();
-    for name in unwanted {
+    while let Some(name) = headers.keys().find(|name| is_unwanted(name.as_str())).cloned() {
         headers.remove(name);
     }
 }
@@ -50,19 +49,22 @@ pub(super) fn remove_hop_by_hop(headers: &mut HeaderMap) {
             headers.remove(name);
         }
     }
-    remove_where(headers, |name| {
-        matches!(
-            name,
-            "keep-alive"
-                | "te"
-                | "transfer-encoding"
-                | "upgrade"
-                | "http2-settings"
-                | "proxy-connection"
-                | "proxy-authenticate"
-                | "proxy-authorization"
-        )
-    });
+    remove_where(headers, is_hop_by_hop);
+}
+
+pub(super) fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+            | "http2-settings"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+    )
 }
 
 /// hyper undoes only chunking, once. Any other coding would reach the next hop undeclared.

@@ -11,6 +11,7 @@ use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
 use http_body::Body;
 use hyper::upgrade::OnUpgrade;
+use tokio_util::sync::CancellationToken;
 
 use super::caller::{MAX_HEADERS, headers_too_large};
 use super::upload::{Reader, Upload};
@@ -36,6 +37,8 @@ pub struct Outbound {
     pub is_repeatable: bool,
     /// It has claimed an `Idempotency-Key`, so not even its method makes a repeat harmless.
     pub is_keyed: bool,
+    /// For a request that outlives its caller: cancelled when the caller has gone.
+    pub abandoned: Option<CancellationToken>,
     /// The request goes only over a connection on which this path has answered 200.
     pub ready_path: Option<PathAndQuery>,
 }
@@ -51,22 +54,25 @@ impl Outbound {
                 Code::NotImplemented.because("Ringway is a reverse proxy, and opens no CONNECT tunnels")
             );
         }
-        if headers::has_other_transfer_coding(&headers) {
-            return Err(
-                Code::NotImplemented.because("the only transfer coding that is supported is `chunked`")
-            );
-        }
         let protocol = if version == Version::HTTP_2 { Protocol::Http2 } else { Protocol::Http1 };
         if protocol == Protocol::Http2 {
             headers::join_cookies(&mut headers);
         }
-        // Any other upgrade, such as h2c, would be a tunnel for requests that no route has checked.
-        let upgrade = extensions.remove::<OnUpgrade>().filter(|_| {
-            headers::lists(&headers, &UPGRADE, "websocket")
-                && headers::lists(&headers, &CONNECTION, "upgrade")
-        });
-        let accepts_trailers = headers::lists(&headers, &TE, "trailers");
-        headers::remove_hop_by_hop(&mut headers);
+        let (mut upgrade, mut accepts_trailers) = (None, false);
+        if headers.keys().any(|name| headers::is_hop_by_hop(name.as_str())) {
+            if headers::has_other_transfer_coding(&headers) {
+                return Err(
+                    Code::NotImplemented.because("the only transfer coding that is supported is `chunked`")
+                );
+            }
+            // Any other upgrade, such as h2c, would be a tunnel for requests that no route has checked.
+            upgrade = extensions.remove::<OnUpgrade>().filter(|_| {
+                headers::lists(&headers, &UPGRADE, "websocket")
+                    && headers::lists(&headers, &CONNECTION, "upgrade")
+            });
+            accepts_trailers = headers::lists(&headers, &TE, "trailers");
+            headers::remove_hop_by_hop(&mut headers);
+        }
         if version == Version::HTTP_10 {
             headers.remove(EXPECT);
         }
@@ -91,6 +97,7 @@ impl Outbound {
             is_grpc,
             is_repeatable: false,
             is_keyed: false,
+            abandoned: None,
             ready_path: None,
         })
     }
@@ -109,6 +116,7 @@ impl Outbound {
             is_grpc: false,
             is_repeatable: false,
             is_keyed: false,
+            abandoned: None,
             ready_path: None,
         }
     }
@@ -123,6 +131,14 @@ impl Outbound {
             body: Upload::new(axum::body::Body::from(json), Duration::ZERO),
             ..request
         }
+    }
+
+    /// For a wait before the request is sent, which its caller ends by going away.
+    pub async fn unless_abandoned<T>(&self, wait: impl Future<Output = T>) -> Result<T, Failure> {
+        let Some(abandoned) = &self.abandoned else { return Ok(wait.await) };
+        let gone =
+            || Failure::not_sent(Code::RequestTimeout, "the caller went away while the request waited");
+        Box::pin(abandoned.run_until_cancelled(wait)).await.ok_or_else(gone)
     }
 
     pub fn asks_for_upgrade(&self) -> bool {
@@ -152,6 +168,7 @@ impl Outbound {
             body: self.body.clone(),
             upgrade: None,
             is_repeatable: false,
+            abandoned: self.abandoned.clone(),
             ready_path: self.ready_path.clone(),
             ..*self
         }

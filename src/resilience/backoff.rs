@@ -1,4 +1,4 @@
-//! The waits between the attempts of work that is stored: deliveries, and a saga's calls.
+//! The waits between the attempts of lasting work: deliveries, a saga's calls, and a role's `run`.
 
 use std::time::Duration;
 

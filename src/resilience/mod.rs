@@ -12,5 +12,5 @@ mod retry;
 
 pub use backoff::Backoff;
 pub use breaker::{BreakerState, Reading, Subject, Verdict};
-pub use guard::{Guard, Refusal};
+pub use guard::{Guard, Pass, Refusal};
 pub use retry::{Budget, Ending, Retries};

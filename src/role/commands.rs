@@ -11,8 +11,10 @@ use tracing::warn;
 use crate::config::{self, Name};
 use crate::lease::Lease;
 use crate::process::{self, Group, NO_DEADLINE, Signal, uptime};
+use crate::resilience::Backoff;
+use crate::units::Span;
 
-const RESTART_DELAYS: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_secs(10);
+const RESTARTS: Backoff = Backoff { initial_delay: Span(100), max_delay: Span::seconds(10) };
 
 pub struct Commands<'a> {
     pub settings: &'a config::Role,
@@ -35,19 +37,17 @@ impl Commands<'_> {
 
     /// Keeps `run` alive. Returns after `stop`, once its whole process group is dead.
     pub async fn keep_running(&self, stop: &CancellationToken) {
-        let mut delay = RESTART_DELAYS.start;
+        let mut failures = 0;
         while !self.settings.run.is_empty() && !stop.is_cancelled() {
             let started = Instant::now();
             let ended = self.supervise(&self.settings.run, true, NO_DEADLINE, stop).await;
-            if started.elapsed() > RESTART_DELAYS.end {
-                delay = RESTART_DELAYS.start;
-            }
+            failures = if started.elapsed() > RESTARTS.max_delay.duration() { 1 } else { failures + 1 };
+            let delay = RESTARTS.after(failures, 0.0);
             if !stop.is_cancelled() {
                 let cause = ended.map_or_else(|error| error.to_string(), |status| status.to_string());
                 warn!(role = self.role, %cause, "the role's `run` command ended; restarting it in {delay:?}");
             }
             stop.run_until_cancelled(sleep(delay)).await;
-            delay = (delay * 2).min(RESTART_DELAYS.end);
         }
     }
 

@@ -35,8 +35,8 @@ pub type Standings = BTreeMap<String, Standing>;
 pub struct Roles {
     me: Name,
     configured: BTreeMap<Name, config::Role>,
-    pub store: Store,
-    pub lease: Lease,
+    store: Store,
+    lease: Lease,
     view: watch::Receiver<View>,
     /// A recent copy of the store's table. It routes requests, and no promise rests on it.
     standings: watch::Sender<Option<Arc<Standings>>>,
@@ -65,7 +65,6 @@ impl Roles {
             view,
             standings: watch::Sender::new(None),
             tenures: RwLock::default(),
-
             resting: Mutex::default(),
             events,
         });

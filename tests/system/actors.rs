@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::queues::{declare, publish};
 use crate::support::app::{App, Seen};
 use crate::support::http::{Wire, get};
-use crate::support::{Cluster, Latch, Launch, Node, ok, soon, until};
+use crate::support::{Cluster, Inbox, Latch, Launch, Node, ok, soon, until};
 
 const CARTS: &str =
     "routes.carts = { path = '/carts/{id}', key = 'path:id', mode = 'actor', actor = 'cart' }\n";
@@ -173,6 +173,96 @@ async fn a_save_and_its_sends_happen_together_and_a_queue_takes_turns_with_reque
     assert_eq!(node.cli("actor list cart").await.unwrap(), "a/b\n");
     node.cli("actor delete cart a/b").await.unwrap();
     assert_eq!(save(0, "q").await.expect(200).json()["version"], 2, "no version comes twice");
+}
+
+#[tokio::test]
+async fn a_keyed_request_whose_caller_goes_while_it_waits_never_runs_and_frees_its_key() {
+    let cluster = Cluster::with_store(2, &CARTS.replace(" }\n", ", idempotency.caller = 'none' }")).await;
+    let (mut turns, path) = (by_hand(&cluster), format!("/carts/{}", cluster.key_of(&["n1"]).await));
+    // Through the owner, and then through another node.
+    for node in &cluster.nodes {
+        let record = |key| format!("/v1/idempotency/carts/{}-{key}", node.name);
+        let request = |key| {
+            let head = format!(
+                "POST {path}/{key} HTTP/1.1\r\nHost: a\r\nIdempotency-Key: {}-{key}\r\n\r\n",
+                node.name
+            );
+            Wire::send(node.gateway, head)
+        };
+        let running = request("runs").await;
+        let (_, end) = soon("a turn", turns.recv()).await.unwrap();
+        let waiting = request("waits").await;
+        node.await_value(&record("waits"), "/records/0/state", "running").await;
+        drop((running, waiting));
+        node.await_value(&record("waits"), "/code", "not_found").await;
+
+        let _next = request("next").await;
+        end.cancel();
+        let (next, end) = turns.recv().await.unwrap();
+        assert_eq!(next.path(), format!("{path}/next"));
+        end.cancel();
+        node.await_value(&record("runs"), "/records/0/status", 200).await;
+    }
+}
+
+#[tokio::test]
+async fn requests_that_wait_for_a_hot_key_on_another_node_take_no_place_from_other_keys() {
+    let cluster =
+        Cluster::with_store(2, &format!("{CARTS}actors.mailbox_size = 4\noverload.max_in_flight = 2")).await;
+    let (front, mut turns) = (&cluster.nodes[1], by_hand(&cluster));
+    let [hot, cold] = cluster.keys_of(&["n1"], 2).await.try_into().unwrap();
+    let mut calls: JoinSet<_> = (0..6).map(|_| front.post(&format!("/carts/{hot}")).into_future()).collect();
+    calls.join_next().await.unwrap().unwrap().problem(429, "mailbox_full");
+    let _running = turns.recv().await.unwrap();
+    let end_turn = async { soon("a turn", turns.recv()).await.unwrap().1.cancel() };
+    tokio::join!(front.post(&format!("/carts/{cold}")), end_turn).0.expect(200);
+}
+
+#[tokio::test]
+async fn two_turns_that_call_each_other_get_508() {
+    let cluster = Cluster::with_store(1, CARTS).await;
+    let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));
+    let _callers = ["/carts/a", "/carts/b"].map(|path| tokio::spawn(node.post(path).into_future()));
+    let ((one, _), (other, _)) = (turns.recv().await.unwrap(), turns.recv().await.unwrap());
+    let call =
+        |from: &Seen, to: &Seen| node.post(to.path()).header("ringway-chain", from.header("ringway-chain"));
+    for answer in <[_; 2]>::from(tokio::join!(call(&one, &other), call(&other, &one))) {
+        assert_eq!(answer.problem(508, "loop")["outcome"], "not_sent");
+    }
+}
+
+#[tokio::test]
+async fn a_save_with_a_roles_fence_shuts_out_no_later_turn() {
+    let cluster = Cluster::with_store(1, CARTS).await;
+    let (node, app) = (&cluster.nodes[0], &cluster.apps[0]);
+    let next_fence = async || -> u64 {
+        node.post("/carts/a").await.expect(200);
+        app.last_seen().headers["ringway-fence"].to_str().unwrap().parse().unwrap()
+    };
+    let save = |version: u64, fence: u64| {
+        node.send("PUT", "/v1/actors/cart/a", json!({ "state": 0, "version": version, "fence": fence }))
+    };
+    let before = next_fence().await;
+    let of_role = node.call("POST", "/v1/roles/primary/resign", "").await.json()["fence"].as_u64().unwrap();
+    assert!(of_role > before);
+    save(0, of_role).await.expect(200);
+    until("turns have a higher fence", async || next_fence().await > of_role).await;
+    save(1, next_fence().await).await.expect(200);
+}
+
+#[tokio::test]
+async fn an_actor_takes_its_messages_again_from_the_beginning() {
+    let cluster = Cluster::with_store(1, CARTS).await;
+    let (node, inbox) = (&cluster.nodes[0], Inbox::of(&cluster));
+    declare(node, json!({ "actor": "cart", "retain": "1h" })).await;
+    for (key, data) in [("a", 1), ("b", 2), ("a", 3), ("a", 4)] {
+        publish(node, key, data).await;
+    }
+    node.await_value("/v1/queues/q", "/retained", 4).await;
+    node.cli("queue replay q --key a").await.unwrap();
+    assert!(inbox.await_count(7).await[4..].iter().map(|event| event["data"].clone()).eq([1, 3, 4]));
+    assert!(cluster.apps[0].seen().iter().all(|seen| seen.headers.contains_key("ringway-fence")));
+    inbox.check();
 }
 
 #[tokio::test]

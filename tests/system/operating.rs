@@ -1,11 +1,14 @@
 //! Tokens, rotation, TLS on the API port, logs and exit codes.
 
+use futures_util::future::join_all;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use crate::queues::{declare, publish};
 use crate::support::app::App;
 use crate::support::http::get;
 use crate::support::tls::Certificate;
-use crate::support::{Launch, SECRET, TwoHops, ringway, run};
+use crate::support::{Cluster, Launch, SECRET, TwoHops, ringway, run};
 
 #[tokio::test]
 async fn a_read_only_token_changes_nothing_and_tokens_are_read_again_on_a_reload() {
@@ -121,4 +124,21 @@ async fn exit_codes_tell_failures_apart() {
         run(&["ready", &open.gateway.to_string()]).await.unwrap_err().contains("no member has a healthy app")
     );
     assert!(run(&["completions", "bash"]).await.unwrap().contains("dead-letters"));
+}
+
+#[tokio::test]
+async fn every_publish_is_logged_or_counted() {
+    let mut cluster = Cluster::with_store(1, "shutdown.grace = '1ms'").await;
+    let node = &mut cluster.nodes[0];
+    declare(node, json!({ "start_paused": true })).await;
+    for _ in 0..50 {
+        join_all((0..10).map(|_| publish(node, "k", "hush"))).await;
+    }
+    node.signal(Signal::SIGTERM);
+    node.exit().await;
+    let log = node.log();
+    let counted: usize =
+        log.lines().filter_map(|line| line.split_once(" count=")?.1.parse::<usize>().ok()).sum();
+    assert_eq!(log.matches("/v1/queues/q/events").count() + counted, 500);
+    assert!(!log.contains("hush"));
 }

@@ -55,7 +55,10 @@ async fn steps_run_in_order_with_earlier_outputs_and_one_key_for_all_attempts() 
         Calls::answering(&cluster, |path, count| if (path, count) == ("do/b", 1) { 409 } else { 200 });
     let mut plan = plan(&["a", "b", "c"]);
     plan["steps"][2]["action"] = json!({ "path": "/charge", "service": "bank" });
-    let saga = cluster.nodes[0].send("PUT", "/v1/sagas/s?wait=30s", plan.clone()).await.expect(201).json();
+    let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+    let start =
+        cluster.nodes[0].send("PUT", "/v1/sagas/s?wait=30s", plan.clone()).header("traceparent", trace);
+    let saga = start.await.expect(201).json();
     assert_eq!(
         json!([saga["state"], saga["steps"][1]["attempts"], saga["steps"][1]["output"]]),
         json!(["completed", 2, { "did": "do/b" }])
@@ -71,6 +74,10 @@ async fn steps_run_in_order_with_earlier_outputs_and_one_key_for_all_attempts() 
     );
     let keys: Vec<_> = seen.iter().map(|seen| seen.header("idempotency-key")).collect();
     assert!(keys[0] != keys[1] && keys[1] == keys[2] && seen[0].header("ringway-source") == "saga");
+    assert!(
+        seen.iter().all(|seen| seen.header("traceparent") == trace)
+            && service.last_seen().headers["traceparent"] == trace
+    );
 
     assert_eq!(cluster.nodes[1].send("PUT", "/v1/sagas/s", plan).await.expect(200).json(), saga);
     cluster.nodes[1].send("PUT", "/v1/sagas/s", self::plan(&["a"])).await.problem(409, "conflict");
@@ -129,19 +136,55 @@ async fn a_refusal_undoes_the_earlier_steps_and_a_failed_compensation_is_stuck_l
 async fn a_saga_goes_on_after_every_node_is_killed_during_each_of_its_calls() {
     let mut cluster = Cluster::with_store(3, "").await;
     let (calls, _latch) = Calls::answering(&cluster, |path, count| match (path, count) {
-        ("do/b", 2..) => 422,
-        ("do/b" | "undo/a", 1) => 0,
+        (_, 1) => 0,
+        ("do/b", _) => 422,
         _ => 200,
     });
     let mut plan = plan(&["a", "b"]);
-    plan["steps"][0]["timeout"] = "1m".into();
+    // No call may time out before its kill, and the last action's timeout must pass before it is undone.
+    (plan["steps"][0]["timeout"], plan["steps"][1]["timeout"]) = ("10s".into(), "5s".into());
     cluster.nodes[0].send("PUT", "/v1/sagas/s", plan).await.expect(201);
-    for call in ["do/b", "undo/a"] {
+    let story = ["do/a", "do/b", "undo/b", "undo/a"];
+    for call in story {
         until(call, async || calls.story().contains(&call.into())).await;
         cluster.crash_and_restart().await;
     }
     cluster.nodes[1].await_value("/v1/sagas/s", "/state", "compensated").await;
-    assert_eq!(calls.story(), ["do/a", "do/b", "do/b", "undo/b", "undo/a", "undo/a"]);
+    assert_eq!(calls.story(), story.map(|call| [call; 2]).concat());
+}
+
+#[tokio::test]
+async fn waiting_on_an_open_breaker_uses_no_attempt() {
+    let service = App::start().await;
+    let config =
+        format!("services.bank.url = '{}'\nbreaker = {{ failures = 1, open_for = '1h' }}", service.url());
+    let cluster = Cluster::with_store(1, &config).await;
+    let (node, mut plan) = (&cluster.nodes[0], plan(&["a"]));
+    service.set_status(503);
+    plan["steps"][0]["action"] = json!({ "path": "/charge", "service": "bank" });
+    plan["steps"][0]["retry"] = json!({ "max_attempts": 2, "initial_delay": "1ms" });
+    node.send("PUT", "/v1/sagas/s", plan).await.expect(201);
+    let held_back = "the service bank has been failing, so its breaker is open";
+    let saga = node.await_value("/v1/sagas/s", "/steps/0/errors/1", held_back).await;
+    assert_eq!(
+        json!([saga["state"], saga["steps"][0]["attempts"], service.seen().len()]),
+        json!(["running", 1, 1])
+    );
+
+    // Another URL has a breaker of its own.
+    node.reload(&format!("services.bank.url = '{}'", cluster.apps[0].url())).await;
+    assert_eq!(node.await_value("/v1/sagas/s", "/state", "completed").await["steps"][0]["attempts"], 2);
+}
+
+#[tokio::test]
+async fn an_output_past_its_limit_turns_the_saga_back_and_its_step_is_undone() {
+    let cluster = Cluster::with_store(1, "").await;
+    cluster
+        .play(|_, seen| async move { (200, "x".repeat(65_536 + usize::from(seen.path().ends_with("/b")))) });
+    let saga = cluster.nodes[0].send("PUT", "/v1/sagas/s?wait=30s", plan(&["a", "b"])).await.json();
+    assert!(saga["reason"].as_str().unwrap().contains("more than 65536 bytes"), "{}", saga["reason"]);
+    assert_eq!(saga["steps"][0]["output"].as_str().unwrap().len(), 65_536);
+    assert_eq!([&saga["state"], &saga["steps"][0]["state"], &saga["steps"][1]["state"]], ["compensated"; 3]);
 }
 
 #[tokio::test]

@@ -1,0 +1,68 @@
+//! Requests that another node has forwarded. Each goes to this node's app once, whatever its ring says.
+
+use http::Response;
+
+use super::leader::RINGWAY_LEADER_OF;
+use super::summons::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
+use super::{Dispatcher, subject};
+use crate::problem::Code;
+use crate::proxy::headers::RINGWAY_SOURCE;
+use crate::proxy::{Failure, Outbound, Reply};
+use crate::ring::Position;
+
+impl Dispatcher {
+    /// The sender holds the timeout.
+    pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
+        if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
+            return self.tickets.withdraw(ticket);
+        }
+        let summons = request.headers.get(RINGWAY_TURN).and_then(Summons::read);
+        let (role, key) = self.vet_forwarded(request, summons.as_ref())?;
+        let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
+        let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
+        let mut reply = match (role, summons) {
+            (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
+            (_, Some(summons)) => Box::pin(self.obey(summons, request)).await?,
+            _ => app.send(request, || subject::of(request, key), patience).await?,
+        };
+        if Reply::is_endless(&reply) {
+            Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
+        }
+        Ok(reply)
+    }
+
+    /// The role that a forwarded request is for, if any, and its key. It is refused if this node's routes
+    /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
+    fn vet_forwarded(
+        &self,
+        request: &Outbound,
+        summons: Option<&Summons>,
+    ) -> Result<(Option<String>, Option<Position>), Failure> {
+        let (plan, headers) = (self.plan.load(), &request.headers);
+        let role =
+            headers.get(RINGWAY_LEADER_OF).map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
+        let (source, actor) = (headers.get(RINGWAY_SOURCE), summons.map(|summons| &summons.actor));
+        let is_from = |name: &str| source.is_some_and(|source| source == name);
+        let ours = if is_from("saga") {
+            plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
+        } else {
+            plan.routes.resolve(&request.target, headers)
+        };
+        let differ = |mode| {
+            let detail = format!(
+                "{} has {mode} route for this path, and the node that forwarded it has another",
+                self.directory.me
+            );
+            Err(Failure::not_sent(Code::RoutesDiffer, detail))
+        };
+        match ours {
+            Ok(ours) if ours.role.is_some() && ours.role != role.as_deref() && !is_from("copy") => {
+                differ("a leader")
+            }
+            Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
+            Ok(ours) => Ok((role, ours.position)),
+            Err(problem) if problem.code == Code::BadKey => Ok((role, None)),
+            Err(problem) => Err(problem.into()),
+        }
+    }
+}

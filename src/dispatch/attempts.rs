@@ -104,7 +104,8 @@ impl<'a> Attempts<'a> {
             let was_sent = !result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent);
             let Some(delay) = delay else { return last_sent.filter(|_| !was_sent).unwrap_or(result) };
             if was_sent {
-                last_sent = Some(result);
+                // Giving up now would store a passing failure as the reply to an idempotency key.
+                (last_sent, self.request.abandoned) = (Some(result), None);
             }
             Box::pin(tokio::time::sleep(delay)).await;
             self.now = Instant::now();

@@ -106,6 +106,7 @@ impl Dispatcher {
         may_follow: bool,
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
+        request.unless_abandoned(async {}).await?;
         let (fence, ticket) =
             (self.mailboxes.roster.seating().fence(), request.abandoned.as_ref().map(|_| rand::random()));
         let summons = Summons { fence, may_follow, patience, actor: actor.clone(), ticket };

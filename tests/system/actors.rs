@@ -206,6 +206,29 @@ async fn a_keyed_request_whose_caller_goes_while_it_waits_never_runs_and_frees_i
 }
 
 #[tokio::test]
+async fn a_keyed_request_that_has_run_is_retried_though_its_caller_goes() {
+    let route = CARTS.replace(" }\n", ", dedupes = true, idempotency.caller = 'none' }");
+    let (cluster, gone) = (Cluster::with_store(1, &route).await, Latch::new());
+    let (node, (arrived, mut arrivals), has_gone) =
+        (&cluster.nodes[0], mpsc::unbounded_channel(), gone.clone());
+    cluster.play(move |_, _| {
+        let (gone, is_retry) = (has_gone.clone(), has_gone.is_cancelled());
+        arrived.send(()).unwrap();
+        async move {
+            gone.cancelled().await;
+            if is_retry { ok() } else { (503, String::new()) }
+        }
+    });
+    let caller =
+        Wire::send(node.gateway, "POST /carts/7 HTTP/1.1\r\nHost: a\r\nIdempotency-Key: k\r\n\r\n").await;
+    soon("the first attempt", arrivals.recv()).await;
+    drop(caller);
+    node.await_value("/v1/idempotency/carts/k", "/records/0/state", "running").await;
+    gone.cancel();
+    node.await_value("/v1/idempotency/carts/k", "/records/0/status", 200).await;
+}
+
+#[tokio::test]
 async fn requests_that_wait_for_a_hot_key_on_another_node_take_no_place_from_other_keys() {
     let cluster =
         Cluster::with_store(2, &format!("{CARTS}actors.mailbox_size = 4\noverload.max_in_flight = 2")).await;

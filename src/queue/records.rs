@@ -54,7 +54,7 @@ pub struct NodeHolds {
     pub unready_since: Option<Moment>,
 }
 
-/// What changes with every event. It is stored by position: add a field to it, or to its parts, only at the end.
+/// What changes with every event. It is stored by position, so changing its fields or theirs is a new format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     /// The highest sequence number given out.

@@ -5,11 +5,13 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Bound;
-use std::os::unix::fs::MetadataExt;
+use std::ops::{Bound, Range};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
 use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
@@ -54,6 +56,20 @@ impl ShrinkingFile {
         Ok((self.0.file.metadata()?.blocks() * 512).min(self.length().unwrap_or(u64::MAX)))
     }
 
+    /// For what redb takes back of the excess. Holes stay: past 4 GiB it gives up and takes back gibibytes of them.
+    fn blank(&self, mut range: Range<u64>) -> io::Result<()> {
+        while !range.is_empty() {
+            let start = match lseek(&self.0.file, range.start.cast_signed(), Whence::SeekData) {
+                Err(Errno::ENXIO) => break,
+                start => start?.cast_unsigned().min(range.end),
+            };
+            let size = STEP.min(range.end - start);
+            self.0.file.write_all_at(&vec![0; size as usize], start)?;
+            range.start = start + size;
+        }
+        Ok(())
+    }
+
     fn length(&self) -> MutexGuard<'_, Option<u64>> {
         self.0.length.lock().expect("no holder panics")
     }
@@ -66,10 +82,7 @@ impl StorageBackend for ShrinkingFile {
 
     fn set_len(&self, wanted: u64) -> Result<(), BackendError> {
         let (mut length, actual) = (self.length(), self.0.backend.len()?);
-        // What redb takes back of the excess must be blank.
-        for offset in (length.unwrap_or(actual)..wanted.min(actual)).step_by(STEP as usize) {
-            self.0.backend.write(offset, &vec![0; STEP.min(actual - offset) as usize])?;
-        }
+        self.blank(length.unwrap_or(actual)..wanted.min(actual))?;
         if wanted > actual {
             self.0.backend.set_len(wanted)?;
         }

@@ -40,10 +40,12 @@ impl Replica {
                 Ask::Write { commands, sender } => self.write(commands, sender).await,
                 Ask::Read(read) => self.read(&read).await,
                 Ask::Retire { name, step } => self.retire(&name, step).await,
+                Ask::Pause { replica } => Ok(self.excuse(replica).await),
                 Ask::Found { .. } => Ok(None),
             }
         };
-        Ok(timeout(WORK_TIMEOUT + wait, work).await.unwrap_or(Ok(None))?.unwrap_or_else(|| {
+        let told = self.stopped.run_until_cancelled(timeout(WORK_TIMEOUT + wait, work)).await;
+        Ok(told.and_then(Result::ok).unwrap_or(Ok(None))?.unwrap_or_else(|| {
             let metrics = self.metrics();
             Told::NotLeader {
                 hint: metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id).cloned()),

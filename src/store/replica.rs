@@ -6,11 +6,13 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, RaftMetrics, SnapshotPolicy};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use tracing::{error, info};
 
 use super::Context;
@@ -35,6 +37,10 @@ pub struct Replica {
     pub clock: Mutex<Option<Clock>>,
     /// Held while the voters change, so that one change is planned on the result of the last.
     pub reshaping: tokio::sync::Mutex<()>,
+    /// The replica that this one, as leader, last allowed to pause.
+    pub excused: Mutex<Option<(u64, Instant)>>,
+    /// Ends the calls that hold it, since they keep its file from being opened again.
+    pub stopped: CancellationToken,
 }
 
 impl Replica {
@@ -72,7 +78,7 @@ impl Context {
         let warning = crate::telemetry::Throttle::default();
         let mut compacts = false;
         loop {
-            let ended = self.run_replica(std::mem::take(&mut compacts)).await;
+            let ended = self.run_replica(&mut compacts).await;
             let Err(failure) = ended else {
                 compacts = true;
                 // For the tasks that still hold the file to end.
@@ -101,13 +107,14 @@ impl Context {
     }
 
     /// Returns when its file should be compacted. The error is of the kind `InvalidData` if it is damaged.
-    async fn run_replica(self: &Arc<Self>, compacts: bool) -> io::Result<()> {
+    async fn run_replica(self: &Arc<Self>, compacts: &mut bool) -> io::Result<()> {
         let (file, directory) = {
             let directory = self.directory()?;
             (directory.replica_file()?, directory.path.clone())
         };
+        let mut disk = spawn_blocking(move || Disk::open(&file)).await??;
+        let compacts = std::mem::take(compacts);
         let open = move || {
-            let mut disk = Disk::open(&file)?;
             if compacts {
                 info!(
                     "the disk is low, so this node's replica pauses to give back the space that it no longer uses"
@@ -117,7 +124,7 @@ impl Context {
             super::upgrade::upgrade(&directory, &disk)?;
             Log::open(&directory, &disk).map(|log| (disk, log))
         };
-        let (disk, log) = tokio::task::spawn_blocking(open).await??;
+        let (disk, log) = spawn_blocking(open).await??;
         let id = match disk.meta("replica")? {
             Some(id) => id,
             None => {
@@ -142,6 +149,8 @@ impl Context {
             context: self.clone(),
             clock: Mutex::default(),
             reshaping: Default::default(),
+            excused: Mutex::default(),
+            stopped: CancellationToken::new(),
         });
         // A crash may have come between the decision to found and the first entry.
         if let Some(founders) = disk
@@ -160,6 +169,7 @@ impl Context {
             due = replica.until_compaction_is_due() => due,
         };
         self.replica.store(None);
+        replica.stopped.cancel();
         let _ = replica.raft.shutdown().await;
         ended.map_err(classify)
     }

@@ -144,7 +144,7 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
         rows.write(self.key(key), Some(encode(value)));
     }
 
-    /// For a row that is written very often. Its fields go by position, so a later version can only append one.
+    /// For a row that is written very often. Its fields go by position, so any change to them is a new format.
     pub fn put_terse(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
         let mut bytes = Vec::with_capacity(256);
         rmp_serde::encode::write(&mut bytes, value).expect("what is stored is plain data");

@@ -60,7 +60,12 @@ impl Context {
         match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
             Kind::Line(_) => Err(io::Error::other("a line is served apart")),
             Kind::Backup(_) => {
-                self.replica.load_full().ok_or(io::ErrorKind::NotFound)?.send_backup(link).await
+                let replica = self.replica.load_full().ok_or(io::ErrorKind::NotFound)?;
+                replica
+                    .stopped
+                    .run_until_cancelled(replica.send_backup(link))
+                    .await
+                    .ok_or(io::ErrorKind::Interrupted)?
             }
             Kind::Append(append) => {
                 let request = AppendEntriesRequest {

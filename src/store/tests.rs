@@ -136,6 +136,11 @@ fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
     assert!(file.has_excess().unwrap());
     file.set_len(8).and_then(|()| file.read(0, &mut found)).unwrap();
     assert_eq!(found, [7, 7, 0, 0, 0, 0, 0, 0]);
+
+    for length in [256 << 20, 1 << 20, 256 << 20] {
+        file.set_len(length).unwrap();
+    }
+    assert!(file.space_taken().unwrap() < 1 << 20, "a hole stays a hole");
 }
 
 /// Writes three entries of 2,000 bytes, harms the journal's file, and returns the last index that is then found.

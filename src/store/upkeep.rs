@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
+use tracing::info;
 
 use super::Rows;
 use super::disk::{Disk, damaged};
 use super::replica::Replica;
+use crate::telemetry::Throttle;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const TRIM_INTERVAL: Duration = Duration::from_millis(100);
@@ -17,8 +19,7 @@ const TRIM_INTERVAL: Duration = Duration::from_millis(100);
 const LOG_SIZE: u64 = 64 << 20;
 /// While a replica is catching up, the leader keeps this much for it.
 const LOG_SIZE_FOR_LAGGARDS: u64 = 1 << 30;
-/// In milliseconds, and random, so that voters whose disks fill up together do not all stop together.
-const COMPACTION_WAIT: std::ops::Range<u64> = 1000..20_000;
+const COMPACTION_INTERVAL: Duration = Duration::from_secs(5);
 const CHECKED_AT_ONCE: usize = 2000;
 
 impl Replica {
@@ -33,14 +34,20 @@ impl Replica {
         Ok(never)
     }
 
-    /// Returns when the disk is low, and a file that is mostly empty is why.
+    /// Returns when the disk is low, a file that is mostly empty is why, and the store can spare this replica.
     pub(super) async fn until_compaction_is_due(&self) -> io::Result<()> {
+        let notice = Throttle::default();
         loop {
-            sleep(Duration::from_millis(rand::random_range(COMPACTION_WAIT))).await;
+            sleep(COMPACTION_INTERVAL).await;
             let disk = self.state.disk.clone();
-            if self.context.is_disk_low() && spawn_blocking(move || disk.is_mostly_empty()).await?? {
-                self.hand_over().await;
+            if !self.context.is_disk_low() || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
+                continue;
+            }
+            if self.ask_to_pause().await {
                 return Ok(());
+            }
+            if notice.allows() {
+                info!("the disk is low; this node's replica will be compacted once the store can spare it");
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::{ChangeMembers, Instant as _, RaftMetrics};
 
@@ -11,13 +11,15 @@ use tracing::info;
 
 use super::records::Types;
 use super::replica::Replica;
-use super::wire::{Retirement, Shape, Told};
+use super::wire::{Ask, Retirement, Shape, Told};
 use crate::gossip::State;
 
 const STEP_INTERVAL: Duration = Duration::from_millis(250);
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A replica that has answered within this long counts towards a majority.
 const RESPONSIVE: Duration = Duration::from_secs(1);
+/// By now a replica that was allowed to pause shows as silent, unless it is back.
+const EXCUSE_LASTS: Duration = Duration::from_secs(3);
 /// A learner within this many entries of the leader is caught up.
 const MAX_LAG: u64 = 256;
 
@@ -108,6 +110,39 @@ impl Replica {
             || self.reshape(Change::ReplaceAllVoters(rest)).await;
         Ok(is_done
             .then(|| Told::Done { value: super::encode(&!theirs.is_empty()), shape: Some(self.shape()) }))
+    }
+
+    /// Whether this replica may pause. The leader allows one at a time, and only if the store goes on.
+    pub(super) async fn ask_to_pause(&self) -> bool {
+        if self.raft.is_leader() && self.can_spare(self.id) {
+            self.hand_over().await;
+        }
+        let ask = Ask::Pause { replica: self.id };
+        matches!(
+            self.context.ask_leader(&ask, RESPONSIVE, Instant::now().into()).await,
+            Ok(Told::Done { .. })
+        )
+    }
+
+    pub(super) async fn excuse(&self, replica: u64) -> Option<Told> {
+        self.confirm().await?;
+        let mut excused = self.excused.lock().expect("no holder panics");
+        let is_other_away =
+            excused.is_some_and(|(other, since)| other != replica && since.elapsed() < EXCUSE_LASTS);
+        // A lone voter has nobody to wait for, and a short outage is better than a full disk.
+        let is_alone = self.raft.voter_ids().eq([replica]);
+        Some(if is_alone || (replica != self.id && !is_other_away && self.can_spare(replica)) {
+            *excused = Some((replica, Instant::now()));
+            Told::Done { value: Default::default(), shape: None }
+        } else {
+            Told::Refused { reason: "the store needs it just now".into() }
+        })
+    }
+
+    fn can_spare(&self, replica: u64) -> bool {
+        let metrics = self.metrics();
+        let others = self.raft.voter_ids().filter(|id| *id != replica && self.is_working(&metrics, *id));
+        others.count() > self.raft.voter_ids().count() / 2
     }
 
     /// Spares the cluster an election when this node stops.
@@ -205,11 +240,11 @@ impl Replica {
     }
 
     fn has_majority(&self, metrics: &RaftMetrics<Types>, voters: &BTreeSet<u64>) -> bool {
-        voters
-            .iter()
-            .filter(|id| self.silence(metrics, **id) < RESPONSIVE && self.has_answered(metrics, **id))
-            .count()
-            > voters.len() / 2
+        voters.iter().filter(|id| self.is_working(metrics, **id)).count() > voters.len() / 2
+    }
+
+    fn is_working(&self, metrics: &RaftMetrics<Types>, id: u64) -> bool {
+        self.silence(metrics, id) < RESPONSIVE && self.has_answered(metrics, id)
     }
 
     fn has_answered(&self, metrics: &RaftMetrics<Types>, id: u64) -> bool {

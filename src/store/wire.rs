@@ -102,6 +102,10 @@ pub enum Ask {
         name: String,
         step: Retirement,
     },
+    /// "May this replica be away for a few seconds?"
+    Pause {
+        replica: u64,
+    },
     /// "Do you see just these fresh nodes too?" It goes to each of them, and not to a leader.
     Found {
         founders: Vec<(String, u64)>,

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde_json::{Value, json};
 
 use crate::support::http::{get, read_through};
-use crate::support::{Cluster, Inbox, Node, ok, until};
+use crate::support::{Cluster, Inbox, Launch, Node, ok, until};
 
 pub const QUEUE: &str = "/v1/queues/q";
 
@@ -264,16 +264,40 @@ async fn the_output_gate_drops_a_standbys_publish() {
 
 #[tokio::test]
 async fn a_low_disk_gets_back_the_space_of_a_backlog_that_has_gone() {
-    let mut cluster = Cluster::with_store(1, "").await;
-    let (node, file) = (&mut cluster.nodes[0], |node: &Node| node.launch.data_dir().join("replica.redb"));
-    declare(node, json!({ "start_paused": true })).await;
-    for _ in 0..64 {
-        publish(node, "k", "x".repeat(1_000_000)).await;
+    for voters in [1, 3] {
+        let (mut cluster, file) = (Cluster::with_store(voters, "").await, |node: &Node| {
+            node.launch.data_dir().join("replica.redb")
+        });
+        let node = &cluster.nodes[0];
+        declare(node, json!({ "start_paused": true })).await;
+        node.cli("queue create other --path /internal --start-paused").await.unwrap();
+        for number in 0..64 {
+            // One that stays, far into the file, keeps that from getting shorter by itself.
+            let path = if number == 52 { "/v1/queues/other/events" } else { "/v1/queues/q/events" };
+            node.send("POST", path, json!({ "key": "k", "data": "x".repeat(1_000_000) })).await.expect(202);
+        }
+        node.cli("queue purge q").await.unwrap();
+        for node in &mut cluster.nodes {
+            node.kill().await;
+            node.launch = node.launch.clone().config("store.min_free = '1PB'");
+        }
+        for index in 0..voters {
+            if index == 2 {
+                for node in &cluster.nodes[..2] {
+                    node.await_log("once the store can spare it").await;
+                    assert!(!node.log().contains("pauses to give back"), "it is half of the majority");
+                }
+            }
+            let launch = cluster.nodes[index].launch.clone();
+            cluster.nodes[index] = cluster.nodes[..index].iter().fold(launch, Launch::join).start().await;
+        }
+        for node in &cluster.nodes {
+            node.await_log("pauses to give back").await;
+            until("the file is small", async || file(node).metadata().unwrap().len() < 32 << 20).await;
+            assert!(!node.log().contains("has stopped"), "{}", node.log());
+        }
+        cluster.nodes[0]
+            .await_value("/v1/queues/other/events", "/events/0/data", "x".repeat(1_000_000))
+            .await;
     }
-    node.cli("queue purge q").await.unwrap();
-    publish(node, "k", "stays").await;
-    node.kill().await;
-    *node = node.launch.clone().config("store.min_free = '1PB'").start().await;
-    until("the file is small", async || file(node).metadata().unwrap().len() < 32 << 20).await;
-    node.await_value("/v1/queues/q/events", "/events/0/data", "stays").await;
 }

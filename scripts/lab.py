@@ -1,6 +1,7 @@
 """Starts, measures and stops the processes of one benchmark or check."""
 
 import contextlib
+import ctypes
 import http.client
 import itertools
 import json
@@ -47,8 +48,11 @@ class Process:
         self.files = Path(f"/proc/{popen.pid}")
 
     def cpu_seconds(self) -> float:
-        """User and system time of all its threads."""
-        return sum(int(file.read_text().split()[0]) for file in self.files.glob("task/*/schedstat")) / 1e9
+        """User and system time of all its threads, including those that have ended."""
+        clock = ctypes.c_int()
+        if ctypes.CDLL(None).clock_getcpuclockid(self.popen.pid, ctypes.byref(clock)):
+            raise ProcessLookupError(self.popen.pid)
+        return time.clock_gettime(clock.value)
 
     def memory(self, field: str = "VmHWM") -> float:
         """Resident MiB: at their peak, or now with `VmRSS`."""

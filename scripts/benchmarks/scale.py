@@ -11,8 +11,8 @@ from lab import Lab, Settings, free_port, print_table, ratio, take_turns, until
 
 from . import wrk
 from .actors import fill_with_waiting, three_steps
-from .contenders import Node, await_ring, fetch, static_app
-from .cost import microseconds_per_request
+from .contenders import Node, await_ring, fetch, nginx, static_app
+from .cost import KEYED, microseconds_per_request
 from .queues import EVENT, await_drained
 from .trio import Trio
 
@@ -25,6 +25,11 @@ def requests(lab: Lab, routes: int = 10, keys: int = 10_000, connections: int = 
     await_ring([node], 1)
     script = wrk.cycle(f'wrk.format("GET", "/r" .. n % {routes} .. "/" .. n)', keys)
     return partial(microseconds_per_request, lab, [node], script, connections)
+
+
+def nginx_requests(lab: Lab, connections: int) -> Measure:
+    """Shows how much of the cost of more connections is the machine's."""
+    return partial(microseconds_per_request, lab, [nginx(lab, static_app(lab).port)], KEYED, connections)
 
 
 def per_operation(lab: Lab, trio: Trio, script: str, finish: Callable[[], object]) -> float:
@@ -60,6 +65,7 @@ def tenfold(settings: Settings) -> None:
         "routes, per request": (10, lambda lab, count: requests(lab, routes=count)),
         "keys, per request": (10_000, lambda lab, count: requests(lab, keys=count)),
         "connections, per request": (64, lambda lab, count: requests(lab, connections=count)),
+        "connections to nginx, per request": (64, nginx_requests),
         "queues of which ten are busy, per event": (10, lambda lab, count: events(lab, count, 10)),
         "queues that are all busy, per event": (10, lambda lab, count: events(lab, count, count)),
         "stored sagas, per saga": (10_000, sagas),

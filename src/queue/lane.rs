@@ -173,10 +173,8 @@ impl Lane {
             let to = match fates.first() {
                 Some(Fate::Failed) if is_split => Return::ToFront,
                 Some(Fate::Failed) => {
-                    let backoff = self
-                        .settings
-                        .backoff()
-                        .after(self.window.note_trouble(&name, self.tick), self.random.random());
+                    let failures = self.window.note_trouble(&name, self.tick, batch.is_on_trial);
+                    let backoff = self.settings.backoff().after(failures, self.random.random());
                     // The events behind one that expires must not expire unseen.
                     Return::RestUntil(
                         now + backoff
@@ -223,7 +221,7 @@ impl Lane {
     fn retry(&mut self) -> Option<Batch> {
         let has_slot = self.flying_retries < (self.settings.concurrency / 2).max(1);
         let (item, name, trouble) = has_slot.then(|| self.window.retry())??;
-        let is_on_trial = trouble.latest_tick < self.acknowledged_at;
+        let is_on_trial = trouble.since_tick < self.acknowledged_at;
         Some(Batch {
             items: vec![item],
             is_on_trial,

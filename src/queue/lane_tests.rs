@@ -94,6 +94,31 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 }
 
 #[test]
+fn a_bad_event_is_charged_once_for_a_good_batch_that_outlasts_its_retries() {
+    let settings = serde_json::from_str(r#"{"path": "/", "batch_wait": "0s"}"#).unwrap();
+    let (mut lane, mut now) = (Lane::new(Arc::new(settings), 1), Instant::now());
+    let publish = |lane: &mut Lane, seq: u64, now| {
+        let found = Found { events: vec![(seq, seq.to_string().into(), 100)], next: seq + 1 };
+        lane.absorb(&Range { from: seq, behind: None }, found, now);
+    };
+    publish(&mut lane, 1, now);
+    let first = lane.launch(now).unwrap();
+    lane.land(first, Landing::FAILED, &[Fate::Failed], now);
+    publish(&mut lane, 2, now);
+    let slow = lane.launch(now).unwrap();
+    let mut fails_on_trial = |lane: &mut Lane| {
+        now += 60 * MINUTE;
+        let retry = lane.launch(now).unwrap();
+        let is_on_trial = retry.is_on_trial;
+        lane.land(retry, Landing::FAILED, &[Fate::Failed], now);
+        is_on_trial
+    };
+    assert!(!fails_on_trial(&mut lane));
+    lane.land(slow, Landing::Answered, &[Fate::Acknowledged], Instant::now());
+    assert!(fails_on_trial(&mut lane) && !fails_on_trial(&mut lane));
+}
+
+#[test]
 fn an_outage_is_probed_gently_and_charges_nothing() {
     let run = run(0..10_000, 100 * MINUTE, |_, elapsed| elapsed < 60 * MINUTE);
     assert_eq!((run.delivered.len(), run.charged.len()), (10_000, 0));

@@ -61,7 +61,8 @@ enum Place {
 #[derive(Clone, Copy)]
 pub struct Trouble {
     pub failures: u32,
-    pub latest_tick: u64,
+    /// When it first did, or last did on trial. Other failures leave this, or quick retries would outrun a slow app.
+    pub since_tick: u64,
 }
 
 #[derive(Debug)]
@@ -205,10 +206,11 @@ impl Window {
     }
 
     /// The line keeps only its head. Returns how often that has now failed alone.
-    pub fn note_trouble(&mut self, name: &Key, tick: u64) -> u32 {
+    pub fn note_trouble(&mut self, name: &Key, tick: u64, was_on_trial: bool) -> u32 {
         let Some(line) = self.lines.get_mut(name) else { return 1 };
         let failures = line.trouble.map_or(1, |trouble| trouble.failures + 1);
-        self.troubled += usize::from(line.trouble.replace(Trouble { failures, latest_tick: tick }).is_none());
+        let since_tick = line.trouble.filter(|_| !was_on_trial).map_or(tick, |trouble| trouble.since_tick);
+        self.troubled += usize::from(line.trouble.replace(Trouble { failures, since_tick }).is_none());
         if let Some(second) = line.items.get(1).filter(|_| !self.is_serial) {
             line.lags_from = Some(second.seq);
             self.size -= line.items.drain(1..).count();

@@ -45,7 +45,8 @@ async fn a_lone_store_takes_no_second_replica_until_the_flag_is_gone() {
     let n2 = Launch::named("n2").with_disk().join(&n1).start().await;
     let client = Launch::named("n3").join(&n1).start().await;
     await_voters(&client, &["n1"]).await;
-    assert!(n2.store().await["problem"].as_str().unwrap().contains("--expect 1"));
+    let says_why = async || n2.store().await["problem"].as_str().is_some_and(|it| it.contains("--expect 1"));
+    until("n2 says why it is no voter", says_why).await;
     client.call("PUT", "/v1/roles/kept", "").await.expect(200);
 
     n1.kill().await;

@@ -8,6 +8,8 @@ x-node: &node
   restart: unless-stopped
   stop_grace_period: 45s
   read_only: true
+  # Unlike the default driver, this one rotates.
+  logging: { driver: local }
   environment:
     RINGWAY_SECRET: ${RINGWAY_SECRET:?make one with openssl rand -hex 32}
     RINGWAY_API_TOKEN: &token ${RINGWAY_API_TOKEN:?make one with openssl rand -hex 32}

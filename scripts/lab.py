@@ -23,6 +23,8 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDER_CORE, LOAD_CORE = CORES[0], CORES[-1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+# So that SIGTERM too ends what a lab has started.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 MIB = 1 << 20
 
 # Below the range from which the system gives out ports, so no outgoing connection takes one meanwhile.

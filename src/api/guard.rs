@@ -16,6 +16,7 @@ use tower::ServiceExt;
 
 use super::Api;
 use super::kind::Kind;
+use super::log;
 use crate::config::{Secret, Tokens};
 use crate::problem::{Code, Problem};
 use crate::proxy::CallerBody;
@@ -30,7 +31,7 @@ pub async fn admit(
 ) -> Response {
     let id = request_id(request.headers_mut());
     let kind = Kind::of(&request);
-    let entry = api.log.begin(kind, &request, from);
+    let entry = log::begin(kind, &request, from, api.logs_access);
     let verdict = {
         let tokens = api.tokens.load();
         refuse_other_sites(&tokens, kind, &request).and_then(|()| require_token(&tokens, kind, &request))

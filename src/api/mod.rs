@@ -28,7 +28,6 @@ use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
 pub use events::{DeadLetterCount, EventPage};
 pub use keys::IdempotencyRecords;
-pub use log::CallLog;
 pub use members::MemberPage;
 pub use observe::BreakerPage;
 use prometheus_client::metrics::counter::Counter;
@@ -55,7 +54,7 @@ pub struct Api {
     pub cluster: Name,
     pub tokens: ArcSwap<Tokens>,
     pub certificate: ArcSwapOption<ServerConfig>,
-    pub log: CallLog,
+    pub logs_access: bool,
     pub dispatcher: Arc<Dispatcher>,
     pub sagas: Arc<saga::Runner>,
     pub events: Events,

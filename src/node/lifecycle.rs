@@ -65,7 +65,6 @@ impl Node {
         if timeout(settings.timeout, finished).await.is_err() {
             warn!("cutting off the requests that are still open");
         }
-        self.api.log.end_period();
         dispatcher.store.hand_over().await;
         dispatcher.membership.leave().await;
     }

@@ -25,7 +25,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use crate::api::{Api, CallLog};
+use crate::api::Api;
 use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
@@ -65,11 +65,9 @@ pub async fn run(flags: Flags) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
     let mut hangups = signal(SignalKind::hangup())?;
     let (node, mut gossip) = Node::start(&Config::load(&flags)?).await?;
-    let mut counting = std::pin::pin!(node.api.log.keep_counting());
     loop {
         tokio::select! {
             stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
-            () = &mut counting => {}
             _ = hangups.recv() => node.reload(&flags),
             () = interrupts.next() => break,
         }
@@ -152,7 +150,7 @@ impl Node {
             cluster: config.cluster.clone(),
             tokens: Arc::new(tokens).into(),
             certificate: config.api_tls.as_ref().map(load_certificate).transpose()?.into(),
-            log: CallLog::new(config.access_log),
+            logs_access: config.access_log,
             dispatcher,
             sagas,
             events,

@@ -1,7 +1,6 @@
 //! Tokens, rotation, TLS on the API port, logs and exit codes.
 
 use futures_util::future::join_all;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::queues::{declare, publish};
@@ -127,18 +126,18 @@ async fn exit_codes_tell_failures_apart() {
 }
 
 #[tokio::test]
-async fn every_publish_is_logged_or_counted() {
-    let mut cluster = Cluster::with_store(1, "shutdown.grace = '1ms'").await;
-    let node = &mut cluster.nodes[0];
-    declare(node, json!({ "start_paused": true })).await;
-    for _ in 0..50 {
-        join_all((0..10).map(|_| publish(node, "k", "hush"))).await;
+async fn every_publish_is_logged_unless_traffic_is_turned_off() {
+    for (filter, lines) in [("", 500), ("traffic=off", 0)] {
+        let cluster = Cluster::founded(1, |launch| launch.env("RINGWAY_LOG", filter)).await;
+        let node = &cluster.nodes[0];
+        declare(node, json!({ "start_paused": true })).await;
+        for _ in 0..50 {
+            join_all((0..10).map(|_| publish(node, "k", "hush"))).await;
+        }
+        node.call("POST", "/v1/queues/q/purge", "").await.expect(200);
+        node.await_log("/v1/queues/q/purge").await;
+        let log = node.log();
+        assert_eq!(log.matches("/v1/queues/q/events").count(), lines);
+        assert!(!log.contains("hush"));
     }
-    node.signal(Signal::SIGTERM);
-    node.exit().await;
-    let log = node.log();
-    let counted: usize =
-        log.lines().filter_map(|line| line.split_once(" count=")?.1.parse::<usize>().ok()).sum();
-    assert_eq!(log.matches("/v1/queues/q/events").count() + counted, 500);
-    assert!(!log.contains("hush"));
 }

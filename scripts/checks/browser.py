@@ -4,6 +4,7 @@ import shutil
 import time
 
 from selenium import webdriver
+from selenium.common import StaleElementReferenceException
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
@@ -37,7 +38,11 @@ class Page:
     def tab_to(self, name: str) -> None:
         def has_focus() -> bool:
             self.type(Keys.TAB)
-            return self.driver.switch_to.active_element.accessible_name == name
+            try:
+                return self.driver.switch_to.active_element.accessible_name == name
+            except StaleElementReferenceException:
+                # An update took it away between the two questions.
+                return False
 
         until(f"{name!r} has the focus", has_focus, 20, 0)
 
@@ -54,6 +59,9 @@ class Page:
         self.driver.execute_script("document.activeElement.blur()")
         self.driver.set_window_size(width, self.driver.find_element(By.TAG_NAME, "body").size["height"] + 140)
         self.driver.save_screenshot(SCREENSHOTS / f"{name}.png")
+        parts = self.driver.find_elements(By.CSS_SELECTOR, "html, section > div")
+        if any(part.get_property("scrollWidth") != part.get_property("clientWidth") for part in parts):
+            raise RuntimeError(f"at {width} px, something is wider than its place")
 
 
 def console(lab: Lab) -> None:

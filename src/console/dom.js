@@ -27,8 +27,10 @@ export function badge(state, text = state.replace("_", "-"), tone) {
 }
 
 export function table(headings, rows) {
-  const cells = (tag, row) => h("tr", {}, row.map((cell) => h(tag, {}, cell)));
-  return h("table", {}, h("thead", {}, cells("th", headings)), h("tbody", {}, rows.map((row) => cells("td", row))));
+  const head = h("tr", {}, headings.map((heading) => h("th", {}, heading)));
+  // A narrow page shows each cell below its own heading.
+  const line = (row) => h("tr", {}, row.map((cell, column) => h("td", { "data-heading": headings[column] }, cell)));
+  return h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line)));
 }
 
 export const note = (text, tone = "quiet") => h("p", { class: tone }, text);

@@ -153,6 +153,47 @@ def backlog(settings: Settings) -> None:
     print_table(["events", *rates, "restart", "lost", "disk when full", "drained, then half full"], rows)
 
 
+def held(settings: Settings) -> None:
+    """How long an event waits behind another member's held backlog, just after each kind of change"""
+    with Lab(settings) as lab:
+        trio = trio_with_queue(lab)
+        node, other, holder = trio.nodes
+        node.tell("POST", f"{QUEUE}/pause?node={holder.name}")
+        fill(lab, trio, 2_000_000)
+        owners = {f"probe-{n}": node.ask(f"/v1/owners?key=probe-{n}&n=2")["owners"] for n in range(100)}
+        stays = next(key for key in owners if owners[key][0] == node.name)
+        moves = next(key for key in owners if owners[key] == [other.name, node.name])
+
+        def delivered() -> int:
+            return int(node.ask(QUEUE)["totals"]["delivered"])
+
+        def wait(key: str, *orders: tuple[str, object]) -> float:
+            node.tell("POST", f"/v1/members/{other.name}/undrain")
+            # Until every node has scanned all that it has to.
+            time.sleep(5)
+            for path, body in orders:
+                node.tell("POST", path, body)
+            before, started = delivered(), time.monotonic()
+            node.tell("POST", f"{QUEUE}/events", {"key": key, "data": 1})
+            until("it is delivered", lambda: delivered() > before, pause=0.002)
+            return (time.monotonic() - started) * 1000
+
+        wait(stays)
+        letters, drain = f"{QUEUE}/dead-letters", (f"/v1/members/{other.name}/drain", None)
+        bury = (letters, {"seq": node.ask(QUEUE)["head"]["seq"]})
+        cases = {
+            "nothing": partial(wait, stays),
+            "a dead letter is retried": partial(wait, stays, bury, (f"{letters}/retry", {})),
+            "a pause and a resume": partial(wait, stays, (f"{QUEUE}/pause", None), (f"{QUEUE}/resume", None)),
+            "other keys move to its node": partial(wait, stays, drain),
+            "its own key moves": partial(wait, moves, drain),
+        }
+        waits = take_turns(min(settings.rounds, 3), cases)
+        print_table(
+            ["just after", "median wait"], [[case, f"{median(waits[case]):,.0f} ms"] for case in cases]
+        )
+
+
 def is_serving(node: Node) -> bool:
     return "depth" in node.ask(QUEUE)
 

@@ -26,7 +26,7 @@ pub fn has_media_type(headers: &HeaderMap, prefix: &str) -> bool {
 }
 
 pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
-    while let Some(name) = headers.keys().find(|name| is_unwanted(name.as_str())).cloned() {
+    for name in Vec::from_iter(headers.keys().filter(|name| is_unwanted(name.as_str())).cloned()) {
         headers.remove(name);
     }
 }

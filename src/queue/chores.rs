@@ -164,8 +164,8 @@ impl Queue<'_> {
 
     pub fn end_replay(&mut self) {
         self.tally.replay = None;
-        let control = self.control_mut();
-        (control.replaying_since, control.epoch) = (None, control.epoch + 1);
+        self.control_mut().replaying_since = None;
+        self.next_epoch(None);
     }
 }
 

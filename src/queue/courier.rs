@@ -1,5 +1,6 @@
 //! Drives one queue's [`Lane`] on this node, for as long as no hold applies.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,9 +14,12 @@ use super::delivery::Delivery;
 use super::lane::{Landing, Lane};
 use super::orders::{Hold, HoldChange};
 use super::records::{Control, Grant, Ticket};
-use super::scan::{Found, Range, Scan};
+use super::scan::{Found, Range, Reopened, Scan};
+use super::survey::Rescan;
 use crate::config::Name;
 use crate::dispatch::{Dispatcher, parse_path};
+use crate::ring::Position;
+use crate::roster::Seating;
 use crate::store::RETRY_PAUSE;
 
 const READY_POLL: Duration = Duration::from_millis(250);
@@ -24,6 +28,8 @@ const TRICKLE_PACE: Duration = Duration::from_millis(10);
 
 /// Work in the background. It is `Fuse::terminated()` while there is none.
 type Errand<T> = Fuse<BoxFuture<'static, T>>;
+/// A grant, and the roster that it goes by.
+type Standing = (Grant, Arc<Seating>);
 
 #[derive(Clone)]
 pub struct Courier {
@@ -42,18 +48,25 @@ impl Courier {
         let mut control = self.control.borrow().clone();
         let mut settings = Arc::new(control.settings.clone());
         let mut lane = Lane::new(settings.clone(), rand::random());
-        let (mut ahead, mut behind, mut readiness) =
-            (Fuse::terminated(), Fuse::terminated(), self.await_app());
-        let (mut flights, mut granted, mut number, mut next_scan) = (JoinSet::new(), None, 0, None);
+        let [mut ahead, mut again, mut behind] = std::array::from_fn(|_| Fuse::terminated());
+        let (mut flights, mut readiness) = (JoinSet::new(), self.await_app());
+        let (mut granted, mut scanned_under, mut number, mut next_scan) = (None, None, 0, None);
         loop {
-            let session = dispatcher.lease.live_session();
+            let (session, seating) =
+                (dispatcher.lease.live_session(), dispatcher.mailboxes.roster.seating().clone());
             let grant = session
                 .filter(|_| readiness.is_terminated())
-                .and_then(|session| self.grant(&control, session));
+                .and_then(|session| self.grant(&control, &seating, session));
             if grant != std::mem::replace(&mut granted, grant) {
                 settings = Arc::new(control.settings.clone());
-                lane.restart(settings.clone());
-                (ahead, behind) = (Fuse::terminated(), Fuse::terminated());
+                [ahead, again, behind] = std::array::from_fn(|_| Fuse::terminated());
+                if let Some(grant) = grant {
+                    let rescan = match scanned_under.replace((grant, seating.clone())) {
+                        Some(before) if !settings.is_serial() => self.rescan(before, (grant, seating)).await,
+                        _ => Rescan::Everything,
+                    };
+                    lane.renew(settings.clone(), rescan, Instant::now());
+                }
             }
             if let Some(grant) = grant {
                 while let Some(batch) = lane.launch(Instant::now()) {
@@ -75,6 +88,9 @@ impl Courier {
                 if let Some(range) = ahead.is_terminated().then(|| lane.window.scan_ahead()).flatten() {
                     ahead = self.scan(grant, range, next_scan.take());
                 }
+                if let Some(range) = again.is_terminated().then(|| lane.window.scan_again()).flatten() {
+                    again = self.scan(grant, range, None);
+                }
                 if let Some(range) = behind.is_terminated().then(|| lane.window.scan_behind()).flatten() {
                     behind = self.scan(grant, range, None);
                 }
@@ -93,6 +109,7 @@ impl Courier {
                     next_scan = is_trickle.then(|| Instant::now() + TRICKLE_PACE);
                     lane.absorb(&range, found, Instant::now());
                 }
+                (range, found) = &mut again => lane.absorb(&range, found, Instant::now()),
                 (range, found) = &mut behind => lane.absorb(&range, found, Instant::now()),
                 () = &mut readiness => {}
                 () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
@@ -113,15 +130,35 @@ impl Courier {
     }
 
     /// Only a guess, which spares the store: it checks each batch itself.
-    fn grant(&self, control: &Control, session: u64) -> Option<Grant> {
+    fn grant(&self, control: &Control, seating: &Seating, session: u64) -> Option<Grant> {
         let fence = match control.settings.leader_of() {
             _ if !control.lets_deliver(&self.dispatcher.directory.me, self.instance) => return None,
             Some(role) => self.dispatcher.roles.admit(role)?.fence(),
-            None => {
-                Some(self.dispatcher.mailboxes.roster.seating()).filter(|all| all.has_seat(session))?.fence()
-            }
+            None => seating.has_seat(session).then(|| seating.fence())?,
         };
         Some(Grant { queue: control.id, epoch: control.epoch, fence, session })
+    }
+
+    /// What a new grant may have brought: keys that moved here, and lines whose events came back.
+    async fn rescan(&self, (old, before): Standing, (new, after): Standing) -> Rescan {
+        // When a session ends, the store takes back its flights, whatever the app answered.
+        if old.session != new.session {
+            return Rescan::Everything;
+        }
+        let mut reopened = HashSet::new();
+        if old.epoch != new.epoch {
+            let query = Reopened { queue: self.queue.clone(), after: old.epoch, up_to: new.epoch };
+            let Ok(Some(lines)) = self.dispatcher.store.read(&query).await else { return Rescan::Everything };
+            reopened = lines;
+        }
+        let owns =
+            move |seating: &Seating, key| seating.owner(key).is_some_and(|seat| seat.session == new.session);
+        reopened.retain(|line| owns(&after, Position(*line)));
+        if reopened.is_empty() && old.fence == new.fence {
+            return Rescan::Nothing;
+        }
+        let stays = move |key| old.fence == new.fence || (owns(&before, key) && owns(&after, key));
+        Rescan::AllBut(Box::new(move |key| stays(key) && !reopened.contains(&key.0)))
     }
 
     fn scan(&self, grant: Grant, range: Range, not_before: Option<Instant>) -> Errand<(Range, Found)> {

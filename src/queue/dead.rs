@@ -68,7 +68,7 @@ impl Command for Bury {
             let cause = past.error.take().or_else(|| queue.tally.last_error.clone());
             past.error = Some(cause.unwrap_or_else(|| "an operator made it a dead letter".into()));
             // So that its line does not wait out its backoff.
-            queue.control_mut().epoch += 1;
+            queue.next_epoch(Some(std::slice::from_ref(&event.key)));
             Ok(queue.bury(self.seq, event)?)
         })
     }
@@ -105,17 +105,15 @@ impl Command for Settle {
                     page.iter().map(|(key, _)| Ok(Hex::split(key)?.0)).collect::<io::Result<_>>()?
                 }
             };
-            let mut settled = Vec::new();
+            let (mut settled, mut keys) = (Vec::new(), Vec::new());
             for seq in seqs {
-                match queue.exhume(seq)? {
-                    Some(event) if self.is_retry => queue.revive(seq, event)?,
-                    Some(_) => queue.tally.totals.discarded += 1,
-                    None => continue,
-                }
+                let Some(event) = queue.exhume(seq)? else { continue };
                 settled.push(seq);
+                keys.push(event.key.clone());
+                if self.is_retry { queue.revive(seq, event)? } else { queue.tally.totals.discarded += 1 }
             }
             if !settled.is_empty() {
-                queue.control_mut().epoch += 1;
+                queue.next_epoch(Some(&keys));
             }
             Ok(settled)
         })

@@ -9,9 +9,12 @@ use bytes::Bytes;
 use super::chores::Chores;
 use super::records::{self, CATALOG, CONTROLS, Control, Event, Pile, TALLIES, Tally};
 use crate::config::Name;
+use crate::ring::Position;
 use crate::store::{
     Halt, Hex, RowsMut, Stamp, Table, Verdict, cancel_timer, decode, encode, refusable, set_timer,
 };
+
+const REMEMBERED_EPOCHS: u64 = 64;
 
 pub struct Queue<'a> {
     pub rows: &'a mut dyn RowsMut,
@@ -38,7 +41,7 @@ pub fn edit<T>(
         let reply = change(&mut queue)?;
         // Writing it wakes the couriers.
         if queue.tally != before {
-            TALLIES.put_terse(queue.rows, Hex(queue.control.id), &queue.tally);
+            TALLIES.put(queue.rows, Hex(queue.control.id), &queue.tally);
         }
         if queue.is_control_changed {
             CONTROLS.put(queue.rows, name, &queue.control);
@@ -68,6 +71,19 @@ impl Queue<'_> {
     pub fn move_to_shelf(&mut self, shelf: u64) {
         self.control_mut().shelf = shelf;
         self.waiting = self.control.pile(Pile::Waiting);
+    }
+
+    /// Has the couriers look again for these keys' events, or with `None` for all.
+    pub fn next_epoch(&mut self, keys: Option<&[String]>) {
+        self.control_mut().epoch += 1;
+        let (epoch, reopened) = (self.control.epoch, self.control.reopened());
+        if let Some(keys) = keys {
+            let lines = keys.iter().map(|key| Position::of(key.as_bytes()).0).collect();
+            reopened.put(self.rows, Hex(epoch), &lines);
+        }
+        if let Some(forgotten) = epoch.checked_sub(REMEMBERED_EPOCHS) {
+            reopened.remove(self.rows, Hex(forgotten));
+        }
     }
 
     /// A key that sorts by this time, and that no other row has.

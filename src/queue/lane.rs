@@ -12,6 +12,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::scan::{Found, Range};
 use super::settings::Settings;
+use super::survey::Rescan;
 use super::window::{Item, Key, Return, Window};
 
 /// Single events that must fail in a row.
@@ -25,8 +26,6 @@ pub struct Lane {
     settings: Arc<Settings>,
     random: SmallRng,
     pub window: Window,
-    /// Rises with each new window.
-    generation: u64,
     flying: u32,
     flying_retries: u32,
     was_retry: bool,
@@ -50,7 +49,6 @@ pub struct Batch {
     lines: Vec<(Key, usize)>,
     is_retry: bool,
     is_probe: bool,
-    generation: u64,
     launched_at: u64,
 }
 
@@ -84,12 +82,12 @@ impl Landing {
 }
 
 impl Lane {
+    /// It scans nothing until [`Self::renew`].
     pub fn new(settings: Arc<Settings>, seed: u64) -> Self {
         Self {
-            window: Window::after(Window::default(), &settings),
+            window: Window::default(),
             settings,
             random: SmallRng::seed_from_u64(seed),
-            generation: 0,
             flying: 0,
             flying_retries: 0,
             was_retry: false,
@@ -101,11 +99,10 @@ impl Lane {
         }
     }
 
-    /// Forgets every event, to scan from the start.
-    pub fn restart(&mut self, settings: Arc<Settings>) {
-        (self.window, self.generation) =
-            (Window::after(std::mem::take(&mut self.window), &settings), self.generation + 1);
-        (self.settings, self.failures, self.quiet_until) = (settings, 0, None);
+    /// Begins to work under a new grant. An outage goes on, but is probed at once.
+    pub fn renew(&mut self, settings: Arc<Settings>, rescan: Rescan, now: Instant) {
+        self.window.renew(&settings, rescan, now);
+        (self.settings, self.failures, self.quiet_until) = (settings, self.failures.min(OUTAGE), None);
     }
 
     pub fn absorb(&mut self, range: &Range, found: Found, now: Instant) {
@@ -128,8 +125,7 @@ impl Lane {
             self.retry().or_else(|| self.gather(now))
         }?;
         self.tick += 1;
-        (batch.generation, batch.launched_at, batch.is_probe) =
-            (self.generation, self.tick, self.is_outage());
+        (batch.launched_at, batch.is_probe) = (self.tick, self.is_outage());
         self.was_retry = batch.is_retry;
         self.flying += 1;
         self.flying_retries += u32::from(batch.is_retry);
@@ -161,12 +157,9 @@ impl Lane {
         let mut items = batch.items.into_iter().zip(fates);
         let mut returns = Vec::with_capacity(batch.lines.len());
         for (name, count) in batch.lines {
-            if batch.generation != self.generation {
-                returns.push((name, Return::ToBack));
-                continue;
-            }
-            let left =
-                items.by_ref().take(count).filter(|(_, fate)| matches!(fate, Fate::Failed | Fate::Untried));
+            let is_recalled = self.window.is_recalled(&name);
+            let is_left = |fate: &Fate| matches!(fate, Fate::Failed | Fate::Untried) && !is_recalled;
+            let left = items.by_ref().take(count).filter(|(_, fate)| is_left(fate));
             let (mut left, fates): (Vec<Item>, Vec<Fate>) = left.unzip();
             left.iter_mut().filter(|_| is_split).for_each(|item| item.share = failed.div_ceil(2));
             self.window.give_back(&name, count, left);

@@ -24,6 +24,7 @@ mod records;
 mod scan;
 mod settings;
 mod status;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -39,7 +40,7 @@ pub use peek::{Peek, StoredEvent};
 pub use publish::{NewEvent, Publish, Receipt};
 use records::Control;
 pub use records::Selection;
-use scan::{Catalog, Fetch, Scan};
+use scan::{Catalog, Fetch, Reopened, Scan};
 use serde_json::json;
 pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
 pub use status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, Running, State};
@@ -69,6 +70,7 @@ pub fn register(machines: &mut Machines) {
         .command::<chores::Sweep>()
         .query(|query: Catalog, rows, _| query.answer(rows))
         .query(|query: Scan, rows, _| query.answer(rows))
+        .query(|query: Reopened, rows, _| query.answer(rows))
         .query(|query: Fetch, rows, _| query.answer(rows))
         .query(|query: Peek, rows, _| query.answer(rows))
         .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))

@@ -51,7 +51,7 @@ impl Command for Declare {
                 restored_at: Moment(0),
             };
             CONTROLS.put(rows, &name, &control);
-            TALLIES.put_terse(rows, Hex(control.id), &Default::default());
+            TALLIES.put(rows, Hex(control.id), &Default::default());
         }
         edit(rows, stamp, &name, |queue| {
             let old = &queue.control().settings;
@@ -61,13 +61,14 @@ impl Command for Declare {
                 return Err(Code::Conflict.because(detail).into());
             }
             if *old != settings {
+                queue.next_epoch((old.on_dead_letter == settings.on_dead_letter).then_some(&[]));
                 let control = queue.control_mut();
                 if control.settings.resume_on_start && !settings.resume_on_start {
                     for (node, instance) in running {
                         control.nodes.entry(node).or_default().instance = instance;
                     }
                 }
-                (control.settings, control.epoch) = (settings, control.epoch + 1);
+                control.settings = settings;
                 queue.do_chores_by(stamp.now);
             }
             Ok(is_new)
@@ -209,7 +210,7 @@ impl Command for Delete {
             let held: u64 = tally.piles.iter().map(|size| size.0).sum();
             if held > 0 && !self.is_forced {
                 let detail = format!(
-                    "the queue holds {held} events that wait, are dead or are retained; add `force=true` to drop them"
+                    "the queue holds events ({held} waiting, dead or retained); `force=true` or `--force` drops them"
                 );
                 return Err(Code::Conflict.because(detail).into());
             }

@@ -21,7 +21,7 @@ pub const CONTROLS: Table<Control> = Table::new("queue/");
 /// One row, which changes with any [`Control`].
 pub const CATALOG: Table<u64> = Table::new("queues");
 /// By queue id.
-pub const TALLIES: Table<Tally> = Table::new("q/tally/");
+pub const TALLIES: Table<Tally> = Table::terse("q/tally/");
 /// By queue id, fence, session and number.
 pub const FLIGHTS: Table<Flight> = Table::new("q/flight/");
 /// By id or shelf: all that grows with the number of events.
@@ -197,7 +197,10 @@ pub fn control(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<Control>>> 
 }
 
 pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<Control>, Tally), Halt> {
-    let unknown = || Code::NotFound.because(format!("there is no queue {name}; declare it with PUT"));
+    let unknown = || {
+        Code::NotFound
+            .because(format!("there is no queue {name}; declare it with PUT or `ringway queue create`"))
+    };
     let control = control(rows, name)?.ok_or_else(unknown)?;
     let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
     Ok((control, tally))
@@ -221,6 +224,11 @@ impl Control {
     /// By line: the dead letters that hold it up.
     pub fn blocked(&self) -> Table<Vec<u64>> {
         table(self.id, "blocked")
+    }
+
+    /// By recent epoch: the positions of the only lines that it concerns. One that concerns all has no row.
+    pub fn reopened(&self) -> Table<Vec<u32>> {
+        table(self.id, "reopened")
     }
 
     /// By an event's `id`: when it was published, and its sequence number.

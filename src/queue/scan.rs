@@ -114,6 +114,32 @@ impl Scan {
     }
 }
 
+/// Which lines may have had events come back between two epochs.
+#[derive(Serialize, Deserialize)]
+pub struct Reopened {
+    pub queue: Name,
+    pub after: u64,
+    pub up_to: u64,
+}
+
+impl Query for Reopened {
+    const NAME: &'static str = "reopened";
+    /// Their positions, or `None` if it may be any.
+    type Answer = Option<HashSet<u32>>;
+}
+
+impl Reopened {
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
+        let Some(control) = records::control(rows, &self.queue)? else { return Ok(None) };
+        let mut all = HashSet::new();
+        for epoch in self.after + 1..=self.up_to {
+            let Some(lines) = control.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
+            all.extend(lines);
+        }
+        Ok(Some(all))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Fetch(pub Ticket);
 

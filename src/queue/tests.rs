@@ -12,6 +12,7 @@ use super::*;
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
+use crate::ring::Position;
 use crate::store::{Sandbox, decode};
 use crate::units::Span;
 use crate::{lease, roster};
@@ -311,6 +312,30 @@ fn a_key_that_moves_waits_for_its_flight_under_the_old_fence() {
 
     rig.store.apply(Finish { flight: old.key(), acknowledged: vec![1], ..Finish::default() });
     assert_eq!(seqs(rig.take(9, &["b".into()].into())), [2]);
+}
+
+#[test]
+fn an_epoch_names_the_only_lines_that_it_concerns() {
+    let mut rig = Rig::new(json!({ "path": "/" }));
+    rig.publish(&[("a", None, None), ("b", None, None)]).unwrap();
+    let reopened = |rig: &Rig, after, up_to| rig.store.answer(Reopened { queue: name(), after, up_to });
+    let lines = |keys: &[&str]| Some(keys.iter().map(|key| Position::of(key.as_bytes()).0).collect());
+    let set_aside = |rig: &mut Rig, seq| {
+        rig.store.apply(Bury { queue: name(), seq }).unwrap();
+        rig.store.apply(Settle { queue: name(), is_retry: true, which: Which::From(0) }).unwrap();
+    };
+    set_aside(&mut rig, 1);
+    set_aside(&mut rig, 2);
+    assert_eq!((reopened(&rig, 0, 4), reopened(&rig, 3, 4)), (lines(&["a", "b"]), lines(&["b"])));
+
+    for settings in [json!({ "path": "/other" }), json!({ "path": "/", "on_dead_letter": "skip" })] {
+        let settings = serde_json::from_value(settings).unwrap();
+        rig.store.apply(Declare { queue: name(), settings, running: Running::new() }).unwrap();
+    }
+    assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (lines(&[]), None));
+
+    (0..40).for_each(|_| set_aside(&mut rig, 1));
+    assert_eq!((reopened(&rig, 6, 86), reopened(&rig, 80, 86)), (None, lines(&["a"])));
 }
 
 #[test]

@@ -11,11 +11,14 @@ use std::time::Instant;
 
 use super::scan::{Found, Range};
 use super::settings::{MAX_BATCH_SIZE, Settings};
+use super::survey::{Rescan, Survey};
 
 const MIN_CAPACITY: usize = 4096;
 /// This many lines in trouble take no room in the window.
 const MAX_TROUBLED: usize = 65_536;
 const MAX_CATCHING_UP: usize = 256;
+/// Lines that lag by more events than this sit out every other scan, so that the nearer ones do not wait for them.
+const FAR: u64 = 65_536;
 
 pub type Key = Arc<str>;
 
@@ -25,8 +28,7 @@ pub struct Window {
     is_serial: bool,
     capacity: usize,
     line_limit: usize,
-    /// The next sequence number to scan.
-    cursor: u64,
+    survey: Survey,
     /// Items in the lines, or in flight from them.
     size: usize,
     troubled: usize,
@@ -37,12 +39,13 @@ pub struct Window {
     resting: BTreeSet<(Instant, Key)>,
     /// Those that lag and are not in trouble.
     lagging: HashSet<Key>,
+    was_far_behind: bool,
 }
 
 #[derive(Default)]
 struct Line {
     items: VecDeque<Item>,
-    /// Its events from here up to the cursor were passed over.
+    /// Its events from here up to its cursor were passed over.
     lags_from: Option<u64>,
     place: Place,
     trouble: Option<Trouble>,
@@ -55,6 +58,8 @@ enum Place {
     /// In `ready`, `retries` or `resting`.
     Listed,
     Flying,
+    /// Flying, but the line has since begun again, and takes nothing back.
+    Recalled,
 }
 
 /// A line's head has failed alone.
@@ -83,32 +88,61 @@ pub enum Return {
 }
 
 impl Window {
-    /// Empty, but for the lines that `old` has in flight.
-    pub fn after(old: Self, settings: &Settings) -> Self {
-        let flying = old.lines.into_iter().filter(|(_, line)| line.place == Place::Flying);
+    /// Forgets the lines that are to be scanned again, and ends the others' rests.
+    pub fn renew(&mut self, settings: &Settings, rescan: Rescan, now: Instant) {
         let batch_size = settings.batch_size as usize;
-        Self {
-            lines: flying.map(|(key, _)| (key, Line { place: Place::Flying, ..Line::default() })).collect(),
-            is_serial: settings.is_serial(),
-            capacity: MIN_CAPACITY.max(2 * batch_size * settings.concurrency as usize),
-            line_limit: if settings.is_serial() { usize::MAX } else { (2 * batch_size).max(128) },
-            ..Self::default()
+        self.is_serial = settings.is_serial();
+        self.capacity = MIN_CAPACITY.max(2 * batch_size * settings.concurrency as usize);
+        self.line_limit = if self.is_serial { usize::MAX } else { (2 * batch_size).max(128) };
+        for (_, name) in std::mem::take(&mut self.resting) {
+            self.relist(name, Return::ToBack, now);
         }
+        if matches!(rescan, Rescan::Nothing) {
+            return;
+        }
+        self.survey.rewind(rescan);
+        let is_kept = |name: &Key| self.survey.cursor_of(name) > 0;
+        self.lines.retain(|name, line| {
+            if is_kept(name) {
+                return true;
+            }
+            let old = std::mem::replace(line, Line { place: Place::Recalled, ..Line::default() });
+            self.size -= old.items.len();
+            self.troubled -= usize::from(old.trouble.is_some());
+            matches!(old.place, Place::Flying | Place::Recalled)
+        });
+        self.ready.retain(is_kept);
+        self.retries.retain(is_kept);
+        self.lagging.retain(is_kept);
+        self.ready_since.take_if(|_| self.ready.is_empty());
     }
 
     pub fn scan_ahead(&self) -> Option<Range> {
-        (self.load() + self.lagging.len() < self.capacity)
-            .then_some(Range { from: self.cursor, behind: None })
+        self.scan_from(self.survey.cursor())
+    }
+
+    pub fn scan_again(&self) -> Option<Range> {
+        self.scan_from(self.survey.trailing()?)
+    }
+
+    fn scan_from(&self, from: u64) -> Option<Range> {
+        (self.load() + self.lagging.len() < self.capacity).then_some(Range { from, behind: None })
     }
 
     pub fn scan_behind(&self) -> Option<Range> {
         let hungry = self.lagging.iter().filter_map(|key| {
             let line = &self.lines[key];
-            line.lags_from.filter(|_| line.items.len() <= self.line_limit / 2).zip(Some(key.clone()))
+            line.lags_from.filter(|_| line.items.len() <= self.line_limit / 2).zip(Some(key))
         });
+        let only_near = self.was_far_behind && hungry.clone().any(|(from, _)| !self.is_far(from));
+        let chosen = hungry.filter(|(from, _)| !(only_near && self.is_far(*from)));
         let room = if self.load() < 2 * self.capacity { MAX_CATCHING_UP } else { 0 };
-        let (starts, keys): (Vec<_>, _) = hungry.take(room).unzip();
-        Some(Range { from: starts.into_iter().min()?, behind: Some((self.cursor, keys)) })
+        let (starts, keys): (Vec<_>, _) = chosen.take(room).map(|(from, key)| (from, key.clone())).unzip();
+        Some(Range { from: starts.into_iter().min()?, behind: Some((self.survey.cursor(), keys)) })
+    }
+
+    fn is_far(&self, seq: u64) -> bool {
+        seq + FAR < self.survey.cursor()
     }
 
     pub fn absorb(&mut self, range: &Range, found: Found, now: Instant) {
@@ -119,7 +153,12 @@ impl Window {
         let mut catching_up: HashMap<Key, u64> =
             range.behind.iter().flat_map(|(_, keys)| keys).filter_map(start).collect();
         for (seq, key, size) in found.events {
-            if range.behind.is_some() && catching_up.get(&key).is_none_or(|from| seq < *from) {
+            let cursor = self.survey.cursor_of(&key);
+            let is_next = match range.behind {
+                Some(_) => catching_up.get(&key).is_some_and(|from| (*from..cursor).contains(&seq)),
+                None => (range.from..=seq).contains(&cursor),
+            };
+            if !is_next {
                 continue;
             }
             let name = if self.is_serial { Key::default() } else { key.clone() };
@@ -141,12 +180,13 @@ impl Window {
                 self.ready_since.get_or_insert(now);
             }
         }
-        if range.behind.is_none() {
-            self.cursor = found.next;
+        match range.behind {
+            Some(_) => self.was_far_behind = self.is_far(range.from),
+            None => self.survey.advance(range.from, found.next),
         }
         for (key, from) in catching_up {
             let Some(line) = self.lines.get_mut(&key) else { continue };
-            line.lags_from = Some(from.max(found.next)).filter(|from| *from < self.cursor);
+            line.lags_from = Some(from.max(found.next)).filter(|from| *from < self.survey.cursor_of(&key));
             if line.lags_from.is_none() {
                 self.lagging.remove(&key);
                 if line.place == Place::Nowhere {
@@ -192,6 +232,10 @@ impl Window {
         let line = self.lines.get_mut(&name)?;
         line.place = Place::Flying;
         Some((line.items.pop_front()?, name, line.trouble?))
+    }
+
+    pub fn is_recalled(&self, name: &Key) -> bool {
+        self.lines.get(name).is_some_and(|line| line.place == Place::Recalled)
     }
 
     /// Gives a line back what is left of the `taken` items.

@@ -64,7 +64,9 @@ impl Command for Start {
         match PLANS.get(rows, &id)? {
             Some(earlier) if earlier == plan => return Ok(Ok(None)),
             Some(_) => {
-                return Ok(Err(Code::Conflict.because("a saga with this id was started with another body")));
+                return Ok(Err(Code::Conflict.because(
+                    "a saga with this id was started with another body; in an `input`, even white space counts",
+                )));
             }
             None => PLANS.put(rows, &id, &plan),
         }

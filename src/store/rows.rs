@@ -32,6 +32,12 @@ pub fn encode(value: &impl Serialize) -> Bytes {
     bytes.into_boxed_slice().into()
 }
 
+fn encode_tersely(value: &impl Serialize) -> Bytes {
+    let mut bytes = Vec::with_capacity(256);
+    rmp_serde::encode::write(&mut bytes, value).expect("what is stored is plain data");
+    bytes.into()
+}
+
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> io::Result<T> {
     rmp_serde::from_slice(bytes).map_err(io::Error::other)
 }
@@ -65,17 +71,23 @@ impl Display for Hex {
 /// The rows whose keys start with one prefix, each holding a `T`.
 pub struct Table<T> {
     prefix: Cow<'static, str>,
+    is_terse: bool,
     holds: PhantomData<fn() -> T>,
 }
 
 impl<T> Table<T> {
     pub const fn new(prefix: &'static str) -> Self {
-        Self { prefix: Cow::Borrowed(prefix), holds: PhantomData }
+        Self { prefix: Cow::Borrowed(prefix), is_terse: false, holds: PhantomData }
+    }
+
+    /// For rows that are written very often. Their fields go by position, so any change to them is a new format.
+    pub const fn terse(prefix: &'static str) -> Self {
+        Self { prefix: Cow::Borrowed(prefix), is_terse: true, holds: PhantomData }
     }
 
     /// The rows below `part/`, which may hold something else.
     pub fn below<U>(&self, part: impl Display) -> Table<U> {
-        Table { prefix: format!("{}{part}/", self.prefix).into(), holds: PhantomData }
+        Table { prefix: format!("{}{part}/", self.prefix).into(), is_terse: false, holds: PhantomData }
     }
 
     /// The row's whole key.
@@ -141,14 +153,7 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
     }
 
     pub fn put(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
-        rows.write(self.key(key), Some(encode(value)));
-    }
-
-    /// For a row that is written very often. Its fields go by position, so any change to them is a new format.
-    pub fn put_terse(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
-        let mut bytes = Vec::with_capacity(256);
-        rmp_serde::encode::write(&mut bytes, value).expect("what is stored is plain data");
-        rows.write(self.key(key), Some(bytes.into()));
+        self.put_raw(rows, key, if self.is_terse { encode_tersely(value) } else { encode(value) });
     }
 
     /// Up to `limit` rows, and fewer if they are large, but at least one if there is any.

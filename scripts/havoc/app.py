@@ -13,7 +13,13 @@ from .history import Call, History, Visit
 from .hosts import HERE, Host
 
 QUEUES = ["keyed", "serial", "sent"]
+MAX_ATTEMPTS = 2
 Send = Callable[[str, str, object], Awaitable[Call]]
+
+
+def line_of(queue: str, event: Visit) -> str:
+    """Events of one line come in order."""
+    return "" if queue == "serial" else str(event.body["key"])
 
 
 class App:
@@ -52,11 +58,28 @@ class App:
         work = asyncio.create_task(self.work(kind, visits[0]))
         self.running.add(work)
         try:
-            visits[0].status, answer = await work
-            return web.json_response(answer, status=visits[0].status)
+            status, answer = await work
+            if kind in QUEUES and status == 200:
+                answer = {"failed": self.take_events(kind, visits)}
+            else:
+                visits[0].status = status
+            return web.json_response(answer, status=status)
         finally:
             self.running.discard(work)
             visits[0].ended = time.monotonic()
+
+    def take_events(self, queue: str, events: list[Visit]) -> list[object]:
+        """Names a bad event until it has been a dead letter, and takes none that waits behind it."""
+        failed: dict[str, object] = {}
+        for event in events:
+            if (line := line_of(queue, event)) in failed:
+                continue
+            if event.subject.endswith("00-1") and self.history.refusals[event.subject] <= MAX_ATTEMPTS:
+                self.history.refusals[event.subject] += 1
+                failed[line] = {"id": event.subject, "error": "not yet"}
+            else:
+                event.status = 200
+        return list(failed.values())
 
     async def work(self, kind: str, visit: Visit) -> tuple[int, object]:
         await self.is_awake.wait()

@@ -64,9 +64,12 @@ class Callers:
             self.pay: 10,
             self.publish: 30,
             self.start_saga: 6,
+            self.retry_dead_letters: 3,
         }
         await asyncio.gather(
-            *map(self.repeat, rates, rates.values()), *map(self.keep_pausing, ["keyed", "serial"])
+            *map(self.repeat, rates, rates.values()),
+            *map(self.keep_pausing, ["keyed", "serial"]),
+            *(self.keep_pausing("keyed", host.name) for host in self.hosts[:2]),
         )
 
     async def repeat(self, work: Callable[[str], Coroutine[None, None, None]], rate: int) -> None:
@@ -118,13 +121,20 @@ class Callers:
             await self.api("PUT", f"/v1/sagas/{name}", {"steps": [step(number) for number in range(3)]}),
         )
 
-    async def keep_pausing(self, queue: str) -> None:
+    async def retry_dead_letters(self, _: str) -> None:
+        queue = random.choice(["keyed", "serial"])
+        self.note("retry", queue, await self.api("POST", f"/v1/queues/{queue}/dead-letters/retry", {}))
+
+    async def resume(self, queue: str, node: str = "") -> Call:
+        return await self.api("POST", f"/v1/queues/{queue}/resume{node and f'?node={node}'}")
+
+    async def keep_pausing(self, queue: str, node: str = "") -> None:
         while not self.is_done:
-            pause = await self.api("POST", f"/v1/queues/{queue}/pause")
+            pause = await self.api("POST", f"/v1/queues/{queue}/pause{node and f'?node={node}'}")
             await asyncio.sleep(random.choice([0.2] * 9 + [4]))
             if pause.status == 200:
-                self.history.pauses.append((queue, pause.ended, time.monotonic()))
-            while (resume := await self.api("POST", f"/v1/queues/{queue}/resume")).status != 200:
+                self.history.pauses[queue, node].append((pause.ended, time.monotonic()))
+            while (resume := await self.resume(queue, node)).status != 200:
                 # One that failed may yet take effect, and must not undo the next pause.
                 await asyncio.sleep(0.1 if resume.was_not_sent else 10)
             await asyncio.sleep(0.5)

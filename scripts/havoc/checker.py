@@ -4,8 +4,9 @@ import itertools
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
-from .app import QUEUES
+from .app import QUEUES, line_of
 from .callers import COUNTERS, PATIENCE
 from .history import History, Visit
 
@@ -22,6 +23,10 @@ def grouped(
     for visit in sorted(visits, key=lambda visit: visit.began):
         groups[key(visit)].append(visit)
     return groups
+
+
+def taken(history: History, queue: str) -> list[Visit]:
+    return [event for event in history.visits[queue] if event.status == 200]
 
 
 def is_straggler(history: History, visit: Visit) -> bool:
@@ -111,9 +116,8 @@ def one_at_a_time(history: History) -> Breaches:
 
 
 def pause_holds(history: History) -> Breaches:
-    for queue in QUEUES:
-        pauses = sorted((began, ended) for name, began, ended in history.pauses if name == queue)
-        for visit in history.visits[queue]:
+    for (queue, node), pauses in history.pauses.items():
+        for visit in (visit for visit in history.visits[queue] if node in ["", visit.node]):
             latest = bisect_right(pauses, (visit.began,))
             if latest and visit.began < pauses[latest - 1][1] and not is_straggler(history, visit):
                 yield pauses[latest - 1], visit
@@ -121,7 +125,7 @@ def pause_holds(history: History) -> Breaches:
 
 def nothing_is_dropped(history: History) -> Breaches:
     for queue in QUEUES if history.final else []:
-        totals, arrived = history.final[f"/v1/queues/{queue}"]["totals"], len(grouped(history.visits[queue]))
+        totals, arrived = history.final[f"/v1/queues/{queue}"]["totals"], len(grouped(taken(history, queue)))
         if not totals["published"] == totals["delivered"] == arrived:
             yield queue, totals, arrived
 
@@ -138,13 +142,12 @@ def everything_is_bounded(history: History) -> Breaches:
 
 def events_keep_their_order(history: History) -> Breaches:
     for queue in QUEUES:
-        firsts = [copies[0] for copies in grouped(history.visits[queue]).values()]
-        for line in grouped(
-            firsts, (lambda _: "") if queue == "serial" else (lambda visit: visit.body["key"])
-        ).values():
-            yield from (
-                pair for pair in itertools.pairwise(line) if pair[0].body["seq"] >= pair[1].body["seq"]
-            )
+        for visits in [history.visits[queue], taken(history, queue)]:
+            firsts = [copies[0] for copies in grouped(visits).values()]
+            for line in grouped(firsts, partial(line_of, queue)).values():
+                yield from (
+                    pair for pair in itertools.pairwise(line) if pair[0].body["seq"] >= pair[1].body["seq"]
+                )
 
 
 def sagas_finish_or_are_undone(history: History) -> Breaches:
@@ -191,7 +194,11 @@ def judge(history: History) -> list[str]:
     for kind, calls in history.calls.items():
         succeeded = sum(200 <= call.status < 300 for call in calls)
         print(f"{kind}: {len(calls)} calls, of which {succeeded} succeeded")
-    print(f"{len(history.pauses)} pauses; at most {max(history.memory, default=0):.0f} MiB a node\n")
+    pauses = sum(map(len, history.pauses.values()))
+    letters = sum(call.answer["count"] for call in history.calls["retry"] if call.status == 200)
+    print(
+        f"{pauses} pauses; {letters} dead letters; at most {max(history.memory, default=0):.0f} MiB a node\n"
+    )
     broken = []
     for rule in RULES:
         breaches = list(rule(history))

@@ -38,8 +38,12 @@ class History:
     # Both by the kind of work.
     calls: defaultdict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
     visits: defaultdict[str, list[Visit]] = field(default_factory=lambda: defaultdict(list))
-    # A queue, from when `pause` answered 200 until `resume` was sent.
-    pauses: list[tuple[str, float, float]] = field(default_factory=list)
+    # By queue and node, where no node means all: from when `pause` answered 200 until `resume` was sent.
+    pauses: defaultdict[tuple[str, str], list[tuple[float, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    # How often apps have named each bad event.
+    refusals: Counter[str] = field(default_factory=Counter)
     # A node, and when it was woken from a freeze.
     thaws: list[tuple[str, float]] = field(default_factory=list)
     faults: Counter[str] = field(default_factory=Counter)

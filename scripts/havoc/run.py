@@ -11,7 +11,7 @@ from random import Random
 
 from lab import REPOSITORY, Lab
 
-from .app import QUEUES, App
+from .app import MAX_ATTEMPTS, QUEUES, App
 from .callers import COUNTERS, Callers
 from .faults import ALONE, FAULTS, World
 from .history import History
@@ -43,7 +43,12 @@ async def perform(lab: Lab, plan: Plan) -> History:
     await until("the store is founded", partial(is_well, world))
     for queue in QUEUES:
         order = "serial" if queue == "serial" else "key"
-        settings = {"path": f"/internal/{queue}", "order": order, "max_delay": "500ms", "max_attempts": 10**6}
+        settings = {
+            "path": f"/internal/{queue}",
+            "order": order,
+            "max_delay": "500ms",
+            "max_attempts": MAX_ATTEMPTS,
+        }
         assert (await callers.api("PUT", f"/v1/queues/{queue}", settings)).status == 201
     calling = asyncio.create_task(callers.keep_calling())
     try:
@@ -131,9 +136,11 @@ async def note_rings(world: World) -> None:
 
 async def is_drained(callers: Callers) -> bool:
     for queue in QUEUES:
-        if (await callers.api("POST", f"/v1/queues/{queue}/resume")).answer.get("queue", {}).get(
-            "depth"
-        ) != 0:
+        for host in callers.hosts:
+            await callers.resume(queue, host.name)
+        await callers.api("POST", f"/v1/queues/{queue}/dead-letters/retry", {})
+        view = (await callers.resume(queue)).answer.get("queue", {})
+        if view.get("depth") != 0 or view["dead_letters"] != 0:
             return False
     pages = [
         await callers.api("GET", f"/v1/sagas?state={state}&limit=1") for state in ["running", "compensating"]

@@ -95,9 +95,12 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
         node.send("PUT", &state, json!({ "state": 1, "version": version, "fence": fence(seen) }))
     };
     save(0, &old).await.expect(200);
-    let elsewhere = tokio::spawn(node.post(&format!("/carts/{idle_key}")).into_future());
-    turns.recv().await.unwrap().1.cancel();
-    elsewhere.await.unwrap().expect(200);
+    until("the idle key has moved", async || {
+        let path = format!("/carts/{idle_key}");
+        let (answer, ()) = tokio::join!(node.post(&path), async { turns.recv().await.unwrap().1.cancel() });
+        answer.expect(200).owner() == "n3"
+    })
+    .await;
 
     end.cancel();
     let mut latest = 0;

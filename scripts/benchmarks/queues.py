@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
@@ -19,14 +20,21 @@ QUEUE = "/v1/queues/q"
 # With its quotes, `data` has 256 bytes.
 EVENT = wrk.literal(json.dumps({"key": "user-%d", "data": VALUE[2:]}))
 SINGLES = wrk.cycle(f'wrk.format("POST", "{QUEUE}/events", nil, string.format({EVENT}, n))')
-BATCHES = f"""
-    function batch(n)
-      local events = {{}}
-      for i = 1, 100 do events[i] = string.format({EVENT}, n * 100 + i) end
-      return '{{"events":[' .. table.concat(events, ",") .. "]}}"
-    end
-""" + wrk.cycle(f'wrk.format("POST", "{QUEUE}/batch", nil, batch(n))', 100)
 BATCH_CONNECTIONS = 8
+
+
+def batches(keys: Iterable[int] = range(1, 10_001)) -> str:
+    return f"""
+        local keys = {{{",".join(map(str, keys))}}}
+        function batch(n)
+          local events = {{}}
+          for i = 1, 100 do events[i] = string.format({EVENT}, keys[(n * 100 + i) % #keys + 1]) end
+          return '{{"events":[' .. table.concat(events, ",") .. "]}}"
+        end
+    """ + wrk.cycle(f'wrk.format("POST", "{QUEUE}/batch", nil, batch(n))', 100)
+
+
+BATCHES = batches()
 
 
 def trio_with_queue(lab: Lab, app: int | None = None) -> Trio:
@@ -154,55 +162,83 @@ def backlog(settings: Settings) -> None:
 
 
 def held(settings: Settings) -> None:
-    """How long an event waits behind another member's held backlog, just after each kind of change"""
+    """How long an event waits just after each kind of change, by how much is held for another member"""
+    sizes = [0, 1_000_000, 10_000_000]
+    waits = [waits_beside_held(settings, size) for size in sizes]
+    rows = [[case, *(f"{median(each[case]):,.0f} ms" for each in waits)] for case in waits[0]]
+    print_table(["just after", *(f"{size:,} held" for size in sizes)], rows)
+
+
+def waits_beside_held(settings: Settings, size: int) -> dict[str, list[float]]:
     with Lab(settings) as lab:
         trio = trio_with_queue(lab)
-        node, other, holder = trio.nodes
-        node.tell("POST", f"{QUEUE}/pause?node={holder.name}")
-        fill(lab, trio, 2_000_000)
-        owners = {f"probe-{n}": node.ask(f"/v1/owners?key=probe-{n}&n=2")["owners"] for n in range(100)}
-        stays = next(key for key in owners if owners[key][0] == node.name)
-        moves = next(key for key in owners if owners[key] == [other.name, node.name])
+        holder = trio.store_leader()
+        node, other = trio.besides(holder)
+        owners = {n: node.ask(f"/v1/owners?key=user-{n}&n=2")["owners"] for n in range(3000)}
 
-        def delivered() -> int:
-            return int(node.ask(QUEUE)["totals"]["delivered"])
+        def keys_of(*heirs: Node) -> list[str]:
+            return [f"user-{n}" for n in owners if owners[n] == [heir.name for heir in heirs]]
 
-        def wait(key: str, *orders: tuple[str, object]) -> float:
-            node.tell("POST", f"/v1/members/{other.name}/undrain")
+        def publish_one(key: str) -> int:
+            return int(other.tell("POST", f"{QUEUE}/events", {"key": key, "data": 1})["seq"])
+
+        def order(path: str, body: object = None) -> Callable[[], object]:
+            return partial(other.tell, "POST", path, body)
+
+        (stays, *bad), (moves, *_) = keys_of(node, holder), keys_of(other, node)
+        other.tell("PUT", QUEUE, {"path": "/internal/q", "retain": "1h"})
+        other.tell("POST", f"{QUEUE}/pause")
+        letters = {key: publish_one(key) for key in bad[: settings.rounds]}
+        for seq in letters.values():
+            other.tell("POST", f"{QUEUE}/dead-letters", {"seq": seq})
+        other.tell("POST", f"{QUEUE}/pause?node={holder.name}")
+        other.tell("POST", f"{QUEUE}/resume")
+        if size:
+            fill(lab, trio, size, batches(n for n in owners if owners[n][0] == holder.name))
+
+        def wait(key: str, *changes: Callable[[], object]) -> float:
+            other.tell("POST", f"/v1/members/{other.name}/undrain")
             # Until every node has scanned all that it has to.
-            time.sleep(5)
-            for path, body in orders:
-                node.tell("POST", path, body)
-            before, started = delivered(), time.monotonic()
-            node.tell("POST", f"{QUEUE}/events", {"key": key, "data": 1})
-            until("it is delivered", lambda: delivered() > before, pause=0.002)
+            time.sleep(3)
+            depth = other.ask(QUEUE)["depth"]
+            for change in changes:
+                change()
+            started = time.monotonic()
+            publish_one(key)
+            until("it is delivered", lambda: other.ask(QUEUE)["depth"] == depth, limit=120, pause=0.002)
             return (time.monotonic() - started) * 1000
 
-        wait(stays)
-        letters, drain = f"{QUEUE}/dead-letters", (f"/v1/members/{other.name}/drain", None)
-        bury = (letters, {"seq": node.ask(QUEUE)["head"]["seq"]})
-        cases = {
+        def wait_behind_letter() -> float:
+            key, seq = letters.popitem()
+            return wait(key, order(f"{QUEUE}/dead-letters/retry", {"seqs": [seq]}))
+
+        def restart() -> None:
+            node.process.popen.terminate()
+            node.process.popen.wait()
+            node.start([other])
+
+        drain = order(f"/v1/members/{other.name}/drain")
+        cases: dict[str, Callable[[], float]] = {
             "nothing": partial(wait, stays),
-            "a dead letter is retried": partial(wait, stays, bury, (f"{letters}/retry", {})),
-            "a pause and a resume": partial(wait, stays, (f"{QUEUE}/pause", None), (f"{QUEUE}/resume", None)),
+            "a pause and a resume": partial(wait, stays, order(f"{QUEUE}/pause"), order(f"{QUEUE}/resume")),
             "other keys move to its node": partial(wait, stays, drain),
-            "its own key moves": partial(wait, moves, drain),
+            "its key moves": partial(wait, moves, drain),
+            "its key's dead letter is retried": wait_behind_letter,
+            "a replay of its key": partial(wait, stays, order(f"{QUEUE}/replay", {"key": stays})),
+            "its node starts again": partial(wait, stays, restart),
         }
-        waits = take_turns(min(settings.rounds, 3), cases)
-        print_table(
-            ["just after", "median wait"], [[case, f"{median(waits[case]):,.0f} ms"] for case in cases]
-        )
+        return take_turns(settings.rounds, cases)
 
 
 def is_serving(node: Node) -> bool:
     return "depth" in node.ask(QUEUE)
 
 
-def fill(lab: Lab, trio: Trio, size: int) -> float:
+def fill(lab: Lab, trio: Trio, size: int, script: str = BATCHES) -> float:
     """Returns the events a second."""
     node, seconds = trio.store_leader(), 0.0
     while (depth := node.ask(QUEUE)["depth"]) < size:
-        seconds += wrk.run(lab, node.api, BATCHES, BATCH_CONNECTIONS, 1).seconds
+        seconds += wrk.run(lab, node.api, script, BATCH_CONNECTIONS, 1).seconds
     return float(depth) / seconds
 
 

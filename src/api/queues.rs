@@ -82,7 +82,12 @@ pub async fn put_queue(
             _ => problem,
         })?;
     }
-    let declare = Declare { queue: queue.clone(), settings, running: queue::running(&api.dispatcher) };
+    let declare = Declare {
+        queue: queue.clone(),
+        settings,
+        running: queue::running(&api.dispatcher),
+        salt: Some(rand::random()),
+    };
     let is_new = api.dispatcher.store.write(&declare).await??;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(api.queue(&queue).await?)))
 }

@@ -1,4 +1,5 @@
-//! A queue that one command has open. Events move between piles only through it, so the tally stays true.
+//! A queue that one command has open. Events move between piles only through it, so the tally and the
+//! index stay true.
 
 use std::fmt::Display;
 use std::io;
@@ -7,6 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::chores::Chores;
+use super::index::Blocks;
 use super::records::{self, CATALOG, CONTROLS, Control, Event, Pile, TALLIES, Tally};
 use crate::config::Name;
 use crate::ring::Position;
@@ -25,6 +27,7 @@ pub struct Queue<'a> {
     is_control_changed: bool,
     /// Nearly every command uses it for each event.
     waiting: Table<Event>,
+    blocks: Blocks,
 }
 
 /// Opens the queue for `change`, and saves it unless that refuses.
@@ -36,9 +39,11 @@ pub fn edit<T>(
 ) -> io::Result<Verdict<T>> {
     refusable(|| {
         let (control, tally) = records::find(rows, name)?;
-        let (waiting, before) = (control.pile(Pile::Waiting), tally.clone());
-        let mut queue = Queue { rows, stamp, name, tally, control, is_control_changed: false, waiting };
+        let (waiting, blocks, before) = (control.pile(Pile::Waiting), Blocks::default(), tally.clone());
+        let mut queue =
+            Queue { rows, stamp, name, tally, control, is_control_changed: false, waiting, blocks };
         let reply = change(&mut queue)?;
+        queue.blocks.save(queue.rows, &queue.control);
         // Writing it wakes the couriers.
         if queue.tally != before {
             TALLIES.put(queue.rows, Hex(queue.control.id), &queue.tally);
@@ -70,7 +75,7 @@ impl Queue<'_> {
 
     pub fn move_to_shelf(&mut self, shelf: u64) {
         self.control_mut().shelf = shelf;
-        self.waiting = self.control.pile(Pile::Waiting);
+        (self.waiting, self.blocks) = (self.control.pile(Pile::Waiting), Blocks::default());
     }
 
     /// Has the couriers look again for these keys' events, or with `None` for all.
@@ -92,27 +97,43 @@ impl Queue<'_> {
         format!("{}/{}", Hex(time), Hex(self.tally.serial))
     }
 
-    /// The pile must have no such row.
+    /// For any pile but the waiting one, which has [`Self::enqueue`]. It must have no such row.
     pub fn add(&mut self, pile: Pile, key: impl Display, event: &Event) {
-        let (row, size) = (encode(event), &mut self.tally.piles[pile as usize]);
-        (size.0, size.1) = (size.0 + 1, size.1 + row.len() as u64);
-        match pile {
-            Pile::Waiting => self.waiting.put_raw(self.rows, key, row),
-            _ => self.control.pile(pile).put_raw(self.rows, key, row),
-        }
+        debug_assert!(!matches!(pile, Pile::Waiting));
+        self.put(pile, self.control.pile(pile).key(key), event);
+    }
+
+    /// For any pile but the waiting one, which has [`Self::dequeue`].
+    pub fn remove(&mut self, pile: Pile, key: impl Display) -> io::Result<Option<Bytes>> {
+        debug_assert!(!matches!(pile, Pile::Waiting));
+        self.take(pile, self.control.pile(pile).key(key))
     }
 
     pub fn waiting_row(&self, seq: u64) -> io::Result<Option<Bytes>> {
         self.waiting.raw(self.rows, Hex(seq))
     }
 
-    pub fn remove(&mut self, pile: Pile, key: impl Display) -> io::Result<Option<Bytes>> {
-        let key = match pile {
-            Pile::Waiting => self.waiting.key(key),
-            _ => self.control.pile(pile).key(key),
-        };
-        let Some(row) = self.rows.read(&key)? else { return Ok(None) };
-        self.rows.write(key, None);
+    pub fn dequeue(&mut self, seq: u64) -> io::Result<Option<Bytes>> {
+        let row = self.take(Pile::Waiting, self.waiting.key(Hex(seq)))?;
+        if row.is_some() {
+            self.blocks.remove(self.rows, &self.control, seq)?;
+        }
+        Ok(row)
+    }
+
+    pub fn index(&mut self, seq: u64, key: &str) -> io::Result<()> {
+        self.blocks.insert(self.rows, &self.control, seq, key)
+    }
+
+    fn put(&mut self, pile: Pile, whole_key: String, event: &Event) {
+        let (row, size) = (encode(event), &mut self.tally.piles[pile as usize]);
+        (size.0, size.1) = (size.0 + 1, size.1 + row.len() as u64);
+        self.rows.write(whole_key, Some(row));
+    }
+
+    fn take(&mut self, pile: Pile, whole_key: String) -> io::Result<Option<Bytes>> {
+        let Some(row) = self.rows.read(&whole_key)? else { return Ok(None) };
+        self.rows.write(whole_key, None);
         let size = &mut self.tally.piles[pile as usize];
         (size.0, size.1) = (size.0 - 1, size.1 - row.len() as u64);
         Ok(Some(row))
@@ -124,7 +145,7 @@ impl Queue<'_> {
 
     /// Takes a waiting event out for good.
     pub fn withdraw(&mut self, seq: u64) -> io::Result<Option<Event>> {
-        let event = self.pull(Pile::Waiting, Hex(seq))?;
+        let event: Option<Event> = self.dequeue(seq)?.map(|row| decode(&row)).transpose()?;
         if let Some(event) = event.as_ref().filter(|_| self.control.settings.conflate)
             && self.control.newest().get(self.rows, &event.key)? == Some(seq)
         {
@@ -156,11 +177,12 @@ impl Queue<'_> {
                 if other > seq {
                     return Ok(());
                 }
-                self.remove(Pile::Waiting, Hex(other))?;
+                self.dequeue(other)?;
             }
             newest.put(self.rows, &event.key, &seq);
         }
-        self.add(Pile::Waiting, Hex(seq), event);
+        self.put(Pile::Waiting, self.waiting.key(Hex(seq)), event);
+        self.index(seq, &event.key)?;
         if let Some(ttl) = self.control.settings.ttl {
             self.do_chores_by(event.since + ttl.0);
         }

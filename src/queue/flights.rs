@@ -194,7 +194,7 @@ impl Queue<'_> {
         let (mut count, mut kept) = (0, Vec::new());
         for &seq in seqs {
             if retain.is_none() && !conflates {
-                count += u64::from(self.remove(Pile::Waiting, Hex(seq))?.is_some());
+                count += u64::from(self.dequeue(seq)?.is_some());
             } else if let Some(event) = self.withdraw(seq)? {
                 count += 1;
                 if retain.is_some() {

@@ -15,6 +15,9 @@ use crate::ring::Position;
 
 type Backlog = BTreeMap<u64, Arc<str>>;
 
+/// Fewer than a line holds, so that a line lags only if the window heeds the cut.
+const PER_KEY: usize = 100;
+
 fn start_lane(settings: &str) -> (Lane, Arc<Settings>) {
     let settings: Arc<Settings> = Arc::new(serde_json::from_str(settings).unwrap());
     let mut lane = Lane::new(settings.clone(), 1);
@@ -26,8 +29,15 @@ fn start_lane(settings: &str) -> (Lane, Arc<Settings>) {
 fn scan(backlog: &Backlog, range: &Range, end: u64, step: u64, is_mine: impl Fn(&str) -> bool) -> Found {
     let next = range.behind.as_ref().map_or(end, |(end, _)| *end).min(range.from + step);
     let is_wanted = |key: &str| range.behind.as_ref().map_or(is_mine(key), |(_, keys)| keys.contains(key));
-    let wanted = backlog.range(range.from..next).filter(|(_, key)| is_wanted(key));
-    Found { events: wanted.map(|(seq, key)| (*seq, key.clone(), 100)).collect(), next }
+    let (mut found, mut counts) = (Found { next, ..Found::default() }, BTreeMap::new());
+    for (seq, key) in backlog.range(range.from..next).filter(|(_, key)| is_wanted(key)) {
+        match *counts.entry(key).and_modify(|count| *count += 1).or_insert(0) {
+            count if count < PER_KEY || range.behind.is_some() => found.events.push((*seq, key.clone(), 100)),
+            PER_KEY => found.cut.push((*seq, key.clone())),
+            _ => {}
+        }
+    }
+    found
 }
 
 fn only(key: &str) -> Rescan {
@@ -123,7 +133,8 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 fn a_bad_event_is_charged_once_for_a_good_batch_that_outlasts_its_retries() {
     let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
     let publish = |lane: &mut Lane, seq: u64, now| {
-        let found = Found { events: vec![(seq, seq.to_string().into(), 100)], next: seq + 1 };
+        let found =
+            Found { events: vec![(seq, seq.to_string().into(), 100)], cut: Vec::new(), next: seq + 1 };
         lane.absorb(&lane.window.scan_ahead().unwrap(), found, now);
     };
     publish(&mut lane, 1, now);
@@ -187,7 +198,7 @@ fn scattered_bad_events_cost_the_good_ones_no_wait() {
 /// A lane that has scanned past a million events of other members, and the backlog's end.
 fn past_a_held_backlog() -> (Lane, Arc<Settings>, u64) {
     let ((mut lane, settings), end) = (start_lane(AT_ONCE), 1_000_000);
-    lane.absorb(&lane.window.scan_ahead().unwrap(), Found { events: Vec::new(), next: end }, Instant::now());
+    lane.absorb(&lane.window.scan_ahead().unwrap(), Found { next: end, ..Found::default() }, Instant::now());
     (lane, settings, end)
 }
 

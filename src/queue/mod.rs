@@ -13,6 +13,7 @@ mod dead;
 mod delivery;
 mod edit;
 mod flights;
+mod index;
 mod lane;
 #[cfg(test)]
 mod lane_tests;
@@ -21,7 +22,12 @@ mod orders;
 mod peek;
 mod publish;
 mod records;
+#[cfg(test)]
+mod rig;
 mod scan;
+#[cfg(test)]
+mod scan_tests;
+mod search;
 mod settings;
 mod status;
 mod survey;
@@ -66,6 +72,7 @@ pub fn register(machines: &mut Machines) {
         .command::<flights::Finish>()
         .command::<Bury>()
         .command::<Settle>()
+        .command::<index::BuildIndex>()
         .command::<chores::Chores>()
         .command::<chores::Sweep>()
         .query(|query: Catalog, rows, _| query.answer(rows))
@@ -101,6 +108,12 @@ pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers
             events.announce("queue_deleted", &json!({ "name": name }));
         }
         let (running, now) = (running(&dispatcher), Moment(wall_clock()));
+        let unindexed = controls.iter().filter(|(_, control)| !control.is_indexed());
+        let least_indexed = unindexed.min_by_key(|(_, control)| control.indexed_below);
+        if let Some(Ok(queue)) = least_indexed.map(|(name, _)| name.parse()) {
+            // It changes the catalog, which brings the next round.
+            let _ = dispatcher.store.insist(&index::BuildIndex { queue, salt: rand::random() }).await;
+        }
         for (name, control) in controls {
             let holds = control.holds(&running, now);
             if is_news && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {

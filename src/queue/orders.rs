@@ -24,6 +24,9 @@ pub struct Declare {
     pub settings: Settings,
     /// The instance of each running node. `resume_on_start` concerns only later starts.
     pub running: BTreeMap<Name, u64>,
+    /// Random, for a new queue's index. An entry of format 2 has none, and must apply as it did then: with no index.
+    #[serde(default)]
+    pub salt: Option<u64>,
 }
 
 impl Command for Declare {
@@ -32,7 +35,7 @@ impl Command for Declare {
     type Reply = Verdict<bool>;
 
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
-        let Self { queue: name, settings, running } = self;
+        let Self { queue: name, settings, running, salt } = self;
         let is_new = !CONTROLS.has(rows, &name)?;
         if is_new {
             if CONTROLS.keys(rows, "", MAX_QUEUES)?.len() == MAX_QUEUES {
@@ -44,6 +47,8 @@ impl Command for Declare {
                 id: next_version(rows, stamp)?,
                 shelf: next_version(rows, stamp)?,
                 epoch: 0,
+                indexed_below: salt.map_or(0, |_| u64::MAX),
+                salt: salt.unwrap_or(0),
                 settings: Settings { resume_on_start: true, ..settings.clone() },
                 paused_since: settings.start_paused.then_some(Moment(stamp.wall)),
                 nodes: BTreeMap::new(),

@@ -38,6 +38,12 @@ pub struct Control {
     pub shelf: u64,
     /// Rises when events come back behind those that couriers have seen, so that they look again.
     pub epoch: u64,
+    /// The [index](super::index) is kept for the sequence numbers below this. Format 2 had none.
+    #[serde(default)]
+    pub indexed_below: u64,
+    /// For the index's hashes.
+    #[serde(default)]
+    pub salt: u64,
     pub settings: Settings,
     pub paused_since: Option<Moment>,
     pub nodes: BTreeMap<Name, NodeHolds>,
@@ -214,6 +220,15 @@ impl Control {
             Pile::Dead => table(self.id, "dead"),
             Pile::Retained => table(self.id, "kept"),
         }
+    }
+
+    /// By block: the [entries](super::index::Entry) of its waiting events.
+    pub fn index(&self) -> Table<()> {
+        table(self.shelf, "index")
+    }
+
+    pub fn is_indexed(&self) -> bool {
+        self.indexed_below == u64::MAX
     }
 
     /// In a queue that conflates: each key's one event that waits and is not in flight.

@@ -8,16 +8,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::records::{self, CATALOG, CONTROLS, Control, FLIGHTS, Gist, Grant, Pile, TALLIES, Ticket};
-use super::settings::MAX_BATCH_SIZE;
+use super::records::{self, CATALOG, CONTROLS, Control, FLIGHTS, Grant, Pile, TALLIES, Ticket};
+use super::search::search;
 use crate::config::Name;
-use crate::ring::Position;
-use crate::roster;
-use crate::store::{Hex, Query, Rows, decode};
-
-/// One scan holds up the store's leader for no more than these.
-const MAX_ROWS: usize = 4096;
-const MAX_FOUND: usize = 1024;
+use crate::store::{Hex, Query, Rows};
 
 /// It holds the version that was last seen.
 #[derive(Serialize, Deserialize)]
@@ -56,10 +50,12 @@ pub struct Range {
     pub behind: Option<(u64, HashSet<Arc<str>>)>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Found {
     /// Sequence number, key and size.
     pub events: Vec<(u64, Arc<str>, usize)>,
+    /// Keys that have more events than a line holds, each with the first that is left out.
+    pub cut: Vec<(u64, Arc<str>)>,
     /// Everything below this has been looked at.
     pub next: u64,
 }
@@ -67,7 +63,7 @@ pub struct Found {
 impl Query for Scan {
     const NAME: &'static str = "scan";
     const MAY_BE_STALE: bool = true;
-    /// `None` if the grant is not this replica's latest.
+    /// `None` if the grant is not this replica's latest, or the index is not yet whole.
     type Answer = Option<Found>;
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
@@ -79,38 +75,11 @@ impl Query for Scan {
 impl Scan {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<Found>> {
         let Self { grant, range, .. } = self;
-        let is_current = |control: &Rc<Control>| (control.id, control.epoch) == (grant.queue, grant.epoch);
+        let is_current = |control: &Rc<Control>| {
+            (control.id, control.epoch) == (grant.queue, grant.epoch) && control.is_indexed()
+        };
         let Some(control) = records::control(rows, &self.queue)?.filter(is_current) else { return Ok(None) };
-        let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-        let seating = match roster::version(rows, grant.fence)? {
-            _ if control.settings.is_serial() => None,
-            Some(version) => Some((version.ring(), version)),
-            None => return Ok(None),
-        };
-        let is_wanted = |key: &str| match (&range.behind, &seating) {
-            (Some((_, keys)), _) => keys.contains(key),
-            (_, Some((ring, version))) => version
-                .owner(ring, Position::of(key.as_bytes()))
-                .is_some_and(|seat| seat.session == grant.session),
-            _ => true,
-        };
-        let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(tally.last_seq + 1);
-        let (mut found, mut count, mut size) =
-            (Found { events: Vec::new(), next: end.max(range.from) }, 0, 0);
-        control.pile(Pile::Waiting).scan(rows, Hex(range.from.max(tally.floor)), |seq, row| {
-            let (seq, _) = Hex::split(seq)?;
-            if seq >= end || count == MAX_ROWS || found.events.len() == MAX_FOUND || size > MAX_BATCH_SIZE {
-                found.next = found.next.min(seq);
-                return Ok(false);
-            }
-            (count, size) = (count + 1, size + row.len());
-            let Gist { key, .. } = decode(row)?;
-            if is_wanted(key) && !control.is_blocked(rows, &tally, key, seq)? {
-                found.events.push((seq, key.into(), row.len()));
-            }
-            Ok(true)
-        })?;
-        Ok(Some(found))
+        search(rows, &control, grant, &range)
     }
 }
 

@@ -150,6 +150,11 @@ impl Settings {
         differences.into_iter().find_map(|(field, differs)| differs.then_some(field))
     }
 
+    /// How many of a line's events a node keeps in view.
+    pub fn line_limit(&self) -> usize {
+        if self.is_serial() { usize::MAX } else { (2 * self.batch_size as usize).max(128) }
+    }
+
     pub fn is_serial(&self) -> bool {
         self.order == Order::Serial
     }

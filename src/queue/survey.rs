@@ -1,7 +1,7 @@
 //! How far a node has scanned a backlog.
 //!
-//! A scan steps over other members' events and those behind a dead letter, and there may be millions. So when
-//! some keys must be looked for again, they get a cursor of their own, and the others go on from where they are.
+//! When some keys must be looked for again, they get a cursor of their own. The others go on from where they are,
+//! however long the backlog behind them is.
 
 use std::cell::LazyCell;
 

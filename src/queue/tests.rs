@@ -5,102 +5,19 @@ use std::collections::{BTreeMap, HashSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::flights::{Finish, Take};
-use super::records::{Event, Grant, Ticket};
-use super::scan::Range;
+use super::flights::Finish;
+use super::records::{Event, Ticket};
+use super::rig::{Rig, name};
 use super::*;
 use crate::config::Name;
-use crate::json::Verbatim;
 use crate::problem::Code;
 use crate::ring::Position;
-use crate::store::{Sandbox, decode};
+use crate::roster;
 use crate::units::Span;
-use crate::{lease, roster};
 
 const TTL: u64 = 4000;
 const RETAIN: u64 = 6000;
 const ID_WINDOW: u64 = 3000;
-
-struct Rig {
-    store: Sandbox,
-    session: u64,
-    number: u64,
-}
-
-fn name() -> Name {
-    "q".parse().unwrap()
-}
-
-impl Rig {
-    fn new(settings: serde_json::Value) -> Self {
-        let mut rig = Self {
-            store: Sandbox::with(&[lease::register, roster::register, register]),
-            session: 0,
-            number: 0,
-        };
-        rig.restart_node();
-        let settings = serde_json::from_value(settings).unwrap();
-        assert!(rig.store.apply(Declare { queue: name(), settings, running: Running::new() }).unwrap());
-        rig
-    }
-
-    fn restart_node(&mut self) {
-        self.store.apply(lease::Command::Close { session: self.session });
-        self.store.pass(0);
-        self.session = self.store.apply(lease::Command::Open { node: "n1".into() });
-        let member =
-            roster::Member { node: name(), weight: 1, is_fit: true, adopted: 0, running: Vec::new() };
-        self.store.apply(roster::Command::Report { session: self.session, member });
-    }
-
-    fn publish(
-        &mut self,
-        events: &[(&str, Option<String>, Option<Span>)],
-    ) -> crate::store::Verdict<Vec<Receipt>> {
-        let new = |(key, id, delay): &(&str, Option<String>, _)| NewEvent {
-            key: (*key).into(),
-            data: Verbatim::default(),
-            id: id.clone(),
-            delay: *delay,
-        };
-        self.store.apply(Publish { queue: name(), events: events.iter().map(new).collect(), trace: None })
-    }
-
-    /// Takes up to `count` events whose keys are not `busy`, as a courier would.
-    fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(Ticket, Vec<(u64, Event)>)> {
-        let control = self.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap();
-        let fence = roster::current_fence(&self.store.rows).unwrap();
-        let grant = Grant { queue: control.id, epoch: control.epoch, fence, session: self.session };
-        let found =
-            self.store.answer(Scan { queue: name(), grant, range: Range { from: 0, behind: None } }).unwrap();
-        let wanted = found
-            .events
-            .into_iter()
-            .filter(|(_, key, _)| !busy.contains(&**key))
-            .map(|(seq, key, _)| (seq, key));
-        self.number += 1;
-        let ticket = Ticket { grant, number: self.number };
-        self.store.apply(Take {
-            queue: name(),
-            node: name(),
-            instance: 0,
-            ticket,
-            wanted: wanted.take(count).collect(),
-        })?;
-        let rows = self.store.answer(Fetch(ticket))?;
-        Some((ticket, rows.into_iter().map(|(seq, row)| (seq, decode(&row.unwrap()).unwrap())).collect()))
-    }
-
-    fn status(&self) -> QueueStatus {
-        self.store.answer(Inspect { queue: Some(name()), running: Running::new() }).unwrap().remove(0)
-    }
-
-    fn peek(&self, is_dead: bool) -> Vec<(u64, String, u32)> {
-        let (events, _) =
-            self.store.answer(Peek { queue: name(), is_dead, key: None, after: 0, limit: 1000 }).unwrap();
-        events.into_iter().map(|event| (event.seq, event.key, event.attempts)).collect()
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 struct Entry {
@@ -273,6 +190,7 @@ proptest! {
 
             let listed = |pile: &BTreeMap<u64, Entry>| pile.iter().map(|(seq, it)| (*seq, it.key.clone(), it.attempts)).collect::<Vec<_>>();
             prop_assert_eq!((rig.peek(false), rig.peek(true)), (listed(&model.waiting), listed(&model.dead)));
+            prop_assert_eq!(rig.indexed(), Vec::from_iter(model.waiting.keys().copied()));
             let QueueStatus { state, depth, delayed, dead_letters, retained, bytes, totals, .. } = rig.status();
             let held = [model.waiting.len(), model.delayed.len(), model.dead.len(), model.retained.len()].map(|count| count as u64);
             prop_assert_eq!([depth, delayed, dead_letters, retained], held);
@@ -330,7 +248,7 @@ fn an_epoch_names_the_only_lines_that_it_concerns() {
 
     for settings in [json!({ "path": "/other" }), json!({ "path": "/", "on_dead_letter": "skip" })] {
         let settings = serde_json::from_value(settings).unwrap();
-        rig.store.apply(Declare { queue: name(), settings, running: Running::new() }).unwrap();
+        rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt: Some(2) }).unwrap();
     }
     assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (lines(&[]), None));
 
@@ -349,6 +267,5 @@ fn nodes_that_are_gone_are_forgotten_unless_an_operator_held_them() {
     for pod in 0..63 {
         hold(&format!("pod-{pod}"), HoldChange::Unready);
     }
-    let control = rig.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap();
-    assert_eq!(Vec::from_iter(control.nodes.keys().map(Name::as_str)), ["held", "n1"]);
+    assert_eq!(Vec::from_iter(rig.control().nodes.keys().map(Name::as_str)), ["held", "n1"]);
 }

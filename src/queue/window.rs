@@ -93,7 +93,7 @@ impl Window {
         let batch_size = settings.batch_size as usize;
         self.is_serial = settings.is_serial();
         self.capacity = MIN_CAPACITY.max(2 * batch_size * settings.concurrency as usize);
-        self.line_limit = if self.is_serial { usize::MAX } else { (2 * batch_size).max(128) };
+        self.line_limit = settings.line_limit();
         for (_, name) in std::mem::take(&mut self.resting) {
             self.relist(name, Return::ToBack, now);
         }
@@ -178,6 +178,14 @@ impl Window {
                 line.place = Place::Listed;
                 self.ready.push_back(name);
                 self.ready_since.get_or_insert(now);
+            }
+        }
+        for (seq, key) in found.cut {
+            let cursor = self.survey.cursor_of(&key);
+            if (range.from..found.next).contains(&cursor) {
+                let line = self.lines.entry(key.clone()).or_default();
+                line.lags_from.get_or_insert(seq.max(cursor));
+                self.lagging.extend(line.trouble.is_none().then_some(key));
             }
         }
         match range.behind {

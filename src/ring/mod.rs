@@ -4,10 +4,12 @@
 //! a join or leave moves only that member's keys.
 
 mod hash;
+mod sieve;
 #[cfg(test)]
 mod tests;
 
 pub use hash::fingerprint32;
+pub use sieve::Sieve;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};

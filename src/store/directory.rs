@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 const LABEL: &str = "ringway.json";
 pub const REPLICA: &str = "replica.redb";
 

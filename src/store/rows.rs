@@ -111,10 +111,6 @@ impl<T> Table<T> {
         rows.write(self.key(key), None);
     }
 
-    pub fn put_raw(&self, rows: &mut dyn RowsMut, key: impl Display, row: Bytes) {
-        rows.write(self.key(key), Some(row));
-    }
-
     /// Leaves it to `visit` to [`decode`] as much of each row as it needs.
     pub fn scan(
         &self,
@@ -153,7 +149,7 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
     }
 
     pub fn put(&self, rows: &mut dyn RowsMut, key: impl Display, value: &T) {
-        self.put_raw(rows, key, if self.is_terse { encode_tersely(value) } else { encode(value) });
+        rows.write(self.key(key), Some(if self.is_terse { encode_tersely(value) } else { encode(value) }));
     }
 
     /// Up to `limit` rows, and fewer if they are large, but at least one if there is any.

@@ -61,7 +61,7 @@ pub fn upgrade(directory: &Path, disk: &Disk) -> io::Result<()> {
         })?;
         tables.delete_table(LOG).map(drop).map_err(failure)
     })?;
-    tracing::info!("upgraded this node's replica to format 2");
+    tracing::info!("upgraded this node's replica from format 1");
     Ok(())
 }
 

@@ -18,30 +18,30 @@ pub struct Call {
     /// Raft's calls are for one replica, so a wiped node can never answer for its past self.
     #[prost(fixed64, tag = "2")]
     pub replica: u64,
-    #[prost(oneof = "Kind", tags = "11, 12, 13, 14, 15, 16, 17")]
+    #[prost(oneof = "Kind", tags = "21, 22, 23, 24, 25, 26, 27")]
     pub kind: Option<Kind>,
 }
 
-/// Tags 3 to 8 were format 1's, whose nodes must not take these calls for theirs.
+/// Lower tags were those of earlier formats, whose nodes must not take these calls for theirs.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Kind {
-    #[prost(message, tag = "11")]
+    #[prost(message, tag = "21")]
     Append(Append),
-    #[prost(message, tag = "12")]
+    #[prost(message, tag = "22")]
     Vote(Ballot),
-    #[prost(message, tag = "13")]
+    #[prost(message, tag = "23")]
     PreVote(Ballot),
     /// From the leader, to its successor and the other voters.
-    #[prost(message, tag = "14")]
+    #[prost(message, tag = "24")]
     Transfer(Ballot),
     /// Followed by [`Chunk`](super::chunks::Chunk)s, of which the last is empty.
-    #[prost(message, tag = "15")]
+    #[prost(message, tag = "25")]
     Snapshot(SnapshotHead),
     /// From here on the link is a client's line, and nothing is returned.
-    #[prost(bool, tag = "16")]
+    #[prost(bool, tag = "26")]
     Line(bool),
     /// For the leader. Chunks follow its return.
-    #[prost(bool, tag = "17")]
+    #[prost(bool, tag = "27")]
     Backup(bool),
 }
 

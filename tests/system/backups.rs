@@ -6,7 +6,6 @@ use serde_json::json;
 
 use crate::queues::{QUEUE, declare, publish, publish_many};
 use crate::sagas::plan;
-use crate::support::app::App;
 use crate::support::{Cluster, Inbox, Launch, Node, ok, run, until};
 
 const CONFIG: &str = "routes.pay = { path = '/pay', idempotency = { caller = 'none' } }";
@@ -140,17 +139,16 @@ async fn everything_comes_back_from_one_surviving_data_directory() {
     restore_and_check(&survivor.data_dir(), cluster, fence).await;
 }
 
-/// The fixtures were written by format 2 with what [`fill`] stores, and must never be made again.
-#[tokio::test]
-async fn a_data_directory_and_a_backup_of_format_2_open_whole() {
-    let (app, fixtures) =
-        (App::start().await, Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")));
-    app.set_status(429);
+/// The fixtures were written by each format with what [`fill`] stores, and must never be made again.
+async fn open_fixtures(format: &str) {
+    let (mut cluster, fixtures) =
+        (Cluster::of(1).await, Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")));
+    cluster.nodes.clear();
     let [copied, restored] =
-        [(); 2].map(|()| Launch::named("n1").config(CONFIG).with_disk().flag("--app", app.url()));
-    restore(&fixtures.join("format-2.backup"), &restored).await.unwrap();
+        [(); 2].map(|()| Launch::named("n1").config(CONFIG).with_disk().flag("--app", cluster.apps[0].url()));
+    restore(&fixtures.join(format!("{format}.backup")), &restored).await.unwrap();
     std::fs::create_dir(copied.data_dir()).unwrap();
-    for file in std::fs::read_dir(fixtures.join("format-2")).unwrap().map(Result::unwrap) {
+    for file in std::fs::read_dir(fixtures.join(format)).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), copied.data_dir().join(file.file_name())).unwrap();
     }
     // It is kept without the zeros at its end.
@@ -161,8 +159,25 @@ async fn a_data_directory_and_a_backup_of_format_2_open_whole() {
         .set_len(16 << 20)
         .unwrap();
     for launch in [copied, restored] {
+        cluster.play(async |_, _| (429, String::new()));
         let node = launch.start().await;
         node.await_value("/v1/cluster", "/store/available", true).await;
         check(&node).await;
+
+        let inbox = Inbox::of(&cluster);
+        node.cli("queue dead-letters q --retry").await.unwrap();
+        node.cli("queue resume q").await.unwrap();
+        node.await_value(QUEUE, "/depth", 0).await;
+        assert_eq!(inbox.check().len(), 1000);
     }
+}
+
+#[tokio::test]
+async fn a_data_directory_and_a_backup_of_format_2_open_whole() {
+    open_fixtures("format-2").await;
+}
+
+#[tokio::test]
+async fn a_data_directory_and_a_backup_of_format_3_open_whole() {
+    open_fixtures("format-3").await;
 }

@@ -211,7 +211,7 @@ async fn the_data_directory_is_private_locked_and_refused_untouched_when_it_is_n
             .contains("of the cluster `ringway`")
     );
     assert!(contents() == before);
-    std::fs::write(directory.join("ringway.json"), r#"{"format": 3}"#).unwrap();
+    std::fs::write(directory.join("ringway.json"), r#"{"format": 4}"#).unwrap();
     assert!(launch.try_start().await.err().unwrap().contains("upgrade Ringway"));
     assert!(contents()[1] == before[1]);
 }

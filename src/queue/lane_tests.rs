@@ -258,6 +258,28 @@ fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
 }
 
 #[test]
+fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
+    let ((mut lane, settings), now) = (start_lane(AT_ONCE), Instant::now());
+    let (backlog, mut delivered): (Backlog, _) =
+        ((1..=160).map(|seq| (seq, "kept".into())).collect(), Vec::new());
+    let absorb = |lane: &mut Lane, range: Range, step| {
+        lane.absorb(&range, scan(&backlog, &range, 161, step, |_| true), now)
+    };
+    for _ in 0..2 {
+        let ahead = lane.window.scan_ahead().unwrap();
+        absorb(&mut lane, ahead, 75);
+    }
+    lane.renew(settings, only("moved"), now);
+    while let Some(range) = lane.window.scan_again().or(lane.window.scan_behind()) {
+        absorb(&mut lane, range, 161);
+        while let Some(batch) = lane.launch(now) {
+            delivered.extend(acknowledge(&mut lane, batch, now));
+        }
+    }
+    assert_eq!(delivered, Vec::from_iter(1..=160));
+}
+
+#[test]
 fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() {
     for seed in 0..50 {
         let (mut random, mut now) = (SmallRng::seed_from_u64(seed), Instant::now());

@@ -1,5 +1,5 @@
-//! Whose each waiting event is, in ten bytes. A scan reads this, and then only the events that it wants. So it
-//! passes over a backlog that waits for another member or behind a bad event without reading it.
+//! Whose each waiting event is, in ten bytes. A scan goes by this, so it passes over a backlog that waits for
+//! another member or behind a dead letter without reading it.
 //!
 //! Every waiting event below [`Control::indexed_below`] has one entry, and no other event has any.
 
@@ -23,7 +23,9 @@ const BYTES_PER_ROUND: usize = 4 << 20;
 /// From its lowest bit: the key's position (32), the key's salted hash (38), and the event's place in its block (10).
 /// A row holds them in the order of their places.
 #[derive(Clone, Copy)]
-pub struct Entry([u8; 10]);
+pub struct Entry(Packed);
+
+type Packed = [u8; 10];
 
 /// Stands for a key. It has 70 bits, and callers cannot make two alike, since they never see the salt.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -61,21 +63,21 @@ impl Entry {
 
 /// The blocks that one command has changed, so that it writes each once.
 #[derive(Default)]
-pub struct Blocks(BTreeMap<u64, Vec<Entry>>);
+pub struct Blocks(BTreeMap<u64, Vec<Packed>>);
 
 impl Blocks {
     /// The event must have no entry.
     pub fn insert(&mut self, rows: &dyn Rows, control: &Control, seq: u64, key: &str) -> io::Result<()> {
         if let Some(entries) = self.open(rows, control, seq)? {
-            let place = entries.partition_point(|entry| entry.seq(seq / BLOCK) < seq);
-            entries.insert(place, Entry::new(seq, key, control.salt));
+            let place = entries.partition_point(|entry| Entry(*entry).seq(seq / BLOCK) < seq);
+            entries.insert(place, Entry::new(seq, key, control.salt).0);
         }
         Ok(())
     }
 
     pub fn remove(&mut self, rows: &dyn Rows, control: &Control, seq: u64) -> io::Result<()> {
         if let Some(entries) = self.open(rows, control, seq)?
-            && let Ok(place) = entries.binary_search_by_key(&seq, |entry| entry.seq(seq / BLOCK))
+            && let Ok(place) = entries.binary_search_by_key(&seq, |entry| Entry(*entry).seq(seq / BLOCK))
         {
             entries.remove(place);
         }
@@ -84,7 +86,7 @@ impl Blocks {
 
     pub fn save(self, rows: &mut dyn RowsMut, control: &Control) {
         for (block, entries) in self.0 {
-            let row = Vec::from_iter(entries.into_iter().map(|entry| entry.0)).into_flattened();
+            let row = entries.into_flattened();
             rows.write(
                 control.index().key(Hex(block)),
                 (!row.is_empty()).then(|| row.into_boxed_slice().into()),
@@ -93,7 +95,7 @@ impl Blocks {
     }
 
     /// The event's block, unless the index has yet to reach the event.
-    fn open(&mut self, rows: &dyn Rows, control: &Control, seq: u64) -> io::Result<Option<&mut Vec<Entry>>> {
+    fn open(&mut self, rows: &dyn Rows, control: &Control, seq: u64) -> io::Result<Option<&mut Vec<Packed>>> {
         if seq >= control.indexed_below {
             return Ok(None);
         }
@@ -102,8 +104,8 @@ impl Blocks {
             btree_map::Entry::Vacant(closed) => {
                 let row = control.index().raw(rows, Hex(seq / BLOCK))?.unwrap_or_default();
                 // With room for a publish.
-                let mut entries = Vec::with_capacity(row.len() / size_of::<Entry>() + 1);
-                entries.extend(Entry::all_in(&row));
+                let mut entries = Vec::with_capacity(row.len() / size_of::<Packed>() + 1);
+                entries.extend_from_slice(row.as_chunks().0);
                 closed.insert(entries)
             }
         }))

@@ -44,6 +44,7 @@ pub use metrics::metrics;
 pub use orders::{Declare, Delete, Hold, HoldChange, Purge, Replay};
 pub use peek::{Peek, StoredEvent};
 pub use publish::{NewEvent, Publish, Receipt};
+use rand::seq::IteratorRandom;
 use records::Control;
 pub use records::Selection;
 use scan::{Catalog, Fetch, Reopened, Scan};
@@ -109,8 +110,8 @@ pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers
         }
         let (running, now) = (running(&dispatcher), Moment(wall_clock()));
         let unindexed = controls.iter().filter(|(_, control)| !control.is_indexed());
-        let least_indexed = unindexed.min_by_key(|(_, control)| control.indexed_below);
-        if let Some(Ok(queue)) = least_indexed.map(|(name, _)| name.parse()) {
+        let chosen = unindexed.choose(&mut rand::rng());
+        if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
             // It changes the catalog, which brings the next round.
             let _ = dispatcher.store.insist(&index::BuildIndex { queue, salt: rand::random() }).await;
         }

@@ -54,7 +54,7 @@ pub struct Range {
 pub struct Found {
     /// Sequence number, key and size.
     pub events: Vec<(u64, Arc<str>, usize)>,
-    /// Keys that have more events than a line holds, each with the first that is left out.
+    /// Keys that have more events than one scan gives, each with the first that is left out.
     pub cut: Vec<(u64, Arc<str>)>,
     /// Everything below this has been looked at.
     pub next: u64,

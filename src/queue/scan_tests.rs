@@ -116,14 +116,15 @@ fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read
 }
 
 #[test]
-fn one_scan_gets_past_the_backlog_of_a_key_that_is_stuck() {
-    let (mut rig, keys) =
-        (Rig::new(json!({ "path": "/", "batch_size": 100 })), ["stuck", "free"].map(String::from));
-    publish(&mut rig, std::iter::repeat_n(&keys[0], 10_000).chain(&keys[1..]));
-    let (found, reads) = scans(&rig, rig.session, from_the_start(), 10_002).next().unwrap();
-    assert!(found.events.iter().map(|(seq, ..)| *seq).eq((1..=200).chain([10_001])));
-    assert_eq!(found.cut, [(201, "stuck".into())]);
-    assert!(reads < 250, "{reads} rows were read");
+fn one_scan_gets_past_the_backlogs_of_keys_that_are_stuck() {
+    for (stuck, batch_size) in [(1, 100), (1, 1000), (30, 100)] {
+        let mut rig = Rig::new(json!({ "path": "/", "batch_size": batch_size }));
+        let keys = Vec::from_iter((0..=stuck).map(|key| key.to_string()));
+        publish(&mut rig, keys[1..].iter().cycle().take(10_000).chain(&keys[..1]));
+        let (found, reads) = scans(&rig, rig.session, from_the_start(), 10_002).next().unwrap();
+        assert_eq!((found.events.last().map(|(seq, ..)| *seq), found.cut.len()), (Some(10_001), stuck));
+        assert!(reads < 600, "{reads} rows were read");
+    }
 }
 
 #[test]

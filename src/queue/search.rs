@@ -5,12 +5,12 @@ use std::io;
 use std::sync::Arc;
 
 use super::index::{BLOCK, Entry, Mark};
-use super::records::{Control, Gist, Grant, Pile, TALLIES};
+use super::records::{Control, Event, Gist, Grant, Pile, TALLIES, Tally};
 use super::scan::{Found, Range};
 use super::settings::MAX_BATCH_SIZE;
 use crate::ring::{Position, Ring, Sieve};
 use crate::roster;
-use crate::store::{Hex, Rows, decode};
+use crate::store::{Hex, Rows, Table, decode};
 
 /// One scan holds up the store's leader for no more than these.
 const MAX_BLOCKS: usize = 256;
@@ -19,60 +19,51 @@ const MAX_READS: usize = 4096;
 const MAX_FOUND: usize = 1024;
 /// Over fewer sequence numbers, a sieve costs more to make than it saves.
 const SIEVE_PAST: u64 = 4096;
+/// Stepping over this many rows is quicker than looking up the one after them.
+const NEAR: u64 = 8;
+/// Once a scan is half full, it cuts a key that has this many events, to leave room for the keys behind.
+const FAIR_SHARE: usize = 16;
 
 /// `None` if the grant's roster is forgotten.
 pub fn search(rows: &dyn Rows, control: &Control, grant: Grant, range: &Range) -> io::Result<Option<Found>> {
     let Some(wanted) = Wanted::by(rows, control, grant, range)? else { return Ok(None) };
-    let (tally, waiting) =
-        (TALLIES.get(rows, Hex(control.id))?.unwrap_or_default(), control.pile(Pile::Waiting));
+    let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
     let from = range.from.max(tally.floor);
     let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(tally.last_seq + 1);
     let sieve = (end > from + SIEVE_PAST).then(|| wanted.sieve()).flatten();
     let passes = |entry: &Entry| sieve.as_ref().is_none_or(|sieve| sieve.passes(entry.position()));
-    let per_key = if range.behind.is_some() { usize::MAX } else { control.settings.line_limit() };
 
-    let (mut found, mut spent) = (Found { next: end.max(range.from), ..Found::default() }, Spent::default());
-    // How many events each key has been given, or `None` once the rest are passed over.
-    let mut given = HashMap::<Mark, Option<usize>>::new();
+    let (found, waiting) =
+        (Found { next: end.max(range.from), ..Found::default() }, &control.pile(Pile::Waiting));
+    let (given, spent) = Default::default();
+    let mut search = Search { rows, control, tally, waiting, range, wanted, given, spent, found };
     control.index().scan(rows, Hex(from / BLOCK), |block, entries| {
         let (block, _) = Hex::split(block)?;
-        if block * BLOCK >= end || spent.blocks == MAX_BLOCKS {
-            found.next = found.next.min(from.max(block * BLOCK));
+        if block * BLOCK >= search.found.next || search.spent.blocks == MAX_BLOCKS {
+            search.stop_at(from.max(block * BLOCK));
             return Ok(false);
         }
-        spent.blocks += 1;
-        for entry in
-            Entry::all_in(entries).filter(passes).filter(|entry| (from..end).contains(&entry.seq(block)))
-        {
-            let seq = entry.seq(block);
-            if spent.is_all() || found.events.len() == MAX_FOUND {
-                found.next = seq;
-                return Ok(false);
-            }
-            spent.candidates += 1;
-            if !wanted.has(entry.position()) {
-                continue;
-            }
-            let given = given.entry(entry.mark()).or_insert(Some(0));
-            let Some(count) = given.take() else { continue };
-            let row =
-                waiting.raw(rows, Hex(seq))?.ok_or_else(|| io::Error::other("an indexed event is gone"))?;
-            (spent.reads, spent.bytes) = (spent.reads + 1, spent.bytes + row.len());
-            let Gist { key, .. } = decode(&row)?;
-            let is_asked_for = range.behind.as_ref().is_none_or(|(_, keys)| keys.contains(key));
-            if !is_asked_for || control.is_blocked(rows, &tally, key, seq)? {
-                continue;
-            }
-            if count == per_key {
-                found.cut.push((seq, key.into()));
-            } else {
-                found.events.push((seq, key.into(), row.len()));
-                *given = Some(count + 1);
-            }
-        }
-        Ok(true)
+        search.spent.blocks += 1;
+        let candidates = Entry::all_in(entries).filter(passes).map(|entry| (entry.seq(block), entry));
+        search.read(candidates.filter(|(seq, _)| (from..end).contains(seq))).map(|()| true)
     })?;
-    Ok(Some(found))
+    Ok(Some(search.found))
+}
+
+/// An event's sequence number, and its entry.
+type Candidate = (u64, Entry);
+
+struct Search<'a> {
+    rows: &'a dyn Rows,
+    control: &'a Control,
+    tally: Tally,
+    waiting: &'a Table<Event>,
+    range: &'a Range,
+    wanted: Wanted,
+    /// How many events each key has been given, or `None` once the rest are passed over.
+    given: HashMap<Mark, Option<usize>>,
+    spent: Spent,
+    found: Found,
 }
 
 #[derive(Default)]
@@ -83,9 +74,66 @@ struct Spent {
     bytes: usize,
 }
 
-impl Spent {
-    fn is_all(&self) -> bool {
-        self.candidates == MAX_CANDIDATES || self.reads == MAX_READS || self.bytes > MAX_BATCH_SIZE
+impl Search<'_> {
+    fn read(&mut self, mut candidates: impl Iterator<Item = Candidate>) -> io::Result<()> {
+        let (rows, waiting, mut next) = (self.rows, self.waiting, self.choose(&mut candidates));
+        while let Some((start, _)) = next {
+            waiting.scan(rows, Hex(start), |seq, row| {
+                let (seq, _) = Hex::split(seq)?;
+                (self.spent.reads, self.spent.bytes) = (self.spent.reads + 1, self.spent.bytes + row.len());
+                if let Some((_, entry)) = next.filter(|(wanted, _)| *wanted == seq) {
+                    self.give(seq, entry.mark(), row)?;
+                    next = self.choose(&mut candidates);
+                }
+                Ok(next.is_some_and(|(wanted, _)| (seq..=seq + NEAR).contains(&wanted)))
+            })?;
+            if next.is_some_and(|(wanted, _)| wanted == start) {
+                return Err(io::Error::other(format!(
+                    "the event {start} is in the index, and does not wait"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The next whose row must be read, unless the scan has done all that it may.
+    fn choose(&mut self, candidates: impl Iterator<Item = Candidate>) -> Option<Candidate> {
+        for (seq, entry) in candidates {
+            let Spent { candidates, reads, bytes, .. } = self.spent;
+            let is_full = self.found.events.len() == MAX_FOUND || bytes > MAX_BATCH_SIZE;
+            if is_full || candidates == MAX_CANDIDATES || reads >= MAX_READS {
+                self.stop_at(seq);
+                break;
+            }
+            self.spent.candidates += 1;
+            if self.wanted.has(entry.position()) && self.given.get(&entry.mark()) != Some(&None) {
+                return Some((seq, entry));
+            }
+        }
+        None
+    }
+
+    fn give(&mut self, seq: u64, mark: Mark, row: &[u8]) -> io::Result<()> {
+        let (Gist { key, .. }, settings) = (decode(row)?, &self.control.settings);
+        let given = self.given.entry(mark).or_insert(Some(0));
+        let count = given.take().unwrap_or(0);
+        let is_asked_for = self.range.behind.as_ref().is_none_or(|(_, keys)| keys.contains(key));
+        if !is_asked_for || self.control.is_blocked(self.rows, &self.tally, key, seq)? {
+            return Ok(());
+        }
+        let is_half_full = self.found.events.len() > MAX_FOUND / 2 || self.spent.bytes > MAX_BATCH_SIZE / 2;
+        let limit = if is_half_full { FAIR_SHARE } else { settings.line_limit() };
+        if count >= limit && self.range.behind.is_none() && !settings.is_serial() {
+            self.found.cut.push((seq, key.into()));
+        } else {
+            self.found.events.push((seq, key.into(), row.len()));
+            *given = Some(count + 1);
+        }
+        Ok(())
+    }
+
+    fn stop_at(&mut self, seq: u64) {
+        self.found.next = self.found.next.min(seq);
     }
 }
 

@@ -116,6 +116,19 @@ fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read
 }
 
 #[test]
+fn large_events_of_another_member_are_not_stepped_over() {
+    let mut rig = Rig::new(json!({ "path": "/" }));
+    let _ = (rig.join("n2"), rig.join("n3"));
+    let event = |(key, size): (String, usize)| {
+        serde_json::from_str(&json!({ "key": key, "data": "x".repeat(size) }).to_string()).unwrap()
+    };
+    let pairs = keys_of(0).zip(keys_of(1)).take(50).flat_map(|(mine, theirs)| [(mine, 1), (theirs, 20_000)]);
+    rig.store.apply(Publish { queue: name(), events: pairs.map(event).collect(), trace: None }).unwrap();
+    let (seqs, reads) = scan_all(&rig, rig.session, from_the_start(), 101);
+    assert!(seqs.len() == 50 && reads < 60, "{reads} rows were read");
+}
+
+#[test]
 fn one_scan_gets_past_the_backlogs_of_keys_that_are_stuck() {
     for (stuck, batch_size) in [(1, 100), (1, 1000), (30, 100)] {
         let mut rig = Rig::new(json!({ "path": "/", "batch_size": batch_size }));

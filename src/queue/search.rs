@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::index::{BLOCK, Entry, Mark};
-use super::records::{Control, Event, Gist, Grant, Pile, TALLIES, Tally};
+use super::records::{Control, Event, Gist, Grant, Pile, Size, TALLIES, Tally};
 use super::scan::{Found, Range};
 use super::settings::MAX_BATCH_SIZE;
 use crate::ring::{Position, Ring, Sieve};
@@ -19,8 +19,8 @@ const MAX_READS: usize = 4096;
 const MAX_FOUND: usize = 1024;
 /// Over fewer sequence numbers, a sieve costs more to make than it saves.
 const SIEVE_PAST: u64 = 4096;
-/// Stepping over this many rows is quicker than looking up the one after them.
-const NEAR: u64 = 8;
+/// Stepping over this many bytes of rows is quicker than looking up the row after them.
+const NEAR: u64 = 4096;
 /// Once a scan is half full, it cuts a key that has this many events, to leave room for the keys behind.
 const FAIR_SHARE: usize = 16;
 
@@ -77,6 +77,8 @@ struct Spent {
 impl Search<'_> {
     fn read(&mut self, mut candidates: impl Iterator<Item = Candidate>) -> io::Result<()> {
         let (rows, waiting, mut next) = (self.rows, self.waiting, self.choose(&mut candidates));
+        let Size(count, bytes) = self.tally.piles[Pile::Waiting as usize];
+        let reach = 1 + NEAR * count / bytes.max(1);
         while let Some((start, _)) = next {
             waiting.scan(rows, Hex(start), |seq, row| {
                 let (seq, _) = Hex::split(seq)?;
@@ -85,7 +87,7 @@ impl Search<'_> {
                     self.give(seq, entry.mark(), row)?;
                     next = self.choose(&mut candidates);
                 }
-                Ok(next.is_some_and(|(wanted, _)| (seq..=seq + NEAR).contains(&wanted)))
+                Ok(next.is_some_and(|(wanted, _)| (seq..=seq + reach).contains(&wanted)))
             })?;
             if next.is_some_and(|(wanted, _)| wanted == start) {
                 return Err(io::Error::other(format!(

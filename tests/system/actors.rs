@@ -36,6 +36,21 @@ fn fence(seen: &Seen) -> u64 {
     seen.header("ringway-fence").parse().unwrap()
 }
 
+/// A drain answers before actors have moved, so this asks for turns of an idle key until `owner` gives one.
+async fn until_moved(
+    node: &Node,
+    turns: &mut mpsc::UnboundedReceiver<(Seen, Latch)>,
+    key: &str,
+    owner: &str,
+) {
+    until("the key has moved", async || {
+        let path = format!("/carts/{key}");
+        let (answer, ()) = tokio::join!(node.post(&path), async { turns.recv().await.unwrap().1.cancel() });
+        answer.expect(200).owner() == owner
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_turn_outlasts_its_caller_a_full_mailbox_refuses_and_other_keys_go_on() {
     let cluster = Cluster::with_store(1, &format!("{CARTS}actors.mailbox_size = 1")).await;
@@ -95,12 +110,7 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
         node.send("PUT", &state, json!({ "state": 1, "version": version, "fence": fence(seen) }))
     };
     save(0, &old).await.expect(200);
-    until("the idle key has moved", async || {
-        let path = format!("/carts/{idle_key}");
-        let (answer, ()) = tokio::join!(node.post(&path), async { turns.recv().await.unwrap().1.cancel() });
-        answer.expect(200).owner() == "n3"
-    })
-    .await;
+    until_moved(node, &mut turns, &idle_key, "n3").await;
 
     end.cancel();
     let mut latest = 0;
@@ -128,11 +138,7 @@ async fn a_request_that_follows_its_key_finds_room_in_a_full_mailbox() {
     let early = fill(old, "early", 5).await;
     let (_, mut end) = turns.recv().await.unwrap();
     old.call("POST", "/v1/members/n1/drain", "").await.expect(200);
-    until("the key has moved", async || {
-        let path = format!("/carts/{idle_key}");
-        tokio::join!(new.post(&path), async { turns.recv().await.unwrap().1.cancel() }).0.owner() == "n2"
-    })
-    .await;
+    until_moved(new, &mut turns, &idle_key, "n2").await;
     let late = fill(new, "late", 5).await;
     for _ in 0..7 {
         end.cancel();

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -39,10 +39,8 @@ impl Replica {
         let notice = Throttle::default();
         loop {
             sleep(COMPACTION_INTERVAL).await;
-            let (disk, began) = (self.state.disk.clone(), Instant::now());
+            let disk = self.state.disk.clone();
             if !self.context.is_disk_low() || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
-                // Finding that out may have read a good part of the file.
-                sleep(20 * began.elapsed()).await;
                 continue;
             }
             if self.ask_to_pause().await {

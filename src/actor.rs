@@ -16,7 +16,8 @@ use crate::queue::{NewEvent, Publish};
 use crate::ring::Position;
 use crate::roster;
 use crate::store::{
-    Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable, set_timer,
+    Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable, register_commands,
+    set_timer,
 };
 use crate::units::Span;
 
@@ -72,10 +73,8 @@ pub struct Keys {
 }
 
 pub fn register(machines: &mut Machines) {
+    register_commands!(machines, Save, Erase, Forget);
     machines
-        .command::<Save>()
-        .command::<Erase>()
-        .command::<Forget>()
         .query(|address: Address, rows, _| address.load(rows))
         .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
 }
@@ -99,6 +98,10 @@ impl Command for Save {
         true
     }
 
+    fn flow(&self) -> &str {
+        self.address.actor.as_str()
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
         let Self { address, state, send, trace } = self;
         refusable(|| {
@@ -106,7 +109,7 @@ impl Command for Save {
             let sends =
                 send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
             let sends: Vec<_> = sends.collect();
-            sends.iter().try_for_each(|send| send.vet(rows, stamp.now))?;
+            sends.iter().try_for_each(|send| send.vet(rows, stamp))?;
             for send in sends {
                 send.apply(rows, stamp)??;
             }

@@ -88,7 +88,7 @@ impl Mailboxes {
         let (roster, shards) = (Roster::start(store), std::array::from_fn(|_| Mutex::default()));
         let mailboxes = Arc::new(Self { roster, lease: lease.clone(), capacity: capacity as usize, shards });
         let (me, all) = (me.clone(), mailboxes.clone());
-        store.thread.spawn(async move {
+        crate::process::spawn_forever(&store.thread, "reporting to the roster", async move {
             all.roster.keep_reporting(&me, &all.lease, view, |fence| all.running_below(fence)).await
         });
         mailboxes

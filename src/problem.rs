@@ -49,6 +49,9 @@ pub enum Code {
     KeyReused,
     ReplyNotKept,
     OutcomeUnknown,
+    Busy,
+    TooManyKeys,
+    InternalError,
 }
 
 impl Code {
@@ -79,10 +82,13 @@ impl Code {
             Self::NoLeader | Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "destination_unavailable"),
             Self::RoutesDiffer => (S::SERVICE_UNAVAILABLE, "proxy_configuration_error"),
             Self::DiskFull => (S::INSUFFICIENT_STORAGE, "proxy_internal_error"),
-            Self::QueueFull | Self::MailboxFull => (S::TOO_MANY_REQUESTS, "http_request_denied"),
+            Self::QueueFull | Self::MailboxFull | Self::Busy | Self::TooManyKeys => {
+                (S::TOO_MANY_REQUESTS, "http_request_denied")
+            }
             Self::KeyReused => (S::UNPROCESSABLE_ENTITY, "http_request_error"),
             Self::ReplyNotKept => (S::GONE, "proxy_internal_response"),
             Self::OutcomeUnknown => (S::BAD_GATEWAY, "proxy_internal_response"),
+            Self::InternalError => (S::INTERNAL_SERVER_ERROR, "proxy_internal_error"),
             Self::Loop => (S::LOOP_DETECTED, "proxy_loop_detected"),
             Self::Timeout => (S::GATEWAY_TIMEOUT, "http_response_timeout"),
         }

@@ -86,7 +86,7 @@ pub async fn get_actor(State(api): State<Arc<Api>>, Path(named): Path<Named>) ->
     (status = ACCEPTED, description = "The output gate dropped it", body = ActorSaved),
     (status = NOT_FOUND, description = "`send` names a queue that does not exist. Nothing was stored"),
     (status = CONFLICT, description = "The version or the fence is stale. Nothing was stored"),
-    (status = TOO_MANY_REQUESTS, description = "A queue in `send` is full. Nothing was stored"),
+    (status = TOO_MANY_REQUESTS, description = "A queue in `send` is full, or the store is too busy. Nothing was stored"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
 ))]
 pub async fn save_actor(

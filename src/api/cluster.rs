@@ -56,7 +56,9 @@ impl Api {
         let Dispatcher { lease, store, .. } = &*self.dispatcher;
         let (available, Shape { leader, voters, learners, warning }) =
             (lease.live_session().is_some(), store.shape().unwrap_or_default());
-        let problem = if available { warning } else { Some(store.trouble()) };
+        let problems = store.warnings().into_iter().chain(if available { warning } else { None });
+        let problems: Vec<_> = (!available).then(|| store.trouble()).into_iter().chain(problems).collect();
+        let problem = (!problems.is_empty()).then(|| problems.join(". Also, "));
         Store { available, leader: available.then_some(leader), voters, learners, problem }
     }
 

@@ -23,7 +23,7 @@ use crate::telemetry::traceparent;
 /// Publish an event
 #[utoipa::path(post, path = "/v1/queues/{queue}/events", tag = "queues", params(Named, Gated), request_body = NewEvent, responses(
     (status = ACCEPTED, description = "It is durable", body = Receipt),
-    (status = TOO_MANY_REQUESTS, description = "The queue is full. Nothing was stored"),
+    (status = TOO_MANY_REQUESTS, description = "The queue is full, or the store is too busy. Nothing was stored"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
 ))]
 pub async fn publish_event(
@@ -53,7 +53,7 @@ pub struct Receipts {
 /// Publish events, all or none
 #[utoipa::path(post, path = "/v1/queues/{queue}/batch", tag = "queues", params(Named, Gated), request_body = EventBatch, responses(
     (status = ACCEPTED, description = "They are durable", body = Receipts),
-    (status = TOO_MANY_REQUESTS, description = "The queue is full. Nothing was stored"),
+    (status = TOO_MANY_REQUESTS, description = "The queue is full, or the store is too busy. Nothing was stored"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
 ))]
 pub async fn publish_batch(

@@ -1,18 +1,22 @@
 //! axum's extractors, with refusals that are problems, and the one way to page a list.
 
-use http_body::Body as _;
 use std::fmt::Display;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request::Parts;
+use http_body::Body as _;
+use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use utoipa::IntoParams;
 
+use super::Api;
 use crate::json::excerpt;
 use crate::problem::{Code, Problem};
+use crate::resilience::{Account, FREE_BODY_SIZE, Reservation};
 use crate::units::{Span, check_range};
 
 /// The longest `wait` that a call takes.
@@ -20,9 +24,10 @@ pub const MAX_WAIT: Span = Span::seconds(300);
 const MAX_PAGE: usize = 1000;
 const MAX_BODY_SIZE: usize = 64 * 1024;
 const MAX_BULK_SIZE: usize = crate::queue::MAX_BATCH_SIZE;
-const BODY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
-
-static BULK_MEMORY: Semaphore = Semaphore::const_new(64 << 20);
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const MEMORY_WAIT: Duration = Duration::from_secs(10);
+/// A body is held as it arrived, as it was parsed, and as the store's command.
+const COPIES: usize = 3;
 
 pub type Answer<T> = Result<axum::Json<T>, Problem>;
 
@@ -51,11 +56,12 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 /// JSON, whatever the content type says, so that a plain `curl -d` works. No body is an empty object.
 pub struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        read_json(request, MAX_BODY_SIZE).await.map(Self)
+    async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Problem> {
+        let (bytes, _memory) = read_body(request, MAX_BODY_SIZE, &api.memory).await?;
+        parse_json(&bytes).map(Self)
     }
 }
 
@@ -64,34 +70,61 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
 #[serde(deny_unknown_fields)]
 pub struct Nothing {}
 
-/// A [`Body`] that carries users' data, with its share of the memory for such bodies.
-pub struct Bulk<T>(pub T, pub Option<SemaphorePermit<'static>>);
+/// A [`Body`] that carries users' data, with its share of the node's memory for bodies.
+pub struct Bulk<T>(pub T, pub Option<Reservation>);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Bulk<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        let size = request.body().size_hint().exact().unwrap_or(MAX_BULK_SIZE as u64);
-        let mut share = None;
-        if (MAX_BODY_SIZE as u64..=MAX_BULK_SIZE as u64).contains(&size) {
-            let busy = || Code::Overloaded.because("this node is reading its limit of large bodies");
-            let granted = timeout(BODY_TIMEOUT, BULK_MEMORY.acquire_many(size as u32)).await;
-            share = Some(granted.ok().and_then(Result::ok).ok_or_else(busy)?);
-        }
-        Ok(Self(read_json(request, MAX_BULK_SIZE).await?, share))
+    async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Problem> {
+        let (bytes, memory) = read_body(request, MAX_BULK_SIZE, &api.memory).await?;
+        Ok(Self(parse_json(&bytes)?, memory))
     }
 }
 
-async fn read_json<T: DeserializeOwned>(request: Request, limit: usize) -> Result<T, Problem> {
+pub fn no_memory() -> Problem {
+    Code::Busy.because("the API's bodies have their share of `limits.body_memory` on this node; nothing was stored, so try again")
+}
+
+/// A body with a declared length waits for its memory before it is read. One with none takes memory as it grows.
+async fn read_body(
+    request: Request,
+    limit: usize,
+    account: &Account,
+) -> Result<(Vec<u8>, Option<Reservation>), Problem> {
     let too_large =
         || Code::BodyTooLarge.because(format!("the body must arrive whole, and be at most {limit} bytes"));
-    if request.body().size_hint().lower() > limit as u64 {
-        return Err(too_large());
+    let mut body = request.into_body();
+    let declared =
+        usize::try_from(body.size_hint().lower()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
+    let mut memory = None;
+    if declared > FREE_BODY_SIZE {
+        memory = Some(account.reserve(COPIES * declared, MEMORY_WAIT).await.ok_or_else(no_memory)?);
     }
-    let bytes = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), limit)).await;
-    let bytes = bytes.map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))?;
-    let bytes = bytes.map_err(|_| too_large())?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_end();
+    let read = async {
+        let mut bytes = Vec::with_capacity(declared);
+        while let Some(frame) = body.frame().await {
+            bytes.extend_from_slice(&frame.map_err(|_| too_large())?.into_data().unwrap_or_default());
+            if bytes.len() > limit {
+                return Err(too_large());
+            }
+            if bytes.len() > memory.as_ref().map_or(FREE_BODY_SIZE, |memory| memory.size() / COPIES) {
+                memory = None;
+                memory = Some(
+                    account.try_reserve(COPIES * bytes.len().next_power_of_two()).ok_or_else(no_memory)?,
+                );
+            }
+        }
+        Ok(bytes)
+    };
+    let bytes = timeout(BODY_TIMEOUT, read)
+        .await
+        .map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))??;
+    Ok((bytes, memory))
+}
+
+fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_end();
     let invalid =
         |cause: &dyn Display| Code::BadRequest.because(excerpt(&format!("the body is not valid: {cause}")));
     match json.trim_ascii_start().first() {

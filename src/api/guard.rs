@@ -11,15 +11,18 @@ use axum::response::{IntoResponse, Response};
 use http::header::{AUTHORIZATION, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS};
 use http::uri::Authority;
 use http::{HeaderValue, Request};
+use http_body::Body as _;
 use subtle::ConstantTimeEq;
 use tower::ServiceExt;
 
 use super::Api;
+use super::extract::no_memory;
 use super::kind::Kind;
 use super::log;
 use crate::config::{Secret, Tokens};
 use crate::problem::{Code, Problem};
 use crate::proxy::CallerBody;
+use crate::resilience::{Account, FREE_BODY_SIZE};
 use crate::telemetry::{REQUEST_ID, request_id};
 
 /// The one layer around the router.
@@ -37,6 +40,9 @@ pub async fn admit(
         refuse_other_sites(&tokens, kind, &request).and_then(|()| require_token(&tokens, kind, &request))
     };
     let mut reply = match verdict {
+        Ok(()) if kind == Kind::Read => {
+            charge_memory(router.oneshot(request).await.into_response(), &api.memory).await
+        }
         Ok(()) => router.oneshot(request).await.into_response(),
         Err(problem) => problem.reply(),
     };
@@ -44,6 +50,19 @@ pub async fn admit(
     reply.headers_mut().entry(REQUEST_ID).or_insert(id);
     entry.inspect(|(entry, message)| entry.end(message, &reply));
     reply
+}
+
+/// A large answer stays in memory for as long as its caller is slow to read it.
+async fn charge_memory(reply: Response, account: &Account) -> Response {
+    let size = reply.body().size_hint().exact().unwrap_or(0) as usize;
+    if size <= FREE_BODY_SIZE {
+        return reply;
+    }
+    let (head, body) = reply.into_parts();
+    match account.try_reserve(size).zip(axum::body::to_bytes(body, size).await.ok()) {
+        Some((memory, bytes)) => Response::from_parts(head, memory.attach_to(bytes).into()),
+        None => no_memory().reply(),
+    }
 }
 
 fn refuse_other_sites<B>(tokens: &Tokens, kind: Kind, request: &Request<B>) -> Result<(), Problem> {

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::extract::{Answer, Path, Query};
+use super::extract::{Answer, Nothing, Paging, Path, Query};
 use crate::config::Name;
-use crate::idempotency::{self, Clear, Lookup};
+use crate::idempotency::{self, AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
 use crate::problem::{Code, Problem};
 
 #[derive(Deserialize, IntoParams)]
@@ -37,6 +37,68 @@ pub struct Narrowed {
 pub struct IdempotencyRecords {
     /// One for each routing key.
     pub records: Vec<idempotency::Status>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct IdempotencyUsagePage {
+    /// Each route that has keys, sorted by name.
+    pub routes: Vec<UsageStatus>,
+    /// Pass this as `after` for the next page. Absent on the last one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub next: Option<String>,
+}
+
+/// List what each route's idempotency keys take
+#[utoipa::path(get, path = "/v1/idempotency", tag = "idempotency", params(Paging),
+    responses((status = OK, description = "One page of routes", body = IdempotencyUsagePage)))]
+pub async fn list_idempotency_usage(
+    State(api): State<Arc<Api>>,
+    Query(paging): Query<Paging>,
+) -> Answer<IdempotencyUsagePage> {
+    let routes = api.dispatcher.store.read(&AllUsage).await?;
+    let (page, next) = paging.cut(&routes, |usage| &usage.route)?;
+    Ok(Json(IdempotencyUsagePage { routes: page.to_vec(), next }))
+}
+
+/// Show what a route's idempotency keys take
+#[utoipa::path(get, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")), responses(
+    (status = OK, description = "Its keys, bytes and limits", body = UsageStatus),
+    (status = NOT_FOUND, description = "The route has no keys"),
+))]
+pub async fn get_idempotency_usage(
+    State(api): State<Arc<Api>>,
+    Path(route): Path<Name>,
+) -> Answer<UsageStatus> {
+    let usage =
+        api.dispatcher.store.read(&AllUsage).await?.into_iter().find(|usage| usage.route == route.as_str());
+    usage
+        .map(Json)
+        .ok_or_else(|| Code::NotFound.because(format!("no route named {route} has idempotency keys")))
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ClearedKeys {
+    #[schema(example = 1200)]
+    pub cleared: usize,
+}
+
+/// Clear all of a route's idempotency keys
+///
+/// A repeat of any of their requests then runs again. The keys of requests that are still running stay.
+#[utoipa::path(delete, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")),
+    responses((status = OK, description = "How many keys are free again", body = ClearedKeys)))]
+pub async fn clear_idempotency_route(
+    State(api): State<Arc<Api>>,
+    Path(route): Path<Name>,
+    Query(Nothing {}): Query<Nothing>,
+) -> Answer<ClearedKeys> {
+    let (mut cleared, mut next) = (0, Some(String::new()));
+    while let Some(from) = next {
+        let (count, rest) = api.dispatcher.store.write(&ClearRoute { route: route.clone(), from }).await?;
+        (cleared, next) = (cleared + count, rest);
+    }
+    Ok(Json(ClearedKeys { cleared }))
 }
 
 /// Look up an idempotency key

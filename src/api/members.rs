@@ -59,6 +59,7 @@ pub async fn get_member(
 /// Retire a member
 ///
 /// Its replica leaves the store. A live member is drained, and can then be stopped; a dead one is no longer listed.
+/// Should it start again, it stays drained until it is undrained or has a new data directory.
 #[utoipa::path(delete, path = "/v1/members/{name}", tag = "members", params(("name" = String, Path, example = "n1")), responses(
     (status = NO_CONTENT, description = "It is retired"),
     (status = NOT_FOUND, description = "No member or voter has this name"),
@@ -79,22 +80,26 @@ pub async fn retire_member(
         // One that cannot be reached has just died, and needs no draining.
         undo_drain = api.set_drained(&name, true).await.is_ok();
     }
-    let was_voter = if store.is_founded() { store.retire(&name, Retirement::Do).await } else { Ok(false) };
-    if was_voter.is_err() && undo_drain {
+    let voter = if store.is_founded() { store.retire(&name, Retirement::Do).await } else { Ok(None) };
+    if voter.is_err() && undo_drain {
         api.set_drained(&name, false).await.map(drop)?;
     }
-    match (was_voter?, listed) {
-        (false, Err(not_found)) => return Err(not_found),
-        (_, Ok((member, _))) if !member.state.is_live() => {
-            api.dispatcher.membership.forget(&member.name).await;
-            let _ = timeout(
-                SHOW_TIMEOUT,
-                api.dispatcher.directory.until(|topology| topology.member(&name).is_none()),
-            )
-            .await;
-        }
-        _ => {}
+    let replica = match voter? {
+        Some(replica) => replica,
+        None => listed.as_ref().map_err(Problem::clone)?.0.profile.store.replica,
+    };
+    if store.is_founded() {
+        store.remember_retired(&name, replica).await?;
     }
+    if let Some((member, _)) = listed.ok().filter(|(member, _)| !member.state.is_live()) {
+        api.dispatcher.membership.forget(&member.name).await;
+    }
+    let is_shown = |topology: &Topology| {
+        topology
+            .member(&name)
+            .is_none_or(|member| member.state.is_live() && (member.profile.is_retired || !store.is_founded()))
+    };
+    let _ = timeout(SHOW_TIMEOUT, api.dispatcher.directory.until(is_shown)).await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -114,6 +119,8 @@ pub async fn drain_member(
 }
 
 /// Undrain a member
+///
+/// This also brings back a member that was retired.
 #[utoipa::path(post, path = "/v1/members/{name}/undrain", tag = "members", params(("name" = String, Path, example = "n1")), responses(
     (status = OK, description = "The member, no longer drained", body = MemberStatus),
     (status = NOT_FOUND, description = "No member has this name"),
@@ -123,6 +130,9 @@ pub async fn undrain_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
+    if api.member(&name)?.0.profile.is_retired {
+        api.dispatcher.store.reinstate(&name).await?;
+    }
     api.set_drained(&name, false).await
 }
 

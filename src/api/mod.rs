@@ -27,7 +27,7 @@ use axum::Router;
 use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
 pub use events::{DeadLetterCount, EventPage};
-pub use keys::IdempotencyRecords;
+pub use keys::{ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 pub use members::MemberPage;
 pub use observe::BreakerPage;
 use prometheus_client::metrics::counter::Counter;
@@ -46,6 +46,7 @@ use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::problem::Code;
 use crate::proxy::{Server, Slot};
+use crate::resilience::Account;
 use crate::saga;
 use crate::telemetry::Metrics;
 
@@ -60,6 +61,8 @@ pub struct Api {
     pub events: Events,
     pub metrics: Metrics,
     pub dropped_calls: Counter,
+    /// For the bodies of calls, and of their replies.
+    pub memory: Account,
 }
 
 impl Api {
@@ -93,6 +96,8 @@ impl Api {
             .routes(routes!(events::discard_dead_letters))
             .routes(routes!(actors::list_actors))
             .routes(routes!(actors::get_actor, actors::save_actor, actors::delete_actor))
+            .routes(routes!(keys::list_idempotency_usage))
+            .routes(routes!(keys::get_idempotency_usage, keys::clear_idempotency_route))
             .routes(routes!(keys::get_idempotency_key, keys::clear_idempotency_key))
             .routes(routes!(sagas::list_sagas))
             .routes(routes!(sagas::get_saga, sagas::start_saga))

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
-use futures_util::future::join;
+use futures_util::future::join3;
 use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
@@ -22,8 +22,8 @@ use super::extract::{Paging, Query};
 use crate::dispatch::{BreakerStatus, Dispatcher};
 use crate::events::Event;
 use crate::problem::Problem;
-use crate::telemetry::Series;
-use crate::{queue, saga};
+use crate::telemetry::{Series, lost_log_lines};
+use crate::{idempotency, queue, saga};
 
 const STORE_WAIT: Duration = Duration::from_secs(1);
 
@@ -104,17 +104,35 @@ pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
         ),
         one(
             "store_degraded",
-            "1 if it has fewer working voters than it should",
-            shape.map(|shape| shape.warning.is_some().into()),
+            "1 if the store has fewer working voters than it should, or `status` has another warning for it",
+            shape.map(|shape| (shape.warning.is_some() || !store.warnings().is_empty()).into()),
+        ),
+        one(
+            "store_conflict",
+            "1 while nodes of another store with the same cluster name are met",
+            Some(store.has_conflict().into()),
+        ),
+        Series::counter(
+            "log_lines_lost",
+            "Lines that were dropped since standard error took no more",
+            vec![(Vec::new(), lost_log_lines().cast_signed())],
         ),
         one("store_disk_free_bytes", "Where this node's data directory is", store.free_bytes()),
     ];
     // A node's own metrics matter most when the store is down, so they do not wait for it.
     if is_available
-        && let Ok((Ok(queues), Ok(sagas))) =
-            timeout(STORE_WAIT, join(api.queues(None), store.read(&saga::Counts))).await
+        && let Ok((Ok(queues), Ok(sagas), Ok(keys))) = timeout(
+            STORE_WAIT,
+            join3(api.queues(None), store.read(&saga::Counts), store.read(&idempotency::AllUsage)),
+        )
+        .await
     {
-        stored.extend(queue::metrics(&queues).into_iter().chain([saga::metrics(sagas)]));
+        stored.extend(
+            queue::metrics(&queues)
+                .into_iter()
+                .chain([saga::metrics(sagas)])
+                .chain(idempotency::metrics(&keys)),
+        );
     }
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], api.metrics.render(stored))
 }

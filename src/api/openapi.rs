@@ -57,6 +57,7 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
         if operation.tags.iter().flatten().any(|tag| STORED.contains(&tag.as_str())) {
             may_get("503", "The store is unavailable. A change may still take effect");
         }
+        may_get("429", "The node or the store is too busy. Nothing was stored");
         replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
         replies.insert(
             "403".into(),

@@ -1,13 +1,15 @@
 //! What is stored by key: `ringway actor …` and `ringway idempotency …`.
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use http::Method;
 use serde_json::json;
 
-use super::client::{self, escaped, parameter};
+use super::client::{self, Client, escaped, parameter};
 use super::output::{or_dash, plain, print_table};
-use crate::api::{ActorPage, IdempotencyRecords};
+use crate::api::{ActorPage, ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 use crate::config::Name;
+use crate::idempotency::UsageStatus;
 use crate::process::print;
 use crate::units::Span;
 use crate::{actor, idempotency};
@@ -69,36 +71,93 @@ pub struct IdempotencyCommand {
 
 #[derive(clap::Subcommand)]
 enum IdempotencyVerb {
+    /// Show what each route's keys take in the store
+    List,
     /// Show what became of the requests with a key
-    Show(Which),
+    Show {
+        #[command(flatten)]
+        scope: Scope,
+        /// The Idempotency-Key, without quotes
+        key: String,
+    },
     /// Free a key, so that the next request with it runs
-    Clear(Which),
+    Clear {
+        #[command(flatten)]
+        scope: Scope,
+        /// The Idempotency-Key, without quotes
+        #[arg(required_unless_present = "all")]
+        key: Option<String>,
+        /// Free every key of the route, apart from those whose requests are running
+        #[arg(long, conflicts_with_all = ["key", "routing_key"])]
+        all: bool,
+    },
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct Scope {
     /// The route's name in the config
     route: Name,
-    /// The Idempotency-Key, without quotes
-    key: String,
     /// Only under this routing key
     #[arg(long, value_name = "KEY")]
     routing_key: Option<String>,
 }
 
-pub async fn run_idempotency(IdempotencyCommand { verb, client }: IdempotencyCommand) -> Result<()> {
-    let (IdempotencyVerb::Show(Which { route, key, routing_key })
-    | IdempotencyVerb::Clear(Which { route, key, routing_key })) = &verb;
-    let target = format!(
-        "/v1/idempotency/{route}/{}?{}",
-        escaped(key),
-        parameter("routing_key", routing_key.as_ref())
-    );
-    let client = client.connect()?;
-    if matches!(verb, IdempotencyVerb::Clear(_)) {
-        client.send(Method::DELETE, &target, &()).await?;
-        return client.show(&json!({ "cleared": key }), |_| print("The key is free."));
+impl Scope {
+    fn target(&self, key: &str) -> String {
+        format!(
+            "/v1/idempotency/{}/{}?{}",
+            self.route,
+            escaped(key),
+            parameter("routing_key", self.routing_key.as_ref())
+        )
     }
+}
+
+impl Client {
+    pub async fn idempotency_usage(&self) -> Result<Vec<UsageStatus>> {
+        self.list("/v1/idempotency?", usize::MAX, |page: IdempotencyUsagePage| (page.routes, page.next)).await
+    }
+}
+
+pub async fn run_idempotency(IdempotencyCommand { verb, client }: IdempotencyCommand) -> Result<()> {
+    let client = client.connect()?;
+    match verb {
+        IdempotencyVerb::List => {
+            client.show(&client.idempotency_usage().await?, |routes| print_usage(routes))
+        }
+        IdempotencyVerb::Show { scope, key } => {
+            client.show(&client.call(Method::GET, &scope.target(&key)).await?, print_records)
+        }
+        IdempotencyVerb::Clear { scope, key: Some(key), .. } => {
+            client.send(Method::DELETE, &scope.target(&key), &()).await?;
+            client.show(&json!({ "cleared": key }), |_| print("The key is free."))
+        }
+        IdempotencyVerb::Clear { scope: Scope { route, .. }, key: None, .. } => {
+            let cleared = client.order(Method::DELETE, &format!("/v1/idempotency/{route}"), &()).await?;
+            client.show(&cleared, |ClearedKeys { cleared }| {
+                print(format_args!("Keys that are free again: {cleared}."))
+            })
+        }
+    }
+}
+
+fn print_usage(routes: &[UsageStatus]) {
+    let row = |usage: &UsageStatus| {
+        [
+            usage.route.clone(),
+            usage.keys.to_string(),
+            or_dash(usage.max_keys),
+            ByteSize(usage.reply_bytes).to_string(),
+            or_dash(usage.max_bytes.map(ByteSize)),
+            usage.replies_not_kept.to_string(),
+            usage.keys_refused.to_string(),
+        ]
+    };
+    let heading = ["ROUTE", "KEYS", "MAX KEYS", "REPLIES", "MAX BYTES", "REPLIES NOT KEPT", "KEYS REFUSED"];
+    print_table(heading, routes.iter().map(row));
+}
+
+fn print_records(IdempotencyRecords { records }: &IdempotencyRecords) {
     let row = |record: &idempotency::Status| {
         let expires_in = Span::seconds(record.expires_in.0 / 1000).to_string();
         [
@@ -109,7 +168,5 @@ pub async fn run_idempotency(IdempotencyCommand { verb, client }: IdempotencyCom
             expires_in,
         ]
     };
-    client.show(&client.call(Method::GET, &target).await?, |IdempotencyRecords { records }| {
-        print_table(["ROUTING KEY", "STATE", "STATUS", "STARTED", "EXPIRES IN"], records.iter().map(row));
-    })
+    print_table(["ROUTING KEY", "STATE", "STATUS", "STARTED", "EXPIRES IN"], records.iter().map(row));
 }

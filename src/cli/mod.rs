@@ -75,8 +75,10 @@ Example:
     /// Show and delete actors' state
     #[command(after_help = "Example:\n  ringway actor show cart alice")]
     Actor(keys::ActorCommand),
-    /// Look up and clear idempotency keys
-    #[command(after_help = "Example:\n  ringway idempotency show checkout 8e03978e")]
+    /// Count, look up and clear idempotency keys
+    #[command(
+        after_help = "Examples:\n  ringway idempotency list\n  ringway idempotency show checkout 8e03978e"
+    )]
     Idempotency(keys::IdempotencyCommand),
     /// Copy the store of a live cluster to a file
     #[command(after_help = "Example:\n  ringway backup monday.backup")]
@@ -127,10 +129,7 @@ pub fn main() -> ExitCode {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
-            Self::Serve(flags) => {
-                telemetry::start_logging(flags.log_format == "json");
-                block_on(node::run(*flags))
-            }
+            Self::Serve(flags) => serve(*flags),
             Self::Dev(options) => block_on(dev::run(options)),
             Self::Status(options) => block_on(status::run(options)),
             Self::Lookup(options) => block_on(inspect::lookup(options)),
@@ -155,6 +154,14 @@ impl Command {
             Self::Events(options) => block_on(inspect::events(options)),
         }
     }
+}
+
+/// An error goes through the log too, since writing to a standard error that nobody reads would never end.
+fn serve(flags: Flags) -> ! {
+    telemetry::start_logging(flags.log_format == "json");
+    process::end_process_on_panic();
+    let result = block_on(node::run(flags)).inspect_err(|error| tracing::error!("{error:#}"));
+    process::exit(result.is_err().into())
 }
 
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {

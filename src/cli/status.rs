@@ -12,6 +12,7 @@ use super::roles::print_roles;
 use crate::api::Cluster;
 use crate::dispatch::{BreakerStatus, MemberStatus};
 use crate::gossip::{self, AppHealth};
+use crate::idempotency::UsageStatus;
 use crate::process::print;
 use crate::queue::{HoldKind, QueueStatus};
 use crate::resilience::BreakerState;
@@ -26,6 +27,7 @@ struct Status {
     roles: Vec<RoleStatus>,
     queues: Vec<QueueStatus>,
     stuck_sagas: Vec<SagaStatus>,
+    idempotency: Vec<UsageStatus>,
     problems: Vec<String>,
 }
 
@@ -37,11 +39,17 @@ pub async fn run(options: client::Options) -> Result<()> {
         client.breakers()
     )?;
     let stored = async {
-        tokio::try_join!(client.roles(), client.queues(), client.sagas(Some(saga::State::Stuck), 10))
+        tokio::try_join!(
+            client.roles(),
+            client.queues(),
+            client.sagas(Some(saga::State::Stuck), 10),
+            client.idempotency_usage()
+        )
     };
-    let (roles, queues, stuck_sagas) =
+    let (roles, queues, stuck_sagas, idempotency) =
         if cluster.store.available { stored.await.unwrap_or_default() } else { Default::default() };
-    let mut status = Status { cluster, members, breakers, roles, queues, stuck_sagas, problems: Vec::new() };
+    let mut status =
+        Status { cluster, members, breakers, roles, queues, stuck_sagas, idempotency, problems: Vec::new() };
     status.problems = [status.cluster_problems(), status.work_problems()].concat();
     client.show(&status, Status::print)
 }
@@ -84,7 +92,9 @@ impl Status {
             problems.push(match member.state {
                 gossip::State::Faulty => format!("{name} does not answer. Start it, or if it is gone for good: ringway member retire {name}"),
                 gossip::State::Left => continue,
-                _ if member.app == AppHealth::Unhealthy => format!("The app beside {name} fails its health check, so its keys have moved. See that node's log."),
+                _ if member.stuck => format!("{name} has a stuck thread, so its keys and roles have moved. See that node's log, and restart it."),
+                _ if member.retired => format!("{name} is retired. Stop it, or to bring it back: ringway member undrain {name}"),
+                _ if member.app == AppHealth::Unhealthy => format!("The app beside {name} fails its health check or answers nothing, so its keys have moved. See that node's log."),
                 _ if member.damped => format!("{name} is kept out of the ring for flapping. Once it is mended: ringway member undamp {name}"),
                 _ if member.draining => format!("{name} is draining. To put it back: ringway member undrain {name}"),
                 _ => continue,
@@ -143,6 +153,13 @@ impl Status {
             }
             if queue.bytes > queue.settings.max_bytes / 10 * 9 {
                 problems.push(format!("The queue {name} is nearly full, and will refuse events. Let it drain, or raise its max_bytes."));
+            }
+        }
+        for usage @ UsageStatus { route, .. } in &self.idempotency {
+            if usage.is_refusing_keys {
+                problems.push(format!("The route {route} refuses new idempotency keys. Raise its max_keys, shorten its expiry or free disk space. To see its usage: ringway idempotency list"));
+            } else if usage.is_dropping_replies {
+                problems.push(format!("The route {route} has no room for replies, so repeats get 410. Raise its max_bytes, shorten its expiry or free disk space. To see its usage: ringway idempotency list"));
             }
         }
         let stuck = |saga: &SagaStatus| {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Name;
-use super::values::{count, deserialize_from_str, duration};
+use super::values::{count, deserialize_from_str, duration, size};
 
 deserialize_from_str!(PathPattern, KeySource, Mode, Caller);
 
@@ -49,6 +49,20 @@ pub struct Idempotency {
     /// How long a key and its reply are kept.
     #[serde(default = "a_day", deserialize_with = "duration")]
     pub expiry: Duration,
+    /// Once the route's stored replies take this much, a key keeps its outcome but not its reply.
+    #[serde(default = "a_gibibyte", deserialize_with = "size::<_, 0, { 1 << 50 }>")]
+    pub max_bytes: usize,
+    /// Once the route has this many keys, a new one is refused.
+    #[serde(default = "ten_million", deserialize_with = "count::<_, 1, { u32::MAX }>")]
+    pub max_keys: u32,
+}
+
+fn a_gibibyte() -> usize {
+    1 << 30
+}
+
+fn ten_million() -> u32 {
+    10_000_000
 }
 
 fn a_day() -> Duration {

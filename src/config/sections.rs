@@ -34,6 +34,9 @@ pub struct App {
     /// Failed checks in a row that take the member out of the ring.
     #[serde(deserialize_with = "count::<_, 1, 100>")]
     pub health_failures: u32,
+    /// With no `health_path`: how long requests may wait while the app answers nothing, not even a probe.
+    #[serde(deserialize_with = "duration_or_never")]
+    pub hung_after: Option<Duration>,
 }
 
 impl Default for App {
@@ -47,7 +50,17 @@ impl Default for App {
             health_interval: Duration::from_secs(1),
             health_timeout: Duration::from_secs(2),
             health_failures: 2,
+            hung_after: Some(Duration::from_secs(40)),
         }
+    }
+}
+
+fn duration_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) if text == "never" => Ok(None),
+        value => duration(value)
+            .map(Some)
+            .map_err(|error| D::Error::custom(format!("{}, or write \"never\"", error.message()))),
     }
 }
 
@@ -88,6 +101,9 @@ pub struct Limits {
     /// A larger body streams through, and is never sent twice.
     #[serde(deserialize_with = "size::<_, 0, { 64 << 20 }>")]
     pub replay_size: usize,
+    /// For all the bodies that the node holds at once. The least is enough for the largest call to the API.
+    #[serde(deserialize_with = "size::<_, { 16 << 20 }, { 1 << 40 }>")]
+    pub body_memory: usize,
     /// From the first byte of a request to the end of its headers.
     #[serde(deserialize_with = "duration")]
     pub header_timeout: Duration,
@@ -109,6 +125,7 @@ impl Default for Limits {
             header_size: 32 * 1024,
             key_size: 1024,
             replay_size: 64 * 1024,
+            body_memory: 256 << 20,
             header_timeout: Duration::from_secs(10),
             body_timeout: Duration::from_secs(60),
             idle_timeout: Duration::from_secs(620),

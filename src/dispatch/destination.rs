@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 use crate::config::{App, Breaker, Config, Limits, Name, Overload};
@@ -67,11 +68,18 @@ pub struct Outfitter {
     pub overload: Overload,
     pub limits: Limits,
     pub events: Events,
+    pub descriptors: Arc<Semaphore>,
 }
 
 impl Outfitter {
-    pub fn new(config: &Config, events: Events) -> Self {
-        Self { breaker: config.breaker, overload: config.overload, limits: config.limits, events }
+    pub fn new(config: &Config, events: Events, descriptors: Arc<Semaphore>) -> Self {
+        Self {
+            breaker: config.breaker,
+            overload: config.overload,
+            limits: config.limits,
+            events,
+            descriptors,
+        }
     }
 
     pub fn app(&self, me: &Name, app: &App) -> Option<Arc<Destination>> {
@@ -82,6 +90,7 @@ impl Outfitter {
             app.connect_timeout,
             app.idle_timeout,
             self.limits,
+            self.descriptors.clone(),
         );
         // Never freed, so that copying it into each reply touches no counter shared between threads.
         let owner = Some(HeaderValue::from_static(me.to_string().leak()));
@@ -98,6 +107,7 @@ impl Outfitter {
             PEER_CONNECT_TIMEOUT,
             PEER_IDLE_TIMEOUT,
             self.limits,
+            self.descriptors.clone(),
         );
         Arc::new(self.destination(Kind::Peer, name, upstream))
     }

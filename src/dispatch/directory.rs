@@ -101,7 +101,8 @@ impl Directory {
             self.changes.send_replace(is_settled);
             reporter.report(&self.me, &old, &new);
             if views.changed().await.is_err() {
-                return;
+                // Gossip has stopped, and the process is about to.
+                return std::future::pending().await;
             }
         }
     }

@@ -4,7 +4,7 @@ use http::Response;
 
 use super::leader::RINGWAY_LEADER_OF;
 use super::summons::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
-use super::{Dispatcher, subject};
+use super::{Dispatcher, Plan, Terms, subject};
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -17,7 +17,9 @@ impl Dispatcher {
             return self.tickets.withdraw(ticket);
         }
         let summons = request.headers.get(RINGWAY_TURN).and_then(Summons::read);
-        let (role, key) = self.vet_forwarded(request, summons.as_ref())?;
+        let plan = self.plan.load_full();
+        let (role, key, terms) = self.vet_forwarded(&plan, request, summons.as_ref())?;
+        self.reserve_memory(request, terms, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
         let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
         let mut reply = match (role, summons) {
@@ -31,14 +33,15 @@ impl Dispatcher {
         Ok(reply)
     }
 
-    /// The role that a forwarded request is for, if any, and its key. It is refused if this node's routes
+    /// The role that a forwarded request is for, if any, its key and its terms. It is refused if this node's routes
     /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
-    fn vet_forwarded(
+    fn vet_forwarded<'a>(
         &self,
+        plan: &'a Plan,
         request: &Outbound,
         summons: Option<&Summons>,
-    ) -> Result<(Option<String>, Option<Position>), Failure> {
-        let (plan, headers) = (self.plan.load(), &request.headers);
+    ) -> Result<(Option<String>, Option<Position>, &'a Terms), Failure> {
+        let headers = &request.headers;
         let role =
             headers.get(RINGWAY_LEADER_OF).map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
         let (source, actor) = (headers.get(RINGWAY_SOURCE), summons.map(|summons| &summons.actor));
@@ -60,8 +63,8 @@ impl Dispatcher {
                 differ("a leader")
             }
             Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
-            Ok(ours) => Ok((role, ours.position)),
-            Err(problem) if problem.code == Code::BadKey => Ok((role, None)),
+            Ok(ours) => Ok((role, ours.position, ours.terms)),
+            Err(problem) if problem.code == Code::BadKey => Ok((role, None, &plan.routes.default_terms)),
             Err(problem) => Err(problem.into()),
         }
     }

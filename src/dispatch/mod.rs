@@ -47,19 +47,22 @@ use routes::{Routes, Routing};
 pub use services::Service;
 use services::Services;
 use summons::Tickets;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 pub use topology::Topology;
 
 use crate::config::{Config, Limits, Name};
 use crate::events::Events;
 use crate::gossip::Membership;
-use crate::idempotency::Scope;
+use crate::idempotency::{self, Scope};
 use crate::lease::Lease;
 use crate::mailbox::Mailboxes;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
+use crate::process::spawn_forever;
 use crate::proxy::{Failure, Outbound, Reply, Upstream};
-use crate::resilience::Budget;
+use crate::resilience::{BodyMemory, Budget};
 use crate::role::Roles;
 use crate::store::Store;
 use crate::telemetry::{Counters, Metrics};
@@ -74,6 +77,7 @@ pub struct Dispatcher {
     pub mailboxes: Arc<Mailboxes>,
     pub store: Store,
     pub lease: Lease,
+    pub body_memory: Arc<BodyMemory>,
     turn_limit: Duration,
     tickets: Tickets,
     copies: Copies,
@@ -93,6 +97,8 @@ pub struct Footing {
     pub store: Store,
     pub lease: Lease,
     pub roles: Arc<Roles>,
+    /// For connections to upstreams.
+    pub descriptors: Arc<Semaphore>,
 }
 
 /// What a reload replaces, as one. A request keeps the plan that it began with.
@@ -104,7 +110,8 @@ pub struct Plan {
 impl Plan {
     /// Fails as a node would on this config.
     pub fn check(config: &Config) -> Result<()> {
-        Self::new(config, &Outfitter::new(config, Events::default()), &Services::new()).map(drop)
+        let outfitter = Outfitter::new(config, Events::default(), Semaphore::new(0).into());
+        Self::new(config, &outfitter, &Services::new()).map(drop)
     }
 
     fn new(config: &Config, outfitter: &Outfitter, before: &Services) -> Result<Self> {
@@ -118,11 +125,11 @@ impl Dispatcher {
     pub fn start(
         me: &Name,
         config: &Config,
-        Footing { membership, links, store, lease, roles }: Footing,
+        Footing { membership, links, store, lease, roles, descriptors }: Footing,
         events: Events,
         metrics: &Metrics,
     ) -> Result<Arc<Self>> {
-        let outfitter = Outfitter::new(config, events.clone());
+        let outfitter = Outfitter::new(config, events.clone(), descriptors);
         let directory = Directory::new(me.clone(), outfitter.app(me, &config.app), outfitter.clone(), links);
         let dispatcher = Arc::new(Self {
             plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
@@ -130,6 +137,7 @@ impl Dispatcher {
             mailboxes: Mailboxes::start(me, config.actors.mailbox_size, &store, &lease, membership.view()),
             store,
             lease,
+            body_memory: BodyMemory::new(config.limits.body_memory),
             tickets: Tickets::default(),
             turn_limit: config.actors.turn_limit,
             membership,
@@ -152,10 +160,14 @@ impl Dispatcher {
             vec![(Vec::new(), mailboxes.count() as i64)]
         });
         report::register_upstreams(&dispatcher, metrics);
-        tokio::spawn(
-            dispatcher.directory.clone().follow(dispatcher.membership.view(), Reporter::new(events, metrics)),
-        );
-        tokio::spawn(dispatcher.clone().watch_breakers());
+        let memory = dispatcher.body_memory.clone();
+        metrics.register_reader("body_memory_bytes", "What bodies take of `limits.body_memory`", move || {
+            vec![(Vec::new(), memory.used() as i64)]
+        });
+        let following =
+            dispatcher.directory.clone().follow(dispatcher.membership.view(), Reporter::new(events, metrics));
+        spawn_forever(&Handle::current(), "following the members", following);
+        spawn_forever(&Handle::current(), "watching the breakers", dispatcher.clone().watch_breakers());
         Ok(dispatcher)
     }
 
@@ -200,18 +212,34 @@ impl Dispatcher {
         if let Some(scope) = &routing.scope
             && let Some(key) = scope.key_of(request)?
         {
-            return Box::pin(self.dispatch_once(plan.clone(), scope, key, request)).await;
+            return Box::pin(self.dispatch_once(plan.clone(), scope, routing.terms, key, request)).await;
         }
+        self.reserve_memory(request, routing.terms, self.limits.replay_size).await?;
         Ok(self.follow(&routing, request).await?)
+    }
+
+    /// Charges the request's body to its route. Up to `keep_limit` bytes of the body may be kept.
+    async fn reserve_memory(
+        &self,
+        request: &Outbound,
+        terms: &Terms,
+        keep_limit: usize,
+    ) -> Result<(), Failure> {
+        if !request.body.needs_memory() {
+            return Ok(());
+        }
+        Box::pin(request.reserve_memory(self.body_memory.account(&terms.memory), keep_limit)).await
     }
 
     async fn dispatch_once(
         self: &Arc<Self>,
         plan: Arc<Plan>,
         scope: &Scope<'_>,
+        terms: &Terms,
         key: String,
         request: &Outbound,
     ) -> Result<Response<Reply>, Problem> {
+        self.reserve_memory(request, terms, idempotency::MAX_REQUEST_SIZE).await?;
         let find = |source| Vec::from_iter(key::at(source, &request.target, &request.headers));
         let caller = scope.settings.caller.0.as_ref().map(find);
         let fingerprint = scope.fingerprint(request, caller.as_deref()).await?;
@@ -222,7 +250,16 @@ impl Dispatcher {
         let send = async move {
             dispatcher.follow(&plan.routes.resolve(&request.target, &request.headers)?, &mut request).await
         };
-        scope.run_once(key, fingerprint, &self.store, &self.lease, send).await
+        scope
+            .run_once(
+                key,
+                fingerprint,
+                &self.store,
+                &self.lease,
+                self.body_memory.account(&terms.memory),
+                send,
+            )
+            .await
     }
 
     async fn follow(
@@ -249,6 +286,7 @@ impl Dispatcher {
         request: &mut Outbound,
     ) -> Result<Response<Reply>, Problem> {
         service.address(request, below)?;
+        self.reserve_memory(request, &service.terms, self.limits.replay_size).await?;
         Ok(self.send(request, Target::Service(service), &service.terms).await?)
     }
 

@@ -66,7 +66,7 @@ impl Dispatcher {
         to: Addressee<'_>,
         timeout: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        let (plan, terms) = (self.plan.load_full(), Terms { policy: Policy::once(timeout), dedupes: false });
+        let (plan, terms) = (self.plan.load_full(), Terms::new(Policy::once(timeout), false));
         match to {
             Addressee::App(key) => {
                 self.send(request, Target::from(&plan.routes.resolve_own(&request.target, key)?), &terms)

@@ -30,6 +30,10 @@ pub struct MemberStatus {
     pub damped: bool,
     /// Whether it was drained, or is stopping.
     pub draining: bool,
+    /// Whether it was retired. It then stays drained, even after a restart, until it is undrained.
+    pub retired: bool,
+    /// Whether one of its threads makes no progress. It then owns no keys and holds no role.
+    pub stuck: bool,
     /// Equal on members whose routes agree.
     #[schema(example = "7d793037")]
     pub routes_checksum: String,
@@ -58,6 +62,8 @@ impl Topology {
             in_ring: self.is_in_ring(&member.name),
             damped: self.damped.contains(&member.name) && !self.is_in_ring(&member.name),
             draining: member.state.is_live() && profile.is_draining(),
+            retired: profile.is_retired,
+            stuck: member.state.is_live() && profile.is_stuck,
             routes_checksum: format!("{:08x}", profile.routes_checksum),
             weight: profile.weight,
             peer_address: profile.peer,

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::path::Segment;
 use super::{Service, Services};
 use crate::config::{self, Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::resilience::Shares;
 use crate::ring::fingerprint32;
 
 #[derive(Default)]
@@ -21,10 +22,11 @@ pub struct Table {
     pub checksum: u32,
 }
 
-/// How a request may be retried.
+/// How a request may be retried, and whose memory its body takes.
 pub struct Terms {
     pub policy: Policy,
     pub dedupes: bool,
+    pub memory: Arc<Shares>,
 }
 
 pub struct Route {
@@ -53,7 +55,11 @@ struct Branch {
 
 impl Terms {
     pub fn usual(config: &Config) -> Self {
-        Self { policy: config.policy(None), dedupes: false }
+        Self::new(config.policy(None), false)
+    }
+
+    pub fn new(policy: Policy, dedupes: bool) -> Self {
+        Self { policy, dedupes, memory: Arc::default() }
     }
 }
 
@@ -116,7 +122,7 @@ impl Route {
             key_segment: if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None },
             key,
             is_internal: route.internal.unwrap_or(path.shape() == internal.shape),
-            terms: Terms { policy, dedupes: route.dedupes || inherited.dedupes },
+            terms: Terms::new(policy, route.dedupes || inherited.dedupes),
             service,
             role: (route.mode == Mode::Leader).then(|| role.into()),
             actor: (route.mode == Mode::Actor).then(|| actor.clone()),

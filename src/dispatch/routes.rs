@@ -18,7 +18,7 @@ use crate::ring::Position;
 pub struct Routes {
     table: Table,
     /// For requests that match no route.
-    default_terms: Terms,
+    pub default_terms: Terms,
     max_key_size: usize,
     pub lead_to_a_service: bool,
 }

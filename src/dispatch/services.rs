@@ -50,6 +50,7 @@ pub fn build(config: &Config, outfitter: &Outfitter, before: &Services) -> Resul
                     CONNECT_TIMEOUT,
                     IDLE_TIMEOUT,
                     outfitter.limits,
+                    outfitter.descriptors.clone(),
                 );
                 let (breaker, overload) = (
                     settings.breaker.unwrap_or(outfitter.breaker),
@@ -62,7 +63,7 @@ pub fn build(config: &Config, outfitter: &Outfitter, before: &Services) -> Resul
                 )
             }
         };
-        let terms = Terms { policy: config.policy(settings.policy.as_ref()), dedupes: settings.dedupes };
+        let terms = Terms::new(config.policy(settings.policy.as_ref()), settings.dedupes);
         Ok(Service { terms, destination, budget, settings: settings.clone(), authorities })
     };
     let entry = |(name, settings): (&Name, _)| {

@@ -60,10 +60,11 @@ impl Topology {
             .map(|(_, destination)| destination)
     }
 
-    /// The destinations whose app turned unhealthy on the way to `next`, if another can serve.
+    /// The destinations that got stuck, or whose app turned unhealthy, on the way to `next`, if another can serve.
     pub(super) fn sickened_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
         let is_sick = |name: &Name| {
-            next.member(name.as_str()).is_some_and(|member| member.profile.app == AppHealth::Unhealthy)
+            next.member(name.as_str())
+                .is_some_and(|member| member.profile.app == AppHealth::Unhealthy || member.profile.is_stuck)
         };
         self.owners.iter().filter(move |owner| !next.owners.is_empty() && is_sick(&owner.name))
     }

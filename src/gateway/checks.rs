@@ -12,8 +12,8 @@ impl Gateway {
     /// `None` for a path that belongs to the app.
     pub(super) fn answer_check(&self, path: &str) -> Option<Response<Reply>> {
         let verdict = match path.strip_prefix("/_ringway")? {
-            "/live" => Ok("live\n"),
-            "/ready" => self.readiness().map(|()| "ready\n"),
+            "/live" => self.liveness().map(|()| "live\n"),
+            "/ready" => self.liveness().and_then(|()| self.readiness()).map(|()| "ready\n"),
             rest if let Some(role) = rest.strip_prefix("/leader/") => {
                 let is_leader = self.dispatcher.roles.is_leader(role).then_some("leader\n");
                 is_leader.ok_or_else(|| Code::NotReady.because("this node does not lead that role"))
@@ -24,6 +24,12 @@ impl Gateway {
             _ => return None,
         };
         Some(verdict.map_or_else(|problem| problem.reply(), passed))
+    }
+
+    fn liveness(&self) -> Result<(), Problem> {
+        let is_stuck =
+            self.dispatcher.membership.view().borrow().me(&self.dispatcher.directory.me).profile.is_stuck;
+        if is_stuck { Err(Code::NotReady.because("one of this node's threads is stuck")) } else { Ok(()) }
     }
 
     /// A node is ready when it can get a request served, by its own app or another's.

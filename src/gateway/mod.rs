@@ -24,7 +24,7 @@ use crate::config::{Config, Network};
 use crate::dispatch::Dispatcher;
 use crate::peer::Stream;
 use crate::problem::Problem;
-use crate::proxy::{CallerBody, Failure, Outbound, Reply, Server, Slot, load_certificate};
+use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, load_certificate};
 use crate::telemetry::{Access, Metrics, REQUEST_ID, request_id};
 
 pub struct Gateway {
@@ -38,10 +38,15 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(config: &Config, dispatcher: Arc<Dispatcher>, metrics: &Metrics) -> anyhow::Result<Arc<Self>> {
+    pub fn new(
+        config: &Config,
+        dispatcher: Arc<Dispatcher>,
+        descriptors: &Descriptors,
+        metrics: &Metrics,
+    ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            callers: Server::new("gateway", config.limits, metrics),
-            peers: Server::for_peers(config.limits, metrics),
+            callers: Server::for_gateway(config.limits, descriptors, metrics),
+            peers: Server::for_peers(config.limits, descriptors, metrics),
             dispatcher,
             certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),
             trusted_proxies: config.trusted_proxies.clone(),

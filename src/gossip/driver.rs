@@ -21,6 +21,8 @@ use crate::telemetry::{Counters, Metrics, Seconds, Throttle};
 
 /// How long a node goes on gossiping after its goodbye, in case the first packets are lost.
 const FAREWELL: Duration = Duration::from_millis(250);
+/// How long another store is reported after the last contact with it. Seeds are tried far more often.
+const OTHER_STORE_COUNTS_FOR: Duration = Duration::from_secs(60);
 const MAX_DATAGRAM_SIZE: usize = 2048;
 
 pub enum Request {
@@ -43,6 +45,7 @@ pub struct Driver {
     answered: Arc<Mutex<HashSet<SocketAddr>>>,
     /// Set once this node has said goodbye.
     stop_at: Option<Instant>,
+    met_other_store_at: Option<Instant>,
     calls: JoinSet<Input>,
     view: watch::Sender<View>,
     changes: mpsc::UnboundedReceiver<Change>,
@@ -52,6 +55,7 @@ pub struct Driver {
     sent_bytes: Counter,
     patience: Seconds,
     udp_warning: Throttle,
+    store_warning: Throttle,
     seed_warning: Arc<Throttle>,
 }
 
@@ -78,6 +82,7 @@ impl Driver {
             view,
             changes,
             stop_at: None,
+            met_other_store_at: None,
             requests,
             doubts,
             packets: metrics.register(
@@ -96,6 +101,7 @@ impl Driver {
                 Gauge::default(),
             ),
             udp_warning: Throttle::default(),
+            store_warning: Throttle::default(),
             seed_warning: Arc::default(),
         };
         driver.publish(true);
@@ -135,9 +141,20 @@ impl Driver {
             if let Some(input) = input {
                 self.swim.step(Instant::now(), input);
             }
+            self.report_other_store();
             self.carry_out_effects(&socket).await?;
         }
         Ok(())
+    }
+
+    /// Tells the other members, so that `status` shows a second store on every node.
+    fn report_other_store(&mut self) {
+        let meets_one = self.met_other_store_at.is_some_and(|at| at.elapsed() < OTHER_STORE_COUNTS_FOR);
+        if meets_one != self.swim.me().profile.store.meets_other_store {
+            let mut profile = self.swim.me().profile.clone();
+            profile.store.meets_other_store = meets_one;
+            self.swim.step(Instant::now(), Input::Describe(profile));
+        }
     }
 
     /// A reply is dropped if whoever asked has given up.
@@ -191,10 +208,13 @@ impl Driver {
                     "members answer probes over TCP but not over UDP, which slows gossip; \
                      allow UDP in both directions on the peer port"
                 ),
-                Effect::OtherStore(address) if self.seed_warning.allows() => warn!(
-                    %address, "ignoring a node that has another store; one of the two has the data directory of another cluster"
-                ),
-                Effect::UdpBlocked | Effect::OtherStore(_) => {}
+                Effect::UdpBlocked => {}
+                Effect::OtherStore(address) => {
+                    self.met_other_store_at = Some(Instant::now());
+                    if self.store_warning.allows() {
+                        warn!(%address, "ignoring a node that has another store; stop the nodes of the wrong store, and move their data directories away");
+                    }
+                }
                 Effect::NameTaken { holder } => {
                     return Err(NameTaken { name: self.swim.me().name.clone(), holder });
                 }
@@ -234,6 +254,7 @@ impl Driver {
         if has_changed || (is_settled, have_seeds_answered) != (was_settled, had_seeds_answered) {
             let mut members: Vec<_> = self.swim.members().cloned().collect();
             members.sort_by(|a, b| a.name.cmp(&b.name));
+            super::mark_hung_apps(&mut members);
             self.view.send_replace(View {
                 members,
                 damped: self.swim.damped(),

@@ -54,8 +54,14 @@ pub struct Profile {
     pub weight: u32,
     pub version: String,
     pub app: AppHealth,
+    /// Its app accepts connections and answers nothing. A [`View`](super::View) shows that as unhealthy.
+    pub is_app_hung: bool,
     /// By an operator, until it is undrained or restarts.
     pub is_drained: bool,
+    /// It is drained, and stays so when it restarts.
+    pub is_retired: bool,
+    /// One of its threads makes no progress.
+    pub is_stuck: bool,
     pub is_stopping: bool,
     pub routes_checksum: u32,
     pub store: StoreProfile,
@@ -77,6 +83,11 @@ pub struct StoreProfile {
     pub is_voter: bool,
     #[prost(bool, tag = "5")]
     pub is_disk_low: bool,
+    #[prost(bool, tag = "6")]
+    pub is_disk_slow: bool,
+    /// It has lately met a node of the same cluster name that knows another store.
+    #[prost(bool, tag = "7")]
+    pub meets_other_store: bool,
 }
 
 #[derive(
@@ -116,7 +127,10 @@ impl Profile {
             weight,
             version: crate::VERSION.into(),
             app,
+            is_app_hung: false,
             is_drained: false,
+            is_retired: false,
+            is_stuck: false,
             is_stopping: false,
             routes_checksum: 0,
             store: StoreProfile::default(),
@@ -139,7 +153,10 @@ impl Member {
 
     /// Whether it can own keys.
     pub fn is_ready(&self) -> bool {
-        self.state.is_live() && self.profile.app == AppHealth::Healthy && !self.profile.is_drained
+        self.state.is_live()
+            && self.profile.app == AppHealth::Healthy
+            && !self.profile.is_drained
+            && !self.profile.is_stuck
     }
 
     /// Which process spoke, and when. Two records of one edition differ only in their state.

@@ -44,6 +44,19 @@ pub struct View {
     pub have_seeds_answered: bool,
 }
 
+/// Shows each hung app as unhealthy, unless that would leave no member ready. Every node works this out from the
+/// same records, so apps that hang together, as when their database does, are never all removed.
+fn mark_hung_apps(members: &mut [Arc<Member>]) {
+    let is_sound = |member: &Arc<Member>| {
+        member.is_ready() && !member.profile.is_app_hung && !member.profile.is_stopping
+    };
+    if members.iter().any(is_sound) {
+        for member in members.iter_mut().filter(|member| member.profile.is_app_hung) {
+            Arc::make_mut(member).profile.app = AppHealth::Unhealthy;
+        }
+    }
+}
+
 impl View {
     /// Whether this node may be granted roles and keys. Like the ring, the last members standing serve
     /// even if they are damped.

@@ -94,6 +94,12 @@ struct WireRumor {
     flap_score: f32,
     #[prost(message, required, tag = "17")]
     store: StoreProfile,
+    #[prost(bool, tag = "18")]
+    is_app_hung: bool,
+    #[prost(bool, tag = "19")]
+    is_retired: bool,
+    #[prost(bool, tag = "20")]
+    is_stuck: bool,
 }
 
 impl Packet {
@@ -200,7 +206,10 @@ impl From<&Rumor> for WireRumor {
             app: profile.app.into(),
             accusers: accusers.iter().map(Name::to_string).collect(),
             listed_for_ms: listed_for.as_millis() as u64,
+            is_app_hung: profile.is_app_hung,
             is_drained: profile.is_drained,
+            is_retired: profile.is_retired,
+            is_stuck: profile.is_stuck,
             is_stopping: profile.is_stopping,
             routes_checksum: profile.routes_checksum,
             store: profile.store,
@@ -223,7 +232,10 @@ impl WireRumor {
             weight: Some(self.weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight))?,
             version: Some(self.version).filter(is_printable)?,
             app: self.app.try_into().ok()?,
+            is_app_hung: self.is_app_hung,
             is_drained: self.is_drained,
+            is_retired: self.is_retired,
+            is_stuck: self.is_stuck,
             is_stopping: self.is_stopping,
             routes_checksum: self.routes_checksum,
             store: self.store,

@@ -1,10 +1,15 @@
 //! `Idempotency-Key`: a request runs once, and its reply is given again to whoever repeats it.
 //!
 //! - The key is claimed in the store before the request is sent, and the reply stored before it is passed on.
+//! - A repeat of a key is a read, and writes nothing.
 //! - A key is freed only when the app surely did nothing.
 //! - All of it happens on the first node, and goes on if the caller hangs up.
 
+mod operate;
 mod records;
+#[cfg(test)]
+mod tests;
+mod usage;
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -13,9 +18,13 @@ use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRAILER};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
-use records::{Claim, Claimed, Ending, Settle};
-pub use records::{Clear, Lookup, Status, register};
+use http_body::Body as _;
+pub use operate::{Clear, ClearRoute, Lookup, Status};
+pub use records::register;
+use records::{Claim, Claimed, Earlier, Ending, Recall, Settle};
 use tokio::time::timeout;
+use usage::Budget;
+pub use usage::{AllUsage, UsageStatus, metrics};
 
 use crate::config::{Idempotency, Name};
 use crate::lease::Lease;
@@ -23,15 +32,18 @@ use crate::problem::{Code, Outcome, Problem};
 use crate::process::see_through;
 use crate::proxy::headers::{self, IDEMPOTENCY_KEY};
 use crate::proxy::{Failure, Outbound, Read, Reply};
+use crate::resilience::{Account, FREE_BODY_SIZE};
 use crate::store::{Store, StoreError};
 
 const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 const MAX_KEY_SIZE: usize = 256;
-const MAX_REQUEST_SIZE: usize = 1 << 20;
+pub const MAX_REQUEST_SIZE: usize = 1 << 20;
 const MAX_REPLY_SIZE: usize = 256 << 10;
 const SESSION_WAIT: Duration = Duration::from_secs(1);
 /// How long a caller waits for a reply to be stored.
 const STORE_WAIT: Duration = Duration::from_secs(10);
+/// How long a reply is left unread while the node has no memory for it. After that it is passed on, and not kept.
+const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
 /// Where a key means something.
 pub struct Scope<'a> {
@@ -92,6 +104,7 @@ impl Scope<'_> {
         fingerprint: Bytes,
         store: &Store,
         lease: &Lease,
+        memory: Account,
         send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
     ) -> Result<Response<Reply>, Problem> {
         let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
@@ -103,19 +116,31 @@ impl Scope<'_> {
             token: rand::random(),
             expiry: self.settings.expiry.into(),
             dedupes: self.dedupes,
+            budget: Some(Budget {
+                max_bytes: self.settings.max_bytes as u64,
+                max_keys: self.settings.max_keys.into(),
+            }),
         };
+        if let Some(earlier) = recall(&claim, store).await? {
+            return answer_repeat(earlier, &memory);
+        }
         let (store, acting) = (store.clone(), lease.act());
         see_through(async move {
             let _acting = acting;
-            run(claim, store, send).await
+            run(claim, store, memory, send).await
         })
         .await
     }
 }
 
+async fn recall(claim: &Claim, store: &Store) -> Result<Option<Earlier>, Problem> {
+    store.read(&Recall(claim.clone())).await.map_err(not_sent)
+}
+
 async fn run(
     claim: Claim,
     store: Store,
+    memory: Account,
     send: impl Future<Output = Result<Response<Reply>, Failure>>,
 ) -> Result<Response<Reply>, Problem> {
     let settle = |ending| {
@@ -124,26 +149,27 @@ async fn run(
     };
     match store.write(&claim).await {
         Ok(Claimed::Granted) => {}
-        Ok(Claimed::Ended(ending)) => return replay(ending),
-        Ok(Claimed::Running) => {
-            return Err(Code::KeyInUse
-                .because("a request with this `Idempotency-Key` is still running; try again later"));
+        // Another request has come between the read and the claim. If that has freed the key again, it was running.
+        Ok(Claimed::Taken) => {
+            return answer_repeat(recall(&claim, &store).await?.unwrap_or(Earlier::Running), &memory);
         }
-        Ok(Claimed::Used) => {
-            return Err(Code::KeyReused
-                .because("this `Idempotency-Key` was used with another method, target, body or caller"));
+        Ok(Claimed::OverBudget) => {
+            let detail = "this route has its limit of idempotency keys, set by `max_keys` and by the free disk space, until some expire";
+            return Err(Failure::not_sent(Code::TooManyKeys, detail).into());
         }
         Ok(Claimed::NoSession) => {
             return Err(not_sent(StoreError::Unavailable("this node's session has expired".into())));
         }
         Err(error) => {
-            // The claim may take effect all the same.
-            tokio::spawn(settle(None));
+            if matches!(error, StoreError::Unavailable(_)) {
+                // The claim may take effect all the same.
+                tokio::spawn(settle(None));
+            }
             return Err(not_sent(error));
         }
     }
-    let (ending, result) = read_ending(send.await).await;
-    let is_reply = matches!(ending, Some(Ending::Replied { .. } | Ending::TooLarge { .. }));
+    let (ending, result) = read_ending(send.await, &memory).await;
+    let is_reply = !matches!(ending, None | Some(Ending::Unknown));
     match timeout(STORE_WAIT, settle(ending)).await {
         Err(_) | Ok(Err(_)) if is_reply => {
             let detail = "the app answered, but the store has yet to keep its reply; repeat the request with the same key";
@@ -156,6 +182,7 @@ async fn run(
 /// What to remember, and what to give the caller.
 async fn read_ending(
     result: Result<Response<Reply>, Failure>,
+    memory: &Account,
 ) -> (Option<Ending>, Result<Response<Reply>, Failure>) {
     let mut reply = match result {
         Ok(reply) => reply,
@@ -169,11 +196,22 @@ async fn read_ending(
     }
     let has_trailers =
         reply.headers().contains_key(TRAILER) || headers::has_media_type(reply.headers(), "application/grpc");
-    if has_trailers || Reply::is_endless(&reply) {
+    let size = reply.body().size_hint().exact().map_or(MAX_REPLY_SIZE, |size| size as usize);
+    if has_trailers || Reply::is_endless(&reply) || size > MAX_REPLY_SIZE {
         return (Some(Ending::TooLarge { status }), Ok(reply));
     }
+    let reservation = match size {
+        ..=FREE_BODY_SIZE => None,
+        _ if let Some(reservation) = memory.reserve(size, MEMORY_WAIT).await => Some(reservation),
+        _ => return (Some(Ending::OverBudget { status }), Ok(reply)),
+    };
+    let counted = |bytes| match reservation {
+        Some(reservation) => reservation.attach_to(bytes),
+        None => bytes,
+    };
     match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
         Read::Whole(body) => {
+            let body = counted(body);
             let kept = reply.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);
             let headers = kept
                 .map(|(name, value)| (name.to_string(), Bytes::copy_from_slice(value.as_bytes())))
@@ -182,7 +220,7 @@ async fn read_ending(
         }
         Read::Beginning(beginning) => {
             let pass_on = |rest: Reply| {
-                let (piped, feed) = rest.pipe(beginning);
+                let (piped, feed) = rest.pipe(counted(beginning));
                 tokio::spawn(feed);
                 piped
             };
@@ -195,9 +233,24 @@ async fn read_ending(
     }
 }
 
-fn replay(ending: Ending) -> Result<Response<Reply>, Problem> {
+fn answer_repeat(earlier: Earlier, memory: &Account) -> Result<Response<Reply>, Problem> {
+    match earlier {
+        Earlier::Ended(ending) => replay(ending, memory),
+        Earlier::Running => {
+            Err(Code::KeyInUse
+                .because("a request with this `Idempotency-Key` is still running; try again later"))
+        }
+        Earlier::Different => Err(Code::KeyReused
+            .because("this `Idempotency-Key` was used with another method, target, body or caller")),
+    }
+}
+
+fn replay(ending: Ending, memory: &Account) -> Result<Response<Reply>, Problem> {
     match ending {
-        Ending::Replied { status, headers, body } => {
+        Ending::Replied { status, headers, mut body } => {
+            if body.len() > FREE_BODY_SIZE {
+                body = memory.try_reserve(body.len()).ok_or_else(Failure::no_memory)?.attach_to(body);
+            }
             let mut reply = Response::new(body.into());
             *reply.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
             let parse = |(name, value): (String, Bytes)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_maybe_shared(value).ok()?));
@@ -207,6 +260,9 @@ fn replay(ending: Ending) -> Result<Response<Reply>, Problem> {
         }
         Ending::TooLarge { status } => Err(Code::ReplyNotKept.because(format!(
             "this request is done, and the app answered {status}; the reply was a stream or larger than {MAX_REPLY_SIZE} bytes, so it was not kept"
+        ))),
+        Ending::OverBudget { status } => Err(Code::ReplyNotKept.because(format!(
+            "this request is done, and the app answered {status}; there was no room to keep the reply, which the route's `max_bytes` limits"
         ))),
         Ending::Unknown => Err(Code::OutcomeUnknown
             .because("the first request with this `Idempotency-Key` may have been acted on, and its outcome is unknown, so it was not run again; an operator can clear the key")

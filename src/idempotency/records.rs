@@ -2,32 +2,36 @@
 //!
 //! A claim names its node's session. If that closes before the claim is settled, the outcome is unknown.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
+use super::operate::{Clear, ClearRoute, Lookup};
+use super::usage::{self, AllUsage, Budget, Ledger, Size};
 use crate::config::Name;
 use crate::lease;
-use crate::store::{Command, Machines, Query, Rows, RowsMut, Stamp, Table, cancel_timer, set_timer};
+use crate::store::{
+    Command, Machines, Query, Rows, RowsMut, Stamp, Table, cancel_timer, decode, register_commands, set_timer,
+};
 use crate::units::{Moment, Span};
 
 /// By [`row`].
-const RECORDS: Table<Record> = Table::new("idempotency/");
-/// For an operator's calls, which may find one key under many routing keys.
-const MAX_LISTED: usize = 100;
+pub const RECORDS: Table<Record> = Table::new("idempotency/");
+/// About what a record and its timer take, beside the routing key and the reply.
+const OVERHEAD: usize = 640;
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Record {
-    claim: Claim,
+pub struct Record {
+    pub claim: Claim,
     /// `None` while the request runs.
     ending: Option<Ending>,
     /// It has taken over from an attempt whose outcome is unknown, so it can no longer be freed.
     is_second_try: bool,
-    started: Moment,
-    expires_at: u64,
+    pub started: Moment,
+    pub expires_at: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,13 +46,26 @@ pub struct Claim {
     pub expiry: Span,
     /// It may take over from an attempt whose outcome is unknown.
     pub dedupes: bool,
+    /// A claim from before format 4 has none.
+    #[serde(default)]
+    pub budget: Option<Budget>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    Replied { status: u16, headers: Vec<(String, Bytes)>, body: Bytes },
-    TooLarge { status: u16 },
+    Replied {
+        status: u16,
+        headers: Vec<(String, Bytes)>,
+        body: Bytes,
+    },
+    TooLarge {
+        status: u16,
+    },
+    /// There was no room for the reply.
+    OverBudget {
+        status: u16,
+    },
     Unknown,
 }
 
@@ -56,11 +73,24 @@ pub enum Ending {
 #[serde(rename_all = "snake_case")]
 pub enum Claimed {
     Granted,
-    Running,
-    /// By a request with another fingerprint.
-    Used,
-    Ended(Ending),
+    /// Another request has the key. [`Recall`] says more, so that no stored reply ever passes through the log.
+    Taken,
+    /// The route has no room for another key.
+    OverBudget,
     NoSession,
+}
+
+/// Asks what keeps a claim from being granted. A repeat of a key needs only this read.
+#[derive(Serialize, Deserialize)]
+pub struct Recall(pub Claim);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Earlier {
+    Running,
+    /// The key was used by a request with another fingerprint.
+    Different,
+    Ended(Ending),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,64 +104,13 @@ pub struct Settle {
 #[derive(Serialize, Deserialize)]
 struct Expire(String);
 
-/// An operator's name for a key.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Lookup {
-    pub route: Name,
-    pub key: String,
-    pub routing_key: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Clear(pub Lookup);
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[schema(as = IdempotencyRecord)]
-pub struct Status {
-    /// Empty on a route with none.
-    #[schema(example = "alice")]
-    pub routing_key: String,
-    pub state: State,
-    /// Of the app's reply. The reply itself is shown only to its caller.
-    #[schema(required, example = 201)]
-    pub status: Option<u16>,
-    pub started: Moment,
-    pub expires_in: Span,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[schema(as = IdempotencyState)]
-pub enum State {
-    Running,
-    Done,
-    Unknown,
-}
-
 pub fn register(machines: &mut Machines) {
-    machines.command::<Claim>().command::<Settle>().command::<Expire>().command::<Clear>().query(
-        |lookup: Lookup, rows, reign| {
-            let status = |record: Record| {
-                let (state, status) = match record.ending(rows)? {
-                    None => (State::Running, None),
-                    Some(Ending::Unknown) => (State::Unknown, None),
-                    Some(Ending::Replied { status, .. } | Ending::TooLarge { status }) => {
-                        (State::Done, Some(status))
-                    }
-                };
-                let expires_in = Span(record.expires_at.saturating_sub(reign.stamp.now));
-                Ok(Status {
-                    routing_key: record.claim.routing_key,
-                    state,
-                    status,
-                    started: record.started,
-                    expires_in,
-                })
-            };
-            lookup.find(rows)?.into_iter().map(status).collect()
-        },
-    );
+    register_commands!(machines, Claim, Settle, Expire, Clear, ClearRoute);
+    machines
+        .query(|Recall(claim), rows, _| claim.conflict(rows, RECORDS.get(rows, &claim.row)?.as_ref()))
+        .query(|lookup: Lookup, rows, reign| lookup.answer(rows, reign.stamp.now))
+        .query(|AllUsage, rows, reign| AllUsage::answer(rows, reign.stamp.now))
+        .on_upgrade(count_usage);
 }
 
 /// Hashed, so that a row's key is short and one part cannot pass for another.
@@ -149,10 +128,48 @@ pub fn row(route: &Name, key: &str, routing_key: Option<&[u8]>) -> String {
     )
 }
 
+fn route_of(row: &str) -> &str {
+    row.split('/').next().unwrap_or_default()
+}
+
+/// Formats before 4 kept no usage.
+pub fn count_usage(rows: &mut dyn RowsMut) -> io::Result<()> {
+    let mut sizes = BTreeMap::<String, Size>::new();
+    RECORDS.scan(rows, "", |row, record| {
+        let (Size { keys, bytes, reply_bytes }, sum) =
+            (decode::<Record>(record)?.size(), sizes.entry(route_of(row).into()).or_default());
+        *sum = Size {
+            keys: sum.keys + keys,
+            bytes: sum.bytes + bytes,
+            reply_bytes: sum.reply_bytes + reply_bytes,
+        };
+        Ok(true)
+    })?;
+    usage::reset(rows)?;
+    for (route, size) in sizes {
+        let mut ledger = Ledger::open(rows, &route)?;
+        ledger.resize(Size::default(), size);
+        ledger.save(rows);
+    }
+    Ok(())
+}
+
+impl Ending {
+    fn reply_size(&self) -> usize {
+        let Self::Replied { headers, body, .. } = self else { return 0 };
+        body.len() + headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+}
+
 impl Record {
-    fn ending(&self, rows: &dyn Rows) -> io::Result<Option<Ending>> {
+    pub fn ending(&self, rows: &dyn Rows) -> io::Result<Option<Ending>> {
         let is_orphan = self.ending.is_none() && !lease::is_open(rows, self.claim.session)?;
         Ok(if is_orphan { Some(Ending::Unknown) } else { self.ending.clone() })
+    }
+
+    fn size(&self) -> Size {
+        let reply_bytes = self.ending.as_ref().map_or(0, Ending::reply_size) as u64;
+        Size { keys: 1, bytes: (OVERHEAD + self.claim.routing_key.len()) as u64 + reply_bytes, reply_bytes }
     }
 
     fn save(mut self, rows: &mut dyn RowsMut, now: u64) {
@@ -162,9 +179,40 @@ impl Record {
         RECORDS.put(rows, &self.claim.row, &self);
     }
 
-    fn remove(&self, rows: &mut dyn RowsMut) {
+    pub fn remove(&self, rows: &mut dyn RowsMut) -> io::Result<()> {
         cancel_timer::<Expire>(rows, self.expires_at, &self.claim.row);
+        self.remove_row(rows)
+    }
+
+    fn remove_row(&self, rows: &mut dyn RowsMut) -> io::Result<()> {
+        let mut ledger = Ledger::open(rows, route_of(&self.claim.row))?;
+        ledger.resize(self.size(), Size::default());
+        ledger.save(rows);
         RECORDS.remove(rows, &self.claim.row);
+        Ok(())
+    }
+}
+
+impl Claim {
+    /// `earlier` is the key's record, if it has one.
+    fn conflict(&self, rows: &dyn Rows, earlier: Option<&Record>) -> io::Result<Option<Earlier>> {
+        let Some(earlier) = earlier else { return Ok(None) };
+        Ok(match earlier.ending(rows)? {
+            _ if earlier.claim.fingerprint != self.fingerprint => Some(Earlier::Different),
+            None => Some(Earlier::Running),
+            Some(Ending::Unknown) if self.dedupes => None,
+            Some(ending) => Some(Earlier::Ended(ending)),
+        })
+    }
+}
+
+impl Query for Recall {
+    const NAME: &'static str = "recall_key";
+    type Answer = Option<Earlier>;
+
+    /// The claim that follows finds any record that a deposed leader has missed.
+    fn may_be_stale(&self, rows: &dyn Rows) -> io::Result<bool> {
+        Ok(!RECORDS.has(rows, &self.0.row)?)
     }
 }
 
@@ -176,23 +224,35 @@ impl Command for Claim {
         true
     }
 
+    fn flow(&self) -> &str {
+        route_of(&self.row)
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Claimed> {
         let earlier = RECORDS.get(rows, &self.row)?;
-        if let Some(earlier) = &earlier {
-            match earlier.ending(rows)? {
-                _ if earlier.claim.fingerprint != self.fingerprint => return Ok(Claimed::Used),
-                None => return Ok(Claimed::Running),
-                Some(Ending::Unknown) if self.dedupes => {}
-                Some(ending) => return Ok(Claimed::Ended(ending)),
-            }
+        if self.conflict(rows, earlier.as_ref())?.is_some() {
+            return Ok(Claimed::Taken);
         }
         if !lease::is_open(rows, self.session)? {
             return Ok(Claimed::NoSession);
         }
-        let is_second_try = earlier.is_some();
-        let expires_at = earlier.map_or(0, |earlier| earlier.expires_at);
-        Record { claim: self, ending: None, is_second_try, started: Moment(stamp.wall), expires_at }
-            .save(rows, stamp.now);
+        let mut ledger = Ledger::open(rows, route_of(&self.row))?;
+        if let Some((budget, disk_room)) = self.budget.zip(stamp.disk_room).filter(|_| earlier.is_none())
+            && !ledger.admit_key(budget, disk_room, stamp.now)
+        {
+            ledger.save(rows);
+            return Ok(Claimed::OverBudget);
+        }
+        let record = Record {
+            claim: self,
+            ending: None,
+            is_second_try: earlier.is_some(),
+            started: Moment(stamp.wall),
+            expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
+        };
+        ledger.resize(earlier.map(|earlier| earlier.size()).unwrap_or_default(), record.size());
+        ledger.save(rows);
+        record.save(rows, stamp.now);
         Ok(Claimed::Granted)
     }
 }
@@ -201,14 +261,38 @@ impl Command for Settle {
     const NAME: &'static str = "settle_key";
     type Reply = ();
 
+    fn flow(&self) -> &str {
+        route_of(&self.row)
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
-        match RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token) {
-            Some(record) if self.ending.is_some() || record.is_second_try => {
-                Record { ending: self.ending.or(Some(Ending::Unknown)), ..record }.save(rows, stamp.now)
-            }
-            Some(record) => record.remove(rows),
-            None => {}
+        let Some(record) = RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token)
+        else {
+            return Ok(());
+        };
+        if self.ending.is_none() && !record.is_second_try {
+            return record.remove(rows);
         }
+        // A settlement that is sent again must not replace the reply that it has stored, nor be counted twice.
+        if stamp.disk_room.is_some() && record.ending.is_some() {
+            return Ok(());
+        }
+        let (mut ledger, mut ending) =
+            (Ledger::open(rows, route_of(&self.row))?, self.ending.unwrap_or(Ending::Unknown));
+        if let (Ending::Replied { status, .. }, Some((budget, disk_room))) =
+            (&ending, record.claim.budget.zip(stamp.disk_room))
+            && !ledger.has_room_for_reply(ending.reply_size() as u64, budget, disk_room)
+        {
+            ending = Ending::OverBudget { status: *status };
+        }
+        if matches!(ending, Ending::OverBudget { .. }) {
+            ledger.count_reply_not_kept(stamp.now);
+        }
+        let size_before = record.size();
+        let record = Record { ending: Some(ending), ..record };
+        ledger.resize(size_before, record.size());
+        ledger.save(rows);
+        record.save(rows, stamp.now);
         Ok(())
     }
 }
@@ -220,37 +304,9 @@ impl Command for Expire {
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
         match RECORDS.get(rows, &self.0)? {
             Some(record) if record.ending(rows)?.is_none() => record.save(rows, stamp.now + 1000),
-            Some(record) => record.remove(rows),
+            Some(record) => record.remove_row(rows)?,
             None => {}
         }
         Ok(())
-    }
-}
-
-impl Query for Lookup {
-    const NAME: &'static str = "look_up_key";
-    type Answer = Vec<Status>;
-}
-
-impl Lookup {
-    fn find(&self, rows: &dyn Rows) -> io::Result<Vec<Record>> {
-        let prefix = row(&self.route, &self.key, self.routing_key.as_deref().map(str::as_bytes));
-        let keys = RECORDS.keys(rows, &prefix, MAX_LISTED)?;
-        keys.iter()
-            .filter(|key| key.starts_with(&prefix))
-            .filter_map(|key| RECORDS.get(rows, key).transpose())
-            .collect()
-    }
-}
-
-impl Command for Clear {
-    const NAME: &'static str = "clear_key";
-    /// How many records.
-    type Reply = usize;
-
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<usize> {
-        let records = self.0.find(rows)?;
-        records.iter().for_each(|record| record.remove(rows));
-        Ok(records.len())
     }
 }

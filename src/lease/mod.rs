@@ -6,6 +6,9 @@
 mod sessions;
 
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -41,16 +44,19 @@ pub struct Lease {
     session: watch::Sender<Session>,
     closing: CancellationToken,
     acting: TaskTracker,
+    is_stuck: Arc<AtomicBool>,
 }
 
 impl Lease {
-    /// Keeps a session open from now on, opening another whenever one expires.
-    pub fn start(me: Name, store: Store) -> Self {
+    /// Keeps a session open from now on, opening another whenever one expires. While `is_stuck` is set it renews
+    /// nothing, since the node could not act on what it holds.
+    pub fn start(me: Name, store: Store, is_stuck: Arc<AtomicBool>) -> Self {
         let lease = Self {
             store,
             session: watch::Sender::default(),
             closing: CancellationToken::new(),
             acting: TaskTracker::new(),
+            is_stuck,
         };
         lease.store.thread.spawn(lease.closing.clone().run_until_cancelled_owned(lease.clone().keep(me)));
         lease
@@ -129,6 +135,9 @@ impl Lease {
     async fn renew_until_closed(&self, id: u64) {
         let mut was_available = false;
         loop {
+            while self.is_stuck.load(Relaxed) {
+                sleep(RENEW_EVERY).await;
+            }
             let sent_at = uptime();
             let renewed = self.store.read(&Renew(id)).await;
             match &renewed {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{self, Hex, Machines, Query, Reign, Rows, RowsMut, Stamp, Table};
+use crate::store::{self, Hex, Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
 
 /// The leader closes a session that it has not renewed for this long.
 const EXPIRY: Duration = Duration::from_secs(3);
@@ -39,8 +39,8 @@ struct Renewals {
 pub fn register(machines: &mut Machines) {
     let sessions = Arc::new(Sessions::default());
     let expiring = sessions.clone();
+    register_commands!(machines, Command);
     machines
-        .command::<Command>()
         .query(move |Renew(session), rows, reign| sessions.renew(rows, reign, session))
         .due(move |rows, reign| expiring.due(rows, reign))
         .on_restore(|rows, _| {
@@ -70,6 +70,7 @@ pub fn closed_holders<T>(rows: &dyn Rows, table: &Table<T>) -> io::Result<Vec<u6
 
 impl store::Command for Command {
     const NAME: &'static str = "sessions";
+    const IS_URGENT: bool = true;
     /// The session's id.
     type Reply = u64;
 

@@ -17,8 +17,6 @@ use crate::store::Store;
 use crate::telemetry::{Counters, Metrics, Throttle};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Links on the gossip thread at once: those that have yet to say what they are for, and gossip's own.
-const MAX_PENDING_LINKS: usize = 4096;
 const MAX_STORE_LINKS: usize = 65_536;
 
 pub async fn callers(listener: TcpListener, gateway: Arc<Gateway>, workers: Workers) {
@@ -82,8 +80,9 @@ impl PeerPort {
         })
     }
 
-    pub async fn run(self: Arc<Self>, listener: TcpListener) {
-        let pending = Arc::new(Semaphore::new(MAX_PENDING_LINKS));
+    /// `max_pending` limits the links on this thread: those that have yet to say what they are for, and gossip's own.
+    pub async fn run(self: Arc<Self>, listener: TcpListener, max_pending: usize) {
+        let pending = Arc::new(Semaphore::new(max_pending));
         loop {
             let (socket, _) = accept(&listener).await;
             if let Ok(permit) = pending.clone().try_acquire_owned() {

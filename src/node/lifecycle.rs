@@ -53,7 +53,11 @@ impl Node {
         // The keys move and the load balancer notices, while everything that still arrives is served.
         dispatcher.membership.describe(|me| me.is_stopping = true);
         gateway.callers.stop_keeping_alive();
-        tokio::join!(sleep(settings.grace), dispatcher.store.hand_over());
+        let leave_store = async || {
+            dispatcher.store.hand_over().await;
+            dispatcher.store.until_dispensable().await;
+        };
+        tokio::join!(sleep(settings.grace), leave_store());
 
         dispatcher.end_streams();
         let finished = async {
@@ -65,7 +69,8 @@ impl Node {
         if timeout(settings.timeout, finished).await.is_err() {
             warn!("cutting off the requests that are still open");
         }
-        dispatcher.store.hand_over().await;
+        // Another voter may have gone in the meantime.
+        leave_store().await;
         dispatcher.membership.leave().await;
     }
 }

@@ -5,11 +5,13 @@
 
 mod accept;
 mod lifecycle;
+mod monitor;
 mod ports;
 mod threads;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use accept::PeerPort;
@@ -20,6 +22,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
 use threads::Workers;
 use tokio::net::{TcpListener, UdpSocket};
+use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -30,13 +33,13 @@ use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
 use crate::gateway::Gateway;
-use crate::gossip::{AppHealth, Driver, Member, NameTaken, Profile, StoreProfile};
+use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, StoreProfile};
 use crate::lease::{self, Lease};
 use crate::peer::{Keys, Links};
-use crate::process::Interrupts;
-use crate::proxy::{Server, load_certificate, watch_health};
+use crate::process::{Interrupts, PANICS, spawn_forever};
+use crate::proxy::{Descriptors, Server, load_certificate, watch_for_hang, watch_health};
 use crate::role::{self, Roles};
-use crate::store::{DataDirectory, Machines, Store};
+use crate::store::{self, DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
 use crate::{actor, idempotency, queue, roster, saga};
 
@@ -83,7 +86,7 @@ impl Node {
     async fn start(config: &Config) -> Result<(Self, JoinHandle<Result<(), NameTaken>>)> {
         let (secrets, tokens) = credentials(config)?;
         let name = config.name.clone().map_or_else(host_name, Ok)?;
-        allow_many_files();
+        let descriptors = divide_descriptors(config)?;
         let ports = Ports::bind(config)?;
         let announcement = Announcement {
             name: name.clone(),
@@ -96,10 +99,12 @@ impl Node {
             .transpose()?;
         let mut me = Member::new(name.clone(), rand::random(), profile(config, &announcement)?);
         me.profile.store = StoreProfile {
-            id: directory.as_ref().map_or(0, DataDirectory::store),
+            id: directory.as_ref().map_or(0, DataDirectory::known_store),
             expect: config.expect.unwrap_or(0),
             ..StoreProfile::default()
         };
+        me.profile.is_retired = directory.as_ref().is_some_and(DataDirectory::is_retired);
+        me.profile.is_drained = me.profile.is_retired;
         info!(%name, cluster = %config.cluster, peer = %me.profile.peer, "starting Ringway {}", crate::VERSION);
 
         let (metrics, events) = (Metrics::default(), Events::default());
@@ -115,7 +120,8 @@ impl Node {
             links.clone(),
             threads::start("store".into())?,
         );
-        let lease = Lease::start(name.clone(), store.clone());
+        let is_stuck = Arc::<AtomicBool>::default();
+        let lease = Lease::start(name.clone(), store.clone(), is_stuck.clone());
         let roles =
             Roles::start(&name, config, store.clone(), lease.clone(), membership.view(), events.clone());
         roles.register(&metrics);
@@ -125,27 +131,36 @@ impl Node {
             store: store.clone(),
             lease,
             roles,
+            descriptors: descriptors.for_requests.clone(),
         };
         let dispatcher = Dispatcher::start(&name, config, footing, events.clone(), &metrics)?;
-        let gateway = Gateway::new(config, dispatcher.clone(), &metrics)?;
+        let gateway = Gateway::new(config, dispatcher.clone(), &descriptors, &metrics)?;
         let workers = Workers::start(config.workers)?;
-        tokio::spawn(store.clone().announce_notices(events.clone()));
-        tokio::spawn(queue::follow_catalog(dispatcher.clone(), events.clone(), workers.handles()));
+        let (main_thread, gossip_thread) = (Handle::current(), threads::start("gossip".into())?);
+        spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
+        let following_queues = queue::follow_catalog(dispatcher.clone(), events.clone(), workers.handles());
+        spawn_forever(&main_thread, "following the queues", following_queues);
         let sagas = saga::Runner::start(dispatcher.clone(), config.sagas);
-        let peer_port =
-            PeerPort::new(links, membership, store.clone(), gateway.clone(), workers.clone(), &metrics);
-        let threads =
-            [workers.handles(), vec![store.thread.clone(), tokio::runtime::Handle::current()]].concat();
-        metrics.register_reader("tasks", "Tasks that have begun and not ended", move || {
-            vec![(Vec::new(), threads.iter().map(|thread| thread.metrics().num_alive_tasks() as i64).sum())]
-        });
+        let peer_port = PeerPort::new(
+            links,
+            membership.clone(),
+            store.clone(),
+            gateway.clone(),
+            workers.clone(),
+            &metrics,
+        );
+        let others =
+            [("main", main_thread), ("store", store.thread.clone()), ("gossip", gossip_thread.clone())];
+        let threads = workers.named().chain(others.map(|(name, thread)| (name.into(), thread)));
+        watch_threads(threads.collect(), is_stuck, membership, &metrics)?;
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
-        let server = Server::new("api", config.limits, &metrics);
+        let server = Server::for_api(config.limits, &descriptors, &metrics);
         let dropped_calls =
             metrics.register("calls_dropped", "Calls that an output gate dropped", Default::default());
         let api = Arc::new(Api {
             dropped_calls,
+            memory: dispatcher.body_memory.account(&Arc::default()),
             server,
             cluster: config.cluster.clone(),
             tokens: Arc::new(tokens).into(),
@@ -159,12 +174,11 @@ impl Node {
         let node = Self { config: config.clone(), reload_failed, gateway, api };
 
         node.watch_app();
-        let gossip_thread = threads::start("gossip".into())?;
         let (peer, datagrams) = {
             let _on_that_thread = gossip_thread.enter();
             (TcpListener::from_std(ports.peer)?, UdpSocket::from_std(ports.gossip)?)
         };
-        gossip_thread.spawn(peer_port.run(peer));
+        spawn_forever(&gossip_thread, "accepting peer links", peer_port.run(peer, descriptors.pending_links));
         let mut gossip = gossip_thread.spawn(driver.run(datagrams));
         // Until the seeds have answered, this node would take every key for its own.
         tokio::select! {
@@ -179,26 +193,53 @@ impl Node {
         ));
         tokio::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
         info!(gateway = %announcement.gateway, api = %announcement.api, "serving");
-        crate::process::print(serde_json::to_string(&announcement)?);
+        // Standard output may be a pipe that nobody reads.
+        let line = serde_json::to_string(&announcement)?;
+        tokio::task::spawn_blocking(|| crate::process::print(line));
         Ok((node, gossip))
     }
 
     fn watch_app(&self) {
-        if let Some(app) = self.api.dispatcher.app() {
+        let (Some(app), settings) = (self.api.dispatcher.app(), &self.config.app) else { return };
+        let membership = self.api.dispatcher.membership.clone();
+        let checking = watch_health(app.clone(), settings.clone(), move |is_healthy| {
+            membership.describe(move |me| {
+                me.app = if is_healthy { AppHealth::Healthy } else { AppHealth::Unhealthy }
+            });
+        });
+        spawn_forever(&Handle::current(), "checking the app's health", checking);
+        if let Some(hung_after) = settings.hung_after.filter(|_| settings.health_path.is_none()) {
             let membership = self.api.dispatcher.membership.clone();
-            tokio::spawn(watch_health(app.clone(), self.config.app.clone(), move |is_healthy| {
-                membership.describe(move |me| {
-                    me.app = if is_healthy { AppHealth::Healthy } else { AppHealth::Unhealthy }
-                });
-            }));
+            let report = move |is_hung| membership.describe(move |me| me.is_app_hung = is_hung);
+            let watching = watch_for_hang(app.clone(), settings.clone(), hung_after, report);
+            spawn_forever(&Handle::current(), "watching for a hung app", watching);
         }
     }
+}
+
+fn watch_threads(
+    threads: Vec<(String, Handle)>,
+    is_stuck: Arc<AtomicBool>,
+    membership: Membership,
+    metrics: &Metrics,
+) -> Result<()> {
+    monitor::start(threads.clone(), is_stuck, membership)?;
+    metrics.register(
+        "panics",
+        "Panics that cost only a request, or that showed a damaged file",
+        PANICS.clone(),
+    );
+    metrics.register_reader("tasks", "Tasks that have begun and not ended", move || {
+        vec![(Vec::new(), threads.iter().map(|(_, thread)| thread.metrics().num_alive_tasks() as i64).sum())]
+    });
+    Ok(())
 }
 
 /// Everything that the store replicates.
 pub fn machines() -> Machines {
     let mut machines = Machines::default();
     let features = [
+        store::register,
         lease::register,
         role::register,
         roster::register,
@@ -241,11 +282,17 @@ fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
     Ok(Profile::new(peer, reachable(bound.gateway), reachable(bound.api), config.weight, app))
 }
 
-/// The usual soft limit of 1,024 is far below the limit on connections.
-fn allow_many_files() {
-    let raised = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-    if let Err(error) = raised {
-        tracing::warn!(%error, "cannot raise the limit on open files");
+/// First raises the soft limit on open files, which is usually far below the limit on connections.
+fn divide_descriptors(config: &Config) -> Result<Descriptors> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on open files")?;
+    let open_files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let descriptors = Descriptors::divide(open_files, &config.limits);
+    if descriptors.gateway < config.limits.connections as usize {
+        tracing::warn!(
+            "with a limit of {open_files} open files, connections are limited to {} on the gateway and {} on the API; raise the hard limit for more",
+            descriptors.gateway,
+            descriptors.api
+        );
     }
+    Ok(descriptors)
 }

@@ -8,10 +8,18 @@ use tokio::runtime::{Builder, Handle};
 
 /// Starts a thread that runs what is spawned on it, for as long as the process lives.
 pub fn start(name: String) -> io::Result<Handle> {
+    start_with(name, || {})
+}
+
+/// `prepare` is the first thing that the thread does.
+fn start_with(name: String, prepare: fn()) -> io::Result<Handle> {
     // Longer runs between looks at the sockets batch the system calls, which makes each one cheaper.
     let runtime = Builder::new_current_thread().event_interval(256).enable_all().build()?;
     let handle = runtime.handle().clone();
-    std::thread::Builder::new().name(name).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    std::thread::Builder::new().name(name).spawn(move || {
+        prepare();
+        runtime.block_on(std::future::pending::<()>())
+    })?;
     Ok(handle)
 }
 
@@ -23,13 +31,18 @@ pub struct Workers {
 
 impl Workers {
     pub fn start(count: u32) -> io::Result<Self> {
-        let threads =
-            (0..count).map(|number| start(format!("worker-{number}"))).collect::<io::Result<_>>()?;
+        let threads = (0..count as usize)
+            .map(|number| start_with(worker_name(number), crate::process::survive_panics))
+            .collect::<io::Result<_>>()?;
         Ok(Self { threads, turn: AtomicUsize::new(0) })
     }
 
     pub fn handles(&self) -> Vec<Handle> {
         self.threads.clone()
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = (String, Handle)> {
+        self.threads.iter().enumerate().map(|(number, thread)| (worker_name(number), thread.clone()))
     }
 
     /// Moves the socket to the next worker, and has `serve` run there.
@@ -43,6 +56,10 @@ impl Workers {
             serve,
         );
     }
+}
+
+fn worker_name(number: usize) -> String {
+    format!("worker-{number}")
 }
 
 pub fn hand_over<F>(thread: &Handle, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)

@@ -3,6 +3,7 @@
 mod clock;
 mod detach;
 mod group;
+mod supervise;
 mod watchdog;
 
 use std::io::{self, Write};
@@ -10,6 +11,7 @@ use std::io::{self, Write};
 pub use clock::{uptime, wall_clock};
 pub use detach::see_through;
 pub use group::{Group, NO_DEADLINE, Signal, command};
+pub use supervise::{PANICS, catch_panic, end_process_on_panic, exit, spawn_forever, survive_panics, vital};
 use tokio::signal::unix::{self, SignalKind};
 pub use watchdog::{Orders, watch_over};
 

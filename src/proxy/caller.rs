@@ -23,6 +23,8 @@ use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 
 pub(super) const MAX_HEADERS: usize = 100;
+/// hyper doubles its buffer whenever a read fills it, up to 400 KiB for each upload. This stops it at 32 KiB.
+const MAX_READ: u64 = 31 << 10;
 
 pub(super) struct CallerSocket {
     stream: Stream,
@@ -199,7 +201,7 @@ impl AsyncRead for CallerSocket {
             return Poll::Ready(Ok(()));
         }
         this.notice_if_idle();
-        if Pin::new(&mut this.stream).poll_read(cx, buf)?.is_ready() {
+        if Pin::new(&mut (&mut this.stream).take(MAX_READ)).poll_read(cx, buf)?.is_ready() {
             this.last_progress = Instant::now();
             if !this.is_http2 {
                 this.head_since.get_or_insert(this.last_progress);

@@ -1,9 +1,9 @@
 //! Why a request got no reply, and what may have become of it.
 
+use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 
-use super::Reply;
 use crate::problem::{Code, Outcome, Problem};
 
 /// Carries a failure back over a peer link. It is removed from every app's reply, so none can forge it.
@@ -25,8 +25,15 @@ impl Failure {
         Self { outcome: Outcome::Unknown, code, detail: detail.into() }
     }
 
+    pub fn no_memory() -> Self {
+        Self::not_sent(
+            Code::Overloaded,
+            "this route's bodies have their share of `limits.body_memory` on this node",
+        )
+    }
+
     /// The reply that tells the first node, which alone decides what happens next.
-    pub fn for_peer(self) -> Response<Reply> {
+    pub fn for_peer<B: From<Bytes>>(self) -> Response<B> {
         let json = serde_json::to_string(&self).expect("a failure is plain data").replace('\x7f', "");
         let marker = HeaderValue::try_from(json).expect("JSON escapes control characters");
         let mut reply = Problem::from(self).reply();

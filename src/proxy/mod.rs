@@ -9,8 +9,10 @@
 
 mod caller;
 mod connect;
+mod descriptors;
 mod exchange;
 mod failure;
+mod hang;
 pub mod headers;
 mod health;
 mod pool;
@@ -21,11 +23,14 @@ mod socket;
 mod tls;
 mod tunnel;
 mod upload;
+mod upload_memory;
 mod upstream;
 
 pub use connect::Connector;
+pub use descriptors::Descriptors;
 pub use exchange::CallerBody;
 pub use failure::Failure;
+pub use hang::watch_for_hang;
 pub use health::watch_health;
 pub use reply::{Read, Reply};
 pub use request::Outbound;

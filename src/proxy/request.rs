@@ -18,6 +18,10 @@ use super::upload::{Reader, Upload};
 use super::{Failure, headers};
 use crate::config::{Limits, Protocol};
 use crate::problem::{Code, Problem};
+use crate::resilience::Account;
+
+/// How long a body waits for memory. An HTTP/2 body does not wait, since its caller would fill its window meanwhile.
+const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Outbound {
     pub method: Method,
@@ -179,6 +183,12 @@ impl Outbound {
         let mut copy = Self { body: self.body.copy()?, ..self.duplicate() };
         copy.headers.remove(EXPECT);
         Some(copy)
+    }
+
+    /// Has the body take its memory from `account`. Up to `keep_limit` bytes of it may be kept.
+    pub async fn reserve_memory(&self, account: Account, keep_limit: usize) -> Result<(), Failure> {
+        let wait = if self.protocol == Protocol::Http2 { Duration::ZERO } else { MEMORY_WAIT };
+        self.body.reserve_memory(account, keep_limit, wait).await
     }
 
     /// Keeps up to `limit` bytes of the body as it streams, so that it can be sent again.

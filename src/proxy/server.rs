@@ -1,6 +1,7 @@
 //! Serves HTTP/1 and HTTP/2 on one connection, within the limits.
 
 use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::{Either, ready};
 use http::header::CONNECTION;
 use http::{HeaderValue, Request, Response};
 use http_body::Body;
@@ -25,15 +27,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::Failure;
 use super::caller::{CallerSocket, MAX_HEADERS};
 use super::exchange::{Activity, CallerBody, Exchange, StreamExecutor};
+use super::{Descriptors, Failure, Reply};
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
+use crate::process::catch_panic;
 use crate::telemetry::Metrics;
 
-const SPARE_SLOTS: usize = 128;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 const STREAMS_PER_CONNECTION: u32 = 128;
 pub(super) const STREAM_WINDOW: u32 = 256 * 1024;
@@ -47,6 +49,8 @@ pub struct Server {
     slots: Arc<Semaphore>,
     /// For connections past the limit, while they are told so.
     spare_slots: Arc<Semaphore>,
+    /// `None` for the API, whose descriptors no other connection can take.
+    descriptors: Option<Arc<Semaphore>>,
     gauge: Gauge,
     open: TaskTracker,
     keeps_alive: AtomicBool,
@@ -58,6 +62,7 @@ pub struct Slot {
     is_spare: bool,
     gauge: Gauge,
     _permit: OwnedSemaphorePermit,
+    _descriptor: Option<OwnedSemaphorePermit>,
     _open: TaskTrackerToken,
 }
 
@@ -68,7 +73,23 @@ impl Drop for Slot {
 }
 
 impl Server {
-    pub fn new(port: &str, limits: Limits, metrics: &Metrics) -> Self {
+    pub fn for_gateway(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
+        let server = Self::new("gateway", limits, descriptors.gateway, descriptors, metrics);
+        Self { descriptors: Some(descriptors.for_requests.clone()), ..server }
+    }
+
+    pub fn for_api(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
+        Self::new("api", limits, descriptors.api, descriptors, metrics)
+    }
+
+    fn new(
+        port: &str,
+        limits: Limits,
+        connections: usize,
+        descriptors: &Descriptors,
+        metrics: &Metrics,
+    ) -> Self {
+        let limits = Limits { connections: connections as u32, ..limits };
         let mut http1 = http1::Builder::new();
         http1.header_read_timeout(None).max_header_size(limits.header_size);
         let mut http2 = http2::Builder::new(StreamExecutor(limits.body_timeout));
@@ -85,7 +106,8 @@ impl Server {
             limits,
             is_for_peers: false,
             slots: Arc::new(Semaphore::new(limits.connections as usize)),
-            spare_slots: Arc::new(Semaphore::new(SPARE_SLOTS)),
+            spare_slots: Arc::new(Semaphore::new(descriptors.spare)),
+            descriptors: None,
             gauge: metrics.register(&format!("{port}_connections"), "Open connections", Gauge::default()),
             open: TaskTracker::new(),
             keeps_alive: AtomicBool::new(true),
@@ -94,19 +116,20 @@ impl Server {
     }
 
     /// For peer links: whatever a gateway let in must fit, with the headers that it added.
-    pub fn for_peers(limits: Limits, metrics: &Metrics) -> Self {
-        let connections = limits.connections.saturating_mul(4);
+    pub fn for_peers(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
         // Longer than the other side keeps an idle link, so that no request meets the close.
         let idle_timeout = Duration::from_secs(120);
         // The first node times the caller, whom only it can see.
         let body_timeout = limits.stream_timeout;
         let mut server = Self::new(
             "peer",
-            Limits { connections, idle_timeout, body_timeout, header_size: 300 * 1024, ..limits },
+            Limits { idle_timeout, body_timeout, header_size: 300 * 1024, ..limits },
+            descriptors.peers,
+            descriptors,
             metrics,
         );
         server.http1.max_headers(MAX_HEADERS + 16);
-        Self { is_for_peers: true, ..server }
+        Self { is_for_peers: true, descriptors: Some(descriptors.for_requests.clone()), ..server }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -115,11 +138,21 @@ impl Server {
 
     /// `None` when there is no room even to refuse a connection politely.
     pub fn admit(&self) -> Option<Slot> {
-        let regular = self.slots.clone().try_acquire_owned();
+        let descriptor = self.descriptors.clone().map(Semaphore::try_acquire_owned).transpose();
+        let regular =
+            descriptor.and_then(|descriptor| Ok((self.slots.clone().try_acquire_owned()?, descriptor)));
         let is_spare = regular.is_err();
-        let permit = regular.or_else(|_| self.spare_slots.clone().try_acquire_owned()).ok()?;
+        let (permit, descriptor) = regular
+            .or_else(|_| self.spare_slots.clone().try_acquire_owned().map(|spare| (spare, None)))
+            .ok()?;
         self.gauge.inc();
-        Some(Slot { is_spare, gauge: self.gauge.clone(), _permit: permit, _open: self.open.token() })
+        Some(Slot {
+            is_spare,
+            gauge: self.gauge.clone(),
+            _permit: permit,
+            _descriptor: descriptor,
+            _open: self.open.token(),
+        })
     }
 
     /// Has each further HTTP/1 reply close its connection. Unlike closing an idle one, that races no request.
@@ -150,7 +183,7 @@ impl Server {
     pub async fn serve<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
     where
         F: Future<Output = Response<B>> + Send + 'static,
-        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + Unpin + 'static,
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + From<Bytes> + Send + Unpin + 'static,
     {
         if slot.is_spare {
             Box::pin(self.refuse(stream, slot)).await
@@ -160,13 +193,13 @@ impl Server {
     }
 
     async fn refuse(&self, stream: Stream, slot: Slot) {
-        let detail = format!("this node has its limit of {} connections", self.limits.connections);
+        let detail =
+            format!("this node has its limit of {} connections, or of open files", self.limits.connections);
         let refusal = |_| {
-            let failure = Failure::not_sent(Code::TooManyConnections, &detail);
             let mut reply =
-                if self.is_for_peers { failure.for_peer() } else { Problem::from(failure).reply() };
+                reply_of::<Reply>(Failure::not_sent(Code::TooManyConnections, &detail), self.is_for_peers);
             reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-            std::future::ready(reply)
+            ready(reply)
         };
         let _ = tokio::time::timeout(REFUSAL_TIMEOUT, self.run(stream, slot, refusal)).await;
     }
@@ -174,13 +207,14 @@ impl Server {
     async fn run<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
     where
         F: Future<Output = Response<B>> + Send + 'static,
-        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + Unpin + 'static,
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + From<Bytes> + Send + Unpin + 'static,
     {
         let activity = Activity::new(self.closing.child_token());
         let mut socket = CallerSocket::new(stream, activity.clone(), self.limits, slot);
         let service = service_fn(|request| {
             let (exchange, request) = Exchange::begin(request, &activity, self.keeps_alive.load(Relaxed));
-            handle(request).map(|reply| Ok::<_, Infallible>(exchange.finish(reply)))
+            contain_panic(catch_panic(|| handle(request)), self.is_for_peers)
+                .map(|reply| Ok::<_, Infallible>(exchange.finish(reply)))
         });
         let Some(Ok(is_http2)) = activity.closing.run_until_cancelled(socket.speaks_http2()).await else {
             return;
@@ -203,6 +237,29 @@ impl Server {
     }
 }
 
+fn reply_of<B: From<Bytes>>(failure: Failure, is_for_peer: bool) -> Response<B> {
+    if is_for_peer { failure.for_peer() } else { Problem::from(failure).reply() }
+}
+
+/// A panic fails only this request, and leaves the other requests of its connection alone. `handling` is `None` if
+/// the handler panicked before it returned a future.
+fn contain_panic<F, B>(handling: Option<F>, is_for_peer: bool) -> impl Future<Output = Response<B>>
+where
+    F: Future<Output = Response<B>>,
+    B: From<Bytes>,
+{
+    let failed = move || {
+        let detail = "this node failed while serving the request, which is a bug in Ringway; see its log";
+        reply_of(Failure::unknown(Code::InternalError, detail), is_for_peer)
+    };
+    match handling {
+        Some(handling) => Either::Left(
+            AssertUnwindSafe(handling).catch_unwind().map(move |reply| reply.unwrap_or_else(|_| failed())),
+        ),
+        None => Either::Right(ready(failed())),
+    }
+}
+
 async fn drive<C: Future>(
     connection: C,
     closing: impl Future<Output = ()>,
@@ -215,4 +272,37 @@ async fn drive<C: Future>(
         () = closing => wind_down(connection.as_mut()),
     }
     connection.await
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_fails_only_its_own_request() {
+        let limits = Limits::default();
+        let server = Server::for_api(limits, &Descriptors::divide(1024, &limits), &Metrics::default());
+        let (mut caller, socket) = UnixStream::pair().unwrap();
+        let serving = server.serve(Box::new(socket), server.admit().unwrap(), |request| {
+            assert_ne!(request.uri(), "/early");
+            async move {
+                assert_ne!(request.uri(), "/late");
+                Response::new(Reply::from(Bytes::new()))
+            }
+        });
+        let calling = async move {
+            let requests = "GET /early HTTP/1.1\r\n\r\nGET /late HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nConnection: close\r\n\r\n";
+            caller.write_all(requests.as_bytes()).await.unwrap();
+            let mut replies = String::new();
+            caller.read_to_string(&mut replies).await.unwrap();
+            replies
+        };
+        let ((), replies) = tokio::join!(serving, calling);
+        let statuses: Vec<_> = replies.split("HTTP/1.1 ").skip(1).map(|reply| &reply[..3]).collect();
+        assert_eq!(statuses, ["500", "500", "200"]);
+        assert_eq!(replies.matches(r#""outcome":"unknown""#).count(), 2);
+    }
 }

@@ -35,11 +35,12 @@ pub(super) struct UpstreamSocket {
     is_broken: bool,
     max_stall: Duration,
     stall: Option<Pin<Box<Sleep>>>,
-    _slot: OwnedSemaphorePermit,
+    /// One of the upstream's connections, and one of the process's descriptors.
+    _slot: [OwnedSemaphorePermit; 2],
 }
 
 impl UpstreamSocket {
-    pub fn new(stream: Stream, max_stall: Duration, slot: OwnedSemaphorePermit) -> Self {
+    pub fn new(stream: Stream, max_stall: Duration, slot: [OwnedSemaphorePermit; 2]) -> Self {
         Self { stream, hides_failed_writes: true, is_broken: false, max_stall, stall: None, _slot: slot }
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
@@ -14,8 +14,10 @@ use tokio::time::{Instant, Sleep, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::reply::CutOff;
+use super::upload_memory::{UploadMemory, needs_memory};
 use super::{Failure, headers};
 use crate::problem::Code;
+use crate::resilience::Account;
 
 /// An upstream that ignores `Expect: 100-continue` gets the body after this long (RFC 9110, section 10.1.1).
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -27,9 +29,11 @@ pub struct Upload(Option<Arc<Mutex<Source>>>);
 struct Source {
     body: axum::body::Body,
     length: Option<u64>,
-    /// All that has been read, until that is more than `keep_limit`.
-    kept: Option<Vec<u8>>,
+    /// All that has been read, until that is more than `keep_limit` or than there is memory for.
+    kept: Option<Bytes>,
     keep_limit: usize,
+    /// `None` for a body that is small, or is Ringway's own.
+    memory: Option<Box<UploadMemory>>,
     /// Set at the end of the body, with its trailers.
     end: Option<Option<HeaderMap>>,
     /// Only the latest reader may read.
@@ -50,8 +54,9 @@ impl Upload {
             Arc::new(Mutex::new(Source {
                 length: body.size_hint().exact(),
                 body: axum::body::Body::new(body),
-                kept: Some(Vec::new()),
+                kept: Some(Bytes::new()),
                 keep_limit: 0,
+                memory: None,
                 end: None,
                 readers: 0,
                 waiting_reader: None,
@@ -73,6 +78,24 @@ impl Upload {
         }
     }
 
+    /// Whether the body is, or may turn out to be, large enough to count against the node's memory for bodies.
+    pub fn needs_memory(&self) -> bool {
+        needs_memory(self.length())
+    }
+
+    pub(super) async fn reserve_memory(
+        &self,
+        account: Account,
+        keep_limit: usize,
+        wait: Duration,
+    ) -> Result<(), Failure> {
+        let memory = UploadMemory::reserve(account, self.length(), keep_limit, wait).await?;
+        if let Some(mut source) = self.source() {
+            source.memory = Some(memory.into());
+        }
+        Ok(())
+    }
+
     pub fn keep_up_to(&mut self, limit: usize) {
         if let Some(mut source) =
             self.source().filter(|source| source.length.is_none_or(|length| length <= limit as u64))
@@ -87,7 +110,7 @@ impl Upload {
         std::future::poll_fn(|cx| {
             let Some(mut source) = self.source() else { return Poll::Ready(Ok(true)) };
             while source.end.is_none() {
-                let size = source.kept.as_ref().map_or(usize::MAX, Vec::len);
+                let size = source.kept.as_ref().map_or(usize::MAX, Bytes::len);
                 if size > limit || source.length.is_some_and(|length| length > limit as u64) {
                     return Poll::Ready(Ok(false));
                 }
@@ -95,6 +118,8 @@ impl Upload {
                 let read = source.poll_data(cx);
                 source.keep_limit = usual;
                 ready!(read).map_err(|failure| Failure::not_sent(failure.code, failure.detail))?;
+                // What was read is gone, so the body cannot stream instead.
+                source.kept.as_ref().ok_or_else(Failure::no_memory)?;
             }
             Poll::Ready(Ok(source.kept.is_some()))
         })
@@ -170,8 +195,15 @@ impl Source {
         if self.end.is_some() {
             return Poll::Ready(Ok(None));
         }
+        if let Some(memory) = &mut self.memory {
+            self.waiting_reader = Some(cx.waker().clone());
+            ready!(memory.poll_room(cx))?;
+        }
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
             self.waiting_reader = Some(cx.waker().clone());
+            if let Some(memory) = &mut self.memory {
+                memory.note_pause();
+            }
             ready!(self.pause.get_or_insert_with(|| Box::pin(sleep(self.max_pause))).poll_unpin(cx));
             let detail =
                 format!("the request's body paused for {}", humantime::format_duration(self.max_pause));
@@ -183,9 +215,9 @@ impl Source {
             .map_err(|_| Failure::unknown(Code::BadRequest, "the request's body was cut off or malformed"))?;
         match frame.map(Frame::into_data) {
             Some(Ok(data)) => {
-                self.kept.take_if(|kept| kept.len() + data.len() > self.keep_limit);
-                if let Some(kept) = &mut self.kept {
-                    kept.extend_from_slice(&data);
+                self.keep(&data);
+                if let Some(memory) = &mut self.memory {
+                    memory.note_read(data.len(), self.body.is_end_stream());
                 }
                 return Poll::Ready(Ok(Some(data)));
             }
@@ -198,7 +230,23 @@ impl Source {
             }
             None => self.end = Some(None),
         }
+        if let Some(memory) = &mut self.memory {
+            memory.note_read(0, true);
+        }
         Poll::Ready(Ok(None))
+    }
+
+    fn keep(&mut self, data: &Bytes) {
+        let Some(kept) = self.kept.take() else { return };
+        let size = Some(kept.len() + data.len()).filter(|size| *size <= self.keep_limit);
+        let size = if let Some(memory) = &mut self.memory { memory.cover_kept(size) } else { size };
+        if let Some(size) = size {
+            // This copies nothing, unless an earlier attempt still holds the bytes.
+            let mut kept = BytesMut::from(kept);
+            kept.reserve(self.length.map_or(size, |length| size.max(length as usize)) - kept.len());
+            kept.extend_from_slice(data);
+            self.kept = Some(kept.freeze());
+        }
     }
 }
 
@@ -245,8 +293,8 @@ impl Body for Reader {
         {
             return Poll::Ready(Some(Err(CutOff)));
         }
-        let data = match source.kept.as_deref().filter(|kept| is_first_read && !kept.is_empty()) {
-            Some(kept) => Ok(Some(Bytes::copy_from_slice(kept))),
+        let data = match source.kept.as_ref().filter(|kept| is_first_read && !kept.is_empty()) {
+            Some(kept) => Ok(Some(kept.clone())),
             None => ready!(source.poll_data(cx)),
         };
         Poll::Ready(match data {

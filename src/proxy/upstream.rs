@@ -3,13 +3,13 @@
 use std::error::Error as _;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
 use http::uri::PathAndQuery;
-use http::{HeaderValue, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Response, StatusCode, Version};
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -38,11 +38,31 @@ pub struct Upstream {
     connect_timeout: Duration,
     limits: Limits,
     slots: Arc<Semaphore>,
+    descriptors: Arc<Semaphore>,
     pool: Pool,
     gone: CancellationToken,
     sickness: Notify,
     /// Set by every reply that is not an error, and cleared by the health check that reads it.
     pub(super) has_answered: AtomicBool,
+    /// Set by every reply, whatever its status, and cleared by the watch for a hang.
+    pub(super) has_responded: AtomicBool,
+    /// How many requests have waited for longer than [`USUAL_WAIT`], and still wait.
+    pub(super) slow_requests: AtomicUsize,
+}
+
+struct SlowRequest<'a>(&'a AtomicUsize);
+
+impl<'a> SlowRequest<'a> {
+    fn count_in(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for SlowRequest<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
 }
 
 /// A connection that is in use. It returns to the pool when the reply's body is dropped.
@@ -58,6 +78,7 @@ impl Upstream {
         connect_timeout: Duration,
         idle_timeout: Duration,
         limits: Limits,
+        descriptors: Arc<Semaphore>,
     ) -> Arc<Self> {
         let slots = Arc::new(Semaphore::new(limits.connections as usize));
         let (pool, gone) = (Pool::new(idle_timeout), CancellationToken::new());
@@ -67,10 +88,13 @@ impl Upstream {
             connect_timeout,
             limits,
             slots,
+            descriptors,
             pool,
             gone,
             sickness: Notify::new(),
             has_answered: AtomicBool::new(false),
+            has_responded: AtomicBool::new(false),
+            slow_requests: AtomicUsize::new(0),
         })
     }
 
@@ -130,6 +154,23 @@ impl Upstream {
         }
     }
 
+    /// Sends `OPTIONS *` over a new connection, and waits for at most `limit`. Any reply counts as a response. So does
+    /// closing the connection within `promptly`, as a server may that does not know this request.
+    pub(super) async fn probe(&self, promptly: Duration, limit: Duration) {
+        let mut probe = Outbound::get(self.connector.host(), PathAndQuery::from_static("*"));
+        probe.method = Method::OPTIONS;
+        let protocol = self.protocol_for(&probe);
+        let Ok(message) = probe.to_http(protocol, || self.connector.scheme()) else { return };
+        let Ok(mut connection) = self.connect(protocol, limit).await else { return };
+        let sent_at = Instant::now();
+        if timeout(limit, connection.send(message))
+            .await
+            .is_ok_and(|reply| reply.is_ok() || sent_at.elapsed() < promptly)
+        {
+            self.has_responded.store(true, Relaxed);
+        }
+    }
+
     /// An app that has restarted can be told only by its new connection, so the question goes over that.
     async fn ask_whether_ready(
         &self,
@@ -170,13 +211,15 @@ impl Upstream {
     }
 
     async fn connect(&self, protocol: Protocol, patience: Duration) -> Result<Connection, Failure> {
-        let no_slot = |_| {
-            Failure::not_sent(
-                Code::TooManyConnections,
-                format!("{} has its limit of connections", self.title),
-            )
+        let take = |permits: &Arc<Semaphore>, limit: &str| {
+            let refusal =
+                |_| Failure::not_sent(Code::TooManyConnections, format!("{} has {limit}", self.title));
+            permits.clone().try_acquire_owned().map_err(refusal)
         };
-        let slot = self.slots.clone().try_acquire_owned().map_err(no_slot)?;
+        let slot = [
+            take(&self.slots, "its limit of connections")?,
+            take(&self.descriptors, "all the connections that this node's limit on open files allows")?,
+        ];
         let connect = async {
             let socket =
                 UpstreamSocket::new(self.connector.open(protocol).await?, self.limits.stream_timeout, slot);
@@ -190,6 +233,7 @@ impl Upstream {
 
     /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
     async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
+        let _slow = SlowRequest::count_in(&self.slow_requests);
         let timed_out = async {
             let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
             loop {
@@ -217,6 +261,10 @@ impl Upstream {
         connection: Connection,
     ) -> Result<Response<Reply>, Failure> {
         let lease = Lease { upstream: self.clone(), connection: Some(connection) };
+        // Reading first keeps threads from taking the cache line from each other on every request.
+        if !self.has_responded.load(Relaxed) {
+            self.has_responded.store(true, Relaxed);
+        }
         let (mut head, body) = reply.into_parts();
         if let Some(marker) = head.headers.remove(RINGWAY_FAILURE)
             && matches!(self.connector, Connector::Peer { .. })

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::edit::{Queue, edit};
-use super::records::{CONTENTS, Gist, Pile};
+use super::records::{CONTENTS, Gist, Pile, id_size};
 use crate::config::Name;
 use crate::store::{Command, Hex, RowsMut, Stamp, Table, decode, set_timer};
 
@@ -85,6 +85,7 @@ impl Queue<'_> {
     fn forget_ids(&mut self) -> io::Result<Option<u64>> {
         let (control, seen) = (self.control(), self.control().seen());
         self.forget(&control.seen_by_time(), control.settings.id_window.0, |queue, at, id| {
+            queue.tally.id_bytes = queue.tally.id_bytes.saturating_sub(id_size(&id));
             if seen.get(queue.rows, &id)?.is_some_and(|(latest, _)| latest == at) {
                 seen.remove(queue.rows, id);
             }

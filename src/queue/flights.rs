@@ -42,6 +42,10 @@ impl Command for Take {
     /// The misses by their place in `wanted`, or `None` if the node may not deliver.
     type Reply = Option<Vec<(usize, Miss)>>;
 
+    fn flow(&self) -> &str {
+        self.queue.as_str()
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
         let take = |queue: &mut Queue<'_>| Ok(if self.is_allowed(queue)? { self.take(queue)? } else { None });
         Ok(edit(rows, stamp, &self.queue, take)?.ok().flatten())

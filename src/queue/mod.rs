@@ -57,25 +57,28 @@ use tokio::sync::watch;
 use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::gossip::AppHealth;
-use crate::process::wall_clock;
-use crate::store::{Machines, Query};
+use crate::process::{vital, wall_clock};
+use crate::store::{Machines, Query, register_commands};
 use crate::units::Moment;
 
 pub fn register(machines: &mut Machines) {
+    register_commands!(
+        machines,
+        Declare,
+        Delete,
+        Hold,
+        Purge,
+        Replay,
+        Publish,
+        flights::Take,
+        flights::Finish,
+        Bury,
+        Settle,
+        index::BuildIndex,
+        chores::Chores,
+        chores::Sweep
+    );
     machines
-        .command::<Declare>()
-        .command::<Delete>()
-        .command::<Hold>()
-        .command::<Purge>()
-        .command::<Replay>()
-        .command::<Publish>()
-        .command::<flights::Take>()
-        .command::<flights::Finish>()
-        .command::<Bury>()
-        .command::<Settle>()
-        .command::<index::BuildIndex>()
-        .command::<chores::Chores>()
-        .command::<chores::Sweep>()
         .query(|query: Catalog, rows, _| query.answer(rows))
         .query(|query: Scan, rows, _| query.answer(rows))
         .query(|query: Reopened, rows, _| query.answer(rows))
@@ -84,6 +87,7 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
         .due(|rows, _| flights::orphans(rows))
+        .on_upgrade(records::count_id_bytes)
         .on_restore(orders::after_restore);
 }
 
@@ -131,9 +135,8 @@ pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers
                     if let (Some(_), Ok(queue), Some(worker)) =
                         (dispatcher.app(), name.parse(), workers.next())
                     {
-                        worker.spawn(
-                            Courier { dispatcher: dispatcher.clone(), queue, instance, control }.run(),
-                        );
+                        let courier = Courier { dispatcher: dispatcher.clone(), queue, instance, control };
+                        worker.spawn(vital("delivering a queue", courier.run()));
                     }
                     known.insert(name, sender);
                 }

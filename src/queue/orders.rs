@@ -102,6 +102,7 @@ pub enum HoldChange {
 
 impl Command for Hold {
     const NAME: &'static str = "hold_queue";
+    const IS_URGENT: bool = true;
     /// Whether it changed anything.
     type Reply = Verdict<bool>;
 

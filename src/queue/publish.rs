@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::edit::edit;
-use super::records::{self, Control, Event, Pile, Tally};
+use super::records::{self, Control, Event, Pile, Tally, id_size};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::{Code, Problem};
@@ -81,17 +81,30 @@ impl NewEvent {
 
 impl Publish {
     /// Refuses as applying would, and changes nothing.
-    pub fn vet(&self, rows: &dyn Rows, now: u64) -> Result<(), Halt> {
+    pub fn vet(&self, rows: &dyn Rows, stamp: Stamp) -> Result<(), Halt> {
         let (control, tally) = records::find(rows, &self.queue)?;
-        self.check_room(rows, &control, &tally, now)
+        self.check_room(rows, &control, &tally, stamp)
     }
 
-    fn check_room(&self, rows: &dyn Rows, control: &Control, tally: &Tally, now: u64) -> Result<(), Halt> {
-        let mut size = 0;
+    fn check_room(
+        &self,
+        rows: &dyn Rows,
+        control: &Control,
+        tally: &Tally,
+        stamp: Stamp,
+    ) -> Result<(), Halt> {
+        // Before format 4, remembered ids took no room.
+        let counts_ids = stamp.disk_room.is_some();
+        let (mut size, held) = (0, tally.bytes() - if counts_ids { 0 } else { tally.id_bytes });
         for event in &self.events {
-            if event.original(rows, control, now)?.is_none() {
+            if event.original(rows, control, stamp.now)?.is_none() {
                 let id = event.id.as_ref().map_or(0, String::len);
                 size += (OVERHEAD + id + event.key.len() + event.data.bytes().len()) as u64;
+                size += event
+                    .id
+                    .as_deref()
+                    .filter(|_| counts_ids && control.settings.id_window.0 > 0)
+                    .map_or(0, id_size);
             }
         }
         let (name, limit) = (&self.queue, ByteSize(control.settings.max_bytes));
@@ -99,8 +112,15 @@ impl Publish {
             let detail = format!("this is larger than the `max_bytes` of the queue {name}, {limit}");
             return Err(Code::BodyTooLarge.because(detail).into());
         }
-        if size > 0 && tally.bytes() + size > limit.0 {
-            let detail = format!("the queue {name} holds its `max_bytes` of {limit}; nothing was stored");
+        if size > 0 && held + size > limit.0 {
+            let ids = match tally.id_bytes {
+                0 => String::new(),
+                bytes => {
+                    format!(", of which {} are ids that it remembers for its `id_window`", ByteSize(bytes))
+                }
+            };
+            let detail =
+                format!("the queue {name} holds its `max_bytes` of {limit}{ids}; nothing was stored");
             return Err(Code::QueueFull.because(detail).into());
         }
         Ok(())
@@ -115,10 +135,14 @@ impl Command for Publish {
         true
     }
 
+    fn flow(&self) -> &str {
+        self.queue.as_str()
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
-        let Stamp { fence, now, wall } = stamp;
+        let Stamp { fence, now, wall, .. } = stamp;
         edit(rows, stamp, &self.queue.clone(), |queue| {
-            self.check_room(queue.rows, queue.control(), &queue.tally, now)?;
+            self.check_room(queue.rows, queue.control(), &queue.tally, stamp)?;
             let (mut receipts, mut ids) = (Vec::with_capacity(self.events.len()), Vec::new());
             let (before, window) = (queue.tally.totals.published, queue.control().settings.id_window.0);
             for new in self.events {
@@ -151,6 +175,7 @@ impl Command for Publish {
                 };
                 if is_remembered {
                     queue.control().seen().put(queue.rows, &id, &(now, seq));
+                    queue.tally.id_bytes += id_size(&id);
                     ids.push(id.clone());
                 }
                 receipts.push(Receipt { id, seq, duplicate: false });

@@ -13,7 +13,7 @@ use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
-use crate::store::{Halt, Hex, Rows, Table, decode};
+use crate::store::{Halt, Hex, Rows, RowsMut, Table, decode};
 use crate::units::Moment;
 
 /// By name.
@@ -78,6 +78,9 @@ pub struct Tally {
     pub replay: Option<Selection>,
     /// Since the last acknowledgement.
     pub last_error: Option<String>,
+    /// What the ids that are remembered for `id_window` take.
+    #[serde(default)]
+    pub id_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -291,6 +294,25 @@ impl Control {
     }
 }
 
+/// About what remembering an id takes, in [`Control::seen`] and [`Control::seen_by_time`] together.
+pub fn id_size(id: &str) -> u64 {
+    64 + 2 * id.len() as u64
+}
+
+/// Formats before 4 did not count the remembered ids.
+pub fn count_id_bytes(rows: &mut dyn RowsMut) -> io::Result<()> {
+    for (_, control) in CONTROLS.all(rows)? {
+        let mut id_bytes = 0;
+        control.seen_by_time().scan(rows, "", |_, ids| {
+            id_bytes += decode::<Vec<&str>>(ids)?.into_iter().map(id_size).sum::<u64>();
+            Ok(true)
+        })?;
+        let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
+        TALLIES.put(rows, Hex(control.id), &Tally { id_bytes, ..tally });
+    }
+    Ok(())
+}
+
 fn table<T>(owner: u64, name: &str) -> Table<T> {
     CONTENTS.below(format_args!("{owner:x}/{name}"))
 }
@@ -301,7 +323,7 @@ impl Tally {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.piles.iter().map(|size| size.1).sum()
+        self.id_bytes + self.piles.iter().map(|size| size.1).sum::<u64>()
     }
 }
 

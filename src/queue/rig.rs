@@ -94,6 +94,13 @@ impl Rig {
         self.store.apply(Publish { queue: name(), events: events.iter().map(new).collect(), trace: None })
     }
 
+    /// What the remembered ids take, counted from their rows and not from the tally.
+    pub fn recount_id_bytes(&self) -> u64 {
+        let mut rows = self.store.rows.clone();
+        super::records::count_id_bytes(&mut rows).unwrap();
+        super::records::find(&rows, &name()).unwrap().1.id_bytes
+    }
+
     /// Takes up to `count` events whose keys are not `busy`, as a courier would.
     pub fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(Ticket, Vec<(u64, Event)>)> {
         let grant = self.grant(self.session);

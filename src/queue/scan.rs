@@ -62,9 +62,12 @@ pub struct Found {
 
 impl Query for Scan {
     const NAME: &'static str = "scan";
-    const MAY_BE_STALE: bool = true;
     /// `None` if the grant is not this replica's latest, or the index is not yet whole.
     type Answer = Option<Found>;
+
+    fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
+        Ok(true)
+    }
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         let id = Hex(self.grant.queue);
@@ -115,9 +118,12 @@ pub struct Fetch(pub Ticket);
 impl Query for Fetch {
     const NAME: &'static str = "fetch";
     /// A replica that has the flight has all that came before it.
-    const MAY_BE_STALE: bool = true;
     /// Each sequence number of the flight, with its row unless that is gone.
     type Answer = Option<Vec<(u64, Option<Bytes>)>>;
+
+    fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
+        Ok(true)
+    }
 }
 
 impl Fetch {

@@ -194,7 +194,7 @@ proptest! {
             let QueueStatus { state, depth, delayed, dead_letters, retained, bytes, totals, .. } = rig.status();
             let held = [model.waiting.len(), model.delayed.len(), model.dead.len(), model.retained.len()].map(|count| count as u64);
             prop_assert_eq!([depth, delayed, dead_letters, retained], held);
-            prop_assert_eq!(bytes == 0, held == [0; 4]);
+            prop_assert_eq!(bytes == rig.recount_id_bytes(), held == [0; 4]);
             prop_assert_eq!(state == State::Paused, model.is_paused && model.flights.is_empty());
             let dropped = totals.conflated + totals.expired + totals.purged + totals.discarded + totals.forgotten;
             prop_assert_eq!(totals.published, held.iter().sum::<u64>() + dropped, "nothing is dropped uncounted");

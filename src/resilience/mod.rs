@@ -8,9 +8,11 @@ mod breaker;
 #[cfg(test)]
 mod breaker_tests;
 mod guard;
+mod memory;
 mod retry;
 
 pub use backoff::Backoff;
 pub use breaker::{BreakerState, Reading, Subject, Verdict};
 pub use guard::{Guard, Pass, Refusal};
+pub use memory::{Account, BodyMemory, FREE_BODY_SIZE, Reservation, Shares};
 pub use retry::{Budget, Ending, Retries};

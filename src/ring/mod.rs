@@ -4,19 +4,19 @@
 //! a join or leave moves only that member's keys.
 
 mod hash;
+mod points;
 mod sieve;
 #[cfg(test)]
 mod tests;
 
 pub use hash::fingerprint32;
+pub use points::distance;
 pub use sieve::Sieve;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use crate::config::Name;
-
-const POINTS_PER_WEIGHT: u32 = 1024;
 
 /// A key's place on the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +41,7 @@ impl Ring {
         members.sort();
         let mut points = Vec::new();
         for (index, (name, weight)) in (0..).zip(&members) {
-            let point = |i| (fingerprint32(format!("{name}#{i}").as_bytes()), index);
-            points.extend((0..weight * POINTS_PER_WEIGHT).map(point));
+            points.extend(points::points_of(name, *weight).iter().map(|point| (*point, index)));
         }
         points.sort_unstable();
         Self { members, points }

@@ -42,6 +42,16 @@ fn hashes_and_owners_match_the_reference() {
 }
 
 #[test]
+fn the_nearest_member_is_the_owner_that_the_ring_gives() {
+    let ring = ring_of(&[("n1", 1), ("n2", 3), ("n3", 1)]);
+    let around_points = ring.points.iter().flat_map(|(point, _)| [*point, point.wrapping_add(1)]);
+    for position in around_points.chain([0, u32::MAX]).map(Position) {
+        let nearest = ring.members().iter().min_by_key(|(name, weight)| distance(name, *weight, position));
+        assert_eq!(nearest.map(|(name, _)| name), ring.owners(position).next());
+    }
+}
+
+#[test]
 fn an_empty_ring_has_no_owner() {
     assert!(owners(&Ring::default(), b"key").is_empty());
 }

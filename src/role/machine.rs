@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Gates, PRIMARY};
 use crate::lease;
-use crate::store::{self, Machines, Query, Reign, Rows, RowsMut, Stamp, Table};
+use crate::store::{self, Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
 
 const ROLES: Table<Role> = Table::new("role/");
 /// By session.
@@ -156,7 +156,8 @@ pub struct AllRoles(pub Option<u64>);
 pub fn register(machines: &mut Machines) {
     let due =
         |rows: &dyn Rows, _| Ok(candidacies(rows)?.1.first().map(|_| Command::Settle).into_iter().collect());
-    machines.command::<Command>().query(AllRoles::answer).due(due);
+    register_commands!(machines, Command);
+    machines.query(AllRoles::answer).due(due);
 }
 
 impl Role {
@@ -264,8 +265,16 @@ impl Role {
 
 impl store::Command for Command {
     const NAME: &'static str = "roles";
+    const IS_URGENT: bool = true;
     /// The role's fence before the command.
     type Reply = Result<u64, Refusal>;
+
+    fn flow(&self) -> &str {
+        match self {
+            Command::Put { role, .. } | Command::Change { role, .. } => role,
+            Command::Stand { .. } | Command::Settle => "",
+        }
+    }
 
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
         let before = all_roles(rows)?;

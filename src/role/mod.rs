@@ -28,6 +28,7 @@ use crate::events::Events;
 use crate::gossip::View;
 use crate::lease::Lease;
 use crate::problem::{Code, Problem};
+use crate::process::spawn_forever;
 use crate::store::{Store, StoreError};
 
 pub type Standings = BTreeMap<String, Standing>;
@@ -68,8 +69,8 @@ impl Roles {
             resting: Mutex::default(),
             events,
         });
-        roles.store.thread.spawn(roles.clone().follow());
-        roles.store.thread.spawn(roles.clone().keep_standing());
+        spawn_forever(&roles.store.thread, "following the roles", roles.clone().follow());
+        spawn_forever(&roles.store.thread, "standing for roles", roles.clone().keep_standing());
         roles
     }
 

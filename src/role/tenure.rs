@@ -13,7 +13,7 @@ use super::commands::Commands;
 use super::machine::{Change, Command, Phase};
 use super::{Roles, Standings};
 use crate::gossip::AppHealth;
-use crate::store::{RETRY_PAUSE, StoreError};
+use crate::store::RETRY_PAUSE;
 
 /// How long a node stays out of the running after its `on_promote` failed.
 const REST: Duration = Duration::from_secs(5);
@@ -158,7 +158,7 @@ impl Roles {
     async fn report(&self, tenure: &Tenure, change: impl Fn() -> Change) {
         while self.lease.watch().borrow().id == tenure.session {
             match self.store.write(&Command::Change { role: tenure.role.clone(), change: change() }).await {
-                Err(StoreError::Unavailable(_)) => sleep(RETRY_PAUSE).await,
+                Err(error) if error.is_transient() => sleep(RETRY_PAUSE).await,
                 _ => return,
             }
         }

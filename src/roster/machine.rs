@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 use crate::lease;
-use crate::ring::{Position, Ring};
-use crate::store::{self, Hex, Machines, Query, Rows, RowsMut, Stamp, Table};
+use crate::ring::{self, Position, Ring};
+use crate::store::{self, Hex, Machines, Query, Rows, RowsMut, Stamp, Table, register_commands};
 
 const ROLL: Table<Roll> = Table::new("roster/roll");
 /// One row: the current version's fence.
@@ -80,7 +80,8 @@ pub fn register(machines: &mut Machines) {
     let due = |rows: &dyn Rows, _| {
         Ok(closed_sessions(rows, &roll(rows)?)?.first().map(|_| Command::Settle).into_iter().collect())
     };
-    machines.command::<Command>().query(|_: RollCall, rows, _| roll(rows)).due(due);
+    register_commands!(machines, Command);
+    machines.query(|_: RollCall, rows, _| roll(rows)).due(due);
 }
 
 impl Version {
@@ -112,6 +113,7 @@ impl Roll {
 
 impl store::Command for Command {
     const NAME: &'static str = "roster";
+    const IS_URGENT: bool = true;
     type Reply = ();
 
     fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
@@ -169,7 +171,11 @@ pub fn has_stayed(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool
     let Some(then) = history.iter().rposition(|(_, version)| version.fence <= fence) else {
         return Ok(roll.members.values().any(is_running));
     };
-    let owner = |version: &Version| version.owner(&version.ring(), key).map(|seat| seat.session);
+    // This runs inside `apply`, where building a ring for each version would hold up the store's heartbeats.
+    let owner = |version: &Version| {
+        let nearest = version.seats.iter().min_by_key(|seat| ring::distance(&seat.node, seat.weight, key));
+        nearest.map(|seat| seat.session)
+    };
     let first = owner(&history[then].1);
     let Some(member) = first.and_then(|session| roll.members.get(&session)) else { return Ok(false) };
     let moved_at = history[then..].iter().find(|(_, later)| owner(later) != first);

@@ -19,6 +19,7 @@ use tokio::time::sleep;
 use crate::config::Name;
 use crate::gossip::{AppHealth, View};
 use crate::lease::Lease;
+use crate::process::spawn_forever;
 use crate::ring::{Position, Ring};
 use crate::store::{RETRY_PAUSE, Store};
 
@@ -83,7 +84,7 @@ impl Roster {
     pub fn start(store: &Store) -> Arc<Self> {
         let (seating, changes, let_go) = Default::default();
         let roster = Arc::new(Self { store: store.clone(), seating, changes, let_go });
-        store.thread.spawn(roster.clone().follow());
+        spawn_forever(&store.thread, "following the roster", roster.clone().follow());
         roster
     }
 
@@ -116,7 +117,7 @@ impl Roster {
         running: impl Fn(u64) -> Vec<(u32, u64)>,
     ) {
         if view.borrow().me(me).profile.app == AppHealth::None {
-            return;
+            return std::future::pending().await;
         }
         let (mut changes, mut renewals, mut told) = (self.changes(), lease.watch(), None);
         loop {

@@ -21,16 +21,10 @@ pub use progress::State;
 pub use runner::Runner;
 pub use status::{Counts, List, Load, SagaStatus, metrics};
 
-use crate::store::Machines;
+use crate::store::{Machines, register_commands};
 
 pub fn register(machines: &mut Machines) {
-    machines
-        .command::<commands::Start>()
-        .command::<commands::Claim>()
-        .command::<commands::Record>()
-        .command::<commands::Alarm>()
-        .command::<Order>()
-        .due(|rows, _| commands::orphans(rows))
-        .on_restore(commands::after_restore);
+    register_commands!(machines, commands::Start, commands::Claim, commands::Record, commands::Alarm, Order);
+    machines.due(|rows, _| commands::orphans(rows)).on_restore(commands::after_restore);
     status::register(machines);
 }

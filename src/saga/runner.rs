@@ -14,7 +14,7 @@ use super::status::{AnyReady, Dossier, Load};
 use crate::config;
 use crate::dispatch::Dispatcher;
 use crate::problem::Problem;
-use crate::process::see_through;
+use crate::process::{see_through, vital};
 use crate::store::{RETRY_PAUSE, StoreError};
 
 const MAX_CLAIMED_AT_ONCE: usize = 64;
@@ -57,12 +57,12 @@ impl Runner {
         see_through(async move {
             let (written, claim) = (runner.dispatcher.store.write(&start).await, claimant.zip(slot));
             if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
-                tokio::spawn(runner.clone().claim(claimant, Vec::new()));
+                tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
             let Some(saga) = written?? else { return Ok(None) };
             let dossier = Dossier { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
             if let Some((claimant, slot)) = claim {
-                tokio::spawn(runner.run(dossier.clone(), claimant, Some(slot)));
+                tokio::spawn(vital("running a saga", runner.run(dossier.clone(), claimant, Some(slot))));
             }
             Ok(Some(dossier))
         })
@@ -95,7 +95,7 @@ impl Runner {
             tokio::spawn(async move {
                 let _acting = acting;
                 if let Some(dossier) = runner.dispatcher.store.read_when_available(&load).await {
-                    runner.run(dossier, claimant, slot).await;
+                    vital("running a saga", runner.run(dossier, claimant, slot)).await;
                 }
             });
         }

@@ -117,8 +117,11 @@ impl Query for Counts {
 
 impl Query for AnyReady {
     const NAME: &'static str = "any_saga_ready";
-    const MAY_BE_STALE: bool = true;
     type Answer = bool;
+
+    fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
+        Ok(true)
+    }
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok(READY.keys(rows, "", 1)?.is_empty().then(|| BELL.key("")))

@@ -5,23 +5,27 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::FutureExt;
 use rand::seq::SliceRandom;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::line::Line;
-use super::records::{Order, Sender};
-use super::wire::{Ask, Read, Shape, Told};
+use super::wire::{Ask, Lane, Read, Shape, Told};
 use super::{Context, StoreError};
 
-/// Long enough to span an election.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a request waits for the store to have a leader. It is long enough to span an election.
+pub const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a write goes on waiting while a leader answers. A write that is given up has an unknown outcome.
+pub const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(25);
-const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
-/// An entry takes no further command once it is this large.
-const ENTRY_SIZE: usize = 512 * 1024;
-const ENTRY_COMMANDS: usize = 1000;
+/// The store counts as working for this long after a leader's answer. Renewals bring one four times a second.
+const ANSWER_COUNTS_FOR: Duration = Duration::from_millis(1500);
+/// For each kind of query, so that a flood of one kind delays no other and its answers take bounded memory.
+const MAX_READS: usize = 64;
+const MAX_LONG_POLLS: usize = 4096;
+/// How long a read waits for one of those places.
+const READ_QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Client {
@@ -33,15 +37,11 @@ pub struct Client {
 #[derive(Default)]
 struct Memory {
     shape: Option<Shape>,
-    /// By member, and whether it is the line for urgent asks.
-    lines: HashMap<(String, bool), Line>,
-}
-
-/// A command that waits for its entry.
-pub struct Write {
-    pub command: Order,
-    pub since: Instant,
-    pub reply: oneshot::Sender<Result<Bytes, StoreError>>,
+    last_answer: Option<Instant>,
+    /// By member and lane.
+    lines: HashMap<(String, Lane), Line>,
+    /// By the query's name, and by whether the read is a long poll.
+    read_places: HashMap<(&'static str, bool), Arc<Semaphore>>,
 }
 
 impl Client {
@@ -53,11 +53,16 @@ impl Client {
         self.leader.borrow().clone()
     }
 
+    fn is_store_working(&self) -> bool {
+        self.memory().last_answer.is_some_and(|at| at.elapsed() < ANSWER_COUNTS_FOR)
+    }
+
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.memory.lock().expect("no holder panics")
     }
 
     fn note_leader(&self, name: &str) {
+        self.memory().last_answer = Some(Instant::now());
         if self.leader.borrow().as_deref() != Some(name) {
             self.leader.send_replace(Some(name.into()));
         }
@@ -65,71 +70,67 @@ impl Client {
 }
 
 impl Context {
-    /// Sends one entry at a time, with all the commands that came meanwhile. So they apply in the order
-    /// given, and share one sync. An entry keeps its number however often it is resent, so it applies once.
-    pub(super) async fn send_writes(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<Write>) {
-        let client = rand::random();
-        for number in 1.. {
-            let (mut commands, mut waiting, mut size) = (Vec::new(), Vec::new(), 0);
-            let mut next = queue.recv().await;
-            let Some(mut since) = next.as_ref().map(|first| first.since) else { return };
-            while let Some(Write { command, reply, since: latest }) = next {
-                since = latest;
-                size += command.body.len();
-                commands.push(command);
-                waiting.push(reply);
-                next = (size < ENTRY_SIZE && commands.len() < ENTRY_COMMANDS)
-                    .then(|| queue.try_recv().ok())
-                    .flatten();
-            }
-            let ask = Ask::Write { commands, sender: Sender { client, number, floor: number } };
-            let replies = match self.ask_leader(&ask, WRITE_TIMEOUT, since).await {
-                Ok(Told::Written(replies)) => replies,
-                Ok(_) => Vec::new(),
-                Err(error) => vec![Err(error); waiting.len()],
-            };
-            waiting.into_iter().zip(replies).for_each(|(waiter, reply)| drop(waiter.send(reply)));
+    pub(super) async fn read(
+        self: &Arc<Self>,
+        name: &'static str,
+        read: Read,
+        per_try: Duration,
+        since: Instant,
+    ) -> Result<Told, StoreError> {
+        let is_long_poll = !read.wait.is_zero();
+        let new_places = || Semaphore::new(if is_long_poll { MAX_LONG_POLLS } else { MAX_READS }).into();
+        let places =
+            self.client.memory().read_places.entry((name, is_long_poll)).or_insert_with(new_places).clone();
+        let _place =
+            timeout_at(since + READ_QUEUE_TIMEOUT, places.acquire()).await.map_err(|_| self.refusal())?;
+        self.ask_leader(&Ask::Read(read), per_try, since).await
+    }
+
+    /// The error for work that has waited too long on this node, and was never sent.
+    pub(super) fn refusal(&self) -> StoreError {
+        if self.client.is_store_working() {
+            StoreError::Busy
+        } else {
+            StoreError::Unavailable(self.trouble())
         }
     }
 
-    /// `per_try` is how long one node may take, since a frozen leader never says that it is not one.
+    /// `per_try` is how long one node may take, since a frozen leader never says that it is not one. `since` is when
+    /// the caller began to wait.
     pub(super) async fn ask_leader(
         self: &Arc<Self>,
         ask: &Ask,
         per_try: Duration,
         since: Instant,
     ) -> Result<Told, StoreError> {
-        let wait = if let Ask::Read(read) = ask { read.wait } else { Duration::ZERO };
-        let deadline = since + PATIENCE;
-        while self.store_id() != 0 && Instant::now() < deadline {
-            let known = self.client.leader();
-            let (mut to_ask, mut asked) =
-                (known.map_or_else(|| self.likely_leaders(), |known| vec![known]), Vec::new());
-            while let Some(name) = to_ask.pop() {
+        let first_try = Instant::now();
+        let deadline = || match ask {
+            Ask::Write(_) if self.client.is_store_working() => first_try + COMMIT_TIMEOUT,
+            _ => since + LEADER_TIMEOUT,
+        };
+        let mut is_first_try = true;
+        while self.store_id() != 0 && Instant::now() < deadline() {
+            let mut to_ask = self.client.leader().map_or_else(|| self.likely_leaders(), |known| vec![known]);
+            let mut asked = Vec::new();
+            while let Some(name) = to_ask.pop().filter(|_| Instant::now() < deadline()) {
                 if asked.contains(&name) {
                     continue;
                 }
+                let was_first_try = std::mem::take(&mut is_first_try);
                 let mut leader = self.client.leader.subscribe();
                 let told = tokio::select! {
                     biased;
-                    told = timeout_at(deadline.min(Instant::now() + per_try) + wait, self.ask(&name, ask)) => told,
+                    told = self.try_member(&name, ask, per_try, &deadline) => told,
                     _ = leader.wait_for(|leader| leader.as_ref().is_some_and(|leader| *leader != name)) => break,
                 };
                 match told {
-                    Ok(Ok(Told::Refused { reason })) => return Err(StoreError::Refused(reason)),
-                    Ok(Ok(Told::NotLeader { hint })) => to_ask.extend(hint),
-                    Ok(Ok(mut told)) => {
-                        if let Told::Done { shape: shape @ Some(_), .. } = &mut told {
-                            self.client.memory().shape = shape.take();
-                        }
-                        // A leader that has been deposed may not know it.
-                        if !matches!(ask, Ask::Read(Read { may_be_stale: true, .. })) {
-                            self.client.note_leader(&name);
-                        }
-                        return Ok(told);
-                    }
-                    Ok(Err(_)) => {}
-                    Err(_) => drop(self.client.memory().lines.remove(&(name.clone(), is_urgent(ask)))),
+                    // An earlier try may have reached a log, so a refusal would no longer prove that nothing is stored.
+                    Some(Told::Refused(StoreError::Busy)) if !was_first_try => break,
+                    Some(Told::Refused(error)) => return Err(error),
+                    Some(Told::NotLeader { hint }) => to_ask.extend(hint),
+                    Some(Told::Pending) => break,
+                    Some(told) => return Ok(self.learn_from(&name, told)),
+                    None => {}
                 }
                 self.client
                     .leader
@@ -141,7 +142,46 @@ impl Context {
             }
             sleep(PAUSE).await;
         }
-        Err(StoreError::Unavailable(self.trouble()))
+        Err(StoreError::Unavailable(if self.client.is_store_working() {
+            "its leader did not finish this in time; the voters' disks or the network may be slow".into()
+        } else {
+            self.trouble()
+        }))
+    }
+
+    /// Asks one member. While a write is pending there, it asks for the outcome and does not send the write again.
+    async fn try_member(
+        self: &Arc<Self>,
+        name: &str,
+        ask: &Ask,
+        per_try: Duration,
+        deadline: &impl Fn() -> Instant,
+    ) -> Option<Told> {
+        let exchange = async |ask: &Ask| {
+            let limit = per_try.min(deadline().saturating_duration_since(Instant::now())) + ask.wait();
+            let told = timeout(limit, self.ask(name, ask)).await;
+            told.inspect_err(|_| drop(self.client.memory().lines.remove(&(name.into(), ask.lane()))))
+                .ok()?
+                .ok()
+        };
+        let mut told = exchange(ask).await?;
+        while let (Told::Pending, Ask::Write(write)) = (&told, ask)
+            && Instant::now() < deadline()
+        {
+            told = exchange(&Ask::Outcome { sender: write.sender, lane: write.lane }).await?;
+        }
+        Some(told)
+    }
+
+    fn learn_from(&self, leader: &str, mut told: Told) -> Told {
+        if let Told::Done { shape: shape @ Some(_), .. } = &mut told {
+            self.client.memory().shape = shape.take();
+        }
+        // A leader that has been deposed may not know it.
+        if !matches!(told, Told::Unconfirmed(_)) {
+            self.client.note_leader(leader);
+        }
+        told
     }
 
     /// The voters that gossip knows of, the likeliest last.
@@ -155,24 +195,23 @@ impl Context {
             .cloned()
             .collect();
         voters.shuffle(&mut rand::rng());
-        voters.sort_by_key(|member| (std::cmp::Reverse(member.state), member.name == self.me));
+        voters.sort_by_key(|member| {
+            let is_sound = !member.profile.store.is_disk_slow && !member.profile.is_stuck;
+            (std::cmp::Reverse(member.state), is_sound, member.name == self.me)
+        });
         voters.iter().map(|member| member.name.to_string()).collect()
     }
 
     pub(super) async fn ask(self: &Arc<Self>, name: &str, ask: &Ask) -> io::Result<Told> {
         if name == self.me.as_str() {
-            return self.tell(ask.clone()).await;
+            return Ok(self.tell(ask.clone()).boxed().await);
         }
         let told = {
             let lines = &mut self.client.memory().lines;
             lines.retain(|_, line| !line.is_broken());
-            let line = lines.entry((name.into(), is_urgent(ask)));
+            let line = lines.entry((name.into(), ask.lane()));
             line.or_insert_with(|| Line::open(self.clone(), name.into())).ask(ask.clone())
         };
         told.await.map_err(io::Error::other)
     }
-}
-
-fn is_urgent(ask: &Ask) -> bool {
-    matches!(ask, Ask::Read(Read { is_urgent: true, .. }))
 }

@@ -4,13 +4,15 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 
-pub const FORMAT: u64 = 3;
+pub const FORMAT: u64 = 4;
 const LABEL: &str = "ringway.json";
 pub const REPLICA: &str = "replica.redb";
 
@@ -18,16 +20,24 @@ pub struct DataDirectory {
     pub path: PathBuf,
     /// The directory itself, held open and locked.
     handle: File,
-    label: Label,
+    /// As it is on the disk. Reading it never waits for a write.
+    label: ArcSwap<Label>,
+    /// Held while the label is written.
+    relabelling: Mutex<()>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Label {
     format: u64,
     cluster: Name,
     node: Name,
     /// 0 until the directory has held a replica.
     store: u64,
+    /// The store that the node has heard of, even as a spare, or 0. A node that knows of one never founds another.
+    #[serde(default)]
+    known_store: u64,
+    #[serde(default)]
+    is_retired: bool,
 }
 
 impl DataDirectory {
@@ -46,7 +56,14 @@ impl DataDirectory {
             "another process is using {shown}; give each node its own --data-dir"
         );
 
-        let fresh = Label { format: FORMAT, cluster: cluster.clone(), node: node.clone(), store: 0 };
+        let fresh = Label {
+            format: FORMAT,
+            cluster: cluster.clone(),
+            node: node.clone(),
+            store: 0,
+            known_store: 0,
+            is_retired: false,
+        };
         let label = match fs::read(path.join(LABEL)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.join(REPLICA).exists() => fresh,
             read => {
@@ -60,9 +77,12 @@ impl DataDirectory {
                     format <= FORMAT,
                     "{shown} is in format {format}, and this version reads up to {FORMAT}; upgrade Ringway"
                 );
-                Some(Label::deserialize(json).with_context(unreadable)?)
-                    .filter(|label| label.store != 0)
-                    .unwrap_or(fresh)
+                match Label::deserialize(json).with_context(unreadable)? {
+                    label if label.store != 0 || (&label.cluster, &label.node) == (cluster, node) => label,
+                    // A directory that has never held a replica may pass to a node with another name.
+                    label if label.cluster == *cluster => Label { known_store: label.known_store, ..fresh },
+                    _ => fresh,
+                }
             }
         };
         ensure!(
@@ -76,8 +96,14 @@ impl DataDirectory {
             let _ = handle.set_permissions(Permissions::from_mode(0o700));
         }
         // Before the replica is upgraded, so that no earlier version opens one that is halfway.
-        let directory = Self { path: path.into(), handle, label: Label { format: FORMAT, ..label } };
-        directory.save_label().with_context(remedy)?;
+        let label = Label { format: FORMAT, ..label };
+        let directory = Self {
+            path: path.into(),
+            handle,
+            label: ArcSwap::from_pointee(label.clone()),
+            relabelling: Mutex::default(),
+        };
+        directory.save_label(&label).with_context(remedy)?;
         Ok(directory)
     }
 
@@ -94,17 +120,43 @@ impl DataDirectory {
         Ok((handle, label.store))
     }
 
+    /// The store whose replica the directory holds, or 0.
     pub fn store(&self) -> u64 {
-        self.label.store
+        self.label.load().store
     }
 
-    /// From now on the directory serves this store and no other.
-    pub fn bind(&mut self, store: u64) -> io::Result<()> {
-        if self.label.store == store {
-            return Ok(());
+    /// The store that this node belongs to, or 0.
+    pub fn known_store(&self) -> u64 {
+        let label = self.label.load();
+        if label.store == 0 { label.known_store } else { label.store }
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.label.load().is_retired
+    }
+
+    /// From now on the directory holds a replica of this store and no other.
+    pub fn bind(&self, store: u64) -> io::Result<()> {
+        self.relabel(|label| label.store = store)
+    }
+
+    pub fn remember_store(&self, store: u64) -> io::Result<()> {
+        self.relabel(|label| label.known_store = store)
+    }
+
+    pub fn remember_retirement(&self, is_retired: bool) -> io::Result<()> {
+        self.relabel(|label| label.is_retired = is_retired)
+    }
+
+    fn relabel(&self, change: impl FnOnce(&mut Label)) -> io::Result<()> {
+        let _alone = self.relabelling.lock();
+        let mut label = Label::clone(&self.label.load());
+        change(&mut label);
+        if label != **self.label.load() {
+            self.save_label(&label)?;
+            self.label.store(label.into());
         }
-        let before = std::mem::replace(&mut self.label.store, store);
-        self.save_label().inspect_err(|_| self.label.store = before)
+        Ok(())
     }
 
     /// Creates the file if there is none.
@@ -137,11 +189,12 @@ impl DataDirectory {
         Ok(space.blocks_available() as u64 * space.fragment_size() as u64)
     }
 
-    fn save_label(&self) -> io::Result<()> {
-        let text = serde_json::to_string_pretty(&self.label)? + "\n";
+    fn save_label(&self, label: &Label) -> io::Result<()> {
+        let text = serde_json::to_string_pretty(label)? + "\n";
         // A node must be able to start on a full disk.
         if fs::read_to_string(self.path.join(LABEL)).is_ok_and(|saved| saved == text) {
-            return Ok(());
+            // An earlier try may have failed at this last step.
+            return self.handle.sync_all();
         }
         let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
         file.write_all(text.as_bytes())?;

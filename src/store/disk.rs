@@ -1,11 +1,8 @@
 //! A replica's redb file, with a checksum on every row. Each write is one transaction, and is synced.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use prost::Message;
@@ -15,6 +12,7 @@ use redb::{
 };
 
 use super::file::ShrinkingFile;
+use super::health::{DiskHealth, damaged};
 use super::rows::{Rows, Visit};
 
 type Definition = TableDefinition<'static, &'static str, &'static [u8]>;
@@ -35,32 +33,30 @@ const MAX_COMPACTED: u64 = 256 << 20;
 pub struct Disk {
     database: Arc<Database>,
     pub file: ShrinkingFile,
-    pub damage: Damage,
+    pub health: DiskHealth,
     pub was_checked: bool,
 }
-
-/// Remembers whether anything that was read was ever wrong.
-#[derive(Clone, Default)]
-pub struct Damage(Arc<AtomicBool>);
 
 /// The file as it was at one moment.
 pub struct Saved {
     state: ReadOnlyTable<&'static str, &'static [u8]>,
     meta: ReadOnlyTable<&'static str, &'static [u8]>,
-    damage: Damage,
+    health: DiskHealth,
 }
 
 impl Disk {
     /// The error is of the kind `InvalidData` if the file is damaged.
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let (damage, was_checked) =
-            (Damage::default(), path.metadata().map_or(0, |file| file.len()) <= CHECKED_AT_OPEN);
+    pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
+        let was_checked = path.metadata().map_or(0, |file| file.len()) <= CHECKED_AT_OPEN;
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(was_checked);
-        let file = ShrinkingFile::open(path)?;
-        let database = damage.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?.into();
-        let disk = Self { database, file, damage, was_checked };
-        if disk.saved().is_err() {
+        let file = ShrinkingFile::open(path, health.clone())?;
+        // redb writes and syncs its header as it opens, so a commit whose last sync failed is made durable here.
+        let database = health.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?.into();
+        let disk = Self { database, file, health, was_checked };
+        let is_new =
+            || Ok(matches!(disk.view()?.open_table(META), Err(redb::TableError::TableDoesNotExist(_))));
+        if disk.health.watch(is_new)? {
             disk.write(|tables| {
                 tables.open_table(STATE).and(tables.open_table(META)).map(drop).map_err(failure)
             })?;
@@ -79,14 +75,14 @@ impl Disk {
         if size > limit {
             return Ok(false);
         }
-        let pages = self.damage.watch(|| saved.state.stats().map_err(failure))?;
+        let pages = self.health.watch(|| saved.state.stats().map_err(failure))?;
         Ok(taken > MIN_GAIN + 2 * (pages.stored_bytes() + pages.metadata_bytes() + pages.fragmented_bytes()))
     }
 
     /// Moves the rows to the start of the file. There must be no clone.
     pub fn compact(&mut self) -> io::Result<()> {
         let database = Arc::get_mut(&mut self.database).ok_or(io::ErrorKind::ResourceBusy)?;
-        self.damage.watch(|| database.compact(CompactionMode::Balanced).map(drop).map_err(failure))?;
+        self.health.watch(|| database.compact(CompactionMode::Balanced).map(drop).map_err(failure))?;
         // So that a restart needs no repair.
         self.write(|_| Ok(()))
     }
@@ -96,10 +92,10 @@ impl Disk {
     }
 
     pub fn saved(&self) -> io::Result<Saved> {
-        self.damage.watch(|| {
+        self.health.watch(|| {
             let view = self.view()?;
             let open = |table| view.open_table(table).map_err(failure);
-            Ok(Saved { state: open(STATE)?, meta: open(META)?, damage: self.damage.clone() })
+            Ok(Saved { state: open(STATE)?, meta: open(META)?, health: self.health.clone() })
         })
     }
 
@@ -109,7 +105,7 @@ impl Disk {
 
     /// Blocks until it is on the disk.
     pub fn write(&self, work: impl FnOnce(&WriteTransaction) -> io::Result<()>) -> io::Result<()> {
-        self.damage.watch(|| {
+        self.health.watch(|| {
             let mut tables = self.database.begin_write().map_err(failure)?;
             // In two phases. Otherwise redb would take damage to the last commit for a crash during it,
             // and quietly undo it.
@@ -120,7 +116,7 @@ impl Disk {
     }
 
     pub async fn set_meta(&self, key: &'static str, message: impl Message + 'static) -> io::Result<()> {
-        let disk = self.clone();
+        let (disk, _operation) = (self.clone(), self.health.begin_operation());
         tokio::task::spawn_blocking(move || disk.write(|tables| put_meta(tables, key, &message))).await?
     }
 }
@@ -131,7 +127,7 @@ impl Saved {
     }
 
     fn get(&self, table: &ReadOnlyTable<&str, &[u8]>, key: &str) -> io::Result<Option<Bytes>> {
-        self.damage.watch(|| {
+        self.health.watch(|| {
             let sealed = table.get_owned(key).map_err(failure)?;
             sealed
                 .map(|sealed| unseal(key.as_bytes(), sealed.value()).map(Bytes::copy_from_slice))
@@ -147,29 +143,15 @@ impl Rows for Saved {
 
     fn scan(&self, prefix: &str, from: &str, visit: Visit<'_>) -> io::Result<()> {
         let mut rows =
-            self.damage.watch(|| redb::ReadableTable::range(&self.state, from..).map_err(failure))?;
-        while let Some((key, sealed)) = self.damage.watch(|| rows.next().transpose().map_err(failure))? {
+            self.health.watch(|| redb::ReadableTable::range(&self.state, from..).map_err(failure))?;
+        while let Some((key, sealed)) = self.health.watch(|| rows.next().transpose().map_err(failure))? {
             let (key, value) =
-                self.damage.watch(|| Ok((key.value(), unseal(key.value().as_bytes(), sealed.value())?)))?;
+                self.health.watch(|| Ok((key.value(), unseal(key.value().as_bytes(), sealed.value())?)))?;
             if !key.starts_with(prefix) || !visit(key, value)? {
                 break;
             }
         }
         Ok(())
-    }
-}
-
-impl Damage {
-    pub fn is_found(&self) -> bool {
-        self.0.load(Relaxed)
-    }
-
-    /// redb panics on a page that makes no sense.
-    pub fn watch<T>(&self, read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let result = catch_unwind(AssertUnwindSafe(read));
-        result.unwrap_or_else(|_| Err(damaged("its structure makes no sense"))).inspect_err(|error| {
-            self.0.fetch_or(error.kind() == io::ErrorKind::InvalidData, Relaxed);
-        })
     }
 }
 
@@ -180,10 +162,6 @@ pub fn failure(error: impl Into<redb::Error>) -> io::Error {
         redb::Error::Io(error) => error,
         other => io::Error::other(other),
     }
-}
-
-pub fn damaged(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("the replica's file is damaged: {what}"))
 }
 
 /// The key is covered too, so that a sound row in the wrong place is noticed.

@@ -15,6 +15,8 @@ use nix::unistd::{Whence, lseek};
 use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
+use super::health::DiskHealth;
+
 /// Whole pages, since redb takes a file that is longer by those for one whose shortening a crash cut off.
 const STEP: u64 = 16 << 20;
 
@@ -25,15 +27,16 @@ pub struct ShrinkingFile(Arc<Shared>);
 struct Shared {
     file: File,
     backend: FileBackend,
+    health: DiskHealth,
     /// What redb last set, while it has the file open.
     length: Mutex<Option<u64>>,
 }
 
 impl ShrinkingFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let (backend, length) = (FileBackend::new(file.try_clone()?), Mutex::default());
-        Ok(Self(Arc::new(Shared { file, backend, length })))
+        Ok(Self(Arc::new(Shared { file, backend, health, length })))
     }
 
     /// Whether it goes on past what redb uses. It waits for nothing.
@@ -96,7 +99,7 @@ impl StorageBackend for ShrinkingFile {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        self.0.backend.read(offset, out)
+        Ok(self.0.health.read_exact_at(&self.0.file, out, offset)?)
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
@@ -104,6 +107,7 @@ impl StorageBackend for ShrinkingFile {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
+        let _operation = self.0.health.begin_operation();
         self.0.backend.sync_data()
     }
 

@@ -15,6 +15,7 @@ use super::Context;
 use super::disk::Disk;
 use super::records::{Membership, MembershipRecord};
 use super::wire::{Ask, Told};
+use crate::telemetry::Throttle;
 
 const STEADY_FOR: Duration = Duration::from_secs(1);
 const ROUND_TIMEOUT: Duration = Duration::from_millis(500);
@@ -42,6 +43,19 @@ impl Context {
             sleep(Duration::from_millis(50)).await;
         }
         Ok(self.store_id())
+    }
+
+    /// Notes the store in the data directory as soon as this node hears of it. Spares that restart by themselves
+    /// would otherwise take each other for fresh nodes.
+    pub(super) async fn remember_store(self: Arc<Self>) {
+        self.until_store_id(|id| id != 0).await;
+        let (store, warning) = (self.store_id(), Throttle::default());
+        while let Err(error) = self.on_directory(move |directory| directory.remember_store(store)).await {
+            if warning.allows() {
+                tracing::warn!(%error, "cannot note the store in the data directory; will keep trying");
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// The error says what is missing.
@@ -98,7 +112,7 @@ impl Context {
         let store = new_store_id();
         let record = MembershipRecord::from(&Membership::from(voters));
         disk.set_meta("founders", record).await?;
-        self.directory()?.bind(store)?;
+        self.on_directory(move |directory| directory.bind(store)).await?;
         self.membership.describe(move |me| me.store.id = store);
         self.until_store_id(|id| id == store).await;
         Ok(store)

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use prost::Message;
 
 use super::backup::{self, Label};
-use super::journal::{self, Place};
+use super::journal::format::{self as journal, Place};
 use super::records::{LogRecord, Order, Progress, Row};
 use super::wire::{Ask, Call, Kind, Return, Told};
 use super::{Machines, chunks, decode, disk, encode};
@@ -32,13 +32,14 @@ pub fn record(bytes: &[u8]) {
     let _ = LogRecord::decode(bytes).map(|record| record.entry.map(|entry| entry.into_entry()));
     let replayed = |file: &[u8]| {
         let mut records = Vec::new();
-        let _ = journal::replay_records(file, 0, &mut |_, record| {
+        let _ = journal::replay_records(file, 0, 0, &mut |_, record| {
             records.push(record.to_vec());
             Ok(())
         });
         records
     };
     replayed(bytes);
+    let _ = journal::read_sync_mark(0, bytes);
     let mut file =
         [&journal::head_of(Place { size: bytes.len() as u32, ..Place::default() }, bytes), bytes].concat();
     assert_eq!(replayed(&file), [bytes]);

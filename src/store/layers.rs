@@ -29,15 +29,52 @@ pub struct Layers {
     saved: Saved,
     pub progress: Progress,
     is_spoiled: bool,
+    undo: UndoLog,
+    /// Since the replica was opened. The difference over one entry is the same on every replica.
+    pub written: Written,
     /// By the row that they wait to see written.
     watchers: HashMap<String, Vec<oneshot::Sender<()>>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Written {
+    pub rows: usize,
+    pub bytes: usize,
+}
+
+/// What the writes since the last checkpoint replaced.
+#[derive(Default)]
+struct UndoLog {
+    fresh_size: usize,
+    /// End to end, so that a write allocates nothing for its key.
+    keys: String,
+    /// For each write: where its key starts, and the change that `fresh` held before, if any.
+    replaced: Vec<(usize, Option<Option<Bytes>>)>,
 }
 
 impl Layers {
     pub fn over(saved: Saved) -> io::Result<Self> {
         let progress = saved.meta("progress")?.unwrap_or_default();
-        let (fresh, saving, watchers) = Default::default();
-        Ok(Self { fresh, fresh_size: 0, saving, saved, progress, is_spoiled: false, watchers })
+        let (fresh, saving, watchers, undo, written) = Default::default();
+        Ok(Self { fresh, fresh_size: 0, saving, saved, progress, is_spoiled: false, undo, written, watchers })
+    }
+
+    pub fn checkpoint(&mut self) {
+        self.undo.fresh_size = self.fresh_size;
+        self.undo.keys.clear();
+        self.undo.replaced.clear();
+    }
+
+    /// Takes back the writes since the last [`Self::checkpoint`]. No save may have begun in between.
+    pub fn roll_back(&mut self) {
+        while let Some((start, before)) = self.undo.replaced.pop() {
+            let key = self.undo.keys.split_off(start);
+            match before {
+                Some(change) => self.fresh.insert(key, change),
+                None => self.fresh.remove(&key),
+            };
+        }
+        self.fresh_size = self.undo.fresh_size;
     }
 
     pub fn unsaved_size(&self) -> usize {
@@ -50,6 +87,7 @@ impl Layers {
             return Err(io::Error::other("an earlier write failed"));
         }
         (self.saving, self.fresh_size) = (std::mem::take(&mut self.fresh).into(), 0);
+        self.checkpoint();
         Ok(self.saving.clone())
     }
 
@@ -95,13 +133,19 @@ impl RowsMut for Layers {
         let is_unsaved = || Over(&self.saving, &self.saved).read(&key).is_ok_and(|row| row.is_none());
         let overhead = OVERHEAD + key.len();
         let size = |value: &Option<Bytes>| overhead + value.as_ref().map_or(0, Bytes::len);
+        self.written.rows += 1;
+        self.written.bytes += size(&value);
+        let key_start = self.undo.keys.len();
+        self.undo.keys.push_str(&key);
         // Scans would have to step over a mark for each such row.
-        if value.is_none() && self.fresh.contains_key(&key) && is_unsaved() {
-            self.fresh_size -= self.fresh.remove(&key).as_ref().map_or(0, size);
-            return;
-        }
-        self.fresh_size += size(&value);
-        self.fresh_size -= self.fresh.insert(key, value).as_ref().map_or(0, size);
+        let before = if value.is_none() && self.fresh.contains_key(&key) && is_unsaved() {
+            self.fresh.remove(&key)
+        } else {
+            self.fresh_size += size(&value);
+            self.fresh.insert(key, value)
+        };
+        self.fresh_size -= before.as_ref().map_or(0, size);
+        self.undo.replaced.push((key_start, before));
     }
 }
 

@@ -2,24 +2,27 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{sleep, timeout, timeout_at};
+use tracing::error;
 
-use super::records::{Order, Proposal, Replies, Sender};
+use super::apply::CLOCK;
+use super::directory::FORMAT;
+use super::records::{Order, Proposal, Replies};
 use super::replica::Replica;
-use super::state::CLOCK;
-use super::wire::{Ask, Read, Told};
-use super::{Reign, Stamp, StoreError, encode, timers};
+use super::wire::{Ask, MAX_ANSWER_SIZE, Read, Told};
+use super::writes::{ENTRY_COMMANDS, ENTRY_SIZE};
+use super::{Reign, Stamp, StoreError, timers};
 use crate::process::wall_clock;
+use crate::telemetry::Throttle;
 
 const DUE_INTERVAL: Duration = Duration::from_millis(50);
 /// While a timer is set, log time is written this often, so that a failover loses little of the wait.
 const TICK_MS: u64 = 1000;
-/// With the rest of its entry, it must fit a file of the journal.
-const MAX_COMMAND_SIZE: usize = 12 << 20;
 /// Without a majority nothing completes, and the client has long since asked elsewhere.
 const WORK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -27,54 +30,35 @@ const WORK_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 pub struct Clock {
     term: u64,
-    pub began: Instant,
+    began: Instant,
     time_then: u64,
 }
 
 impl Replica {
-    pub(super) async fn lead(&self, ask: Ask) -> io::Result<Told> {
-        let wait = if let Ask::Read(read) = &ask { read.wait } else { Duration::ZERO };
+    pub(super) async fn lead(self: &Arc<Self>, ask: Ask) -> Told {
+        let limit = WORK_TIMEOUT + ask.wait();
+        // `None`, here and below, means that this replica does not lead.
         let work = async {
             match ask {
-                _ if !self.raft.is_leader() => Ok(None),
-                Ask::Write { commands, sender } => self.write(commands, sender).await,
-                Ask::Read(read) => self.read(&read).await,
+                _ if !self.raft.is_leader() => None,
+                Ask::Write(write) => self.write(write).await,
+                Ask::Outcome { sender, .. } => self.proposals.outcome(sender).await,
+                Ask::Read(read) => {
+                    self.read(&read).await.unwrap_or_else(|error| self.refuse_failed(&read, &error))
+                }
                 Ask::Retire { name, step } => self.retire(&name, step).await,
-                Ask::Pause { replica } => Ok(self.excuse(replica).await),
-                Ask::Found { .. } => Ok(None),
+                Ask::Pause { replica } => self.excuse(replica).await,
+                Ask::Depart { replica } => self.answer_departure(replica).await,
+                Ask::Found { .. } => None,
             }
         };
-        let told = self.stopped.run_until_cancelled(timeout(WORK_TIMEOUT + wait, work)).await;
-        Ok(told.and_then(Result::ok).unwrap_or(Ok(None))?.unwrap_or_else(|| {
+        let told = self.stopped.run_until_cancelled(timeout(limit, work)).await;
+        told.and_then(Result::ok).flatten().unwrap_or_else(|| {
             let metrics = self.metrics();
             Told::NotLeader {
                 hint: metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id).cloned()),
             }
-        }))
-    }
-
-    /// `None`, here and below, means that this replica does not lead.
-    async fn write(&self, mut commands: Vec<Order>, sender: Sender) -> io::Result<Option<Told>> {
-        let low_on_disk = self.voter_low_on_disk();
-        for command in &mut commands {
-            let refusal = match self
-                .context
-                .machines
-                .command_named(&command.name)
-                .and_then(|it| (it.vet)(&command.body))
-            {
-                Err(error) => {
-                    StoreError::Refused(format!("the store's leader does not know this command: {error}"))
-                }
-                Ok(_) if command.body.len() > MAX_COMMAND_SIZE => {
-                    StoreError::Refused("this is too large to store".into())
-                }
-                Ok(true) if let Some(node) = &low_on_disk => StoreError::DiskLow(node.clone()),
-                Ok(_) => continue,
-            };
-            *command = Order { name: Order::REFUSED.into(), body: encode(&refusal) };
-        }
-        Ok(self.propose(commands, Some(sender), None).await?.map(Told::Written))
+        })
     }
 
     async fn read(&self, read: &Read) -> io::Result<Option<Told>> {
@@ -89,13 +73,30 @@ impl Replica {
                 break;
             }
         }
-        let confirmed = if read.may_be_stale { None } else { Some(self.confirm().await) };
+        let may_be_stale = (query.may_be_stale)(&read.query, &*self.state.rows())?;
+        let confirmed = if may_be_stale { None } else { Some(self.confirm().await) };
         let Some(reign) = self.reign()?.filter(|reign| confirmed.is_none_or(|term| term == Some(reign.term)))
         else {
             return Ok(None);
         };
         let value = (query.answer)(&read.query, &*self.state.rows(), reign)?;
-        Ok(Some(Told::Done { value, shape: read.is_urgent.then(|| self.shape()) }))
+        if value.len() > MAX_ANSWER_SIZE {
+            return Err(io::Error::other(format!("its answer has {} bytes", value.len())));
+        }
+        Ok(Some(if may_be_stale {
+            Told::Unconfirmed(value)
+        } else {
+            Told::Done { value, shape: read.is_urgent.then(|| self.shape()) }
+        }))
+    }
+
+    /// A query that fails costs only its own caller. If the disk is the cause, another leader can answer it.
+    fn refuse_failed(&self, read: &Read, error: &io::Error) -> Option<Told> {
+        let what = format!("the query `{}`: {error}", read.name);
+        self.state.disk.health.failure().is_none().then(|| {
+            report_failure(&what);
+            Told::Refused(StoreError::Failed(what))
+        })
     }
 
     /// Asks a majority whether this replica still leads, and waits until it has applied all that is
@@ -108,11 +109,9 @@ impl Replica {
         let Some(Clock { term, began, time_then }) = self.reign_clock()? else { return Ok(None) };
         let (now, next) = (Instant::now(), self.applied().map_or(0, |applied| applied.index + 1));
         let time = time_then + (now - began).as_millis() as u64;
-        Ok(Some(Reign {
-            term,
-            now,
-            stamp: Stamp { fence: self.state.fence_base + next, now: time, wall: wall_clock() },
-        }))
+        let stamp =
+            Stamp { fence: self.state.fence_base + next, now: time, wall: wall_clock(), disk_room: None };
+        Ok(Some(Reign { term, now, stamp }))
     }
 
     fn applied(&self) -> Option<super::records::LogId> {
@@ -120,7 +119,7 @@ impl Replica {
     }
 
     /// The clock of this reign, once the replica has applied an entry of its own term.
-    pub(super) fn reign_clock(&self) -> io::Result<Option<Clock>> {
+    fn reign_clock(&self) -> io::Result<Option<Clock>> {
         let (term, applied) = (self.raft.metrics().borrow_watched().current_term, self.applied());
         if !self.raft.is_leader() || applied.is_none_or(|applied| applied.leader_id.term != term) {
             return Ok(None);
@@ -136,15 +135,13 @@ impl Replica {
         Ok(*clock)
     }
 
-    async fn propose(
-        &self,
-        commands: Vec<Order>,
-        sender: Option<Sender>,
-        term: Option<u64>,
-    ) -> io::Result<Option<Replies>> {
-        let Some(Reign { stamp, .. }) = self.reign()? else { return Ok(None) };
-        let proposal = Proposal { commands, time: stamp.now, wall: stamp.wall, sender, term };
-        Ok(self.raft.client_write(proposal).await.ok().map(|written| written.data))
+    /// Stamps the proposal, and returns its replies once it is applied.
+    pub(super) async fn propose(&self, proposal: Proposal) -> Option<Replies> {
+        let Stamp { now: time, wall, .. } = self.reign().ok()??.stamp;
+        let rooms = [self.context.disk_room(), self.followers.least_disk_room()];
+        let disk_room = rooms.into_iter().flatten().min().unwrap_or(u64::MAX);
+        let proposal = Proposal { time, wall, format: FORMAT, disk_room, ..proposal };
+        self.raft.client_write(proposal).await.ok().map(|written| written.data)
     }
 
     /// The one driver of everything that falls due. It returns only if the disk fails.
@@ -158,21 +155,45 @@ impl Replica {
     /// Returns how long nothing more is due.
     async fn run_due_once(&self) -> io::Result<Duration> {
         let Some(reign) = self.reign()? else { return Ok(DUE_INTERVAL) };
-        let now = reign.stamp.now;
-        let (commands, timer, written) = {
+        let (due, timer, written) = {
             let rows = &*self.state.rows();
             (
-                self.context.machines.all_due(rows, reign)?,
+                self.context.machines.all_due(rows, reign),
                 timers::earliest(rows)?,
                 CLOCK.get(rows, "")?.unwrap_or(0),
             )
         };
+        let due = due.into_iter().filter_map(|found| {
+            found.inspect_err(|error| report_failure(&format!("looking for work that is due: {error}"))).ok()
+        });
+        let commands = one_entry_of(due.flatten());
         let until_timer =
-            timer.map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(now)));
+            timer.map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(reign.stamp.now)));
         if commands.is_empty() && until_timer != Some(Duration::ZERO) {
             return Ok(until_timer.unwrap_or(DUE_INTERVAL).min(DUE_INTERVAL));
         }
-        let is_done = self.propose(commands, None, Some(reign.term)).await?.is_some();
+        let is_done = self
+            .propose(Proposal { commands, term: Some(reign.term), ..Proposal::default() })
+            .await
+            .is_some();
         Ok(if is_done { Duration::from_millis(2) } else { DUE_INTERVAL })
+    }
+}
+
+/// The first commands, as many as an entry takes. The rest are still due in the next round.
+pub fn one_entry_of(commands: impl Iterator<Item = Order>) -> Vec<Order> {
+    let mut size = 0;
+    let has_room = |command: &Order| {
+        let size_before = size;
+        size += command.size();
+        size_before < ENTRY_SIZE
+    };
+    commands.take(ENTRY_COMMANDS).take_while(has_room).collect()
+}
+
+fn report_failure(what: &str) {
+    static THROTTLE: LazyLock<Throttle> = LazyLock::new(Throttle::default);
+    if THROTTLE.allows() {
+        error!("the store's leader failed at {what}");
     }
 }

@@ -16,7 +16,7 @@ use super::{Context, decode, encode};
 use crate::peer::{Stream, write_frame};
 
 /// Asks that one line has a replica work on at once. Most of them only wait for news.
-const MAX_OPEN_ASKS: usize = 32_768;
+const MAX_OPEN_ASKS: usize = 65_536;
 
 type Question = (Ask, oneshot::Sender<Told>);
 
@@ -81,8 +81,7 @@ impl Context {
                 input,
             )))
         });
-        let answers =
-            asks.map_ok(|(number, ask)| async move { Ok(encode(&(number, self.tell(ask).await?))) });
+        let answers = asks.map_ok(|(number, ask)| async move { Ok(encode(&(number, self.tell(ask).await))) });
         answers.try_buffer_unordered(MAX_OPEN_ASKS).boxed().forward(output).boxed().await
     }
 }

@@ -12,7 +12,8 @@ use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use prost::Message;
 use tokio::sync::oneshot;
 
-use super::disk::{Disk, damaged};
+use super::disk::Disk;
+use super::health::damaged;
 use super::journal::{Journal, Place};
 use super::records::{Entry, LogId, LogIdRecord, LogRecord, Types, Vote, VoteRecord};
 
@@ -63,7 +64,8 @@ impl Log {
         let index = self.index();
         let ((first, oldest), (last, newest)) =
             (index.places.first_key_value()?, index.places.last_key_value()?);
-        let oldest_file = u64::from(newest.file).saturating_sub(size / super::journal::FILE_SIZE as u64);
+        let oldest_file =
+            u64::from(newest.file).saturating_sub(size / super::journal::format::RECORD_SPACE as u64);
         let too_old = index.places.iter().take_while(|(_, place)| u64::from(place.file) < oldest_file);
         let by_size = if u64::from(oldest.file) < oldest_file { too_old.last() } else { None };
         by_size.map(|(index, _)| *index).max(last.checked_sub(entries).filter(|excess| excess >= first))
@@ -209,13 +211,13 @@ impl RaftLogStorage<Types> for Log {
         self.sync().await
     }
 
-    /// Raft asks for this only once a snapshot covers these entries, and by then they are saved.
+    /// Raft asks for this only once a snapshot covers these entries, and by then they are saved. It waits for no
+    /// disk, since Raft sends no heartbeat meanwhile.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.disk.set_meta("purged", LogIdRecord::from(last)).await?;
         let index = &mut *self.index();
         (index.purged, index.places) = (Some(last), index.places.split_off(&(last.index + 1)));
         index.forget_recent(|index| *index <= last.index);
-        index.journal.forget_before(index.places.values().next().map(|place| place.file));
+        index.journal.purge(last.into(), index.places.values().next().map(|place| place.file));
         Ok(())
     }
 }

@@ -7,16 +7,21 @@
 //! Three or five nodes hold replicas, and every node is a client. All of it runs on one thread that
 //! users' requests never share.
 
+mod apply;
+mod backlog;
 mod backup;
 mod bulk;
 mod chunks;
 mod client;
+mod departure;
 mod directory;
 mod disk;
 mod file;
+mod followers;
 mod founding;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod health;
 mod journal;
 mod layers;
 mod leader;
@@ -25,12 +30,16 @@ mod log;
 mod machine;
 mod network;
 mod notices;
+mod problems;
+mod proposals;
 mod records;
 mod replica;
 mod restore;
+mod retired;
 mod rows;
 #[cfg(test)]
 mod sandbox;
+mod seats;
 mod serve;
 mod state;
 #[cfg(test)]
@@ -40,15 +49,17 @@ mod upgrade;
 mod upkeep;
 mod voters;
 mod wire;
+mod writes;
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 pub use backup::verify as verify_backup;
 pub use directory::DataDirectory;
-pub use machine::{Command, Halt, Machines, Query, Reign, Stamp, Verdict, refusable};
+pub(crate) use machine::register_commands;
+pub use machine::{Command, Halt, Machines, Query, Registered, Reign, Stamp, Verdict, refusable};
 pub use notices::notify;
 pub use restore::{Heir, restore};
 pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
@@ -59,7 +70,7 @@ pub use timers::{cancel_timer, set_timer};
 use tokio_util::task::AbortOnDropHandle;
 
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use wire::{Ask, Read, Told};
 pub use wire::{Retirement, Shape};
@@ -68,11 +79,14 @@ use crate::config::{self, Config, Name};
 use crate::gossip::{Membership, View};
 use crate::peer::{Links, Purpose, Stream};
 use crate::problem::{Code, Problem};
+use crate::process::spawn_forever;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A read writes nothing, so a leader that takes longer is passed over.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const URGENT_READ_TIMEOUT: Duration = Duration::from_millis(500);
+/// Every wait on the store's thread is bounded well within this. It ends a caller's wait should that thread be stuck.
+const THREAD_TIMEOUT: Duration = Duration::from_secs(20);
 /// The longest that one read waits for news.
 pub const LONG_POLL: Duration = Duration::from_secs(10);
 /// Between tries, for work that goes on until the store has it.
@@ -90,6 +104,21 @@ pub enum StoreError {
     /// Nothing was changed.
     #[error("{0}")]
     Refused(String),
+    /// Nothing was changed, since the work never reached the log.
+    #[error(
+        "the store has more work of this kind than it can take just now; nothing was stored, so try again"
+    )]
+    Busy,
+    /// Nothing was changed.
+    #[error("the store failed at {0}; nothing was stored, and this is a bug in Ringway")]
+    Failed(String),
+}
+
+impl StoreError {
+    /// Whether the same request may succeed in a moment.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Busy)
+    }
 }
 
 impl From<StoreError> for Problem {
@@ -98,6 +127,8 @@ impl From<StoreError> for Problem {
             StoreError::Unavailable(_) => Code::StoreUnavailable,
             StoreError::DiskLow(_) => Code::DiskFull,
             StoreError::Refused(_) => Code::Conflict,
+            StoreError::Busy => Code::Busy,
+            StoreError::Failed(_) => Code::InternalError,
         }
         .because(error.to_string())
     }
@@ -106,7 +137,7 @@ impl From<StoreError> for Problem {
 #[derive(Clone)]
 pub struct Store {
     context: Arc<Context>,
-    writes: mpsc::UnboundedSender<client::Write>,
+    writes: writes::Writes,
     pub thread: Handle,
 }
 
@@ -121,7 +152,10 @@ pub struct Context {
     view: watch::Receiver<View>,
     links: Arc<Links>,
     /// `None` with `--no-store`.
-    directory: Option<Mutex<DataDirectory>>,
+    directory: Option<Arc<DataDirectory>>,
+    disk_health: health::DiskHealth,
+    /// As it was last measured.
+    free_bytes: Mutex<Option<u64>>,
     replica: ArcSwapOption<replica::Replica>,
     /// What last stopped this node's replica, until it votes again.
     replica_trouble: ArcSwapOption<String>,
@@ -134,12 +168,11 @@ impl Store {
         me: &Name,
         config: &Config,
         directory: Option<DataDirectory>,
-        mut machines: Machines,
+        machines: Machines,
         membership: Membership,
         links: Arc<Links>,
         thread: Handle,
     ) -> Self {
-        notices::register(&mut machines);
         let context = Arc::new(Context {
             me: me.clone(),
             expect: config.expect.unwrap_or(0),
@@ -149,36 +182,39 @@ impl Store {
             view: membership.view(),
             membership,
             links,
-            directory: directory.map(Mutex::new),
+            directory: directory.map(Arc::new),
+            disk_health: Default::default(),
+            free_bytes: Mutex::default(),
             replica: ArcSwapOption::empty(),
             replica_trouble: ArcSwapOption::empty(),
             founders_seen: Mutex::new((Vec::new(), Instant::now())),
             client: client::Client::default(),
         });
         if context.directory.is_some() {
-            thread.spawn(context.clone().keep_replica());
+            spawn_forever(&thread, "watching the disk", context.clone().watch_disk());
+            spawn_forever(&thread, "keeping the replica", context.clone().keep_replica());
+            thread.spawn(context.clone().remember_store());
         }
-        let (writes, queue) = mpsc::unbounded_channel();
-        thread.spawn(context.clone().send_writes(queue));
-        Self { context, writes, thread }
+        let store = Self { writes: writes::Writes::start(&context, &thread), context, thread };
+        spawn_forever(&store.thread, "following this node's retirement", store.clone().follow_retirement());
+        store
     }
 
-    /// The command is on its way before this is awaited, and goes on if the future is dropped. Commands
-    /// of one process apply in the order given.
+    /// The command is on its way before this is awaited, and goes on if the future is dropped. Once this has
+    /// returned, even with an error, the command cannot apply after one that is written later.
     pub fn write<C: Command>(
         &self,
         command: &C,
     ) -> impl Future<Output = Result<C::Reply, StoreError>> + use<C> {
-        let (command, (reply, replied)) = (records::Order::of(command), oneshot::channel());
-        let _ = self.writes.send(client::Write { command, since: tokio::time::Instant::now(), reply });
-        async { decode(&replied.await.map_err(unavailable)??).map_err(unavailable) }
+        let replied = self.writes.submit(command);
+        async { decode(&unless_stuck(replied).await?.map_err(unavailable)??).map_err(unavailable) }
     }
 
-    /// Tries for as long as the store is unavailable. Applying the command twice must be harmless.
+    /// Tries for as long as the store is unavailable or busy. Applying the command twice must be harmless.
     pub async fn insist<C: Command>(&self, command: &C) -> Result<C::Reply, StoreError> {
         loop {
             match self.write(command).await {
-                Err(StoreError::Unavailable(_)) => {}
+                Err(error) if error.is_transient() => {}
                 result => return result,
             }
             tokio::time::sleep(RETRY_PAUSE).await;
@@ -199,10 +235,11 @@ impl Store {
             name: Q::NAME.into(),
             query: encode(query),
             wait: wait.min(LONG_POLL),
-            may_be_stale: Q::MAY_BE_STALE,
             is_urgent: Q::IS_URGENT,
         };
-        self.ask(Ask::Read(read), if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT })
+        let per_try = if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT };
+        let (context, now) = (self.context.clone(), tokio::time::Instant::now());
+        self.answer_of(async move { context.read(Q::NAME, read, per_try, now).await })
     }
 
     /// Like [`Self::read_news`], but tries for as long as the store is unavailable.
@@ -226,18 +263,6 @@ impl Store {
         }
     }
 
-    /// Returns whether the member was a voter.
-    pub async fn retire(&self, name: &str, step: Retirement) -> Result<bool, StoreError> {
-        self.ask(Ask::Retire { name: name.into(), step }, Duration::from_secs(2)).await
-    }
-
-    /// Passes on the store's leadership, if this node has it.
-    pub async fn hand_over(&self) {
-        if let Some(replica) = self.context.replica.load_full() {
-            let _ = self.thread.spawn(async move { replica.hand_over().await }).await;
-        }
-    }
-
     pub fn is_founded(&self) -> bool {
         self.context.store_id() != 0
     }
@@ -252,17 +277,20 @@ impl Store {
 
     /// Of this node's data directory, if it has one.
     pub fn free_bytes(&self) -> Option<u64> {
-        self.context.directory().and_then(|directory| directory.free_bytes()).ok()
-    }
-
-    /// Why the store may not answer, and what to do.
-    pub fn trouble(&self) -> String {
-        self.context.trouble()
+        self.context.free_bytes()
     }
 
     /// Serves a link that another node opened for the store. Call it on [`Self::thread`].
     pub async fn serve(&self, link: Stream) {
-        let _ = self.context.clone().serve(link).await;
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
+        match self.context.clone().serve(link).await {
+            Err(error)
+                if !matches!(error.kind(), BrokenPipe | ConnectionReset | TimedOut | UnexpectedEof) =>
+            {
+                tracing::warn!(%error, "closed another node's link to the store");
+            }
+            _ => {}
+        }
     }
 
     fn ask<T: DeserializeOwned>(
@@ -271,12 +299,21 @@ impl Store {
         per_try: Duration,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
         let (context, now) = (self.context.clone(), tokio::time::Instant::now());
-        let asking = AbortOnDropHandle::new(
-            self.thread.spawn(async move { context.ask_leader(&ask, per_try, now).await }),
-        );
+        self.answer_of(async move { context.ask_leader(&ask, per_try, now).await })
+    }
+
+    /// Runs `asking` on the store's thread, and decodes the answer.
+    fn answer_of<T: DeserializeOwned, F>(
+        &self,
+        asking: F,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T, F>
+    where
+        F: Future<Output = Result<Told, StoreError>> + Send + 'static,
+    {
+        let asking = AbortOnDropHandle::new(self.thread.spawn(asking));
         async {
-            match asking.await.map_err(unavailable)?? {
-                Told::Done { value, .. } => decode(&value).map_err(unavailable),
+            match unless_stuck(asking).await?.map_err(unavailable)?? {
+                Told::Done { value, .. } | Told::Unconfirmed(value) => decode(&value).map_err(unavailable),
                 _ => Err(unavailable("the leader's answer makes no sense")),
             }
         }
@@ -293,14 +330,13 @@ impl Context {
         let _ = self.view.clone().wait_for(|view| is_wanted(view.me(&self.me).profile.store.id)).await;
     }
 
-    fn directory(&self) -> io::Result<MutexGuard<'_, DataDirectory>> {
-        Ok(self.directory.as_ref().ok_or(io::ErrorKind::NotFound)?.lock().expect("no holder panics"))
-    }
-
-    fn is_disk_low(&self) -> bool {
-        self.directory()
-            .and_then(|directory| directory.free_bytes())
-            .is_ok_and(|free| free < self.settings.min_free as u64)
+    /// Works on the data directory from a thread that may block.
+    async fn on_directory<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&DataDirectory) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let directory = self.directory.clone().ok_or(io::ErrorKind::NotFound)?;
+        tokio::task::spawn_blocking(move || work(&directory)).await?
     }
 
     async fn connect(&self, name: &str) -> io::Result<Stream> {
@@ -310,26 +346,18 @@ impl Context {
             .await?
             .map_err(io::Error::other)
     }
+}
 
-    fn trouble(&self) -> String {
-        if self.store_id() == 0 {
-            let missing = self
-                .founders()
-                .err()
-                .unwrap_or_else(|| "the founders have yet to agree; see `ringway status` on each".into());
-            return format!("it has not been founded, because {missing}");
-        }
-        let view = self.view.borrow();
-        let live =
-            view.members.iter().filter(|member| member.state.is_live() && member.profile.store.is_voter);
-        let live: Vec<_> = live.map(|member| member.name.as_str()).collect();
-        let own =
-            self.replica_trouble.load().as_ref().map(|trouble| format!(". {trouble}")).unwrap_or_default();
-        let all = self.client.shape().map(|shape| format!(" of {:?}", shape.voters)).unwrap_or_default();
-        format!(
-            "no leader answers, and this node sees the voters {live:?}{all}; most of the voters must be running and reachable{own}"
-        )
-    }
+/// The store's own commands and queries.
+pub fn register(machines: &mut Machines) {
+    notices::register(machines);
+    retired::register(machines);
+}
+
+async fn unless_stuck<T>(work_on_store_thread: impl Future<Output = T>) -> Result<T, StoreError> {
+    timeout(THREAD_TIMEOUT, work_on_store_thread)
+        .await
+        .map_err(|_| unavailable("this node's thread for it is stuck"))
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> StoreError {

@@ -17,23 +17,28 @@ use openraft::raft::{
 use openraft::type_config::alias::SnapshotOf;
 use tokio::time::timeout;
 
-use super::records::{Progress, Types, Vote};
+use super::followers::Followers;
+use super::records::{LogId, Progress, Types, Vote, VoteRecord};
 use super::state::SnapshotRows;
 use super::wire::{Append, Ballot, Call, Kind, Return, SnapshotHead, exchange, read_return};
 use super::{Context, chunks};
 use crate::peer::{self, write_frame};
 
 /// Generous, since giving up on a slow disk only makes more work for it.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Appends that are sent ahead of their replies.
 const PIPELINE: usize = 8;
 
 type Outcome<T> = Result<T, RPCError<Types>>;
 
-pub struct Network(pub Arc<Context>);
+pub struct Network {
+    pub context: Arc<Context>,
+    pub followers: Followers,
+}
 
 pub struct Remote {
     context: Arc<Context>,
+    followers: Followers,
     replica: u64,
     name: String,
     /// Taken for each use and put back only after a whole exchange, so it is never out of step.
@@ -44,7 +49,13 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Remote;
 
     async fn new_client(&mut self, replica: u64, name: &String) -> Remote {
-        Remote { context: self.0.clone(), replica, name: name.clone(), link: None }
+        Remote {
+            context: self.context.clone(),
+            followers: self.followers.clone(),
+            replica,
+            name: name.clone(),
+            link: None,
+        }
     }
 }
 
@@ -96,7 +107,37 @@ impl Remote {
             // Heartbeats and renewals share this thread.
             tokio::task::yield_now().await;
         }
-        read_return(&mut link).await
+        loop {
+            let reply = timeout(REPLY_TIMEOUT, read_return(&mut link)).await??;
+            if !reply.is_keepalive {
+                return Ok(reply);
+            }
+        }
+    }
+
+    fn append(&self, request: AppendEntriesRequest<Types>) -> Kind {
+        Kind::Append(Append {
+            vote: request.vote.into(),
+            previous: request.prev_log_id.map(Into::into),
+            entries: request.entries.into_iter().map(Into::into).collect(),
+            committed: request.leader_commit.map(Into::into),
+            acknowledged: self.followers.acknowledged(request.vote, self.replica),
+        })
+    }
+
+    /// `vote` is the leader's, as the append carried it.
+    fn appended(&self, vote: Vote, reply: Return) -> AppendResult<Types> {
+        let log_id = reply.log_id.map(LogId::from);
+        match reply.vote {
+            _ if reply.is_accepted => {
+                self.followers.note_accepted(vote, self.replica, log_id.map(|id| id.index), reply.disk_room);
+                Ok(log_id)
+            }
+            Some(vote) => Err(AppendError::HigherVote(vote.into())),
+            None => {
+                Err(AppendError::Conflict { log_id: reply.log_id.unwrap_or_default().into(), hint: None })
+            }
+        }
     }
 }
 
@@ -105,10 +146,12 @@ struct Pipeline<'a, S> {
     remote: &'a mut Remote,
     requests: stream::Fuse<S>,
     awaited: Option<(peer::Stream, usize)>,
+    /// Every append of one stream carries the same.
+    vote: Vote,
 }
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
-    async fn next_reply(&mut self) -> io::Result<Option<Return>> {
+    async fn next_reply(&mut self) -> io::Result<Option<AppendResult<Types>>> {
         let (mut link, mut count, mut next) = match self.awaited.take() {
             Some((link, count)) => (link, count, self.requests.next().now_or_never().flatten()),
             None => match self.requests.next().await {
@@ -117,7 +160,9 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             },
         };
         while let Some(request) = next {
-            timeout(REPLY_TIMEOUT, write_frame(&mut link, &self.remote.call(append(request)))).await??;
+            self.vote = request.vote;
+            timeout(REPLY_TIMEOUT, write_frame(&mut link, &self.remote.call(self.remote.append(request))))
+                .await??;
             count += 1;
             next = if count < PIPELINE { self.requests.next().now_or_never().flatten() } else { None };
         }
@@ -127,7 +172,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
         } else {
             self.awaited = Some((link, count - 1));
         }
-        Ok(Some(reply))
+        Ok(Some(self.remote.appended(self.vote, reply)))
     }
 }
 
@@ -139,7 +184,9 @@ impl RaftNetworkV2<Types> for Remote {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Outcome<AppendResult<Types>> {
-        self.exchange(append(request)).await.map(appended).map_err(unreachable)
+        let vote = request.vote;
+        let reply = self.exchange(self.append(request)).await.map_err(unreachable)?;
+        Ok(self.appended(vote, reply))
     }
 
     fn stream_append<'s, S>(
@@ -150,9 +197,14 @@ impl RaftNetworkV2<Types> for Remote {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let pipeline = Pipeline { remote: self, requests: requests.fuse(), awaited: None };
+        let pipeline = Pipeline {
+            remote: self,
+            requests: requests.fuse(),
+            awaited: None,
+            vote: VoteRecord::default().into(),
+        };
         let replies = stream::try_unfold(pipeline, |mut pipeline| async {
-            Ok(pipeline.next_reply().await.map_err(unreachable)?.map(|reply| (appended(reply), pipeline)))
+            Ok(pipeline.next_reply().await.map_err(unreachable)?.map(|reply| (reply, pipeline)))
         });
         std::future::ready(Ok(replies.boxed())).boxed()
     }
@@ -189,23 +241,6 @@ impl RaftNetworkV2<Types> for Remote {
         let reply =
             sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| Unreachable::new(&error))?;
         Ok(SnapshotResponse { vote: reply.vote.unwrap_or_default().into() })
-    }
-}
-
-fn append(request: AppendEntriesRequest<Types>) -> Kind {
-    Kind::Append(Append {
-        vote: request.vote.into(),
-        previous: request.prev_log_id.map(Into::into),
-        entries: request.entries.into_iter().map(Into::into).collect(),
-        committed: request.leader_commit.map(Into::into),
-    })
-}
-
-fn appended(reply: Return) -> AppendResult<Types> {
-    match reply.vote {
-        _ if reply.is_accepted => Ok(reply.log_id.map(Into::into)),
-        Some(vote) => Err(AppendError::HigherVote(vote.into())),
-        None => Err(AppendError::Conflict { log_id: reply.log_id.unwrap_or_default().into(), hint: None }),
     }
 }
 

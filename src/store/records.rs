@@ -21,7 +21,7 @@ pub type LogId = LogIdOf<Types>;
 pub type Vote = VoteOf<Types>;
 pub type Membership = openraft::Membership<u64, String>;
 
-/// One for each command of an entry.
+/// One for each command of an entry that was applied. An entry that reaches its limit leaves the rest unapplied.
 pub type Replies = Vec<Result<Bytes, StoreError>>;
 
 /// The commands of one entry. With no sender it is the leader's own, and also rings the timers.
@@ -40,6 +40,15 @@ pub struct Proposal {
     pub term: Option<u64>,
     #[prost(uint64, tag = "7")]
     pub wall: u64,
+    /// The entries that the sender's process has given up on. None of them applies after this one.
+    #[prost(message, repeated, tag = "8")]
+    pub abandoned: Vec<Sender>,
+    /// The data format of the leader, whose rules the entry applies by. It is 0 before format 4.
+    #[prost(uint64, tag = "9")]
+    pub format: u64,
+    /// The least free space on a voter's disk, above `store.min_free`.
+    #[prost(uint64, tag = "10")]
+    pub disk_room: u64,
 }
 
 #[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
@@ -54,6 +63,11 @@ impl Order {
     /// In place of a machine, for a command that the leader turned away. The body is the error, so that
     /// a client that resends is told the same.
     pub const REFUSED: &str = "";
+
+    /// About what the command takes in an entry.
+    pub fn size(&self) -> usize {
+        self.name.len() + self.body.len()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Message, serde::Serialize, serde::Deserialize)]

@@ -12,13 +12,15 @@ use futures_util::TryStreamExt;
 use openraft::storage::RaftLogReader;
 use openraft::vote::leader_id_adv::LeaderId;
 
+use super::apply::CLOCK;
 use super::backup::{self, Label};
-use super::directory::{DataDirectory, REPLICA};
+use super::directory::{DataDirectory, FORMAT, REPLICA};
 use super::disk::{Disk, put_meta};
 use super::founding::new_store_id;
+use super::health::DiskHealth;
 use super::log::Log;
 use super::records::{LogId, LogIdRecord, Membership, Progress};
-use super::state::{CLOCK, SnapshotRows, State, replace_rows};
+use super::state::{SnapshotRows, State, replace_rows};
 use super::{Machines, Stamp, upgrade};
 use crate::config::Name;
 use crate::process::wall_clock;
@@ -57,13 +59,13 @@ pub async fn restore(
         };
         let rows = Box::new(rows.inspect(move |chunk| progress(chunk.as_ref().map_or(0, size))));
         let store = new_store_id().max(label.fence + 1);
-        found(&file, heir.node, store, rows, machines).await?;
+        found(&file, heir.node, store, label.format, rows, machines).await?;
         anyhow::Ok((label, store))
     };
     let (label, store) = build
         .await
         .with_context(|| format!("cannot restore from {}, so nothing was changed", source.display()))?;
-    let mut directory = DataDirectory::open(heir.data_dir, heir.cluster, heir.node)?;
+    let directory = DataDirectory::open(heir.data_dir, heir.cluster, heir.node)?;
     directory.bind(store)?;
     fs::rename(file, heir.data_dir.join(REPLICA))?;
     directory.replica_file()?;
@@ -80,8 +82,8 @@ async fn read_survivor(
     for file in fs::read_dir(source)?.flatten().filter(|file| file.path().is_file()) {
         fs::copy(file.path(), scratch.join(file.file_name()))?;
     }
-    let disk = Disk::open(&scratch.join(REPLICA))?;
-    upgrade::upgrade(scratch, &disk)?;
+    let disk = Disk::open(&scratch.join(REPLICA), DiskHealth::default())?;
+    upgrade::upgrade(scratch, &disk, &machines)?;
     let (mut log, state) = (Log::open(scratch, &disk)?, State::open(&disk, machines, store)?);
     let next = state.rows().progress.applied.map_or(0, |applied| LogId::from(applied).index + 1);
     let mut entries = std::pin::pin!(log.entries_stream(next..).await);
@@ -104,14 +106,16 @@ async fn found(
     file: &Path,
     node: &Name,
     store: u64,
+    format: u64,
     rows: SnapshotRows,
     machines: Arc<Machines>,
 ) -> io::Result<()> {
-    let (disk, replica) = (Disk::open(file)?, rand::random_range(1..=u64::MAX));
+    let (disk, replica) = (Disk::open(file, DiskHealth::default())?, rand::random_range(1..=u64::MAX));
     let first = LogIdRecord::from(LogId::new(LeaderId { term: 0, node_id: 0 }, 1));
     let voters = Membership::from(std::collections::BTreeMap::from([(replica, node.to_string())]));
     disk.write(|tables| {
         replace_rows(tables, rows)?;
+        put_meta(tables, "format", &FORMAT)?;
         put_meta(tables, "replica", &replica)?;
         put_meta(tables, "purged", &first)?;
         put_meta(
@@ -125,9 +129,17 @@ async fn found(
         )
     })?;
     let state = State::open(&disk, machines.clone(), store)?;
+    if format < FORMAT {
+        upgrade::upgrade_rows(&state, &machines)?;
+    }
     {
         let rows = &mut *state.rows();
-        let stamp = Stamp { fence: store, now: CLOCK.get(rows, "")?.unwrap_or(0), wall: wall_clock() };
+        let stamp = Stamp {
+            fence: store,
+            now: CLOCK.get(rows, "")?.unwrap_or(0),
+            wall: wall_clock(),
+            disk_room: None,
+        };
         machines.restored.iter().try_for_each(|adjust| adjust(rows, stamp))?;
     }
     state.save().await

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
+use super::records::Order;
 use super::rows::Visit;
 use super::{Command, Machines, Query, Reign, Rows, RowsMut, Stamp, decode, encode, timers};
 
@@ -20,20 +21,20 @@ impl Sandbox {
     pub fn with(features: &[fn(&mut Machines)]) -> Self {
         let mut machines = Machines::default();
         features.iter().for_each(|register| register(&mut machines));
-        Self { rows: BTreeMap::new(), stamp: Stamp::default(), machines }
+        Self {
+            rows: BTreeMap::new(),
+            stamp: Stamp { disk_room: Some(u64::MAX), ..Stamp::default() },
+            machines,
+        }
     }
 
     pub fn apply<C: Command>(&mut self, command: C) -> C::Reply {
         self.stamp.fence += 1;
-        decode(
-            &(self.machines.command_named(C::NAME).unwrap().apply)(
-                &encode(&command),
-                &mut self.rows,
-                self.stamp,
-            )
-            .unwrap(),
-        )
-        .unwrap()
+        decode(&self.apply_encoded(&Order::of(&command))).unwrap()
+    }
+
+    fn apply_encoded(&mut self, Order { name, body }: &Order) -> Bytes {
+        (self.machines.command_named(name).unwrap().apply)(body, &mut self.rows, self.stamp).unwrap()
     }
 
     pub fn answer<Q: Query>(&self, query: Q) -> Q::Answer {
@@ -50,16 +51,14 @@ impl Sandbox {
         self.stamp.wall += milliseconds;
         loop {
             self.stamp.fence += 1;
-            timers::ring(&self.machines, &mut self.rows, self.stamp).unwrap();
-            let due = self.machines.all_due(&self.rows, self.reign()).unwrap();
-            for order in &due {
-                (self.machines.command_named(&order.name).unwrap().apply)(
-                    &order.body,
-                    &mut self.rows,
-                    self.stamp,
-                )
-                .unwrap();
+            for key in timers::due(&self.rows, self.stamp.now).unwrap() {
+                if let Some(timer) = timers::take(&mut self.rows, &key).unwrap() {
+                    self.apply_encoded(&timer);
+                }
             }
+            let due = self.machines.all_due(&self.rows, self.reign());
+            let due: Vec<_> = due.into_iter().flat_map(Result::unwrap).collect();
+            due.iter().for_each(|command| drop(self.apply_encoded(command)));
             if due.is_empty() && timers::earliest(&self.rows).unwrap().is_none_or(|at| at > self.stamp.now) {
                 return;
             }

@@ -1,22 +1,25 @@
 //! Answers the calls that arrive over a store link.
 
 use std::io::{self, BufReader, Seek, Write};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
-
 use tokio::time::timeout;
 
 use super::Context;
 use super::chunks::{self, Chunk, Tally};
-use super::records::{EntryRecord, Types};
+use super::health::damaged;
+use super::network::REPLY_TIMEOUT;
+use super::records::{EntryRecord, LogId, Types};
 use super::replica::Replica;
-
-use super::wire::{Ask, Ballot, Call, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
+use super::wire::{Append, Ask, Ballot, Call, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
 use crate::peer::{Stream, read_frame, write_frame};
 
+/// While a snapshot is installed, its sender hears this often that the link is alive.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Context {
@@ -26,7 +29,11 @@ impl Context {
             if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.store_id() {
                 return self.serve_line(link).await;
             }
-            let reply = self.handle(call, &mut link).await;
+            // A replica whose disk hangs would otherwise hold the link of every call that its sender has given up.
+            let is_stream = matches!(call.kind, Some(Kind::Backup(_) | Kind::Snapshot(_)));
+            let reply =
+                timeout(if is_stream { Duration::MAX } else { REPLY_TIMEOUT }, self.handle(call, &mut link))
+                    .await?;
             let has_failed = reply.is_err();
             let reply =
                 reply.unwrap_or_else(|error| Return { error: Some(error.to_string()), ..Return::default() });
@@ -38,11 +45,11 @@ impl Context {
     }
 
     /// Answers a client, whether it is another node or this one.
-    pub(super) async fn tell(&self, ask: Ask) -> io::Result<Told> {
+    pub(super) async fn tell(&self, ask: Ask) -> Told {
         match (ask, self.replica.load_full()) {
-            (Ask::Found { founders }, _) => Ok(Told::Agreed(self.agrees_to_found(&founders))),
+            (Ask::Found { founders }, _) => Told::Agreed(self.agrees_to_found(&founders)),
             (ask, Some(replica)) => replica.lead(ask).await,
-            (_, None) => Ok(Told::NotLeader { hint: None }),
+            (_, None) => Told::NotLeader { hint: None },
         }
     }
 
@@ -67,35 +74,17 @@ impl Context {
                     .await
                     .ok_or(io::ErrorKind::Interrupted)?
             }
-            Kind::Append(append) => {
-                let request = AppendEntriesRequest {
-                    vote: append.vote.into(),
-                    prev_log_id: append.previous.map(Into::into),
-                    entries: append
-                        .entries
-                        .into_iter()
-                        .map(EntryRecord::into_entry)
-                        .collect::<io::Result<_>>()?,
-                    leader_commit: append.committed.map(Into::into),
-                };
-                Ok(match replica()?.raft.append_entries(request).await.map_err(io::Error::other)? {
-                    Ok(matched) => {
-                        Return { is_accepted: true, log_id: matched.map(Into::into), ..Return::default() }
-                    }
-                    Err(AppendError::Conflict { log_id, .. }) => {
-                        Return { log_id: Some(log_id.into()), ..Return::default() }
-                    }
-                    Err(AppendError::HigherVote(vote)) => {
-                        Return { vote: Some(vote.into()), ..Return::default() }
-                    }
-                })
-            }
+            Kind::Append(append) => self.append(&*replica().await?, append).await,
             Kind::Vote(ballot) => {
-                replica()?.raft.vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
+                replica().await?.raft.vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
             }
-            Kind::PreVote(ballot) => {
-                replica()?.raft.pre_vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
-            }
+            Kind::PreVote(ballot) => replica()
+                .await?
+                .raft
+                .pre_vote(vote_request(ballot))
+                .await
+                .map(voted)
+                .map_err(io::Error::other),
             Kind::Transfer(ballot) => {
                 let request = TransferLeaderRequest::new(
                     ballot.vote.into(),
@@ -103,10 +92,36 @@ impl Context {
                     ballot.last.map(Into::into),
                 );
                 let handled =
-                    replica()?.raft.handle_transfer_leader(request).await.map_err(io::Error::other)?;
+                    replica().await?.raft.handle_transfer_leader(request).await.map_err(io::Error::other)?;
                 handled.map(|()| Return::default()).map_err(io::Error::other)
             }
-            Kind::Snapshot(head) => self.receive_snapshot(&*replica()?, head, link).await,
+            Kind::Snapshot(head) => self.receive_snapshot(&*replica().await?, head, link).await,
+        }
+    }
+
+    async fn append(&self, replica: &Replica, append: Append) -> io::Result<Return> {
+        let request = AppendEntriesRequest {
+            vote: append.vote.into(),
+            prev_log_id: append.previous.map(LogId::from),
+            entries: append.entries.into_iter().map(EntryRecord::into_entry).collect::<io::Result<_>>()?,
+            leader_commit: append.committed.map(Into::into),
+        };
+        match replica.raft.append_entries(request).await.map_err(io::Error::other)? {
+            Ok(matched) => {
+                let log_id = matched.map(Into::into);
+                Ok(Return { is_accepted: true, log_id, disk_room: self.disk_room(), ..Return::default() })
+            }
+            Err(AppendError::Conflict { log_id, .. }) if Some(log_id.index) <= append.acknowledged => {
+                let error = damaged(
+                    "its log went backwards, and lacks entries that it had acknowledged; was it restored from a copy?",
+                );
+                replica.state.disk.health.record(&error);
+                Err(error)
+            }
+            Err(AppendError::Conflict { log_id, .. }) => {
+                Ok(Return { log_id: Some(log_id.into()), ..Return::default() })
+            }
+            Err(AppendError::HigherVote(vote)) => Ok(Return { vote: Some(vote.into()), ..Return::default() }),
         }
     }
 
@@ -117,8 +132,8 @@ impl Context {
         head: SnapshotHead,
         link: &mut Stream,
     ) -> io::Result<Return> {
-        let (mut spool, mut tally, mut is_whole) =
-            (tempfile::tempfile_in(&self.directory()?.path)?, Tally::default(), false);
+        let mut spool = self.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
+        let (mut tally, mut is_whole) = (Tally::default(), false);
         while !is_whole {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
             tally.check(&chunk)?;
@@ -132,8 +147,19 @@ impl Context {
             meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
             snapshot: chunks::read(BufReader::new(spool)),
         };
-        let reply =
-            replica.raft.install_full_snapshot(head.vote.into(), snapshot).await.map_err(io::Error::other)?;
+        let mut installing = pin!(replica.raft.install_full_snapshot(head.vote.into(), snapshot));
+        let reply = loop {
+            match timeout(KEEPALIVE_INTERVAL, &mut installing).await {
+                Ok(installed) => break installed.map_err(io::Error::other)?,
+                Err(_) => {
+                    timeout(
+                        REPLY_TIMEOUT,
+                        write_frame(link, &Return { is_keepalive: true, ..Return::default() }),
+                    )
+                    .await??
+                }
+            }
+        };
         tracing::info!("this node's replica caught up from a snapshot");
         Ok(Return { vote: Some(reply.vote.into()), ..Return::default() })
     }

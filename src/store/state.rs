@@ -2,7 +2,6 @@
 //!
 //! A snapshot is a read transaction, so it costs nothing until a replica needs one, and then streams.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -12,37 +11,29 @@ use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 use redb::WriteTransaction;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
+use super::apply::Applier;
 use super::bulk::{put_in_order, remove_in_order};
 use super::disk::{Disk, STATE, Saved, failure, put_meta};
 use super::layers::Layers;
-use super::records::{Entry, LogId, Order, Progress, Proposal, Replies, Row, Types};
-use super::{Machines, Rows, RowsMut, Stamp, Table, decode, timers};
+use super::records::{Entry, LogId, Progress, Replies, Row, Types};
+use super::{Machines, Rows};
 
-/// One row, with an empty key: the latest log time.
-pub const CLOCK: Table<u64> = Table::new("store/clock");
-pub const CLIENTS: Table<Client> = Table::new("store/client/");
-/// In log time. A client resends for a few seconds.
-const REMEMBER_CLIENTS_MS: u64 = 3600 * 1000;
-/// With this much unsaved, a save begins. With twice as much, applying waits for it.
+/// With this much unsaved, a save begins.
 const SAVE_SIZE: usize = 4 << 20;
+/// With this much, the leader proposes no large entry until the save has caught up.
+const ADMISSION_LIMIT: usize = 2 * SAVE_SIZE;
+/// With this much, applying waits for a save, and so do reads and renewals.
+const APPLY_LIMIT: usize = 4 * SAVE_SIZE;
+const ROOM_POLL: Duration = Duration::from_millis(2);
 /// Heartbeats and renewals share the thread.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 const CHUNK_SIZE: usize = 256 * 1024;
 
 pub type SnapshotRows = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
 pub type Snapshot = SnapshotOf<Types, SnapshotRows>;
-
-/// The replies that a client may still ask for again.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Client {
-    pub floor: u64,
-    pub replies: BTreeMap<u64, Replies>,
-    pub last_seen: u64,
-}
 
 #[derive(Clone)]
 pub struct State {
@@ -53,7 +44,7 @@ pub struct State {
     layers: Arc<Mutex<Layers>>,
     /// Held while the file's rows change.
     saving: Arc<Mutex<()>>,
-    pub wants_saving: Arc<Notify>,
+    wants_saving: Arc<Notify>,
 }
 
 impl State {
@@ -65,47 +56,57 @@ impl State {
 
     /// The rows as they are after the last entry that was applied.
     pub fn rows(&self) -> MutexGuard<'_, Layers> {
-        self.layers.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.layers.lock().expect("no holder panics")
     }
 
     pub async fn save(&self) -> io::Result<()> {
         let state = self.clone();
-        spawn_blocking(move || {
-            let _alone = state.saving.lock();
-            let (changes, progress) = {
-                let mut layers = state.rows();
-                // A panic may have left half an entry applied.
-                if state.layers.is_poisoned() {
-                    return Err(io::Error::other("applying an entry failed"));
-                }
-                (layers.begin_save()?, layers.progress.clone())
-            };
-            state.disk.write(|tables| {
-                let mut table = tables.open_table(STATE).map_err(failure)?;
-                let removed =
-                    changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str());
-                remove_in_order(&mut table, &Vec::from_iter(removed))?;
-                put_in_order(
-                    &mut table,
-                    changes.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_deref()?))),
-                )?;
-                put_meta(tables, "progress", &progress)
-            })?;
-            let saved = state.disk.saved()?;
-            state.rows().end_save(saved);
-            Ok(())
-        })
-        .await?
+        spawn_blocking(move || state.save_blocking()).await?
+    }
+
+    pub fn save_blocking(&self) -> io::Result<()> {
+        let _alone = self.saving.lock();
+        let (changes, progress) = {
+            let mut layers = self.rows();
+            (layers.begin_save()?, layers.progress.clone())
+        };
+        self.disk.write(|tables| {
+            let mut table = tables.open_table(STATE).map_err(failure)?;
+            let removed = changes.iter().filter(|(_, value)| value.is_none()).map(|(key, _)| key.as_str());
+            remove_in_order(&mut table, &Vec::from_iter(removed))?;
+            put_in_order(
+                &mut table,
+                changes.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_deref()?))),
+            )?;
+            put_meta(tables, "progress", &progress)
+        })?;
+        let saved = self.disk.saved()?;
+        self.rows().end_save(saved);
+        Ok(())
     }
 
     pub async fn save_if_full(&self) -> io::Result<()> {
         let unsaved = self.rows().unsaved_size();
-        if unsaved > 2 * SAVE_SIZE {
+        if unsaved > APPLY_LIMIT {
+            let _operation = self.disk.health.begin_operation();
             self.save().await?;
         } else if unsaved > SAVE_SIZE {
-            self.wants_saving.notify_waiters();
+            self.wants_saving.notify_one();
         }
         Ok(())
+    }
+
+    pub async fn until_save_is_due(&self) {
+        while self.rows().unsaved_size() <= SAVE_SIZE {
+            self.wants_saving.notified().await;
+        }
+    }
+
+    /// Waits until a large entry can be applied without waiting for a save.
+    pub async fn until_room(&self) {
+        while self.rows().unsaved_size() > ADMISSION_LIMIT {
+            tokio::time::sleep(ROOM_POLL).await;
+        }
     }
 
     pub fn apply_entry(&self, Entry { log_id, payload }: Entry) -> io::Result<Replies> {
@@ -114,7 +115,8 @@ impl State {
         match payload {
             // Half an entry must never be saved.
             EntryPayload::Normal(proposal) => {
-                return self.apply_once(rows, log_id, &proposal).inspect_err(|_| rows.spoil());
+                let applier = Applier::new(&self.machines, &self.disk.health, rows, self.fence_base);
+                return applier.apply(log_id, &proposal).inspect_err(|_| rows.spoil());
             }
             EntryPayload::Membership(membership) => {
                 (rows.progress.membership_at, rows.progress.membership) =
@@ -123,38 +125,6 @@ impl State {
             EntryPayload::Blank => {}
         }
         Ok(Replies::new())
-    }
-
-    fn apply_once(&self, rows: &mut dyn RowsMut, id: LogId, proposal: &Proposal) -> io::Result<Replies> {
-        let now = CLOCK.get(rows, "")?.unwrap_or(0).max(proposal.time);
-        CLOCK.put(rows, "", &now);
-        let stamp = Stamp { fence: self.fence_base + id.index, now, wall: proposal.wall };
-        let apply = |rows: &mut dyn RowsMut| -> io::Result<Replies> {
-            let apply_one = |Order { name, body }: &Order| match name.as_str() {
-                Order::REFUSED => decode(body).map(Err),
-                name => (self.machines.command_named(name)?.apply)(body, rows, stamp).map(Ok),
-            };
-            proposal.commands.iter().map(apply_one).collect()
-        };
-        let Some(sender) = proposal.sender else {
-            timers::ring(&self.machines, rows, stamp)?;
-            let is_void = proposal.term.is_some_and(|term| term != id.leader_id.term);
-            return if is_void { Ok(Replies::new()) } else { apply(rows) };
-        };
-        let known = CLIENTS.get(rows, sender.client)?;
-        if known.is_none() {
-            let is_gone = |(_, client): &(_, Client)| client.last_seen + REMEMBER_CLIENTS_MS < now;
-            CLIENTS.all(rows)?.into_iter().filter(is_gone).for_each(|(gone, _)| CLIENTS.remove(rows, gone));
-        }
-        let mut client = known.unwrap_or_default();
-        if sender.number < client.floor || client.replies.contains_key(&sender.number) {
-            return Ok(client.replies.remove(&sender.number).unwrap_or_default());
-        }
-        client.replies.insert(sender.number, apply(rows)?);
-        (client.floor, client.last_seen) = (client.floor.max(sender.floor), now);
-        client.replies = client.replies.split_off(&client.floor);
-        CLIENTS.put(rows, sender.client, &client);
-        Ok(client.replies.remove(&sender.number).unwrap_or_default())
     }
 }
 

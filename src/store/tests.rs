@@ -12,6 +12,8 @@ use tempfile::TempDir;
 use super::bulk::{put_in_order, remove_in_order};
 use super::disk::{Disk, STATE, failure};
 use super::file::ShrinkingFile;
+use super::health::{DiskHealth, Severity};
+use super::journal::format::{RECORD_SPACE, sync_mark};
 use super::layers::Over;
 use super::log::Log;
 use super::records::{Entry, LogId, Order, Proposal, Sender, Types};
@@ -34,6 +36,30 @@ impl Command for Count {
     }
 }
 
+/// Counts, and then does what it is named for.
+#[derive(serde::Serialize, serde::Deserialize)]
+enum Misbehave {
+    Fail,
+    ReplyAtLength,
+}
+
+impl Command for Misbehave {
+    const NAME: &'static str = "misbehave";
+    type Reply = String;
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<String> {
+        Count.apply(rows, stamp)?;
+        match self {
+            Self::Fail => {
+                COUNT.remove(rows, "");
+                COUNT.put(rows, "stray", &0);
+                Err(io::Error::other("a bug"))
+            }
+            Self::ReplyAtLength => Ok("x".repeat(300_000)),
+        }
+    }
+}
+
 fn fresh() -> (TempDir, Log, State) {
     let directory = TempDir::new().unwrap();
     let (log, state) = open(&directory).unwrap();
@@ -41,9 +67,9 @@ fn fresh() -> (TempDir, Log, State) {
 }
 
 fn open(directory: &TempDir) -> io::Result<(Log, State)> {
-    let disk = Disk::open(&directory.path().join("replica.redb"))?;
+    let disk = Disk::open(&directory.path().join("replica.redb"), DiskHealth::default())?;
     let mut machines = Machines::default();
-    machines.command::<Count>();
+    register_commands!(machines, Count, Misbehave);
     Ok((Log::open(directory.path(), &disk)?, State::open(&disk, Arc::new(machines), 0)?))
 }
 
@@ -80,6 +106,59 @@ async fn a_resent_command_applies_once() {
     }
 }
 
+fn apply(state: &State, proposal: Proposal) -> io::Result<records::Replies> {
+    let log_id = LogId::new(LeaderId { term: 2, node_id: 1 }, 1);
+    state.apply_entry(Entry { log_id, payload: EntryPayload::Normal(proposal) })
+}
+
+fn proposal(commands: Vec<Order>) -> Proposal {
+    Proposal { commands, format: directory::FORMAT, ..Proposal::default() }
+}
+
+#[test]
+fn a_command_or_timer_that_fails_is_undone_and_the_log_goes_on() {
+    let (_directory, _, state) = fresh();
+    set_timer(&mut *state.rows(), 0, "timer", &Misbehave::Fail);
+    let garbled = Order { name: "misbehave".into(), body: "nonsense".into() };
+    let unknown = Order { name: "no such command".into(), body: "".into() };
+    let commands = vec![Order::of(&Count), Order::of(&Misbehave::Fail), garbled, unknown, Order::of(&Count)];
+    let replies = apply(&state, proposal(commands)).unwrap();
+    assert_eq!(Vec::from_iter(replies.iter().map(Result::is_ok)), [true, false, false, false, true]);
+    assert_eq!(COUNT.all(&*state.rows()).unwrap(), [(String::new(), 2)]);
+    assert_eq!(timers::earliest(&*state.rows()).unwrap(), None);
+    state.save_blocking().unwrap();
+
+    let from_the_future = Proposal { format: directory::FORMAT + 1, ..Proposal::default() };
+    assert!(apply(&state, from_the_future).unwrap_err().to_string().contains("upgrade this node"));
+}
+
+#[test]
+fn an_entry_stops_at_its_limit_on_replies_unless_it_is_of_an_earlier_format() {
+    let (_directory, _, state) = fresh();
+    let commands = vec![Order::of(&Misbehave::ReplyAtLength); 5];
+    assert_eq!(apply(&state, proposal(commands.clone())).unwrap().len(), 2);
+    assert_eq!(COUNT.get(&*state.rows(), "").unwrap(), Some(2));
+    assert_eq!(apply(&state, Proposal { commands, ..Proposal::default() }).unwrap().len(), 5);
+}
+
+#[test]
+fn an_entry_that_was_given_up_cannot_apply_after_a_later_one_of_another_lane() {
+    let (_directory, _, state) = fresh();
+    let [given_up, later] = [1, 2].map(|client| Sender { client, number: 7, floor: 7 });
+    let count =
+        |sender, abandoned| Proposal { sender: Some(sender), abandoned, ..proposal(vec![Order::of(&Count)]) };
+    apply(&state, count(later, vec![given_up])).unwrap();
+    apply(&state, count(given_up, Vec::new())).unwrap();
+    assert_eq!(COUNT.get(&*state.rows(), "").unwrap(), Some(1));
+}
+
+#[test]
+fn the_leaders_own_entries_are_limited_by_size_and_by_count() {
+    let command = |size| Order { name: String::new(), body: vec![0; size].into() };
+    assert_eq!(leader::one_entry_of(std::iter::repeat(command(1))).len(), 1000);
+    assert_eq!(leader::one_entry_of(std::iter::repeat(command(300_000))).len(), 2);
+}
+
 #[tokio::test]
 async fn due_work_is_void_in_a_later_reign() {
     let (_directory, _, mut state) = fresh();
@@ -99,7 +178,8 @@ async fn a_damaged_row_is_neither_used_nor_put_in_a_snapshot() {
 
     let snapshot = openraft::storage::RaftSnapshotBuilder::build_snapshot(&mut state).await.unwrap();
     assert!(snapshot.snapshot.collect::<io::Result<Vec<_>>>().is_err());
-    assert!(count(&mut state, None, None).await.is_err() && state.disk.damage.is_found());
+    assert!(count(&mut state, None, None).await.is_err());
+    assert_eq!(state.disk.health.failure().unwrap().severity, Severity::Damage);
     assert!(state.save().await.is_err(), "half an entry was applied");
 }
 
@@ -107,7 +187,10 @@ async fn a_damaged_row_is_neither_used_nor_put_in_a_snapshot() {
 fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
     let directory = TempDir::new().unwrap();
     let (path, copy) = (directory.path().join("a"), directory.path().join("b"));
-    let (mut disk, keys) = (Disk::open(&path).unwrap(), Vec::from_iter((10..90).map(|key| key.to_string())));
+    let (mut disk, keys) = (
+        Disk::open(&path, DiskHealth::default()).unwrap(),
+        Vec::from_iter((10..90).map(|key| key.to_string())),
+    );
     let (keys, value) = (Vec::from_iter(keys.iter().map(String::as_str)), vec![7; 1_000_000]);
     let rows = keys.iter().map(|key| (*key, &value[..]));
     disk.write(|tables| put_in_order(&mut tables.open_table(STATE).unwrap(), rows)).unwrap();
@@ -122,7 +205,10 @@ fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
         disk.file.shrink().unwrap();
         // As a crash would leave it.
         lengths.push(std::fs::copy(&path, &copy).unwrap());
-        assert_eq!(Disk::open(&copy).unwrap().saved().unwrap().read("89").unwrap().unwrap(), value);
+        assert_eq!(
+            Disk::open(&copy, DiskHealth::default()).unwrap().saved().unwrap().read("89").unwrap().unwrap(),
+            value
+        );
     }
     assert!(lengths.len() > 3 && lengths.last() < Some(&(8 << 20)), "{lengths:?}");
 }
@@ -130,7 +216,8 @@ fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
 #[test]
 fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
     let directory = TempDir::new().unwrap();
-    let (file, mut found) = (ShrinkingFile::open(&directory.path().join("a")).unwrap(), [9; 8]);
+    let (file, mut found) =
+        (ShrinkingFile::open(&directory.path().join("a"), DiskHealth::default()).unwrap(), [9; 8]);
     file.set_len(8).and_then(|()| file.write(0, &[7; 8])).unwrap();
     file.set_len(2).and_then(|()| file.set_len(4)).unwrap();
     assert!(file.has_excess().unwrap());
@@ -144,7 +231,7 @@ fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
 }
 
 /// Writes three entries of 2,000 bytes, harms the journal's file, and returns the last index that is then found.
-async fn last_index_after(harm: fn(&mut Vec<u8>)) -> io::Result<u64> {
+async fn last_index_after(harm: impl FnOnce(&mut Vec<u8>)) -> io::Result<u64> {
     let (directory, mut log, state) = fresh();
     log.blocking_append((0..3).map(|index| entry(index, vec![7; 2000].into(), None, None))).await.unwrap();
     drop((log, state));
@@ -161,13 +248,40 @@ async fn last_index_after(harm: fn(&mut Vec<u8>)) -> io::Result<u64> {
     }
 }
 
+/// As after a power failure that came when only the first entry was known to be synced.
+fn move_mark_back(file: &mut [u8]) {
+    file[RECORD_SPACE..][..16].copy_from_slice(&sync_mark(0, 2016));
+}
+
 #[tokio::test]
-async fn a_write_that_never_finished_is_undone_and_damage_never_passes_for_one() {
+async fn a_torn_write_after_the_sync_mark_is_undone() {
     assert_eq!(last_index_after(|_| {}).await.unwrap(), 2);
-    assert_eq!(last_index_after(|file| file[5120..].fill(0)).await.unwrap(), 1);
-    assert_eq!(last_index_after(|file| file[2560..3072].fill(0)).await.unwrap(), 0);
-    let harms: [fn(&mut Vec<u8>); 4] =
-        [|file| file[5500] ^= 1, |file| file[2] ^= 1, |file| file[100] ^= 1, |file| file.truncate(5120)];
+    for (torn, last_index) in [(5120..RECORD_SPACE, 1), (2560..3072, 0)] {
+        let tear = |file: &mut Vec<u8>| {
+            move_mark_back(file);
+            file[torn].fill(0);
+        };
+        assert_eq!(last_index_after(tear).await.unwrap(), last_index);
+    }
+}
+
+#[tokio::test]
+async fn damage_never_passes_for_a_torn_write() {
+    let harms: [fn(&mut Vec<u8>); 10] = [
+        |file| file[5120..RECORD_SPACE].fill(0),
+        |file| file[2560..3072].fill(0),
+        |file| file[..RECORD_SPACE].fill(0),
+        |file| file[RECORD_SPACE..].fill(0),
+        |file| file[RECORD_SPACE + 1] ^= 1,
+        |file| file[5500] ^= 1,
+        |file| file[2] ^= 1,
+        |file| file.truncate(5120),
+        |file| file.truncate(RECORD_SPACE),
+        |file| {
+            move_mark_back(file);
+            file[5500] ^= 1;
+        },
+    ];
     for harm in harms {
         assert_eq!(last_index_after(harm).await.unwrap_err().kind(), io::ErrorKind::InvalidData);
     }

@@ -1,22 +1,32 @@
-//! Brings a replica of format 1 to format 2. Format 1 kept the log in the redb file, had one command to
-//! an entry, and wrote rows and commands as JSON.
+//! Brings a replica of an earlier format to the current one.
 //!
-//! The last step is one transaction, so after a crash the upgrade is either whole or begun again.
+//! | format | what the next one changed |
+//! | --- | --- |
+//! | 1 | It kept the log in the redb file, had one command to an entry, and wrote rows and commands as JSON. |
+//! | 2, 3 | The journal's files had no sync mark, and the rows had no counts for the storage budgets. |
+//!
+//! Each step ends in one transaction, so after a crash the step is either whole or begun again.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use prost::Message;
 use redb::{ReadableTable, TableDefinition};
 use serde_json::Value;
 
-use super::disk::{Disk, STATE, failure, put, unseal};
-use super::journal::Journal;
+use super::apply::{CLIENTS, Client};
+use super::directory::FORMAT;
+use super::disk::{Disk, STATE, failure, put, put_meta, unseal};
+use super::health::damaged;
+use super::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
+use super::journal::{self, Files, Journal};
 use super::records::{EntryRecord, LogRecord, Order};
-use super::state::{CLIENTS, Client};
-use super::{Rows, encode};
+use super::state::State;
+use super::{Machines, Rows, encode};
 
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 
@@ -27,8 +37,43 @@ struct OldEntry {
     command: Option<Order>,
 }
 
-/// Does nothing to a replica that is already of format 2.
-pub fn upgrade(directory: &Path, disk: &Disk) -> io::Result<()> {
+/// Does nothing to a replica that is already of the current format.
+pub fn upgrade(directory: &Path, disk: &Disk, machines: &Arc<Machines>) -> io::Result<()> {
+    if disk.meta::<u64>("format")? == Some(FORMAT) {
+        return Ok(());
+    }
+    add_sync_marks(directory, disk)?;
+    move_log_to_journal(directory, disk)?;
+    let state = State::open(disk, machines.clone(), 0)?;
+    upgrade_rows(&state, machines)?;
+    state.save_blocking()?;
+    disk.write(|tables| put_meta(tables, "format", &FORMAT))
+}
+
+pub fn upgrade_rows(state: &State, machines: &Machines) -> io::Result<()> {
+    machines.upgrades.iter().try_for_each(|upgrade| upgrade(&mut *state.rows()))
+}
+
+/// The marks claim that nothing is synced. Opening the journal then moves the last file's mark.
+fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
+    let Some(Files { first, last }) = disk.meta("journal")? else { return Ok(()) };
+    for number in first..=last {
+        let file = File::options()
+            .write(true)
+            .open(journal::path_of(directory, number))
+            .map_err(journal::missing)?;
+        if file.metadata()?.len() < RECORD_SPACE as u64 {
+            return Err(damaged("a file of the log is cut short"));
+        }
+        file.set_len(FILE_SIZE as u64)?;
+        file.write_all_at(&sync_mark(number, 0), RECORD_SPACE as u64)?;
+        file.sync_all()?;
+    }
+    Ok(())
+}
+
+/// Does nothing unless the replica is of format 1.
+fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
     let log = match disk.view()?.open_table(LOG) {
         Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
         log => log.map_err(failure)?,

@@ -9,7 +9,8 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::Rows;
-use super::disk::{Disk, damaged};
+use super::disk::Disk;
+use super::health::damaged;
 use super::replica::Replica;
 use crate::telemetry::Throttle;
 
@@ -40,7 +41,9 @@ impl Replica {
         loop {
             sleep(COMPACTION_INTERVAL).await;
             let disk = self.state.disk.clone();
-            if !self.context.is_disk_low() || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
+            if self.context.disk_room() != Some(0)
+                || !spawn_blocking(move || disk.is_mostly_empty()).await??
+            {
                 continue;
             }
             if self.ask_to_pause().await {
@@ -54,7 +57,7 @@ impl Replica {
 
     async fn keep_saving(&self) -> io::Result<Infallible> {
         loop {
-            let _ = timeout(SAVE_INTERVAL, self.state.wants_saving.notified()).await;
+            let _ = timeout(SAVE_INTERVAL, self.state.until_save_is_due()).await;
             self.state.rows().forget_departed_watchers();
             if self.state.rows().unsaved_size() > 0 {
                 self.state.save().await?;
@@ -102,7 +105,7 @@ async fn check(disk: &Disk) -> io::Result<()> {
         let disk = disk.clone();
         let check_some = move || {
             let (saved, mut last, mut count) = (disk.saved()?, None::<String>, 0);
-            disk.damage.watch(|| {
+            disk.health.watch(|| {
                 saved.scan("", &from, &mut |key, _| {
                     if saved.read(key)?.is_none()
                         || last.replace(key.into()).is_some_and(|last| *last >= *key)

@@ -1,15 +1,19 @@
 //! What travels over a store link: a [`Call`], answered by a [`Return`], again and again.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
 use prost::{Message, Oneof};
 use serde::{Deserialize, Serialize};
 
+use super::StoreError;
 use super::records::{EntryRecord, LogIdRecord, Order, Progress, Replies, Sender, VoteRecord};
 use crate::peer::{Stream, read_frame, write_frame};
 
 pub const MAX_FRAME_SIZE: u32 = 64 << 20;
+/// Well within a frame, so that no answer can break the link that it shares with others.
+pub const MAX_ANSWER_SIZE: usize = 32 << 20;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Call {
@@ -18,30 +22,30 @@ pub struct Call {
     /// Raft's calls are for one replica, so a wiped node can never answer for its past self.
     #[prost(fixed64, tag = "2")]
     pub replica: u64,
-    #[prost(oneof = "Kind", tags = "21, 22, 23, 24, 25, 26, 27")]
+    #[prost(oneof = "Kind", tags = "31, 32, 33, 34, 35, 36, 37")]
     pub kind: Option<Kind>,
 }
 
 /// Lower tags were those of earlier formats, whose nodes must not take these calls for theirs.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Kind {
-    #[prost(message, tag = "21")]
+    #[prost(message, tag = "31")]
     Append(Append),
-    #[prost(message, tag = "22")]
+    #[prost(message, tag = "32")]
     Vote(Ballot),
-    #[prost(message, tag = "23")]
+    #[prost(message, tag = "33")]
     PreVote(Ballot),
     /// From the leader, to its successor and the other voters.
-    #[prost(message, tag = "24")]
+    #[prost(message, tag = "34")]
     Transfer(Ballot),
     /// Followed by [`Chunk`](super::chunks::Chunk)s, of which the last is empty.
-    #[prost(message, tag = "25")]
+    #[prost(message, tag = "35")]
     Snapshot(SnapshotHead),
     /// From here on the link is a client's line, and nothing is returned.
-    #[prost(bool, tag = "26")]
+    #[prost(bool, tag = "36")]
     Line(bool),
     /// For the leader. Chunks follow its return.
-    #[prost(bool, tag = "27")]
+    #[prost(bool, tag = "37")]
     Backup(bool),
 }
 
@@ -55,6 +59,9 @@ pub struct Append {
     pub entries: Vec<EntryRecord>,
     #[prost(message, optional, tag = "4")]
     pub committed: Option<LogIdRecord>,
+    /// The highest index that the follower has acknowledged to this leader. If it no longer has that, it has lost data.
+    #[prost(uint64, optional, tag = "5")]
+    pub acknowledged: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -88,14 +95,22 @@ pub struct Return {
     pub vote: Option<VoteRecord>,
     #[prost(message, optional, tag = "4")]
     pub log_id: Option<LogIdRecord>,
+    /// With an accepted append: the free space on the follower's disk, above `store.min_free`.
+    #[prost(uint64, optional, tag = "5")]
+    pub disk_room: Option<u64>,
+    /// The call is still being handled, and another `Return` follows.
+    #[prost(bool, tag = "6")]
+    pub is_keepalive: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
-    Write {
-        commands: Vec<Order>,
+    Write(Write),
+    /// "What became of this write?" It follows [`Told::Pending`].
+    Outcome {
         sender: Sender,
+        lane: Lane,
     },
     Read(Read),
     Retire {
@@ -106,10 +121,55 @@ pub enum Ask {
     Pause {
         replica: u64,
     },
+    /// "May this replica's node stop?"
+    Depart {
+        replica: u64,
+    },
     /// "Do you see just these fresh nodes too?" It goes to each of them, and not to a leader.
     Found {
         founders: Vec<(String, u64)>,
     },
+}
+
+/// A client has one link to the leader for each of these, so that no kind of request waits behind another's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lane {
+    /// Renewals, and the commands that sessions and handovers wait for.
+    Urgent,
+    Reads,
+    Small,
+    Bulk,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub commands: Vec<Order>,
+    pub sender: Sender,
+    pub lane: Lane,
+    /// See [`Proposal::abandoned`](super::records::Proposal::abandoned).
+    pub abandoned: Vec<Sender>,
+}
+
+impl Ask {
+    pub fn lane(&self) -> Lane {
+        match self {
+            Self::Write(Write { lane, .. }) | Self::Outcome { lane, .. } => *lane,
+            Self::Read(Read { is_urgent: true, .. }) => Lane::Urgent,
+            _ => Lane::Reads,
+        }
+    }
+
+    /// How long the leader may wait for news before it answers.
+    pub fn wait(&self) -> Duration {
+        if let Self::Read(read) = self { read.wait } else { Duration::ZERO }
+    }
+}
+
+impl Write {
+    pub fn size(&self) -> usize {
+        self.commands.iter().map(Order::size).sum()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -117,8 +177,7 @@ pub struct Read {
     pub name: String,
     pub query: Bytes,
     /// How long the leader waits for the news that the query asks for.
-    pub wait: std::time::Duration,
-    pub may_be_stale: bool,
+    pub wait: Duration,
     /// The answer then also tells the store's shape.
     pub is_urgent: bool,
 }
@@ -131,14 +190,22 @@ pub enum Retirement {
     Do,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Told {
     Written(Replies),
-    Done { value: Bytes, shape: Option<Shape> },
-    NotLeader { hint: Option<String> },
-
-    Refused { reason: String },
+    /// The leader has the write, and has yet to apply it.
+    Pending,
+    Done {
+        value: Bytes,
+        shape: Option<Shape>,
+    },
+    /// The answer to a query that [may be stale](super::Query::may_be_stale).
+    Unconfirmed(Bytes),
+    NotLeader {
+        hint: Option<String>,
+    },
+    Refused(StoreError),
     Agreed(bool),
 }
 

@@ -1,14 +1,15 @@
 //! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
 
 mod access;
+mod log;
 mod series;
 mod throttle;
 mod trace;
 
-use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use access::{Access, REQUEST_ID, request_id};
+pub use log::{finish_logging, lost_log_lines, start_logging};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -18,30 +19,12 @@ pub use series::Series;
 pub use throttle::Throttle;
 pub use trace::{TRACEPARENT, traceparent};
 
-use tracing_subscriber::EnvFilter;
-
 /// Counters that differ in one label with a fixed set of values.
 pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 /// Gauges that differ in labels whose values come from the cluster or the config.
 pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
 pub type Seconds = Gauge<f64, std::sync::atomic::AtomicU64>;
-
-/// Logs go to standard error, filtered by `RINGWAY_LOG`.
-pub fn start_logging(is_json: bool) {
-    // openraft reports every retry, and whatever stops it is logged by the store.
-    let filter = EnvFilter::new(
-        format!("info,openraft=off,{}", std::env::var("RINGWAY_LOG").unwrap_or_default())
-            .trim_end_matches(','),
-    );
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false);
-    if is_json { logs.json().flatten_event(true).with_ansi(false).init() } else { logs.init() }
-}
 
 #[derive(Clone, Debug)]
 pub struct Metrics(Arc<Mutex<Registry>>);

@@ -163,6 +163,11 @@ async fn open_fixtures(format: &str) {
         let node = launch.start().await;
         node.await_value("/v1/cluster", "/store/available", true).await;
         check(&node).await;
+        let usage = node.ask("/v1/idempotency").await["routes"][0].take();
+        assert!(
+            usage["keys"] == 1 && usage["reply_bytes"].as_u64() > Some(0),
+            "the upgrade counts the keys: {usage}"
+        );
 
         let inbox = Inbox::of(&cluster);
         node.cli("queue dead-letters q --retry").await.unwrap();

@@ -7,8 +7,12 @@ mod api;
 mod backups;
 mod breakers;
 mod commands;
+#[cfg(target_os = "linux")]
+mod disks;
 mod draining;
 mod fidelity;
+#[cfg(target_os = "linux")]
+mod floods;
 mod holds;
 mod idempotency;
 mod layout;
@@ -23,7 +27,10 @@ mod routing;
 mod sagas;
 mod security;
 mod services;
+#[cfg(target_os = "linux")]
+mod sickness;
 mod standbys;
 mod store;
 mod streams;
 mod support;
+mod voters;

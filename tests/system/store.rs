@@ -5,15 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::json;
 
 use crate::support::app::App;
-use crate::support::{Cluster, Launch, Node, run, until};
-
-async fn await_voters(node: &Node, voters: &[&str]) {
-    until(&format!("the voters are {voters:?}"), async || {
-        let store = node.store().await;
-        store["available"] == true && store["voters"] == json!(voters) && store["learners"] == json!([])
-    })
-    .await;
-}
+use crate::support::{Cluster, Launch, run, until};
 
 #[tokio::test]
 async fn until_it_is_founded_everything_says_what_is_missing() {
@@ -44,14 +36,14 @@ async fn a_lone_store_takes_no_second_replica_until_the_flag_is_gone() {
     let mut n1 = Launch::named("n1").with_disk().env("RINGWAY_EXPECT", 1).start().await;
     let n2 = Launch::named("n2").with_disk().join(&n1).start().await;
     let client = Launch::named("n3").join(&n1).start().await;
-    await_voters(&client, &["n1"]).await;
+    client.await_voters(&["n1"]).await;
     let says_why = async || n2.store().await["problem"].as_str().is_some_and(|it| it.contains("--expect 1"));
     until("n2 says why it is no voter", says_why).await;
     client.call("PUT", "/v1/roles/kept", "").await.expect(200);
 
     n1.kill().await;
     let n1 = n1.launch.clone().without("RINGWAY_EXPECT").join(&n2).start().await;
-    await_voters(&n1, &["n1", "n2"]).await;
+    n1.await_voters(&["n1", "n2"]).await;
     n2.ask("/v1/roles/kept").await;
 }
 
@@ -84,7 +76,7 @@ async fn without_a_majority_only_the_stores_calls_fail() {
     assert_eq!(n1.get("/").key("k").await.owner(), "n1");
 
     cluster.restart(1).await;
-    await_voters(&cluster.nodes[0], &["n1", "n2", "n3"]).await;
+    cluster.nodes[0].await_voters(&["n1", "n2", "n3"]).await;
 }
 
 #[tokio::test]
@@ -130,7 +122,7 @@ async fn a_wiped_or_damaged_node_rejoins_as_a_new_replica_and_catches_up_from_a_
             node.store().await["available"] == true && node.store().await["problem"].is_null()
         })
         .await;
-        await_voters(node, &["n1", "n2", "n3"]).await;
+        node.await_voters(&["n1", "n2", "n3"]).await;
         assert!(!node.log().contains("founding"));
     }
     assert_eq!(cluster.nodes[0].ask("/v1/roles").await["roles"].as_array().unwrap().len(), 21);
@@ -142,9 +134,9 @@ async fn a_wiped_or_damaged_node_rejoins_as_a_new_replica_and_catches_up_from_a_
 async fn a_spare_replaces_a_voter_that_stays_dead() {
     let mut cluster = Cluster::with_store(3, "store.replace_after = '2s'").await;
     let spare = cluster.nodes.iter().fold(Launch::named("n4").with_disk(), Launch::join).start().await;
-    await_voters(&spare, &["n1", "n2", "n3"]).await;
+    spare.await_voters(&["n1", "n2", "n3"]).await;
     cluster.nodes[0].kill().await;
-    await_voters(&spare, &["n2", "n3", "n4"]).await;
+    spare.await_voters(&["n2", "n3", "n4"]).await;
     cluster.nodes[1].kill().await;
     until("it outlasts a second loss", async || spare.call("PUT", "/v1/roles/new", "").await.status == 200)
         .await;
@@ -164,10 +156,10 @@ async fn retiring_is_refused_only_when_it_would_lose_the_majority() {
     assert_eq!(n1.member("n2").await["draining"], false);
 
     run(&["retire", "n3", "--api", &n1.api.to_string()]).await.unwrap();
-    await_voters(n1, &["n1", "n2"]).await;
+    n1.await_voters(&["n1", "n2"]).await;
     until("n3 is unlisted", async || cluster.nodes[1].member("n3").await["status"] == 404).await;
     n1.call("DELETE", "/v1/members/n2", "").await.expect(204);
-    await_voters(n1, &["n1"]).await;
+    n1.await_voters(&["n1"]).await;
     n1.call("DELETE", "/v1/members/n1", "").await.problem(409, "conflict");
     n1.call("DELETE", "/v1/members/n9", "").await.problem(404, "not_found");
 }
@@ -211,7 +203,7 @@ async fn the_data_directory_is_private_locked_and_refused_untouched_when_it_is_n
             .contains("of the cluster `ringway`")
     );
     assert!(contents() == before);
-    std::fs::write(directory.join("ringway.json"), r#"{"format": 4}"#).unwrap();
+    std::fs::write(directory.join("ringway.json"), r#"{"format": 5}"#).unwrap();
     assert!(launch.try_start().await.err().unwrap().contains("upgrade Ringway"));
     assert!(contents()[1] == before[1]);
 }
@@ -221,7 +213,7 @@ async fn nodes_with_different_stores_never_merge() {
     let mut nodes = Vec::new();
     for name in ["n1", "n2"] {
         nodes.push(Launch::named(name).with_disk().flag("--expect", 1).start().await);
-        await_voters(nodes.last().unwrap(), &[name]).await;
+        nodes.last().unwrap().await_voters(&[name]).await;
     }
     nodes[1].kill().await;
     let n2 = nodes[1].launch.clone().join(&nodes[0]).start().await;
@@ -243,7 +235,7 @@ async fn a_data_directory_of_format_1_opens_whole() {
         std::fs::copy(file.path(), launch.data_dir().join(file.file_name())).unwrap();
     }
     let node = launch.flag("--app", app.url()).start().await;
-    await_voters(&node, &["n1"]).await;
+    node.await_voters(&["n1"]).await;
     let reports = node.ask("/v1/roles/reports").await;
     assert_eq!(
         json!([reports["stopped"], reports["priorities"], reports["gates"]]),
@@ -264,7 +256,7 @@ async fn it_grows_to_five_voters_from_snapshots_with_no_election() {
         spares.push(Launch::named(name).config("store.voters = 5").with_disk().join(n1).start().await);
         until("it has a session", async || spares.last().unwrap().store().await["available"] == true).await;
     }
-    await_voters(n1, &["n1", "n2", "n3", "n4", "n5"]).await;
+    n1.await_voters(&["n1", "n2", "n3", "n4", "n5"]).await;
     assert!(spares.iter().any(|spare| spare.log().contains("caught up from a snapshot")));
     assert_eq!(n1.store().await["leader"], leader);
 }

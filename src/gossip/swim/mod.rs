@@ -133,6 +133,7 @@ impl Swim {
     pub fn answer(&mut self, now: Instant, call: Packet) -> Packet {
         self.advance(now);
         if self.is_of_other_store(&call) {
+            self.effects.push(Effect::OtherStore(call.from.address));
             return self.packet(Body::Gossip, Vec::new());
         }
         self.hear(&call);

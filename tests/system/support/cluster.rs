@@ -96,6 +96,21 @@ impl Cluster {
         self.nodes[to].call("POST", &format!("/v1/roles/{role}/transfer"), &body).await.expect(200).json()
     }
 
+    /// The indexes of the store's leader and its two followers, once all three voters work.
+    pub async fn await_store_leader(&self) -> [usize; 3] {
+        self.nodes[0].await_no_problem().await;
+        let leader = self.index_of(&self.nodes[0].store().await["leader"]);
+        [0, 1, 2].map(|step| (leader + step) % 3)
+    }
+
+    /// Starts a node with a disk and no app, and waits until it has a session.
+    pub async fn start_spare(&self, name: &str) -> Node {
+        let launch = Launch::named(name).with_disk().config("shutdown.grace = '1ms'");
+        let spare = self.nodes.iter().fold(launch, Launch::join).start().await;
+        spare.await_value("/v1/cluster", "/store/available", true).await;
+        spare
+    }
+
     pub fn index_of(&self, name: &Value) -> usize {
         self.nodes.iter().position(|node| *name == node.name).unwrap()
     }

@@ -2,6 +2,8 @@
 
 pub mod app;
 mod cluster;
+#[cfg(target_os = "linux")]
+mod faults;
 pub mod http;
 mod inbox;
 mod load;

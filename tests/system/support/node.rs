@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -16,7 +16,11 @@ use super::{SECRET, soon, until};
 
 /// The binary, untouched by the variables of whoever runs the tests.
 pub fn ringway() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ringway"));
+    clean_command(env!("CARGO_BIN_EXE_ringway"))
+}
+
+fn clean_command(program: &str) -> Command {
+    let mut command = Command::new(program);
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH")).kill_on_drop(true);
     command
 }
@@ -37,6 +41,8 @@ pub struct Launch {
     variables: Vec<(String, Option<String>)>,
     /// Shared by clones, so that a node restarts on the same disk.
     disk: Option<Arc<TempDir>>,
+    max_open_files: Option<u32>,
+    is_log_unread: bool,
 }
 
 pub struct Node {
@@ -57,6 +63,8 @@ impl Launch {
             flags: Vec::new(),
             variables: Vec::new(),
             disk: None,
+            max_open_files: None,
+            is_log_unread: false,
         }
         .env("RINGWAY_SECRET", SECRET)
         .env("RINGWAY_WORKERS", "2")
@@ -76,6 +84,22 @@ impl Launch {
 
     pub fn with_disk(self) -> Self {
         Self { disk: Some(TempDir::new().unwrap().into()), ..self }
+    }
+
+    /// Lowers the hard limit on the node's file descriptors.
+    pub fn with_open_files(self, limit: u32) -> Self {
+        Self { max_open_files: Some(limit), ..self }
+    }
+
+    /// Sends the node's log into a pipe that nobody reads.
+    pub fn with_unread_log(self) -> Self {
+        Self { is_log_unread: true, ..self }
+    }
+
+    /// Drops the seeds that earlier starts were given.
+    pub fn without_seeds(mut self) -> Self {
+        self.flags = self.flags.chunks(2).filter(|pair| pair[0] != "--join").flatten().cloned().collect();
+        self
     }
 
     pub fn data_dir(&self) -> std::path::PathBuf {
@@ -106,6 +130,11 @@ impl Launch {
         let (config, log) = (files.path().join("ringway.toml"), files.path().join("log"));
         std::fs::write(&config, &self.config).unwrap();
         let mut command = ringway();
+        if let Some(limit) = self.max_open_files {
+            let script = format!(r#"ulimit -n {limit} && exec "$0" "$@""#);
+            command = clean_command("/bin/sh");
+            command.args(["-c", &script, env!("CARGO_BIN_EXE_ringway")]);
+        }
         command.args(["serve", "--name", &self.name, "--config"]).arg(config).args(&self.flags);
         match &self.disk {
             Some(_) => command.arg("--data-dir").arg(self.data_dir()),
@@ -117,8 +146,11 @@ impl Launch {
                 None => command.env_remove(variable),
             };
         }
-        let mut process =
-            command.stdout(Stdio::piped()).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+        command.stdout(Stdio::piped()).stderr(std::fs::File::create(&log).unwrap());
+        if self.is_log_unread {
+            command.stderr(Stdio::piped());
+        }
+        let mut process = command.spawn().unwrap();
         let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
         let Some(line) = soon("the node's addresses", output.next_line()).await.unwrap() else {
             assert!(!process.wait().await.unwrap().success());
@@ -174,6 +206,42 @@ impl Node {
 
     pub async fn store(&self) -> Value {
         self.ask("/v1/cluster").await["store"].take()
+    }
+
+    pub async fn await_voters(&self, voters: &[&str]) {
+        until(&format!("the voters are {voters:?}"), async || {
+            let store = self.store().await;
+            store["available"] == true && store["voters"] == json!(voters) && store["learners"] == json!([])
+        })
+        .await;
+    }
+
+    /// Waits until the store's `problem` contains this text.
+    pub async fn await_problem(&self, text: &str) {
+        until(&format!("{} reports {text:?}", self.name), async || {
+            self.store().await["problem"].as_str().is_some_and(|problem| problem.contains(text))
+        })
+        .await;
+    }
+
+    pub async fn await_no_problem(&self) {
+        self.await_value("/v1/cluster", "/store/problem", Value::Null).await;
+    }
+
+    /// Declares a queue that keeps whatever is published to it.
+    pub async fn declare_paused(&self, queue: &str) {
+        let settings = json!({ "path": "/internal", "start_paused": true });
+        self.send("PUT", &format!("/v1/queues/{queue}"), settings).await.expect(201);
+    }
+
+    pub fn publish_to(&self, queue: &str, data: impl Into<Value>) -> Call {
+        self.send("POST", &format!("/v1/queues/{queue}/events"), json!({ "key": "k", "data": data.into() }))
+    }
+
+    /// How often this text stands in the first file of the node's journal.
+    pub fn count_in_journal(&self, text: &str) -> usize {
+        let journal = std::fs::read(self.launch.data_dir().join("journal-0000000000")).unwrap();
+        String::from_utf8_lossy(&journal).matches(text).count()
     }
 
     pub async fn role(&self, role: &str) -> Value {

@@ -1,0 +1,118 @@
+//! What the leader knows of the other replicas beyond Raft's own progress: how far behind each is in time, what it
+//! has acknowledged, and how much room its disk has.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use openraft::{Instant as _, RaftMetrics};
+
+use super::records::{Types, Vote};
+
+/// Clones share their state.
+#[derive(Clone, Default)]
+pub struct Followers(Arc<Mutex<Tracked>>);
+
+#[derive(Default)]
+struct Tracked {
+    /// The leader's vote. Nothing that was learnt under an earlier one is kept.
+    vote: Option<Vote>,
+    by_id: HashMap<u64, Follower>,
+}
+
+struct Follower {
+    first_seen: Instant,
+    /// The highest index that it has acknowledged as synced. It can lack that entry only by losing data.
+    acknowledged: Option<u64>,
+    disk_room: Option<u64>,
+    /// The leader's last index at some moment, which the follower has yet to reach.
+    target: Option<(Option<u64>, Instant)>,
+    /// The follower has all that the leader had at this moment.
+    current_as_of: Option<Instant>,
+}
+
+/// How far a replica is from being in step with the leader. One that has shown nothing yet counts from when the
+/// leader began to replicate to it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delay {
+    /// How long it has not answered.
+    pub silence: Duration,
+    /// The age of the oldest entry that it may lack.
+    pub lag: Duration,
+    pub has_caught_up_once: bool,
+}
+
+impl Followers {
+    /// Compares each follower's progress with the leader's log. Call it several times a second.
+    pub fn observe(&self, metrics: &RaftMetrics<Types>) {
+        let (now, mut tracked) = (Instant::now(), self.under(metrics.vote));
+        let matched_by_id = metrics.replication.clone().unwrap_or_default();
+        tracked.by_id.retain(|id, _| matched_by_id.contains_key(id));
+        for (id, matched) in matched_by_id {
+            let (follower, matched) = (tracked.follower(id), matched.map(|matched| matched.index));
+            if matched >= metrics.last_log_index {
+                (follower.target, follower.current_as_of) = (None, Some(now));
+                continue;
+            }
+            if let Some((_, set_at)) = follower.target.take_if(|(index, _)| matched >= *index) {
+                follower.current_as_of = Some(set_at);
+            }
+            follower.target.get_or_insert((metrics.last_log_index, now));
+        }
+    }
+
+    pub fn delay(&self, metrics: &RaftMetrics<Types>, id: u64) -> Delay {
+        let tracked = self.lock();
+        let Some(follower) = tracked.by_id.get(&id) else { return Delay::default() };
+        let last_answer = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&id)?);
+        Delay {
+            silence: last_answer.map_or(follower.first_seen.elapsed(), |answer| answer.elapsed()),
+            lag: follower.current_as_of.unwrap_or(follower.first_seen).elapsed(),
+            has_caught_up_once: follower.current_as_of.is_some(),
+        }
+    }
+
+    pub fn acknowledged(&self, vote: Vote, id: u64) -> Option<u64> {
+        let tracked = self.lock();
+        tracked.by_id.get(&id).filter(|_| tracked.vote == Some(vote))?.acknowledged
+    }
+
+    /// Takes note of an append that the follower has accepted, up to `index`.
+    pub fn note_accepted(&self, vote: Vote, id: u64, index: Option<u64>, disk_room: Option<u64>) {
+        let mut tracked = self.under(vote);
+        if tracked.vote == Some(vote) {
+            let follower = tracked.follower(id);
+            follower.acknowledged = follower.acknowledged.max(index);
+            follower.disk_room = disk_room;
+        }
+    }
+
+    pub fn least_disk_room(&self) -> Option<u64> {
+        self.lock().by_id.values().filter_map(|follower| follower.disk_room).min()
+    }
+
+    /// Starts afresh if this vote is later than the one that is tracked.
+    fn under(&self, vote: Vote) -> MutexGuard<'_, Tracked> {
+        let mut tracked = self.lock();
+        if Some(vote) > tracked.vote {
+            *tracked = Tracked { vote: Some(vote), by_id: HashMap::new() };
+        }
+        tracked
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Tracked> {
+        self.0.lock().expect("no holder panics")
+    }
+}
+
+impl Tracked {
+    fn follower(&mut self, id: u64) -> &mut Follower {
+        self.by_id.entry(id).or_insert_with(|| Follower {
+            first_seen: Instant::now(),
+            acknowledged: None,
+            disk_room: None,
+            target: None,
+            current_as_of: None,
+        })
+    }
+}

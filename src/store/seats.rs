@@ -1,0 +1,168 @@
+//! Decides which replicas should vote. It is a pure function of what the leader sees.
+
+use std::collections::BTreeSet;
+
+/// A replica, as the leader sees it.
+#[derive(Clone, Debug, Default)]
+pub struct Seat {
+    pub id: u64,
+    /// The member that holds it.
+    pub name: String,
+    /// It answers, and keeps up with the log.
+    pub is_working: bool,
+    /// It has not worked for `store.replace_after`, or its member now holds another replica.
+    pub is_lost: bool,
+    /// Its member is stopping.
+    pub is_leaving: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Seats {
+    pub leader: u64,
+    pub wanted: usize,
+    pub voters: Vec<Seat>,
+    pub learner: Option<Seat>,
+    /// The ids and names of the replicas that could become voters, the learner among them if it still could.
+    pub spares: Vec<(u64, String)>,
+    /// A voter waits to stop until the store can do without it.
+    pub is_handover_due: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    AddLearner(u64, String),
+    RemoveLearner(u64),
+    SetVoters(BTreeSet<u64>),
+}
+
+impl Seats {
+    pub fn next_step(&self) -> Option<Step> {
+        let vacating = self.vacating();
+        if self.voters.len() > self.wanted {
+            let surplus = vacating.or_else(|| self.voters.iter().find(|voter| voter.id != self.leader))?.id;
+            return self
+                .works_without(|voter| voter.id == surplus)
+                .then(|| Step::SetVoters(self.voters_but(Some(surplus))));
+        }
+        let needs_one = self.voters.len() < self.wanted || vacating.is_some();
+        let Some(learner) = &self.learner else {
+            // A wiped node takes its own old seat.
+            let spare = self.spares.iter().min_by_key(|(_, name)| self.namesake(name).is_none());
+            return spare.filter(|_| needs_one).map(|(id, name)| Step::AddLearner(*id, name.clone()));
+        };
+        if !needs_one || learner.is_lost || self.spares.iter().all(|(id, _)| *id != learner.id) {
+            return Some(Step::RemoveLearner(learner.id));
+        }
+        let mut voters = self.voters_but(self.namesake(&learner.name).or(vacating).map(|voter| voter.id));
+        voters.insert(learner.id);
+        learner.is_working.then_some(Step::SetVoters(voters))
+    }
+
+    /// Whether the voters that are stopping must wait: they would end the majority, and spares could save it.
+    pub fn must_hand_over(&self) -> bool {
+        let staying = self.voters.iter().filter(|voter| voter.is_working && !voter.is_leaving).count();
+        let majority = self.voters.len() / 2 + 1;
+        staying < majority && staying + self.spares.len() >= majority
+    }
+
+    /// Whether the rest have a working majority, once these voters are taken out of the store.
+    pub fn works_without(&self, is_removed: impl Fn(&Seat) -> bool) -> bool {
+        let rest = || self.voters.iter().filter(|voter| !is_removed(voter));
+        rest().filter(|voter| voter.is_working).count() > rest().count() / 2
+    }
+
+    /// Whether the store goes on while this replica is away and keeps its seat.
+    pub fn can_spare(&self, id: u64) -> bool {
+        self.voters.iter().filter(|voter| voter.is_working && voter.id != id).count() > self.voters.len() / 2
+    }
+
+    /// The voter whose seat should go to a spare.
+    fn vacating(&self) -> Option<&Seat> {
+        let for_handover = || {
+            let needless = self.voters.iter().filter(|voter| !voter.is_working || voter.is_leaving);
+            needless.min_by_key(|voter| (voter.is_working, voter.id == self.leader))
+        };
+        let is_handing_over = self.is_handover_due && self.must_hand_over();
+        self.voters.iter().find(|voter| voter.is_lost).or_else(|| for_handover().filter(|_| is_handing_over))
+    }
+
+    fn namesake(&self, name: &str) -> Option<&Seat> {
+        self.voters.iter().find(|voter| voter.name == name)
+    }
+
+    fn voters_but(&self, removed: Option<u64>) -> BTreeSet<u64> {
+        self.voters.iter().map(|voter| voter.id).filter(|id| Some(*id) != removed).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each letter is a voter, numbered from 1: `w` works, `d` is down, `l` is lost and `s` works but is stopping.
+    /// Spares are numbered from 11.
+    fn seats(voters: &str, spares: u64) -> Seats {
+        let seat = |(id, state)| Seat {
+            id,
+            name: format!("n{id}"),
+            is_working: matches!(state, 'w' | 's'),
+            is_lost: state == 'l',
+            is_leaving: state == 's',
+        };
+        Seats {
+            leader: 1,
+            wanted: if voters.len() > 3 { 5 } else { 3 },
+            voters: (1..).zip(voters.chars()).map(seat).collect(),
+            spares: (11..11 + spares).map(|id| (id, format!("n{id}"))).collect(),
+            is_handover_due: voters.contains('s'),
+            learner: None,
+        }
+    }
+
+    /// Takes every step, with learners that catch up at once, and returns the voters.
+    fn settle(mut seats: Seats) -> Vec<u64> {
+        while let Some(step) = seats.next_step() {
+            match step {
+                Step::AddLearner(id, name) => {
+                    seats.learner = Some(Seat { id, name, is_working: true, ..Seat::default() })
+                }
+                Step::RemoveLearner(_) => seats.learner = None,
+                Step::SetVoters(ids) => {
+                    seats.voters.extend(seats.learner.take());
+                    seats.voters.retain(|voter| ids.contains(&voter.id));
+                    seats.spares.retain(|(id, _)| !ids.contains(id));
+                }
+            }
+        }
+        assert!(!seats.must_hand_over());
+        seats.voters.iter().map(|voter| voter.id).collect()
+    }
+
+    #[test]
+    fn a_spare_fills_a_seat_that_is_empty_or_lost_and_no_other() {
+        assert_eq!(settle(seats("ww", 2)), [1, 2, 11]);
+        assert_eq!(settle(seats("wlw", 2)), [1, 3, 11]);
+        assert_eq!(settle(seats("wdw", 2)), [1, 2, 3]);
+    }
+
+    #[test]
+    fn a_voter_that_stops_gives_up_a_seat_only_to_save_the_majority() {
+        assert_eq!(settle(seats("wws", 2)), [1, 2, 3]);
+        assert_eq!(settle(seats("wds", 2)), [1, 3, 11]);
+        assert_eq!(settle(seats("ssw", 2)), [1, 3, 11]);
+        assert_eq!(settle(seats("sss", 2)), [1, 11, 12]);
+        assert_eq!(settle(seats("sss", 1)), [1, 2, 3], "one spare cannot save it");
+        assert_eq!(settle(seats("wwdss", 2)), [1, 2, 4, 5, 11]);
+    }
+
+    #[test]
+    fn a_wiped_node_takes_its_own_seat_and_a_learner_votes_only_once_it_keeps_up() {
+        let mut wiped = seats("wlw", 1);
+        wiped.spares.push((22, "n2".into()));
+        assert_eq!(wiped.next_step(), Some(Step::AddLearner(22, "n2".into())));
+        wiped.learner = Some(Seat { id: 22, name: "n2".into(), ..Seat::default() });
+        assert_eq!(wiped.next_step(), None);
+        wiped.spares.pop();
+        assert_eq!(wiped.next_step(), Some(Step::RemoveLearner(22)));
+    }
+}

@@ -14,7 +14,17 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The store is short of a working voter. Run `ringway status`."
+          summary: "The store is short of a working voter, or a disk is low or slow. Run `ringway status`."
+      - alert: RingwayTwoStores
+        expr: max by (job) (ringway_store_conflict) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Two stores share this cluster's name, so its data may be split. Run `ringway status`."
+      - alert: RingwayIdempotencyOverBudget
+        expr: max by (job, route) (rate(ringway_idempotency_keys_refused_total[5m]) + rate(ringway_idempotency_replies_not_kept_total[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.route }} drops replies or refuses new keys. Run `ringway idempotency list`."
       - alert: RingwayQueueGrowing
         expr: max by (job, queue) (deriv(ringway_queue_depth[10m])) > 0 and max by (job, queue) (ringway_queue_oldest_age_seconds) > 300
         for: 10m

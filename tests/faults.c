@@ -4,6 +4,7 @@
  *
  *   hang-sync     Every sync blocks for as long as the file exists.
  *   hang-NAME     The thread with this name blocks for as long as the file exists.
+ *   hang-stderr   Writes to standard error block, as when nobody reads it, for as long as the file exists.
  *   fail-sync     The next sync of a journal file fails with EIO, and removes this file. As on Linux, the
  *                 data stays readable and the following sync succeeds.
  *   fail-read     A hard link. Every read of the linked file fails with EIO.
@@ -79,6 +80,11 @@ int fsync(int fd) { return sync_with(REAL(fsync), fd); }
 int fdatasync(int fd) { return sync_with(REAL(fdatasync), fd); }
 
 ssize_t read(int fd, void *bytes, size_t size) { return fails_to_read(fd) ? -1 : REAL(read)(fd, bytes, size); }
+
+ssize_t write(int fd, const void *bytes, size_t size) {
+    if (fd == STDERR_FILENO) block_while("hang-stderr");
+    return REAL(write)(fd, bytes, size);
+}
 
 ssize_t pread64(int fd, void *bytes, size_t size, off64_t offset) {
     return fails_to_read(fd) ? -1 : REAL(pread64)(fd, bytes, size, offset);

@@ -14,6 +14,8 @@ from .hosts import HERE, Host
 
 QUEUES = ["keyed", "serial", "sent"]
 MAX_ATTEMPTS = 2
+# What the floods are answered with.
+LARGE_REPLY = bytes(250 << 10)
 Send = Callable[[str, str, object], Awaitable[Call]]
 
 
@@ -47,6 +49,9 @@ class App:
             request.path.removeprefix("/internal").lstrip("/").partition("/"),
         )
         try:
+            if kind in ["upload", "large", "repeated"]:
+                await request.release()
+                return web.Response(body=LARGE_REPLY)
             body = json.loads(await request.read() or "null")
         except OSError:
             return web.Response(status=400)

@@ -6,6 +6,7 @@ import json
 import random
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -36,7 +37,7 @@ class Callers:
             status, answer = 0, {"outcome": "not_sent"}
         except (aiohttp.ClientError, TimeoutError):
             status, answer = 0, None
-        return Call("", began, time.monotonic(), status, answer)
+        return Call("", began, time.monotonic(), status, answer, urlsplit(url).hostname or "")
 
     async def api(self, method: str, target: str, body: object = None) -> Call:
         return await self.send(method, random.choice(self.hosts).api + target, body)
@@ -69,7 +70,7 @@ class Callers:
         await asyncio.gather(
             *map(self.repeat, rates, rates.values()),
             *map(self.keep_pausing, ["keyed", "serial"]),
-            *(self.keep_pausing("keyed", host.name) for host in self.hosts[:2]),
+            *(self.keep_pausing("keyed", host) for host in self.hosts[:2]),
         )
 
     async def repeat(self, work: Callable[[str], Coroutine[None, None, None]], rate: int) -> None:
@@ -128,8 +129,9 @@ class Callers:
     async def resume(self, queue: str, node: str = "") -> Call:
         return await self.api("POST", f"/v1/queues/{queue}/resume{node and f'?node={node}'}")
 
-    async def keep_pausing(self, queue: str, node: str = "") -> None:
+    async def keep_pausing(self, queue: str, host: Host | None = None) -> None:
         while not self.is_done:
+            node = host.name if host else ""
             pause = await self.api("POST", f"/v1/queues/{queue}/pause{node and f'?node={node}'}")
             await asyncio.sleep(random.choice([0.2] * 9 + [4]))
             if pause.status == 200:

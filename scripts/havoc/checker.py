@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from . import bystanders
 from .app import QUEUES, line_of
 from .callers import COUNTERS, PATIENCE
 from .history import History, Visit
@@ -13,7 +14,8 @@ from .history import History, Visit
 Breaches = Iterator[object]
 # A turn that is younger than this cannot have outlived its lease.
 LEASE_MARGIN = 0.4
-MOST_MEMORY = 300
+# In MiB, of which bodies may take 256.
+MOST_MEMORY = 400
 
 
 def grouped(
@@ -182,6 +184,8 @@ RULES = [
     pause_holds,
     nothing_is_dropped,
     everything_is_bounded,
+    bystanders.one_sick_node_is_not_an_outage,
+    bystanders.no_caller_starves_another,
     events_keep_their_order,
     sagas_finish_or_are_undone,
     work_resumes,
@@ -199,6 +203,9 @@ def judge(history: History) -> list[str]:
     print(
         f"{pauses} pauses; {letters} dead letters; at most {max(history.memory, default=0):.0f} MiB a node\n"
     )
+    for kind, statuses in history.flood_statuses.items():
+        print(f"{kind}: {dict(statuses)}")
+    print(bystanders.summary(history), end="\n\n")
     broken = []
     for rule in RULES:
         breaches = list(rule(history))

@@ -1,39 +1,85 @@
 """The faults. Each lasts as long as its `with` block, and is aimed at the first of the hosts it is given."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from random import Random
+from typing import Any
 
 from lab import run
 
+from . import floods
 from .app import App
 from .callers import Callers
 from .history import History
 from .hosts import Host
+
+RECOVERY_LIMIT = 90
 
 
 @dataclass
 class World:
     hosts: list[Host]
     newcomer: Host
-    apps: Mapping[str, App]
+    apps: Mapping[Host, App]
     callers: Callers
     history: History
     random: Random
+
+    async def store(self) -> dict[str, Any]:
+        return dict((await self.callers.api("GET", "/v1/cluster")).answer["store"])
+
+    async def is_well(self) -> bool:
+        for host in self.hosts:
+            if not host.process or host.process.popen.poll() is not None:
+                raise TimeoutError(f"{host.name} has exited")
+            cluster = (await self.callers.send("GET", f"{host.api}/v1/cluster")).answer or {}
+            if (
+                cluster.get("ring_members") != 5
+                or not cluster["store"]["available"]
+                or cluster["store"]["problem"]
+            ):
+                return False
+        return True
+
+
+async def until(what: str, condition: Callable[[], Awaitable[bool]]) -> None:
+    deadline = time.monotonic() + RECOVERY_LIMIT
+    while not await condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting until {what}")
+        await asyncio.sleep(0.25)
 
 
 Hosts = Sequence[Host]
 Lasting = AsyncIterator[None]
 FAULTS: dict[str, Callable[[World, Hosts], AbstractAsyncContextManager[None]]] = {}
 # These touch every node, or cost a replica, so they begin only when all is well, and come alone.
-ALONE = {"power_loss", "rolling_restart", "wiped_disk", "flipped_bit", "cut_off_file"}
+DAMAGE = {"wiped_disk", "flipped_bit", "cut_off_file", "zeroed_sector", "failed_sync", "old_copy"}
+GREED = set(floods.FLOODS) - {"steady_batches"}
+ALONE = {"power_loss", "rolling_restart", "replacement", "spares_first"} | DAMAGE | GREED
+# These make one node sick and touch no other.
+SICKNESS = {
+    "kill",
+    "freeze",
+    "slow_disk",
+    "hanging_disk",
+    "blocked_log",
+    "stuck_thread",
+    "app_crash",
+} | DAMAGE
+# A node with one of these may show no symptom, so `status` need not name it.
+MILD = {"slow_disk", "blocked_log", "failed_sync"}
 
 
 def fault(function: Callable[[World, Hosts], Lasting]) -> None:
@@ -47,6 +93,41 @@ async def dropping(table: str, rules: Mapping[Host, Sequence[str]]) -> Lasting:
     yield
     for host in rules:
         await asyncio.to_thread(host.nft, f"delete table ip {table}")
+
+
+@asynccontextmanager
+async def switched_on(host: Host, switch: str) -> Lasting:
+    (host.switches / switch).touch()
+    yield
+    (host.switches / switch).unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def flooding(kind: str, world: World, hosts: Hosts) -> Lasting:
+    async def published() -> int:
+        return int((await world.callers.api("GET", bulk)).answer["totals"]["published"])
+
+    bulk = f"/v1/queues/{floods.BULK_QUEUE}"
+    before = await published() if kind == "large_batches" else 0
+    flood = await asyncio.create_subprocess_exec(
+        sys.executable,
+        floods.__file__,
+        kind,
+        *(host.address for host in hosts),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    yield
+    assert flood.stdin
+    flood.stdin.close()
+    statuses = Counter(json.loads((await flood.communicate())[0]))
+    world.history.flood_statuses[kind] += statuses
+    if kind == "large_batches":
+        stored = (await published() - before) // floods.EVENTS_PER_BATCH
+        if stored != statuses["202"] or not set(statuses) <= {"202", "429"}:
+            world.history.accidents.append(
+                f"{stored} large batches were stored, and their callers got {statuses}"
+            )
 
 
 def deaf(listeners: Hosts, speakers: Hosts) -> dict[Host, Sequence[str]]:
@@ -139,6 +220,61 @@ async def slow_disk(world: World, hosts: Hosts) -> Lasting:
 
 
 @fault
+async def hanging_disk(world: World, hosts: Hosts) -> Lasting:
+    async with flooding("steady_batches", world, hosts), switched_on(hosts[0], "hang-sync"):
+        yield
+
+
+@fault
+async def failed_sync(world: World, hosts: Hosts) -> Lasting:
+    async with switched_on(hosts[0], "trace"), switched_on(hosts[0], "fail-sync"):
+        yield
+        hosts[0].kill()
+        hosts[0].lose_what_failed_to_sync()
+    hosts[0].start()
+
+
+@fault
+async def blocked_log(world: World, hosts: Hosts) -> Lasting:
+    async with switched_on(hosts[0], "hang-stderr"):
+        yield
+
+
+@fault
+async def stuck_thread(world: World, hosts: Hosts) -> Lasting:
+    async with switched_on(hosts[0], "hang-" + world.random.choice(["worker-0", "ringway", "store"])):
+        yield
+        world.history.thaws.append((hosts[0].name, time.monotonic()))
+
+
+@fault
+async def zeroed_sector(world: World, hosts: Hosts) -> Lasting:
+    hosts[0].kill()
+    file = hosts[0].replica_file(world.random.random())
+    content = file.read_bytes()
+    used = [start for start in range(0, len(content), 4096) if content.count(0, start, start + 4096) < 4096]
+    with file.open("r+b") as opened:
+        os.pwrite(opened.fileno(), bytes(4096), world.random.choice(used))
+    yield
+    hosts[0].start()
+
+
+@fault
+async def old_copy(world: World, hosts: Hosts) -> Lasting:
+    """Only a leader that has seen the later log can tell, so the first host must not lead."""
+    host, copy = hosts[0], hosts[0].own_disk() / "copy"
+    host.kill()
+    await asyncio.to_thread(run, "cp", "-a", "--sparse=always", host.data, copy)
+    host.start()
+    await until("the copy is out of date", world.is_well)
+    host.kill()
+    shutil.rmtree(host.data)
+    copy.rename(host.data)
+    yield
+    host.start()
+
+
+@fault
 async def full_disk(world: World, hosts: Hosts) -> Lasting:
     filler = hosts[0].own_disk() / "filler"
     # It fails, having taken all that there is.
@@ -192,16 +328,16 @@ async def power_loss(world: World, hosts: Hosts) -> Lasting:
 
 @fault
 async def app_hang(world: World, hosts: Hosts) -> Lasting:
-    world.apps[hosts[0].name].is_awake.clear()
+    world.apps[hosts[0]].is_awake.clear()
     yield
-    world.apps[hosts[0].name].is_awake.set()
+    world.apps[hosts[0]].is_awake.set()
 
 
 @fault
 async def app_crash(world: World, hosts: Hosts) -> Lasting:
-    world.apps[hosts[0].name].crash()
+    world.apps[hosts[0]].crash()
     yield
-    await world.apps[hosts[0].name].start()
+    await world.apps[hosts[0]].start()
 
 
 @fault
@@ -226,3 +362,42 @@ async def rolling_restart(world: World, hosts: Hosts) -> Lasting:
         host.start()
         await asyncio.sleep(1)
     yield
+
+
+@fault
+async def replacement(world: World, hosts: Hosts) -> Lasting:
+    """As an autoscaler does: a node with a new name becomes ready, and then an old voter is stopped."""
+
+    async def start_new(host: Host) -> None:
+        async def has_session() -> bool:
+            cluster = (await world.callers.send("GET", f"{host.api}/v1/cluster")).answer or {}
+            return bool(cluster.get("store", {}).get("available"))
+
+        host.become_new()
+        host.start()
+        await until(f"{host.name} has a session", has_session)
+
+    voters = (await world.store())["voters"]
+    await start_new(world.newcomer)
+    for host in [host for host in hosts if host.name in voters][: len(voters) // 2 + 1]:
+        await stop(world, host)
+        await start_new(host)
+    await stop(world, world.newcomer)
+    yield
+
+
+@fault
+async def spares_first(world: World, hosts: Hosts) -> Lasting:
+    voters = (await world.store())["voters"]
+    spares = [host for host in hosts if host.name not in voters]
+    for host in hosts:
+        host.kill()
+    for host in spares:
+        host.start(f"--expect={len(spares)}", seeds=[spare.address for spare in spares])
+    yield
+    for host in hosts:
+        if host not in spares:
+            host.start()
+
+
+FAULTS |= {kind: partial(flooding, kind) for kind in sorted(GREED)}

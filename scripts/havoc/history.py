@@ -14,6 +14,8 @@ class Call:
     ended: float
     status: int
     answer: Any
+    # The address of the node that it was sent to.
+    entry: str
 
     @property
     def was_not_sent(self) -> bool:
@@ -34,6 +36,19 @@ class Visit:
 
 
 @dataclass
+class Episode:
+    """The time during which some faults all lasted."""
+
+    kinds: list[str]
+    # The addresses of the nodes from which nothing is expected.
+    sick: list[str]
+    began: float
+    ended: float
+    # Whether `status` on a sound node named every sick one, at the end.
+    is_reported: bool = True
+
+
+@dataclass
 class History:
     # Both by the kind of work.
     calls: defaultdict[str, list[Call]] = field(default_factory=lambda: defaultdict(list))
@@ -47,7 +62,12 @@ class History:
     # A node, and when it was woken from a freeze.
     thaws: list[tuple[str, float]] = field(default_factory=list)
     faults: Counter[str] = field(default_factory=Counter)
-    # Whenever all is well: each node's ring and owners, and its resident MiB.
+    # When only a minority of the nodes was sick, and when only a caller was greedy.
+    sicknesses: list[Episode] = field(default_factory=list)
+    floods: list[Episode] = field(default_factory=list)
+    # What the floods themselves were told, by kind and status.
+    flood_statuses: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    # Whenever all is well: each node's ring and owners. Then, and during each fault: its resident MiB.
     rings: list[list[str]] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
     accidents: list[str] = field(default_factory=list)

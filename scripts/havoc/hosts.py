@@ -1,12 +1,14 @@
 """Each node has a network namespace, a file system and a wall clock of its own."""
 
 import fcntl
+import itertools
 import os
+import shutil
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from lab import Lab, Process, run
+from lab import REPOSITORY, Lab, Process, run
 
 SUBNET = "10.77.0"
 # The callers and the apps. No fault cuts a node off from here.
@@ -20,7 +22,13 @@ store = {{ voters = {voters}, replace_after = "5s", log_entries = 2000, min_free
 routes.counter = {{ path = "/counter/{{key}}", key = "path:key", mode = "actor" }}
 routes.leader = {{ path = "/leader", mode = "leader" }}
 routes.pay = {{ path = "/pay/{{key}}", key = "path:key", idempotency = {{ caller = "none" }} }}
+routes.repeated = {{ path = "/repeated", idempotency = {{ caller = "none" }} }}
+routes.large = {{ path = "/large", idempotency = {{ caller = "none", expiry = "20s", max_bytes = "64MiB" }} }}
+routes.upload = {{ path = "/upload" }}
 """
+SEEDS = [f"{SUBNET}.{number}" for number in range(1, 6)]
+OPEN_FILES = 4096
+_new_names = (f"new{number}" for number in itertools.count(1))
 
 
 def make_network() -> None:
@@ -32,6 +40,10 @@ def make_network() -> None:
         "-",
         stdin=f"link set lo up\nlink add hub up type bridge\naddr add {HERE}/24 dev hub\n",
     )
+
+
+def build_fault_library(lab: Lab) -> None:
+    run("cc", "-shared", "-fPIC", "-O2", REPOSITORY / "tests/faults.c", "-o", lab.directory / "faults.so")
 
 
 class Host:
@@ -48,7 +60,10 @@ class Host:
         self.data = self.disk / "data"
         self.logs: list[Path] = []
         self.process: Process | None = None
-        name = self.name
+        # The files that switch on the faults of tests/faults.c.
+        self.switches = lab.directory / f"{self.name}-faults"
+        self.switches.mkdir()
+        name = self.namespace = self.name
         run(
             "ip",
             "-batch",
@@ -69,21 +84,23 @@ class Host:
         self.mount()
         lab.callback(run, "umount", "--lazy", self.disk)
 
-    def start(self, *flags: str) -> None:
+    def start(self, *flags: str, seeds: Sequence[str] = SEEDS) -> None:
+        fake_time = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
         variables = {
             "RINGWAY_SECRET": "a secret that only this experiment uses",
             "RINGWAY_API_TOKEN": "chaos",
-            "LD_PRELOAD": str(next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))),
+            "LD_PRELOAD": f"{self.lab.directory / 'faults.so'} {fake_time}",
+            "FAULTS": str(self.switches),
             "FAKETIME_TIMESTAMP_FILE": str(self.clock),
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "FAKETIME_FORCE_MONOTONIC_FIX": "0",
         }
-        serve = f"""nsenter --net=/run/netns/{self.name}
+        serve = f"""nsenter --net=/run/netns/{self.namespace} prlimit --nofile={OPEN_FILES}
             {self.lab.settings.ringway} serve --name={self.name} --workers=1
             --listen={self.address}:8080 --api-listen={self.address}:8081 --peer-listen={self.address}:7946
             --app=http://{HERE}:{self.app_port} --config={self.config} --data-dir={self.data}
-            --join={",".join(f"{SUBNET}.{number}" for number in range(1, 6))}"""
+            --join={",".join(seeds)}"""
         self.logs.append(self.lab.file())
         self.process = self.lab.start([*serve.split(), *flags], variables=variables, log=self.logs[-1])
 
@@ -91,6 +108,26 @@ class Host:
         if self.process:
             self.process.kill()
         self.process = None
+
+    def become_new(self) -> None:
+        """Makes a stopped node a new one, with another name and an empty disk."""
+        shutil.rmtree(self.data, ignore_errors=True)
+        self.name = next(_new_names)
+
+    def lose_what_failed_to_sync(self) -> None:
+        """Zeroes the journal's bytes that only a failed sync covered, as a power failure would."""
+        dirty, lost = set[tuple[str, int]](), set[tuple[str, int]]()
+        for what, file, *place in map(str.split, (self.switches / "trace").read_text().splitlines()):
+            if what == "write":
+                # Records are aligned to 16 bytes.
+                offset, size = map(int, place)
+                dirty |= {(file, start) for start in range(offset, offset + size, 16)}
+            else:
+                lost, dirty = lost | dirty if what == "failed" else lost - dirty, set()
+        for file, start in lost:
+            if Path(file).exists():
+                with open(file, "r+b") as journal:
+                    os.pwrite(journal.fileno(), bytes(16), start)
 
     def mount(self) -> None:
         run("mount", "-o", "loop", self.image, self.disk)
@@ -120,4 +157,4 @@ class Host:
         self.nft(f"table ip {table} {{ chain in {{ type filter hook input priority 0; {chain} }}; }}")
 
     def nft(self, script: str) -> None:
-        run("nsenter", f"--net=/run/netns/{self.name}", "nft", "-f", "-", stdin=script + "\n")
+        run("nsenter", f"--net=/run/netns/{self.namespace}", "nft", "-f", "-", stdin=script + "\n")

@@ -31,8 +31,8 @@ class Plant:
 
 PLANTS = {
     "acknowledge-before-sync": Plant(
-        "src/store/journal.rs",
-        "result = result.and_then(|()| self.file.sync_data());",
+        "src/store/journal/writer.rs",
+        "self.file.sync_data()?;",
         "",
         "acknowledged_means_durable",
         ["power_loss"],

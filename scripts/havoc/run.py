@@ -1,23 +1,25 @@
 """One run: found the cluster, call it, break it again and again, mend it, and read what it holds."""
 
 import asyncio
+import json
+import re
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from lab import REPOSITORY, Lab
+from lab import REPOSITORY, Lab, run
 
 from .app import MAX_ATTEMPTS, QUEUES, App
+from .bystanders import ALL_RESUME
 from .callers import COUNTERS, Callers
-from .faults import ALONE, FAULTS, World
-from .history import History
-from .hosts import Host, make_network
-
-RECOVERY_LIMIT = 90
+from .faults import ALONE, FAULTS, GREED, MILD, SICKNESS, World, until
+from .floods import BULK_QUEUE
+from .history import Episode, History
+from .hosts import Host, build_fault_library, make_network
 
 
 @dataclass
@@ -30,17 +32,18 @@ class Plan:
 
 async def perform(lab: Lab, plan: Plan) -> History:
     make_network()
+    build_fault_library(lab)
     history, voters = History(), [3, 5][plan.seed % 2]
     *hosts, newcomer = everyone = [Host(lab, number, voters) for number in range(1, 7)]
     callers = Callers(hosts, history)
-    apps = {host.name: App(host, history, callers.send) for host in everyone}
+    apps = {host: App(host, history, callers.send) for host in everyone}
     world = World(hosts, newcomer, apps, callers, history, Random(plan.seed))
     print(f"Seed {plan.seed}, with {voters} voters.", flush=True)
     for app in apps.values():
         await app.start()
     for host in hosts:
         host.start("--expect=5")
-    await until("the store is founded", partial(is_well, world))
+    await until("the store is founded", world.is_well)
     for queue in QUEUES:
         order = "serial" if queue == "serial" else "key"
         settings = {
@@ -50,11 +53,14 @@ async def perform(lab: Lab, plan: Plan) -> History:
             "max_attempts": MAX_ATTEMPTS,
         }
         assert (await callers.api("PUT", f"/v1/queues/{queue}", settings)).status == 201
+    # It holds each event for a second, so that a flood fills no disk.
+    bulk = {"path": "/internal/bulk", "start_paused": True, "ttl": "1s"}
+    assert (await callers.api("PUT", f"/v1/queues/{BULK_QUEUE}", bulk)).status == 201
     calling = asyncio.create_task(callers.keep_calling())
     try:
         # So that even the first fault has something to destroy.
         await asyncio.sleep(7)
-        await wreak_havoc(world, plan)
+        await wreak_havoc(world, plan, voters)
         history.calm_since = time.monotonic()
         await asyncio.sleep(5)
         callers.is_done = True
@@ -74,7 +80,7 @@ async def perform(lab: Lab, plan: Plan) -> History:
     return history
 
 
-async def wreak_havoc(world: World, plan: Plan) -> None:
+async def wreak_havoc(world: World, plan: Plan, voters: int) -> None:
     random, deadline, deck = world.random, time.monotonic() + plan.seconds, list[str]()
     while world.history.faults.total() < plan.faults and time.monotonic() < deadline:
         # Dealt like cards, so that even a short run has every kind.
@@ -84,44 +90,65 @@ async def wreak_havoc(world: World, plan: Plan) -> None:
             kinds += [kind for kind in deck if kind not in ALONE][: random.randint(0, 2)]
             deck = [kind for kind in deck if kind not in kinds]
         hosts = random.sample(world.hosts, 5)
-        if random.random() < 0.5:
-            leader = (await world.callers.api("GET", "/v1/cluster")).answer["store"]["leader"]
+        leader = (await world.store())["leader"]
+        if kinds == ["old_copy"]:
+            hosts.sort(key=lambda host: host.name == leader)
+        elif random.random() < 0.5:
             hosts.sort(key=lambda host: host.name != leader)
         print(
             time.strftime("%X"),
             *(f"{kind} ({hosts[turn].name})" for turn, kind in enumerate(kinds)),
             flush=True,
         )
-        async with AsyncExitStack() as faults:
-            for turn, kind in enumerate(kinds):
-                await faults.enter_async_context(FAULTS[kind](world, hosts[turn:] + hosts[:turn]))
-                world.history.faults[kind] += 1
-            await asyncio.sleep(random.choice([0.5, 2, 4, 6]))
-        await asyncio.sleep(1.5)
-        await until("all is well again", partial(is_well, world))
+        await inflict(world, kinds, hosts, voters)
+        await asyncio.sleep(1)
+        await until("all is well again", world.is_well)
         await note_rings(world)
 
 
-async def until(what: str, condition: Callable[[], Awaitable[bool]]) -> None:
-    deadline = time.monotonic() + RECOVERY_LIMIT
-    while not await condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"gave up waiting until {what}")
-        await asyncio.sleep(0.25)
+async def inflict(world: World, kinds: list[str], hosts: list[Host], voters: int) -> None:
+    """Aims each kind at another host, lets them last for a while, and mends them."""
+    history, sick = world.history, hosts[: len(kinds)]
+    is_minority_sick = set(kinds) <= SICKNESS and len(kinds) <= voters // 2
+    seconds = world.random.choice([0.5, 2, 4, ALL_RESUME + 2 if is_minority_sick else 6])
+    if kinds[0] in GREED:
+        # So that no bystander meets what is left of the last fault.
+        await asyncio.sleep(2)
+        seconds, sick = 5, sick if kinds == ["idle_callers"] else []
+    elif kinds[0] in ["hanging_disk", "stuck_thread"] and is_minority_sick:
+        seconds = ALL_RESUME + 2
+    async with AsyncExitStack() as faults:
+        for turn, kind in enumerate(kinds):
+            await faults.enter_async_context(FAULTS[kind](world, hosts[turn:] + hosts[:turn]))
+            history.faults[kind] += 1
+        began = time.monotonic()
+        await asyncio.sleep(seconds)
+        episode = Episode(kinds, [host.address for host in sick], began, time.monotonic())
+        note_memory(world)
+        if is_minority_sick:
+            episode.is_reported = await is_reported(world, hosts[-1], dict(zip(sick, kinds, strict=True)))
+            history.sicknesses.append(episode)
+        elif kinds[0] in GREED:
+            history.floods.append(episode)
 
 
-async def is_well(world: World) -> bool:
-    for host in world.hosts:
-        if not host.process or host.process.popen.poll() is not None:
-            raise TimeoutError(f"{host.name} has exited")
-        cluster = (await world.callers.send("GET", f"{host.api}/v1/cluster")).answer or {}
-        if (
-            cluster.get("ring_members") != 5
-            or not cluster["store"]["available"]
-            or cluster["store"]["problem"]
-        ):
-            return False
-    return True
+async def is_reported(world: World, sound: Host, sick: dict[Host, str]) -> bool:
+    """Whether `ringway status` names each sick node that the cluster has reason to notice."""
+    command = [sound.lab.settings.ringway, "status", "--json", "--api", sound.api]
+    status = json.loads(await asyncio.to_thread(run, *command, variables={"RINGWAY_API_TOKEN": "chaos"}))
+    words = set(re.findall(r"\w+", " ".join(status["problems"])))
+    store = status["cluster"]["store"]
+    # The disk of a node that holds no replica is idle.
+    has_replica = {*store["voters"], *store["learners"]}
+    return all(
+        host.name in words or kind in MILD or (kind == "hanging_disk" and host.name not in has_replica)
+        for host, kind in sick.items()
+    )
+
+
+def note_memory(world: World) -> None:
+    running = [host.process for host in world.hosts if host.process and host.process.popen.poll() is None]
+    world.history.memory += [process.memory("VmRSS") for process in running]
 
 
 async def note_rings(world: World) -> None:
@@ -131,7 +158,7 @@ async def note_rings(world: World) -> None:
         for host in world.hosts
     ]
     world.history.rings.append([answer["owners"] for answer in answers])
-    world.history.memory += [host.process.memory("VmRSS") for host in world.hosts if host.process]
+    note_memory(world)
 
 
 async def is_drained(callers: Callers) -> bool:
@@ -166,9 +193,11 @@ def keep_logs(hosts: Sequence[Host], history: History, seed: int) -> None:
     kept.mkdir(parents=True)
     for host in hosts:
         log = "".join(file.read_text() for file in host.logs)
-        (kept / f"{host.name}.log").write_text(log)
+        (kept / f"{host.namespace}.log").write_text(log)
         # redb panics on a page that makes no sense, and the replica is then set aside.
         history.accidents += [
-            f"{host.name}: {line}" for line in log.splitlines() if "panicked" in line and "/redb-" not in line
+            f"{host.name}: {line}"
+            for line in log.splitlines()
+            if ("panicked" in line or "command_failed" in line) and "/redb-" not in line
         ]
     print(f"The nodes' logs are in {kept}.")

@@ -1,11 +1,13 @@
 //! One place that requests can be sent, behind its guard.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use crate::config::{App, Breaker, Config, Limits, Name, Overload};
@@ -20,6 +22,9 @@ use crate::resilience::{BreakerState, Guard, Pass, Reading, Refusal, Subject, Ve
 /// For TCP, TLS and the greeting together. A frozen node still completes the first.
 const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PEER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A request that still waits for its caller's body after this long says nothing of the upstream's load. It gives up
+/// its place in flight, so that unfinished uploads cannot keep other requests from the upstream.
+const SLOW_UPLOAD: Duration = Duration::from_secs(1);
 
 pub struct Destination {
     pub kind: Kind,
@@ -150,7 +155,17 @@ impl Destination {
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
-        let mut result = self.upstream.send(request, patience).await;
+        let mut sending = pin!(self.upstream.send(request, patience));
+        let mut result = loop {
+            if !request.body.is_arriving() {
+                break sending.await;
+            }
+            match timeout(SLOW_UPLOAD, &mut sending).await {
+                Ok(result) => break result,
+                Err(_) if request.body.is_waiting_for_caller() => pass.give_up_place(),
+                Err(_) => {}
+            }
+        };
         pass.verdict = judge(&result);
         if let (Ok(reply), Some(owner)) = (&mut result, &self.owner) {
             reply.headers_mut().insert(RINGWAY_OWNER, owner.clone());

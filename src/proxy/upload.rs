@@ -156,6 +156,15 @@ impl Upload {
         self.source()?.failure.clone()
     }
 
+    /// Whether some of the body has yet to be read from the caller.
+    pub fn is_arriving(&self) -> bool {
+        self.source().is_some_and(|source| source.end.is_none() && !source.body.is_end_stream())
+    }
+
+    pub fn is_waiting_for_caller(&self) -> bool {
+        self.source().is_some_and(|source| source.pause.is_some())
+    }
+
     /// Since when the upstream, and not the caller, has been the one to wait for.
     pub fn stalled_since(&self) -> Option<Instant> {
         self.source().map(|source| if source.pause.is_some() { Instant::now() } else { source.last_progress })

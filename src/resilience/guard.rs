@@ -36,7 +36,7 @@ pub struct Pass<'a, S: Fn() -> Subject> {
     subject: S,
     ticket: Ticket,
     pub verdict: Verdict,
-    _place: Option<SemaphorePermit<'a>>,
+    place: Option<SemaphorePermit<'a>>,
 }
 
 impl Guard {
@@ -63,13 +63,13 @@ impl Guard {
             self.with_breaker(|breaker, now| breaker.admit(subject(), now))
         };
         let ticket = ticket.ok_or(Refusal::BreakerOpen)?;
-        Ok(Pass { guard: self, subject, ticket, verdict: Verdict::Inconclusive, _place: None })
+        Ok(Pass { guard: self, subject, ticket, verdict: Verdict::Inconclusive, place: None })
     }
 
     /// `subject` is called only once something has failed.
     pub async fn admit<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
         let mut pass = self.admit_uncounted(subject)?;
-        pass._place = Some(match self.places.try_acquire() {
+        pass.place = Some(match self.places.try_acquire() {
             Ok(place) => place,
             Err(_) => {
                 Box::pin(self.wait_for_place(self.overload.max_wait)).await.ok_or(Refusal::Overloaded)?
@@ -111,6 +111,13 @@ impl Guard {
         report(breaker);
         self.is_calm.store(breaker.is_calm(), Relaxed);
         result
+    }
+}
+
+impl<S: Fn() -> Subject> Pass<'_, S> {
+    /// The request no longer counts as in flight.
+    pub fn give_up_place(&mut self) {
+        self.place = None;
     }
 }
 

@@ -1,6 +1,7 @@
 //! A replica's redb file, with a checksum on every row. Each write is one transaction, and is synced.
 
 use std::io;
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -31,10 +32,28 @@ const MAX_COMPACTED: u64 = 256 << 20;
 
 #[derive(Clone)]
 pub struct Disk {
-    database: Arc<Database>,
+    database: Arc<OpenDatabase>,
     pub file: ShrinkingFile,
     pub health: DiskHealth,
     pub was_checked: bool,
+}
+
+/// redb writes to its file as it closes it, and may panic if the file is damaged. That must not end the process,
+/// which has yet to set the file aside.
+struct OpenDatabase(Option<Database>);
+
+impl Deref for OpenDatabase {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        self.0.as_ref().expect("it is taken only when it is dropped")
+    }
+}
+
+impl Drop for OpenDatabase {
+    fn drop(&mut self) {
+        crate::process::catch_panic(|| drop(self.0.take()));
+    }
 }
 
 /// The file as it was at one moment.
@@ -52,8 +71,8 @@ impl Disk {
         builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(was_checked);
         let file = ShrinkingFile::open(path, health.clone())?;
         // redb writes and syncs its header as it opens, so a commit whose last sync failed is made durable here.
-        let database = health.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?.into();
-        let disk = Self { database, file, health, was_checked };
+        let database = health.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?;
+        let disk = Self { database: OpenDatabase(Some(database)).into(), file, health, was_checked };
         let is_new =
             || Ok(matches!(disk.view()?.open_table(META), Err(redb::TableError::TableDoesNotExist(_))));
         if disk.health.watch(is_new)? {
@@ -81,7 +100,9 @@ impl Disk {
 
     /// Moves the rows to the start of the file. There must be no clone.
     pub fn compact(&mut self) -> io::Result<()> {
-        let database = Arc::get_mut(&mut self.database).ok_or(io::ErrorKind::ResourceBusy)?;
+        let database = Arc::get_mut(&mut self.database)
+            .and_then(|open| open.0.as_mut())
+            .ok_or(io::ErrorKind::ResourceBusy)?;
         self.health.watch(|| database.compact(CompactionMode::Balanced).map(drop).map_err(failure))?;
         // So that a restart needs no repair.
         self.write(|_| Ok(()))

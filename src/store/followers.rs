@@ -9,6 +9,8 @@ use openraft::{Instant as _, RaftMetrics};
 
 use super::records::{Types, Vote};
 
+const DISK_ROOM_COUNTS_FOR: Duration = Duration::from_secs(1);
+
 /// Clones share their state.
 #[derive(Clone, Default)]
 pub struct Followers(Arc<Mutex<Tracked>>);
@@ -24,7 +26,8 @@ struct Follower {
     first_seen: Instant,
     /// The highest index that it has acknowledged as synced. It can lack that entry only by losing data.
     acknowledged: Option<u64>,
-    disk_room: Option<u64>,
+    /// With when it was reported.
+    disk_room: Option<(u64, Instant)>,
     /// The leader's last index at some moment, which the follower has yet to reach.
     target: Option<(Option<u64>, Instant)>,
     /// The follower has all that the leader had at this moment.
@@ -50,6 +53,8 @@ impl Followers {
         tracked.by_id.retain(|id, _| matched_by_id.contains_key(id));
         for (id, matched) in matched_by_id {
             let (follower, matched) = (tracked.follower(id), matched.map(|matched| matched.index));
+            // A replica that has stopped, as on a full disk, must not go on limiting the others.
+            follower.disk_room.take_if(|(_, reported)| reported.elapsed() > DISK_ROOM_COUNTS_FOR);
             if matched >= metrics.last_log_index {
                 (follower.target, follower.current_as_of) = (None, Some(now));
                 continue;
@@ -83,12 +88,12 @@ impl Followers {
         if tracked.vote == Some(vote) {
             let follower = tracked.follower(id);
             follower.acknowledged = follower.acknowledged.max(index);
-            follower.disk_room = disk_room;
+            follower.disk_room = disk_room.map(|room| (room, Instant::now()));
         }
     }
 
     pub fn least_disk_room(&self) -> Option<u64> {
-        self.lock().by_id.values().filter_map(|follower| follower.disk_room).min()
+        self.lock().by_id.values().filter_map(|follower| Some(follower.disk_room?.0)).min()
     }
 
     /// Starts afresh if this vote is later than the one that is tracked.

@@ -101,9 +101,8 @@ async fn unfinished_uploads_share_one_budget_and_leave_room_for_others() {
     let node = &cluster.nodes[0];
     node.declare_paused("q").await;
     let framings = ["Content-Length: 1000000\r\n\r\n", "Transfer-Encoding: chunked\r\n\r\nf4240\r\n"];
-    for (path, framing, count) in
-        [("/pay", framings[0], 20), ("/pay", framings[1], 70), ("/", framings[0], 70), ("/", framings[1], 70)]
-    {
+    let floods = [("/pay", framings[0], 20), ("/pay", framings[1], 70), ("/", framings[0], 70)];
+    for (round, (path, framing, count)) in floods.into_iter().enumerate() {
         let mut uploads = Vec::new();
         for key in 0..count {
             let head = format!("POST {path} HTTP/1.1\r\nHost: a\r\nIdempotency-Key: {key}\r\n{framing}");
@@ -121,6 +120,22 @@ async fn unfinished_uploads_share_one_budget_and_leave_room_for_others() {
         drop(uploads);
         until("the memory is free", async || node.metric("body_memory_bytes").await == 0.0).await;
     }
+}
+
+#[tokio::test]
+async fn unfinished_uploads_do_not_keep_other_requests_from_the_app() {
+    let cluster = Cluster::configured(1, "overload.max_in_flight = 4").await;
+    let mut uploads = Vec::new();
+    for _ in 0..4 {
+        uploads.push(
+            Wire::send(cluster.nodes[0].gateway, "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nx")
+                .await,
+        );
+    }
+    cluster.apps[0].await_requests(4).await;
+    until("another request is served", async || cluster.nodes[0].get("/").await.status == 200).await;
+    uploads[0].write("y").await;
+    assert!(uploads[0].read_through("xy").await.starts_with("HTTP/1.1 200"));
 }
 
 #[tokio::test]

@@ -1,0 +1,81 @@
+"""Judges promises 9 and 10 by what small requests see while a fault lasts."""
+
+import itertools
+from collections.abc import Iterator
+
+from .history import Call, Episode, History
+
+Breaches = Iterator[object]
+# Seconds from the start of a fault until writes must go on, and until every request must succeed again.
+WRITES_RESUME, ALL_RESUME = 5, 8
+# A bystander's request that takes longer than this has been starved.
+MOST_SECONDS = 3
+GOOD_STATUSES = {
+    "sticky": {200},
+    "counter": {200},
+    "leader": {200},
+    # A key is sent three times, and the second may find the first still running.
+    "pay": {200, 409},
+    "keyed": {202},
+    "serial": {202},
+    "saga": {201},
+}
+
+
+def calls_between(history: History, episode: Episode, start: float) -> Iterator[tuple[str, Call]]:
+    """The calls through sound nodes, but not those of the last second, which may meet the mending."""
+    for kind in GOOD_STATUSES:
+        for call in history.calls[kind]:
+            if start <= call.began <= episode.ended - 1 and call.entry not in episode.sick:
+                yield kind, call
+
+
+def failures(history: History, episode: Episode, start: float) -> Breaches:
+    first_sent = {call.subject: call.began for call in reversed(history.calls["pay"])}
+    for kind, call in calls_between(history, episode, start):
+        # A key whose first request was lost with its node keeps its unknown outcome.
+        is_repeat_of_lost = kind == "pay" and call.status == 502 and first_sent[call.subject] < start
+        is_good = call.status in GOOD_STATUSES[kind] and call.ended - call.began < MOST_SECONDS
+        if not is_good and not is_repeat_of_lost:
+            yield episode.kinds, f"{call.began - episode.began:.1f} s in", kind, call
+
+
+def longest_write_gap(history: History, episode: Episode) -> float:
+    calls = calls_between(history, episode, episode.began)
+    written = sorted(call.ended for _, call in calls if call.status == 202 and call.ended < episode.ended - 1)
+    moments = [episode.began, *written, max(episode.began, episode.ended - 1)]
+    return max(later - earlier for earlier, later in itertools.pairwise(moments))
+
+
+def one_sick_node_is_not_an_outage(history: History) -> Breaches:
+    for episode in history.sicknesses:
+        if (gap := longest_write_gap(history, episode)) > WRITES_RESUME:
+            yield episode.kinds, f"no write succeeded for {gap:.1f} s"
+        yield from failures(history, episode, episode.began + ALL_RESUME)
+        if episode.ended - episode.began > ALL_RESUME and not episode.is_reported:
+            yield episode.kinds, "`status` did not name the sick node"
+
+
+def no_caller_starves_another(history: History) -> Breaches:
+    for episode in history.floods:
+        yield from failures(history, episode, episode.began)
+        for kind in ["leader", "counter"]:
+            visits = [
+                visit for visit in history.visits[kind] if episode.began <= visit.began <= episode.ended
+            ]
+            if len({visit.fence for visit in visits}) != 1:
+                yield episode.kinds, f"the fence of the {kind} changed, so a lease or role was lost"
+
+
+def summary(history: History) -> str:
+    gaps = [longest_write_gap(history, episode) for episode in history.sicknesses]
+    recovered = sum(1 for it in history.sicknesses for _ in calls_between(history, it, it.began + ALL_RESUME))
+    times = sorted(
+        call.ended - call.began for it in history.floods for _, call in calls_between(history, it, it.began)
+    )
+    return (
+        f"{len(gaps)} times with a sick minority: writes paused for at most {max(gaps, default=0):.1f} s; "
+        f"{recovered} later calls were judged\n"
+        f"{len(history.floods)} floods: {len(times)} calls were judged; "
+        f"the slowest took {max(times, default=0):.2f} s"
+    )

@@ -1,7 +1,11 @@
 """Judges promises 9 and 10 by what small requests see while a fault lasts."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
+
+from lab import print_table
 
 from .history import Call, Episode, History
 
@@ -67,15 +71,18 @@ def no_caller_starves_another(history: History) -> Breaches:
                 yield episode.kinds, f"the fence of the {kind} changed, so a lease or role was lost"
 
 
-def summary(history: History) -> str:
+def print_summary(history: History) -> None:
     gaps = [longest_write_gap(history, episode) for episode in history.sicknesses]
-    recovered = sum(1 for it in history.sicknesses for _ in calls_between(history, it, it.began + ALL_RESUME))
-    times = sorted(
-        call.ended - call.began for it in history.floods for _, call in calls_between(history, it, it.began)
-    )
-    return (
-        f"{len(gaps)} times with a sick minority: writes paused for at most {max(gaps, default=0):.1f} s; "
-        f"{recovered} later calls were judged\n"
-        f"{len(history.floods)} floods: {len(times)} calls were judged; "
-        f"the slowest took {max(times, default=0):.2f} s"
-    )
+    judged = sum(1 for it in history.sicknesses for _ in calls_between(history, it, it.began + ALL_RESUME))
+    print(f"A minority was sick {len(gaps)} times. Writes paused for at most {max(gaps, default=0):.1f} s.")
+    print(f"Calls that were judged after the time to recover: {judged}.\n")
+    times = defaultdict[str, list[float]](list)
+    for flood in history.floods:
+        calls = calls_between(history, flood, flood.began)
+        times[flood.kinds[0]] += [call.ended - call.began for _, call in calls]
+    rows = [
+        [kind, dict(history.flood_statuses[kind]), len(own), f"{median(own):.3f} s", f"{max(own):.2f} s"]
+        for kind, own in sorted(times.items())
+    ]
+    print_table(["flood", "what it got", "bystanders' calls", "their median", "their slowest"], rows)
+    print()

@@ -203,9 +203,7 @@ def judge(history: History) -> list[str]:
     print(
         f"{pauses} pauses; {letters} dead letters; at most {max(history.memory, default=0):.0f} MiB a node\n"
     )
-    for kind, statuses in history.flood_statuses.items():
-        print(f"{kind}: {dict(statuses)}")
-    print(bystanders.summary(history), end="\n\n")
+    bystanders.print_summary(history)
     broken = []
     for rule in RULES:
         breaches = list(rule(history))

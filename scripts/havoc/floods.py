@@ -6,7 +6,9 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import resource
+import socket
 import sys
 import uuid
 from collections import Counter
@@ -16,6 +18,7 @@ MIB = 1 << 20
 # The longest that a flood lasts, should nobody stop it.
 MOST_SECONDS = 60
 BULK_QUEUE, EVENTS_PER_BATCH = "bulk", 4
+UNFINISHED = bytes(MIB - 1)
 STATUSES = Counter[str]()
 
 
@@ -39,24 +42,36 @@ async def post(address: str, port: int, target: str, body: bytes, *headers: str)
     return status
 
 
-async def repeat(callers: int, stop: asyncio.Event, call: Callable[[], Awaitable[str]]) -> None:
+async def repeat(
+    callers: int, stop: asyncio.Event, call: Callable[[], Awaitable[str]], seconds: int = 30
+) -> None:
     async def keep_calling() -> None:
         while not stop.is_set():
-            STATUSES[await call()] += 1
+            try:
+                STATUSES[await asyncio.wait_for(call(), seconds)] += 1
+            except TimeoutError:
+                STATUSES["timeout"] += 1
 
     await asyncio.gather(*(keep_calling() for _ in range(callers)))
 
 
-async def hold(address: str, count: int, stop: asyncio.Event, opening: Callable[[], bytes]) -> None:
+async def hold(address: str, count: int, stop: asyncio.Event, opening: Callable[[], list[bytes]]) -> None:
     """Keeps connections open, each after it has sent an opening."""
-    with contextlib.ExitStack() as connections:
-        for _ in range(count):
-            with contextlib.suppress(OSError):
-                _, writer = await asyncio.open_connection(address, 8080)
-                connections.callback(writer.transport.abort)
-                writer.write(opening())
-                STATUSES["held"] += 1
-        await stop.wait()
+    loop = asyncio.get_running_loop()
+
+    async def hold_one() -> None:
+        with socket.socket() as connection, contextlib.suppress(OSError):
+            connection.setblocking(False)
+            await loop.sock_connect(connection, (address, 8080))
+            STATUSES["opened"] += 1
+            for piece in opening():
+                await loop.sock_sendall(connection, piece)
+            await stop.wait()
+
+    holders = [asyncio.create_task(hold_one()) for _ in range(count)]
+    await stop.wait()
+    for holder in holders:
+        holder.cancel()
 
 
 def new_key() -> str:
@@ -75,15 +90,15 @@ async def new_keys(addresses: list[str], stop: asyncio.Event) -> None:
 
 
 async def keyed_uploads(addresses: list[str], stop: asyncio.Event) -> None:
-    await hold(addresses[0], 1000, stop, lambda: head("/large", MIB, new_key()) + bytes(MIB - 1))
+    await hold(addresses[0], 1000, stop, lambda: [head("/large", MIB, new_key()), UNFINISHED])
 
 
 async def sticky_uploads(addresses: list[str], stop: asyncio.Event) -> None:
-    await hold(addresses[0], 1000, stop, lambda: head("/upload", MIB) + bytes(MIB - 1))
+    await hold(addresses[0], 1000, stop, lambda: [head("/upload", MIB), UNFINISHED])
 
 
 async def idle_callers(addresses: list[str], stop: asyncio.Event) -> None:
-    await hold(addresses[0], 4200, stop, bytes)
+    await hold(addresses[0], 4200, stop, list)
 
 
 async def large_batches(addresses: list[str], stop: asyncio.Event) -> None:
@@ -98,9 +113,9 @@ async def steady_batches(addresses: list[str], stop: asyncio.Event) -> None:
 
     async def publish() -> str:
         await asyncio.sleep(0.1)
-        return await post(addresses[-1], 8081, f"/v1/queues/{BULK_QUEUE}/batch", batch)
+        return await post(addresses[2], 8081, f"/v1/queues/{BULK_QUEUE}/batch", batch)
 
-    await repeat(1, stop, publish)
+    await repeat(1, stop, publish, seconds=2)
 
 
 FLOODS = {
@@ -131,5 +146,7 @@ async def main(kind: str, addresses: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    # A real caller has a machine of its own, and takes no processor time from the nodes.
+    os.nice(10)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(main(sys.argv[1], sys.argv[2:]))

@@ -51,6 +51,13 @@ PLANTS = {
         "pause_holds",
         ["packet_loss"],
     ),
+    "lead-with-a-hung-disk": Plant(
+        "src/store/voters.rs",
+        "self.state.disk.health.stall() < STALL_LIMIT ||",
+        "true ||",
+        "one_sick_node_is_not_an_outage",
+        ["hanging_disk"],
+    ),
     "retry-unknown-post": Plant(
         "src/dispatch/attempts.rs",
         "let is_repeatable = terms.dedupes || (is_harmless && !request.is_keyed);",

@@ -39,7 +39,6 @@ pub(super) struct CallerSocket {
     /// The first bytes, which were read to learn the protocol.
     unread: Bytes,
     is_flushed: bool,
-    is_write_blocked: bool,
     resets_if_killed: bool,
     last_words: Option<Bytes>,
     /// Set once our side has been closed in order.
@@ -61,7 +60,6 @@ impl CallerSocket {
             is_http2: false,
             unread: Bytes::new(),
             is_flushed: true,
-            is_write_blocked: false,
             resets_if_killed: false,
             last_words: None,
             linger_until: None,
@@ -105,7 +103,9 @@ impl CallerSocket {
 
     fn deadline(&self) -> Instant {
         match self.head_since {
-            _ if self.is_write_blocked => self.last_progress + self.limits.body_timeout,
+            _ if self.activity.is_write_blocked.load(Relaxed) => {
+                self.last_progress + self.limits.body_timeout
+            }
             _ if self.is_busy() => self.last_progress + self.limits.stream_timeout,
             Some(since) => since + self.limits.header_timeout,
             None => self.idle_since + self.limits.idle_timeout,
@@ -159,8 +159,12 @@ impl CallerSocket {
         write: impl FnOnce(&mut Self, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let result = write(self, cx);
-        if std::mem::replace(&mut self.is_write_blocked, result.is_pending()) != result.is_pending() {
+        if self.activity.is_write_blocked.load(Relaxed) != result.is_pending() {
+            self.activity.is_write_blocked.store(result.is_pending(), Relaxed);
             self.last_progress = Instant::now();
+            if result.is_ready() {
+                cx.waker().wake_by_ref();
+            }
         }
         if result.is_pending() {
             ready!(self.poll_timer(cx, self.deadline()));

@@ -32,6 +32,8 @@ pub(super) struct Activity {
     /// Set by each request, and cleared by the socket once the reply has been written out.
     pub is_busy: AtomicBool,
     pub is_upgraded: AtomicBool,
+    /// The socket takes no more just now. It wakes the connection's task when it does again.
+    pub is_write_blocked: AtomicBool,
     /// The reply has no length and no chunks, so only a reset can show that it was cut off.
     pub ends_by_closing: AtomicBool,
     /// Cancelled to have the connection close once its requests are answered.
@@ -110,7 +112,7 @@ impl Exchange {
         reply.map(|body| Sending {
             body: (!self.is_head).then_some(body),
             is_http2: self.version == Version::HTTP_2,
-            _busy: self.busy,
+            busy: self.busy,
         })
     }
 }
@@ -164,7 +166,7 @@ impl Drop for CallerBody {
 pub(super) struct Sending<B> {
     body: Option<B>,
     is_http2: bool,
-    _busy: Busy,
+    busy: Busy,
 }
 
 impl<B: Body + Unpin> Body for Sending<B> {
@@ -175,6 +177,10 @@ impl<B: Body + Unpin> Body for Sending<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        // hyper would otherwise queue 400 KiB for each caller that is slow to read.
+        if !self.is_http2 && self.busy.0.is_write_blocked.load(Relaxed) {
+            return Poll::Pending;
+        }
         let frame = self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx));
         if self.is_http2 {
             UNREAD_SINCE.with(|since| since.set(frame.is_ready().then(Instant::now)));

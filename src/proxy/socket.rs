@@ -6,11 +6,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep};
 
 use crate::peer::Stream;
+
+/// It keeps hyper's buffer at 64 KiB. A reply whose caller is slow to read holds about three such buffers.
+const MAX_READ: u64 = 63 << 10;
 
 /// A small message is joined first, since copying it costs less than the kernel's longer path for `writev`.
 pub(super) fn write_pieces(
@@ -70,7 +73,7 @@ impl AsyncRead for UpstreamSocket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        ready!(Pin::new(&mut (&mut self.stream).take(MAX_READ)).poll_read(cx, buf))?;
         // The failed write used up the socket's error, so what looks like an orderly end is not one.
         if self.is_broken && buf.filled().len() == before {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));

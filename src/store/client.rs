@@ -53,7 +53,7 @@ impl Client {
         self.leader.borrow().clone()
     }
 
-    fn is_store_working(&self) -> bool {
+    pub fn is_store_working(&self) -> bool {
         self.memory().last_answer.is_some_and(|at| at.elapsed() < ANSWER_COUNTS_FOR)
     }
 

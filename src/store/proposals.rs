@@ -3,15 +3,18 @@
 //! - A write is appended once, however often its client asks about it or sends it again.
 //! - Bulk data is admitted only as fast as it is applied and saved, so that no renewal or small write waits behind a
 //!   long stretch of it. A write that is not admitted in time is refused, and never reaches the log.
+//! - While small writes come too, bulk data gets the log for at most half of the time.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::client::COMMIT_TIMEOUT;
 use super::records::{Order, Proposal, Sender};
@@ -23,7 +26,9 @@ use super::{StoreError, encode};
 /// With the rest of its entry, a command must fit a file of the journal.
 const MAX_COMMAND_SIZE: usize = 12 << 20;
 /// Bulk data that is proposed and not yet applied. A larger entry goes alone.
-const BULK_IN_FLIGHT: usize = 4 << 20;
+const BULK_IN_FLIGHT: usize = 2 << 20;
+/// The longest that bulk data leaves the log to small writes after one entry.
+const MAX_REST: Duration = Duration::from_secs(1);
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(3);
 /// After this long the client is told that its write is pending, so that it can tell a slow leader from a dead one.
 const PENDING_AFTER: Duration = Duration::from_millis(400);
@@ -31,7 +36,9 @@ const PENDING_AFTER: Duration = Duration::from_millis(400);
 pub struct Proposals {
     /// Each client's latest write.
     latest: Mutex<HashMap<u64, Proposed>>,
-    bulk: Semaphore,
+    bulk: Arc<Semaphore>,
+    /// How many writes have come that were not bulk data.
+    small_writes: AtomicU64,
 }
 
 struct Proposed {
@@ -43,7 +50,11 @@ struct Proposed {
 
 impl Default for Proposals {
     fn default() -> Self {
-        Self { latest: Mutex::default(), bulk: Semaphore::new(BULK_IN_FLIGHT) }
+        Self {
+            latest: Mutex::default(),
+            bulk: Semaphore::new(BULK_IN_FLIGHT).into(),
+            small_writes: AtomicU64::new(0),
+        }
     }
 }
 
@@ -89,17 +100,29 @@ impl Replica {
     }
 
     async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<Told> {
-        let size = write.size();
-        let mut _admitted = None;
-        if write.lane != Lane::Urgent && size > BULK_SIZE {
-            let admission = async {
-                _admitted = self.proposals.bulk.acquire_many(size.min(BULK_IN_FLIGHT) as u32).await.ok();
-                self.state.until_room().await;
-            };
-            if timeout(ADMISSION_TIMEOUT, admission).await.is_err() {
-                return Some(Told::Refused(StoreError::Busy));
-            }
+        let (size, Proposals { bulk, small_writes, .. }) = (write.size(), &self.proposals);
+        if write.lane == Lane::Urgent || size <= BULK_SIZE {
+            small_writes.fetch_add(1, Relaxed);
+            return self.propose_write(write).await;
         }
+        let admission = async {
+            let permit = bulk.clone().acquire_many_owned(size.min(BULK_IN_FLIGHT) as u32).await;
+            self.state.until_room().await;
+            permit
+        };
+        let Ok(permit) = timeout(ADMISSION_TIMEOUT, admission).await else {
+            return Some(Told::Refused(StoreError::Busy));
+        };
+        let (began, small_writes_before) = (Instant::now(), small_writes.load(Relaxed));
+        let told = self.propose_write(write).await;
+        if small_writes.load(Relaxed) > small_writes_before {
+            // A small write has waited behind this entry, so the entry keeps its place for as long again.
+            tokio::spawn(sleep(began.elapsed().min(MAX_REST)).map(|()| drop(permit)));
+        }
+        told
+    }
+
+    async fn propose_write(&self, write: Write) -> Option<Told> {
         let Write { mut commands, sender, abandoned, .. } = write;
         let low_on_disk = self.voter_low_on_disk();
         for command in &mut commands {

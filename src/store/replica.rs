@@ -92,7 +92,10 @@ impl Context {
                 self.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
                 read_failures.retain(|at| at.elapsed() < READ_FAILURES_COUNT_FOR);
                 read_failures.extend((severity == Severity::Unreadable).then(Instant::now));
-                if severity == Severity::Damage || read_failures.len() >= MAX_READ_FAILURES {
+                // Reads that fail on most voters at once are more likely an outage of their shared storage.
+                let is_unreadable =
+                    read_failures.len() >= MAX_READ_FAILURES && self.client.is_store_working();
+                if severity == Severity::Damage || (severity == Severity::Unreadable && is_unreadable) {
                     read_failures.clear();
                     self.set_replica_aside(&cause).await;
                 } else {

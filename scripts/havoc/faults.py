@@ -270,6 +270,8 @@ async def old_copy(world: World, hosts: Hosts) -> Lasting:
     host.kill()
     shutil.rmtree(host.data)
     copy.rename(host.data)
+    # A later loss of power must not tear the copy.
+    await asyncio.to_thread(run, "sync", "--file-system", host.disk)
     yield
     host.start()
 

@@ -14,9 +14,10 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use super::Api;
+use super::memory::{ApiMemory, HeldBody};
 use crate::json::excerpt;
 use crate::problem::{Code, Problem};
-use crate::resilience::{Account, FREE_BODY_SIZE, Reservation};
+use crate::resilience::FREE_BODY_SIZE;
 use crate::units::{Span, check_range};
 
 /// The longest `wait` that a call takes.
@@ -71,7 +72,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
 pub struct Nothing {}
 
 /// A [`Body`] that carries users' data, with its share of the node's memory for bodies.
-pub struct Bulk<T>(pub T, pub Option<Reservation>);
+pub struct Bulk<T>(pub T, pub Option<HeldBody>);
 
 impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
     type Rejection = Problem;
@@ -82,24 +83,20 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
     }
 }
 
-pub fn no_memory() -> Problem {
-    Code::Busy.because("the API's bodies have their share of `limits.body_memory` on this node; nothing was stored, so try again")
-}
-
 /// A body with a declared length waits for its memory before it is read. One with none takes memory as it grows.
 async fn read_body(
     request: Request,
     limit: usize,
-    account: &Account,
-) -> Result<(Vec<u8>, Option<Reservation>), Problem> {
+    memory: &ApiMemory,
+) -> Result<(Vec<u8>, Option<HeldBody>), Problem> {
     let too_large =
         || Code::BodyTooLarge.because(format!("the body must arrive whole, and be at most {limit} bytes"));
-    let mut body = request.into_body();
+    let (Parts { uri, .. }, mut body) = request.into_parts();
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
-    let mut memory = None;
+    let (mut held, mut covered) = (None, declared.max(FREE_BODY_SIZE));
     if declared > FREE_BODY_SIZE {
-        memory = Some(account.reserve(COPIES * declared, MEMORY_WAIT).await.ok_or_else(no_memory)?);
+        held = Some(memory.for_body(uri.path(), COPIES * declared, MEMORY_WAIT).await?);
     }
     let read = async {
         let mut bytes = Vec::with_capacity(declared);
@@ -108,11 +105,9 @@ async fn read_body(
             if bytes.len() > limit {
                 return Err(too_large());
             }
-            if bytes.len() > memory.as_ref().map_or(FREE_BODY_SIZE, |memory| memory.size() / COPIES) {
-                memory = None;
-                memory = Some(
-                    account.try_reserve(COPIES * bytes.len().next_power_of_two()).ok_or_else(no_memory)?,
-                );
+            if bytes.len() > covered {
+                (held, covered) = (None, bytes.len().next_power_of_two());
+                held = Some(memory.for_body(uri.path(), COPIES * covered, Duration::ZERO).await?);
             }
         }
         Ok(bytes)
@@ -120,7 +115,7 @@ async fn read_body(
     let bytes = timeout(BODY_TIMEOUT, read)
         .await
         .map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))??;
-    Ok((bytes, memory))
+    Ok((bytes, held))
 }
 
 fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {

@@ -16,13 +16,13 @@ use subtle::ConstantTimeEq;
 use tower::ServiceExt;
 
 use super::Api;
-use super::extract::no_memory;
 use super::kind::Kind;
 use super::log;
+use super::memory::ApiMemory;
 use crate::config::{Secret, Tokens};
 use crate::problem::{Code, Problem};
 use crate::proxy::CallerBody;
-use crate::resilience::{Account, FREE_BODY_SIZE};
+use crate::resilience::FREE_BODY_SIZE;
 use crate::telemetry::{REQUEST_ID, request_id};
 
 /// The one layer around the router.
@@ -40,7 +40,8 @@ pub async fn admit(
         refuse_other_sites(&tokens, kind, &request).and_then(|()| require_token(&tokens, kind, &request))
     };
     let mut reply = match verdict {
-        Ok(()) if kind == Kind::Read => {
+        // The metrics are needed most when memory is short.
+        Ok(()) if kind == Kind::Read && request.uri().path() != "/metrics" => {
             charge_memory(router.oneshot(request).await.into_response(), &api.memory).await
         }
         Ok(()) => router.oneshot(request).await.into_response(),
@@ -53,15 +54,16 @@ pub async fn admit(
 }
 
 /// A large answer stays in memory for as long as its caller is slow to read it.
-async fn charge_memory(reply: Response, account: &Account) -> Response {
+async fn charge_memory(reply: Response, memory: &ApiMemory) -> Response {
     let size = reply.body().size_hint().exact().unwrap_or(0) as usize;
     if size <= FREE_BODY_SIZE {
         return reply;
     }
     let (head, body) = reply.into_parts();
-    match account.try_reserve(size).zip(axum::body::to_bytes(body, size).await.ok()) {
-        Some((memory, bytes)) => Response::from_parts(head, memory.attach_to(bytes).into()),
-        None => no_memory().reply(),
+    match (memory.for_answer(size), axum::body::to_bytes(body, size).await) {
+        (Ok(held), Ok(bytes)) => Response::from_parts(head, held.attach_to(bytes).into()),
+        (Err(problem), _) => problem.reply(),
+        (_, Err(error)) => Code::InternalError.because(format!("cannot build the answer: {error}")).reply(),
     }
 }
 

@@ -70,11 +70,13 @@ pub async fn get_idempotency_usage(
     State(api): State<Arc<Api>>,
     Path(route): Path<Name>,
 ) -> Answer<UsageStatus> {
-    let usage =
-        api.dispatcher.store.read(&AllUsage).await?.into_iter().find(|usage| usage.route == route.as_str());
-    usage
-        .map(Json)
-        .ok_or_else(|| Code::NotFound.because(format!("no route named {route} has idempotency keys")))
+    usage_of(&api, &route).await.map(Json)
+}
+
+async fn usage_of(api: &Api, route: &Name) -> Result<UsageStatus, Problem> {
+    let mut routes = api.dispatcher.store.read(&AllUsage).await?.into_iter();
+    let usage = routes.find(|usage| usage.route == route.as_str());
+    usage.ok_or_else(|| Code::NotFound.because(format!("no route named {route} has idempotency keys")))
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -87,12 +89,16 @@ pub struct ClearedKeys {
 ///
 /// A repeat of any of their requests then runs again. The keys of requests that are still running stay.
 #[utoipa::path(delete, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")),
-    responses((status = OK, description = "How many keys are free again", body = ClearedKeys)))]
+    responses(
+        (status = OK, description = "How many keys are free again", body = ClearedKeys),
+        (status = NOT_FOUND, description = "The route has no keys"),
+    ))]
 pub async fn clear_idempotency_route(
     State(api): State<Arc<Api>>,
     Path(route): Path<Name>,
     Query(Nothing {}): Query<Nothing>,
 ) -> Answer<ClearedKeys> {
+    usage_of(&api, &route).await?;
     let (mut cleared, mut next) = (0, Some(String::new()));
     while let Some(from) = next {
         let (count, rest) = api.dispatcher.store.write(&ClearRoute { route: route.clone(), from }).await?;

@@ -11,6 +11,7 @@ mod keys;
 mod kind;
 mod log;
 mod members;
+mod memory;
 mod observe;
 mod openapi;
 mod queues;
@@ -29,6 +30,7 @@ pub use cluster::{Cluster, Owners};
 pub use events::{DeadLetterCount, EventPage};
 pub use keys::{ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 pub use members::MemberPage;
+pub use memory::ApiMemory;
 pub use observe::BreakerPage;
 use prometheus_client::metrics::counter::Counter;
 pub use queues::{HoldChanged, Purged, QueuePage, ReplayRequest, Replayed};
@@ -46,7 +48,6 @@ use crate::dispatch::Dispatcher;
 use crate::events::Events;
 use crate::problem::Code;
 use crate::proxy::{Server, Slot};
-use crate::resilience::Account;
 use crate::saga;
 use crate::telemetry::Metrics;
 
@@ -61,8 +62,7 @@ pub struct Api {
     pub events: Events,
     pub metrics: Metrics,
     pub dropped_calls: Counter,
-    /// For the bodies of calls, and of their replies.
-    pub memory: Account,
+    pub memory: ApiMemory,
 }
 
 impl Api {

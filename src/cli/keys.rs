@@ -81,14 +81,14 @@ enum IdempotencyVerb {
         key: String,
     },
     /// Free a key, so that the next request with it runs
+    #[command(group = clap::ArgGroup::new("which").args(["key", "all"]).required(true))]
     Clear {
         #[command(flatten)]
         scope: Scope,
         /// The Idempotency-Key, without quotes
-        #[arg(required_unless_present = "all")]
         key: Option<String>,
         /// Free every key of the route, apart from those whose requests are running
-        #[arg(long, conflicts_with_all = ["key", "routing_key"])]
+        #[arg(long, conflicts_with = "routing_key")]
         all: bool,
     },
 }

@@ -88,6 +88,8 @@ pub fn print_members(members: &[MemberStatus]) {
 fn place_in_ring(member: &MemberStatus) -> &'static str {
     match member {
         MemberStatus { in_ring: true, .. } => "in",
+        MemberStatus { retired: true, .. } => "out (retired)",
+        MemberStatus { stuck: true, .. } => "out (stuck)",
         MemberStatus { draining: true, .. } => "out (draining)",
         MemberStatus { damped: true, .. } => "out (damped)",
         _ => "out",

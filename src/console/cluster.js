@@ -7,14 +7,14 @@ import { hue } from "./ring.js";
 const named = (name) => [h("span", { class: `swatch ${hue(name)}` }), name];
 
 export function showMembers(members, shares, store) {
-  const row = ({ name, state, app, draining, damped, gateway_address }) => {
+  const row = ({ name, state, app, draining, retired, stuck, damped, gateway_address }) => {
     const isLive = state === "alive" || state === "suspect";
     const path = `/v1/members/${name}`;
     const seat = store.leader === name ? "leader" : store.voters.includes(name) ? "voter" : store.learners.includes(name) && "learner";
     const question = `Drain ${name}? Its keys and roles move to other members, and its readiness check fails.`;
     return [
       named(name),
-      h("div", { class: "row" }, badge(state), draining && badge("draining"), damped && badge("damped")),
+      h("div", { class: "row" }, badge(state), draining && badge(retired ? "retired" : "draining"), stuck && badge("stuck"), damped && badge("damped")),
       isLive && badge(app),
       shares.has(name) && `${(shares.get(name) * 100).toFixed(1)}%`,
       seat,

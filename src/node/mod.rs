@@ -28,7 +28,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use crate::api::Api;
+use crate::api::{Api, ApiMemory};
 use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
@@ -160,7 +160,7 @@ impl Node {
             metrics.register("calls_dropped", "Calls that an output gate dropped", Default::default());
         let api = Arc::new(Api {
             dropped_calls,
-            memory: dispatcher.body_memory.account(&Arc::default()),
+            memory: ApiMemory::new(&dispatcher.body_memory),
             server,
             cluster: config.cluster.clone(),
             tokens: Arc::new(tokens).into(),

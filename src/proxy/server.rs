@@ -29,7 +29,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::caller::{CallerSocket, MAX_HEADERS};
 use super::exchange::{Activity, CallerBody, Exchange, StreamExecutor};
-use super::{Descriptors, Failure, Reply};
+use super::{Descriptors, Failure};
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
@@ -49,6 +49,8 @@ pub struct Server {
     slots: Arc<Semaphore>,
     /// For connections past the limit, while they are told so.
     spare_slots: Arc<Semaphore>,
+    /// The paths that are answered even on such a connection, since they say how the node is.
+    vital_paths: &'static [&'static str],
     /// `None` for the API, whose descriptors no other connection can take.
     descriptors: Option<Arc<Semaphore>>,
     gauge: Gauge,
@@ -75,11 +77,16 @@ impl Drop for Slot {
 impl Server {
     pub fn for_gateway(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
         let server = Self::new("gateway", limits, descriptors.gateway, descriptors, metrics);
-        Self { descriptors: Some(descriptors.for_requests.clone()), ..server }
+        Self {
+            descriptors: Some(descriptors.for_requests.clone()),
+            vital_paths: &["/_ringway/live"],
+            ..server
+        }
     }
 
     pub fn for_api(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
-        Self::new("api", limits, descriptors.api, descriptors, metrics)
+        let server = Self::new("api", limits, descriptors.api, descriptors, metrics);
+        Self { vital_paths: &["/metrics", "/v1/cluster"], ..server }
     }
 
     fn new(
@@ -107,6 +114,7 @@ impl Server {
             is_for_peers: false,
             slots: Arc::new(Semaphore::new(limits.connections as usize)),
             spare_slots: Arc::new(Semaphore::new(descriptors.spare)),
+            vital_paths: &[],
             descriptors: None,
             gauge: metrics.register(&format!("{port}_connections"), "Open connections", Gauge::default()),
             open: TaskTracker::new(),
@@ -186,20 +194,30 @@ impl Server {
         B: Body<Data = Bytes, Error: Into<axum::BoxError>> + From<Bytes> + Send + Unpin + 'static,
     {
         if slot.is_spare {
-            Box::pin(self.refuse(stream, slot)).await
+            Box::pin(self.refuse(stream, slot, handle)).await
         } else {
             self.run(stream, slot, handle).await
         }
     }
 
-    async fn refuse(&self, stream: Stream, slot: Slot) {
+    async fn refuse<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
+    where
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + From<Bytes> + Send + Unpin + 'static,
+    {
         let detail =
             format!("this node has its limit of {} connections, or of open files", self.limits.connections);
-        let refusal = |_| {
-            let mut reply =
-                reply_of::<Reply>(Failure::not_sent(Code::TooManyConnections, &detail), self.is_for_peers);
-            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-            ready(reply)
+        let refusal = |request: Request<CallerBody>| {
+            let reply = if self.vital_paths.contains(&request.uri().path()) {
+                Either::Left(handle(request))
+            } else {
+                let failure = Failure::not_sent(Code::TooManyConnections, &detail);
+                Either::Right(ready(reply_of(failure, self.is_for_peers)))
+            };
+            reply.map(|mut reply| {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                reply
+            })
         };
         let _ = tokio::time::timeout(REFUSAL_TIMEOUT, self.run(stream, slot, refusal)).await;
     }
@@ -280,6 +298,7 @@ mod tests {
     use tokio::net::UnixStream;
 
     use super::*;
+    use crate::proxy::Reply;
 
     #[tokio::test]
     async fn a_panic_fails_only_its_own_request() {

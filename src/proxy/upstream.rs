@@ -1,5 +1,6 @@
 //! Sends one request to one upstream, and says exactly how far it got.
 
+use std::convert::Infallible;
 use std::error::Error as _;
 use std::pin::pin;
 use std::sync::Arc;
@@ -233,7 +234,6 @@ impl Upstream {
 
     /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
     async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
-        let _slow = SlowRequest::count_in(&self.slow_requests);
         let timed_out = async {
             let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
             loop {
@@ -251,6 +251,16 @@ impl Upstream {
             () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
             () = self.sickness.notified(), if request.is_repeatable => lost("turned unhealthy"),
             () = self.gone.cancelled() => lost("went away"),
+            never = self.count_as_slow(request) => match never {},
+        }
+    }
+
+    /// A request that waits for the rest of its own body says nothing of the upstream, so it does not count then.
+    async fn count_as_slow(&self, request: &Outbound) -> Infallible {
+        loop {
+            let is_upstreams_turn = !request.body.is_waiting_for_caller();
+            let _counted = is_upstreams_turn.then(|| SlowRequest::count_in(&self.slow_requests));
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 

@@ -61,6 +61,11 @@ impl BodyMemory {
         self.used.load(SeqCst)
     }
 
+    /// What one share can take while the others hold nothing.
+    pub fn largest_share(&self) -> usize {
+        self.limit / (SHARE_PER_FREE_BYTE + 1) * SHARE_PER_FREE_BYTE
+    }
+
     pub fn account(self: &Arc<Self>, shares: &Arc<Shares>) -> Account {
         Account { memory: self.clone(), shares: shares.clone() }
     }

@@ -86,7 +86,7 @@ impl Store {
                 context
                     .membership
                     .describe(move |me| (me.is_retired, me.is_drained) = (is_retired, is_retired));
-                if let Err(error) = context.on_directory(move |it| it.remember_retirement(is_retired)).await {
+                if let Err(error) = context.relabel(move |it| it.remember_retirement(is_retired)).await {
                     warn!(%error, "cannot note this node's retirement in its data directory");
                 }
             }

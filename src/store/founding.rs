@@ -50,7 +50,7 @@ impl Context {
     pub(super) async fn remember_store(self: Arc<Self>) {
         self.until_store_id(|id| id != 0).await;
         let (store, warning) = (self.store_id(), Throttle::default());
-        while let Err(error) = self.on_directory(move |directory| directory.remember_store(store)).await {
+        while let Err(error) = self.relabel(move |directory| directory.remember_store(store)).await {
             if warning.allows() {
                 tracing::warn!(%error, "cannot note the store in the data directory; will keep trying");
             }
@@ -112,7 +112,7 @@ impl Context {
         let store = new_store_id();
         let record = MembershipRecord::from(&Membership::from(voters));
         disk.set_meta("founders", record).await?;
-        self.on_directory(move |directory| directory.bind(store)).await?;
+        self.relabel(move |directory| directory.bind(store)).await?;
         self.membership.describe(move |me| me.store.id = store);
         self.until_store_id(|id| id == store).await;
         Ok(store)

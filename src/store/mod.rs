@@ -339,6 +339,19 @@ impl Context {
         tokio::task::spawn_blocking(move || work(&directory)).await?
     }
 
+    /// Changes the directory's label. That is quick on a sound disk, so a wait for it counts as a stall.
+    async fn relabel(
+        &self,
+        change: impl FnOnce(&DataDirectory) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let operation = self.disk_health.begin_operation();
+        self.on_directory(move |directory| {
+            let _until_done = operation;
+            change(directory)
+        })
+        .await
+    }
+
     async fn connect(&self, name: &str) -> io::Result<Stream> {
         let member = self.view.borrow().members.iter().find(|member| member.name.as_str() == name).cloned();
         let member = member.ok_or_else(|| io::Error::other(format!("{name} has not been seen")))?;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use super::health::STALL_LIMIT;
+use super::wire::Shape;
 use super::{Context, Store};
 use crate::gossip::StoreProfile;
 use crate::telemetry::Throttle;
@@ -33,8 +34,8 @@ impl Store {
             )
         });
         let slow_disks = self.context.members_whose(|store| store.is_disk_slow).into_iter();
-        let slow_disks =
-            slow_disks.map(|name| format!("the disk of {name} is slow, and takes over a second to sync"));
+        let slow_disks = slow_disks
+            .map(|name| format!("the disk of {name} is slow, and keeps writes waiting for over a second"));
         // The leader takes a moment to miss a voter, and this node knows at once.
         let has_seat = self
             .shape()
@@ -60,7 +61,7 @@ impl Context {
             if self.disk_health.stall() >= STALL_LIMIT {
                 last_stall = Some(Instant::now());
                 if warning.allows() {
-                    tracing::warn!("this node's disk has taken over a second to sync");
+                    tracing::warn!("this node's disk has kept a write waiting for over a second");
                 }
             }
             let state = (self.disk_room() == Some(0), last_stall.is_some_and(|at| at.elapsed() < SLOW_FOR));
@@ -96,12 +97,17 @@ impl Context {
                 .unwrap_or_else(|| "the founders have yet to agree; see `ringway status` on each".into());
             return format!("it has not been founded, because {missing}");
         }
-        let live = self.members_whose(|store| store.is_voter);
         let own =
             self.replica_trouble.load().as_ref().map(|trouble| format!(". {trouble}")).unwrap_or_default();
-        let all = self.client.shape().map(|shape| format!(" of {:?}", shape.voters)).unwrap_or_default();
-        format!(
-            "no leader answers, and this node sees the voters {live:?}{all}; most of the voters must be running and reachable{own}"
-        )
+        let advice = match self.client.shape() {
+            Some(Shape { voters, .. }) => {
+                let running = self.members_whose(|store| store.replica != 0);
+                let absent = Vec::from_iter(voters.iter().filter(|voter| !running.contains(voter)).cloned());
+                let start = if absent.is_empty() { String::new() } else { format!(", so bring back {}", absent.join(", ")) };
+                format!("most of the voters ({}) must be running and reachable{start}", voters.join(", "))
+            }
+            None => "most of the voters must be running and reachable, so start every node that has a data directory".into(),
+        };
+        format!("no leader answers; {advice}{own}")
     }
 }

@@ -199,7 +199,8 @@ impl Context {
         }
         let store = self.store_id();
         if !self.is_bound_to(store) {
-            self.on_directory(move |directory| directory.bind(store)).await?;
+            let bound = self.relabel(move |directory| directory.bind(store)).await;
+            bound.inspect_err(|error| replica.state.disk.health.record(error))?;
         }
         Ok(replica)
     }

@@ -1,6 +1,7 @@
 //! Decides which replicas should vote. It is a pure function of what the leader sees.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
 
 /// A replica, as the leader sees it.
 #[derive(Clone, Debug, Default)]
@@ -10,6 +11,8 @@ pub struct Seat {
     pub name: String,
     /// It answers, and keeps up with the log.
     pub is_working: bool,
+    /// It has not answered for a few seconds.
+    pub is_silent: bool,
     /// It has not worked for `store.replace_after`, or its member now holds another replica.
     pub is_lost: bool,
     /// Its member is stopping.
@@ -24,6 +27,8 @@ pub struct Seats {
     pub learner: Option<Seat>,
     /// The ids and names of the replicas that could become voters, the learner among them if it still could.
     pub spares: Vec<(u64, String)>,
+    /// When each spare was last dropped as the learner, by its id.
+    pub dropped: HashMap<u64, Instant>,
     /// A voter waits to stop until the store can do without it.
     pub is_handover_due: bool,
 }
@@ -46,11 +51,15 @@ impl Seats {
         }
         let needs_one = self.voters.len() < self.wanted || vacating.is_some();
         let Some(learner) = &self.learner else {
-            // A wiped node takes its own old seat.
-            let spare = self.spares.iter().min_by_key(|(_, name)| self.namesake(name).is_none());
+            // A spare that has failed goes to the back of the line, and a wiped node takes its own old seat.
+            let spares = self.spares.iter();
+            let spare = spares.min_by_key(|(id, name)| (self.dropped.get(id), self.namesake(name).is_none()));
             return spare.filter(|_| needs_one).map(|(id, name)| Step::AddLearner(*id, name.clone()));
         };
-        if !needs_one || learner.is_lost || self.spares.iter().all(|(id, _)| *id != learner.id) {
+        let has_untried =
+            self.spares.iter().any(|(id, _)| *id != learner.id && !self.dropped.contains_key(id));
+        let has_failed = learner.is_lost || (learner.is_silent && has_untried);
+        if !needs_one || has_failed || self.spares.iter().all(|(id, _)| *id != learner.id) {
             return Some(Step::RemoveLearner(learner.id));
         }
         let mut voters = self.voters_but(self.namesake(&learner.name).or(vacating).map(|voter| voter.id));
@@ -106,6 +115,7 @@ mod tests {
             id,
             name: format!("n{id}"),
             is_working: matches!(state, 'w' | 's'),
+            is_silent: matches!(state, 'd' | 'l'),
             is_lost: state == 'l',
             is_leaving: state == 's',
         };
@@ -115,7 +125,7 @@ mod tests {
             voters: (1..).zip(voters.chars()).map(seat).collect(),
             spares: (11..11 + spares).map(|id| (id, format!("n{id}"))).collect(),
             is_handover_due: voters.contains('s'),
-            learner: None,
+            ..Seats::default()
         }
     }
 
@@ -153,6 +163,18 @@ mod tests {
         assert_eq!(settle(seats("sss", 2)), [1, 11, 12]);
         assert_eq!(settle(seats("sss", 1)), [1, 2, 3], "one spare cannot save it");
         assert_eq!(settle(seats("wwdss", 2)), [1, 2, 4, 5, 11]);
+    }
+
+    #[test]
+    fn a_silent_learner_makes_way_for_a_spare_that_has_not_been_tried() {
+        let mut seats = seats("ww", 2);
+        let silent = |id| Some(Seat { id, is_silent: true, ..Seat::default() });
+        seats.learner = silent(11);
+        assert_eq!(seats.next_step(), Some(Step::RemoveLearner(11)));
+        (seats.learner, seats.dropped) = (None, [(11, Instant::now())].into());
+        assert_eq!(seats.next_step(), Some(Step::AddLearner(12, "n12".into())));
+        seats.learner = silent(12);
+        assert_eq!(seats.next_step(), None, "the last one gets all of `replace_after`");
     }
 
     #[test]

@@ -24,6 +24,9 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A replica is working while it has answered within the first of these, and lacks no entry older than the second.
 const RESPONSIVE: Duration = Duration::from_secs(1);
 const MAX_LAG: Duration = Duration::from_secs(2);
+/// A learner that is silent for this long makes way for another spare, and is tried last for the longer time.
+const LEARNER_PATIENCE: Duration = Duration::from_secs(3);
+const TRIED_LAST_FOR: Duration = Duration::from_mins(10);
 /// By now a replica that was allowed to pause or stop shows as silent, unless it is back.
 const EXCUSE_LASTS: Duration = Duration::from_secs(3);
 /// Before seats are handed over, a voter that has just restarted gets this long to be seen by gossip. Once it is
@@ -33,7 +36,7 @@ const TIME_TO_CATCH_UP: Duration = Duration::from_secs(15);
 
 type Change = ChangeMembers<u64, String>;
 
-/// The replicas that have asked the leader to do without them.
+/// The replicas that the leader does without, because they have asked or have failed.
 #[derive(Default)]
 pub struct Absences {
     /// The replica that was last allowed to pause, and when.
@@ -42,6 +45,8 @@ pub struct Absences {
     stopping: HashMap<u64, (Option<u64>, Instant)>,
     /// Since when some voter has been waiting to stop, and when one was last told to wait.
     waiting: Option<(Instant, Instant)>,
+    /// When each spare was last dropped as the learner.
+    dropped: HashMap<u64, Instant>,
 }
 
 impl Replica {
@@ -67,6 +72,7 @@ impl Replica {
     fn forget_old_absences(&self) {
         let mut absences = self.absences();
         absences.waiting.take_if(|(_, last)| last.elapsed() >= RESPONSIVE);
+        absences.dropped.retain(|_, when| when.elapsed() < TRIED_LAST_FOR);
         absences.stopping.retain(|replica, (instance, asked)| {
             let has_restarted = self.instance_holding(*replica).is_some_and(|now| Some(now) != *instance);
             asked.elapsed() < EXCUSE_LASTS && !has_restarted
@@ -106,7 +112,10 @@ impl Replica {
         }
         Some(match self.seats().next_step()? {
             Step::AddLearner(id, name) => Change::AddNodes(BTreeMap::from([(id, name)])),
-            Step::RemoveLearner(id) => Change::RemoveNodes([id].into()),
+            Step::RemoveLearner(id) => {
+                self.absences().dropped.insert(id, Instant::now());
+                Change::RemoveNodes([id].into())
+            }
             Step::SetVoters(voters) => Change::ReplaceAllVoters(voters),
         })
     }
@@ -255,6 +264,7 @@ impl Replica {
         let live_member =
             |name: &str| members.iter().find(|member| member.name.as_str() == name && member.state.is_live());
         let stopping = self.absences().stopping.clone();
+        let dropped = self.absences().dropped.clone();
         let seat = |id: u64| {
             let name = membership.get_node(&id).cloned().unwrap_or_default();
             let Delay { silence, lag, has_caught_up_once } = self.delay(&metrics, id);
@@ -264,6 +274,7 @@ impl Replica {
             Seat {
                 id,
                 is_working: has_caught_up_once && silence < RESPONSIVE && lag < MAX_LAG,
+                is_silent: silence > LEARNER_PATIENCE,
                 is_lost: trouble > settings.replace_after || self.is_disowned(&metrics, id, could_vote),
                 is_leaving: stopping.contains_key(&id)
                     || live_member(&name).is_some_and(|it| it.profile.is_stopping),
@@ -294,6 +305,7 @@ impl Replica {
             is_handover_due: self.absences().waiting.is_some_and(|(since, _)| since.elapsed() >= grace),
             voters,
             spares,
+            dropped,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tokio::net::TcpStream;
@@ -166,9 +167,14 @@ async fn idle_callers_leave_descriptors_for_the_store_and_the_api() {
     }
     assert!(!node.log().contains("Too many open files"));
     node.await_log("connections are limited").await;
+    until("the spare connections are free", async || {
+        node.get("/").within(Duration::from_secs(5)).await.is_some_and(|reply| reply.status == 503)
+    })
+    .await;
+    node.get("/_ringway/live").await.expect(200);
     drop(idle);
     until("callers are served again", async || {
-        node.get("/").within(std::time::Duration::from_secs(5)).await.is_some_and(|reply| reply.status == 200)
+        node.get("/").within(Duration::from_secs(5)).await.is_some_and(|reply| reply.status == 200)
     })
     .await;
 }

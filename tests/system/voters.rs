@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Cluster, Node};
+use crate::support::{Cluster, Launch, Node};
 
 const QUICK_STOP: &str = "shutdown.grace = '1ms'";
 
@@ -74,5 +74,19 @@ async fn a_retired_node_stays_retired_until_it_is_undrained() {
         n1.call("POST", "/v1/members/n3/undrain", "").await.expect(200);
         n1.await_voters(&["n1", "n2", "n3"]).await;
         cluster.await_whole_ring().await;
+    }
+}
+
+#[tokio::test]
+async fn a_spare_with_a_bad_disk_does_not_keep_a_sound_one_from_a_seat() {
+    for fault in ["hang-sync", "fail-sync"] {
+        let mut cluster = Cluster::with_store(3, QUICK_STOP).await;
+        let sick = Launch::named("a-sick").with_disk().with_faults().join(&cluster.nodes[0]).start().await;
+        sick.await_value("/v1/cluster", "/store/available", true).await;
+        let sound = cluster.start_spare("sound").await;
+        sick.begin_fault(fault);
+        cluster.nodes[0].call("DELETE", "/v1/members/n3", "").await.expect(204);
+        sound.await_voters(&["n1", "n2", "sound"]).await;
+        cluster.nodes[2].kill().await;
     }
 }

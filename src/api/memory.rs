@@ -1,0 +1,94 @@
+//! The API's part of the node's memory for bodies.
+//!
+//! The bodies of calls have one account with the node, as a route has. Each queue and actor has its own shares of
+//! that account, so a flood of one leaves room for the others. Answers have a second account.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use crate::problem::{Code, Problem};
+use crate::resilience::{Account, BodyMemory, Reservation, Shares};
+
+pub struct ApiMemory {
+    bodies: Account,
+    answers: Account,
+    /// As large as what `bodies` can get from a node that holds nothing else.
+    divided: Arc<BodyMemory>,
+    shares_by_subject: Mutex<HashMap<String, Weak<Shares>>>,
+}
+
+/// Dropping it gives the memory back.
+pub struct HeldBody(#[expect(dead_code, reason = "they act when dropped")] [Reservation; 2]);
+
+impl ApiMemory {
+    pub fn new(node: &Arc<BodyMemory>) -> Self {
+        Self {
+            bodies: node.account(&Arc::default()),
+            answers: node.account(&Arc::default()),
+            divided: BodyMemory::new(node.largest_share()),
+            shares_by_subject: Mutex::default(),
+        }
+    }
+
+    /// Waits for at most `limit`.
+    pub async fn for_body(&self, path: &str, size: usize, limit: Duration) -> Result<HeldBody, Problem> {
+        let started = Instant::now();
+        let own = self.account_of(subject_of(path)).reserve(size, limit).await.ok_or_else(no_memory)?;
+        let rest = limit.saturating_sub(started.elapsed());
+        Ok(HeldBody([own, self.bodies.reserve(size, rest).await.ok_or_else(no_memory)?]))
+    }
+
+    pub fn for_answer(&self, size: usize) -> Result<Reservation, Problem> {
+        self.answers.try_reserve(size).ok_or_else(no_memory)
+    }
+
+    fn account_of(&self, subject: &str) -> Account {
+        let mut by_subject = self.shares_by_subject.lock().expect("no holder panics");
+        let shares = by_subject.get(subject).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let shares = Arc::default();
+            by_subject.retain(|_, shares| shares.strong_count() > 0);
+            by_subject.insert(subject.into(), Arc::downgrade(&shares));
+            shares
+        });
+        self.divided.account(&shares)
+    }
+}
+
+/// The start of the path, as far as it names a queue, an actor or else a feature.
+fn subject_of(path: &str) -> &str {
+    let segments = if path.starts_with("/v1/queues/") || path.starts_with("/v1/actors/") { 3 } else { 2 };
+    path.match_indices('/').nth(segments).map_or(path, |(end, _)| &path[..end])
+}
+
+fn no_memory() -> Problem {
+    Code::Busy.because(
+        "calls like this one have their share of `limits.body_memory` on this node; nothing was stored, so try again",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[tokio::test]
+    async fn a_flood_of_one_queue_leaves_room_for_other_calls_and_a_flood_of_many_for_routes() {
+        let node = BodyMemory::new(256 * MIB);
+        let (memory, mut held) = (ApiMemory::new(&node), Vec::new());
+        let reserve = async |path: &str| memory.for_body(path, 12 * MIB, Duration::ZERO).await;
+        while let Ok(body) = reserve("/v1/queues/bulk/batch").await {
+            held.push(body);
+        }
+        assert!(reserve("/v1/queues/bulk/events").await.is_err());
+        for path in ["/v1/queues/other/batch", "/v1/actors/carts/a", "/v1/sagas/a"] {
+            assert!(reserve(path).await.is_ok(), "{path}");
+        }
+        for queue in 0..100 {
+            held.extend(reserve(&format!("/v1/queues/{queue}/batch")).await);
+        }
+        assert_eq!(node.used(), 192 * MIB);
+        assert!(memory.for_answer(4 * MIB).is_ok());
+    }
+}

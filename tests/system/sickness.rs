@@ -111,7 +111,9 @@ async fn an_app_that_answers_nothing_loses_its_role_until_it_answers_again() {
     let latch = hang_apps(&cluster, move |index| index == hung);
     let _waiting = tokio::spawn(sound.post("/led").open());
     sound.await_value(&format!("/v1/members/{name}"), "/app", "unhealthy").await;
-    until("the role has moved", async || sound.role("primary").await["leader"] != *name).await;
+    let has_moved =
+        async || sound.role("primary").await["leader"].as_str().is_some_and(|leader| leader != name);
+    until("the role has moved", has_moved).await;
     assert_ne!(sound.post("/led").await.owner(), *name);
     latch.cancel();
     cluster.await_whole_ring().await;

@@ -33,7 +33,10 @@ class App:
 
     async def start(self) -> None:
         self.server = web.Server(self.handle, access_log=None)
-        self.listener = await asyncio.get_running_loop().create_server(self.server, HERE, self.host.app_port)
+        # As in uvicorn and gunicorn. With asyncio's 100, a flood makes the kernel drop bystanders' connections.
+        self.listener = await asyncio.get_running_loop().create_server(
+            self.server, HERE, self.host.app_port, backlog=2048
+        )
 
     def crash(self) -> None:
         self.listener.close()

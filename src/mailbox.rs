@@ -37,7 +37,8 @@ pub struct Mailboxes {
 
 struct Mailbox {
     position: Position,
-    /// Fair, so it is the queue. Only its holder may wait for `front`, beside those that have followed the key.
+    /// Fair, so it is the queue. Only its holder may wait for `front`, beside those that have followed the key here.
+    /// A request that follows the key elsewhere keeps it until its reply, so that the others stay behind.
     next: Semaphore,
     front: Semaphore,
     /// Those of the running turn, or 0.
@@ -60,6 +61,7 @@ pub struct Place {
     /// `None` only while it is being dropped.
     mailbox: Option<Arc<Mailbox>>,
     has_followed: bool,
+    is_next: bool,
     is_in_front: bool,
     _acting: Acting,
 }
@@ -127,6 +129,7 @@ impl Mailboxes {
             actor: actor.clone(),
             mailbox,
             has_followed,
+            is_next: false,
             is_in_front: false,
             _acting: self.lease.act(),
         })
@@ -154,11 +157,27 @@ impl Mailboxes {
 impl Place {
     /// Waits for this place's turn. `None` if by then the key is not this node's, or its lease has run out.
     pub async fn turn(&mut self) -> Option<Turn> {
-        let (all, mailbox) = (&self.mailboxes, self.mailbox.as_ref()?);
-        let is_next = if self.has_followed { None } else { mailbox.next.acquire().await.ok() };
+        let mailbox = self.mailbox.as_ref()?;
+        if !self.has_followed && !self.is_next {
+            mailbox.next.acquire().await.ok()?.forget();
+            self.is_next = true;
+        }
         mailbox.front.acquire().await.ok()?.forget();
-        drop(is_next);
         self.is_in_front = true;
+        let turn = self.begin_turn(mailbox).await;
+        if turn.is_none() {
+            // If the key moves back, a request that follows it here may be the very one that this one waits for.
+            self.is_in_front = false;
+            mailbox.front.add_permits(1);
+        } else if std::mem::take(&mut self.is_next) {
+            mailbox.next.add_permits(1);
+        }
+        turn
+    }
+
+    /// Waits until no other node can be running a turn for the key.
+    async fn begin_turn(&self, mailbox: &Mailbox) -> Option<Turn> {
+        let all = &self.mailboxes;
         let mut changes = None;
         loop {
             {
@@ -191,6 +210,9 @@ impl Drop for Place {
                 roster.let_go.notify_one();
             }
             mailbox.front.add_permits(1);
+        }
+        if self.is_next {
+            mailbox.next.add_permits(1);
         }
         if Arc::strong_count(&mailbox) == 2 {
             shard.remove(&self.actor);

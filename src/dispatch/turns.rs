@@ -81,14 +81,20 @@ impl Dispatcher {
                 format!("its turn did not come within {}", Span::from(wait)),
             ),
         };
-        let turn = request.unless_abandoned(timeout_at(deadline - (patience - wait), place.turn()));
-        let Some(turn) = turn.await?.map_err(waited)? else {
-            let owner = Holder::OwnerOf(actor)
-                .find(self)
-                .ok()
-                .filter(|owner| arrival == Arrival::Fresh && owner.kind == Kind::Peer);
+        let owner_if = |kind| Holder::OwnerOf(actor).find(self).ok().filter(|owner| owner.kind == kind);
+        let turn = loop {
+            let turn = request.unless_abandoned(timeout_at(deadline - (patience - wait), place.turn()));
+            if let Some(turn) = turn.await?.map_err(waited)? {
+                break turn;
+            }
+            let owner = owner_if(Kind::Peer).filter(|_| arrival == Arrival::Fresh).ok_or_else(not_here)?;
             let left = deadline.saturating_duration_since(Instant::now());
-            return Box::pin(self.summon(&*owner.ok_or_else(not_here)?, actor, request, false, left)).await;
+            let result = Box::pin(self.summon(&owner, actor, request, false, left)).await;
+            // If the key has moved back meanwhile, the request still has its place here.
+            let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
+            if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
+                return result;
+            }
         };
         let mut own = request.duplicate();
         let chain =

@@ -124,6 +124,37 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
 }
 
 #[tokio::test]
+async fn requests_that_follow_a_key_in_both_directions_do_not_wait_for_each_other() {
+    let cluster = Cluster::with_store(2, &format!("{CARTS}actors.mailbox_size = 1")).await;
+    let ([n1, n2], mut turns) = ([&cluster.nodes[0], &cluster.nodes[1]], by_hand(&cluster));
+    let [key, idle_key] = cluster.keys_of(&["n1"], 2).await.try_into().unwrap();
+    // The refusal of the third shows that the other two are in the mailbox.
+    let fill = async |node: &Node| {
+        let mut calls: JoinSet<_> =
+            (0..3).map(|_| node.post(&format!("/carts/{key}")).into_future()).collect();
+        calls.join_next().await.unwrap().unwrap().expect(429);
+        calls
+    };
+    let on_n1 = fill(n1).await;
+    let (_, mut end) = turns.recv().await.unwrap();
+    n1.call("POST", "/v1/members/n1/drain", "").await.expect(200);
+    until_moved(n2, &mut turns, &idle_key, "n2").await;
+    let on_n2 = fill(n2).await;
+    for (order, owner) in [("undrain", "n1"), ("drain", "n2")] {
+        n1.call("POST", &format!("/v1/members/n1/{order}"), "").await.expect(200);
+        until_moved(n2, &mut turns, &idle_key, owner).await;
+    }
+    for _ in 0..3 {
+        end.cancel();
+        end = soon("a turn", turns.recv()).await.unwrap().1;
+    }
+    end.cancel();
+    assert!(
+        [on_n1.join_all().await, on_n2.join_all().await].iter().flatten().all(|answer| answer.status == 200)
+    );
+}
+
+#[tokio::test]
 async fn a_request_that_follows_its_key_finds_room_in_a_full_mailbox() {
     let cluster = Cluster::with_store(2, &format!("{CARTS}actors.mailbox_size = 3")).await;
     let ([old, new], mut turns) = ([&cluster.nodes[0], &cluster.nodes[1]], by_hand(&cluster));

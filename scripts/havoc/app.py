@@ -33,7 +33,7 @@ class App:
 
     async def start(self) -> None:
         self.server = web.Server(self.handle, access_log=None)
-        # As in uvicorn and gunicorn. With asyncio's 100, a flood makes the kernel drop bystanders' connections.
+        # The backlog is uvicorn's. A flood overflows asyncio's 100, and bystanders then wait to connect.
         self.listener = await asyncio.get_running_loop().create_server(
             self.server, HERE, self.host.app_port, backlog=2048
         )

@@ -36,7 +36,8 @@ async fn a_read_only_token_changes_nothing_and_tokens_are_read_again_on_a_reload
         ],
         [200; 2]
     );
-    assert!(node.log().contains("/v1/members/n1/undrain") && !node.log().contains("dashboard"));
+    node.await_log("/v1/members/n1/undrain").await;
+    assert!(!node.log().contains("dashboard"));
 }
 
 #[tokio::test]

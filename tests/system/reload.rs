@@ -32,14 +32,14 @@ async fn a_bad_file_leaves_the_old_config_running_and_says_why() {
         ("services.s = { url = 'https://localhost', ca_file = 'ringway.toml' }", "holds no PEM certificate"),
     ] {
         node.reload(config).await;
-        assert!(node.log().contains(complaint));
+        node.await_log(complaint).await;
         node.get("/a").await.problem(403, "internal_route");
     }
     until("it is counted", async || node.metric("config_reload_failed").await == 1.0).await;
 
     node.reload("limits.key_size = '2KiB'").await;
     node.get("/a").await.expect(200);
-    assert!(node.log().contains("take effect at the next start"));
+    node.await_log("take effect at the next start").await;
 }
 
 #[tokio::test]

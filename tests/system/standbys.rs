@@ -67,7 +67,8 @@ async fn a_promotion_that_fails_or_hangs_passes_the_role_on_and_opens_no_route()
         let (refusal, answer) =
             tokio::join!(transfer.into_future(), cluster.nodes[index].post("/").into_future());
         refusal.problem(409, "conflict");
-        assert!(answer.owner() == "n3" && cluster.nodes[index].log().contains(cause));
+        assert_eq!(answer.owner(), "n3");
+        cluster.nodes[index].await_log(cause).await;
     }
 }
 

@@ -257,6 +257,7 @@ async fn it_grows_to_five_voters_from_snapshots_with_no_election() {
         until("it has a session", async || spares.last().unwrap().store().await["available"] == true).await;
     }
     n1.await_voters(&["n1", "n2", "n3", "n4", "n5"]).await;
-    assert!(spares.iter().any(|spare| spare.log().contains("caught up from a snapshot")));
+    let has_logged = async || spares.iter().any(|spare| spare.log().contains("caught up from a snapshot"));
+    until("a spare logs that it was sent a snapshot", has_logged).await;
     assert_eq!(n1.store().await["leader"], leader);
 }

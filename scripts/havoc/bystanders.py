@@ -71,6 +71,9 @@ def no_caller_starves_another(history: History) -> Breaches:
                 yield episode.kinds, f"the fence of the {kind} changed, so a lease or role was lost"
 
 
+RULES = [one_sick_node_is_not_an_outage, no_caller_starves_another]
+
+
 def print_summary(history: History) -> None:
     gaps = [longest_write_gap(history, episode) for episode in history.sicknesses]
     judged = sum(1 for it in history.sicknesses for _ in calls_between(history, it, it.began + ALL_RESUME))

@@ -184,15 +184,13 @@ RULES = [
     pause_holds,
     nothing_is_dropped,
     everything_is_bounded,
-    bystanders.one_sick_node_is_not_an_outage,
-    bystanders.no_caller_starves_another,
     events_keep_their_order,
     sagas_finish_or_are_undone,
     work_resumes,
 ]
 
 
-def judge(history: History) -> list[str]:
+def judge(history: History, is_timed: bool) -> list[str]:
     """Prints a verdict on each rule, and returns the names of those that were broken."""
     print(f"\n{history.faults.total()} faults: {dict(sorted(history.faults.items()))}")
     for kind, calls in history.calls.items():
@@ -203,9 +201,10 @@ def judge(history: History) -> list[str]:
     print(
         f"{pauses} pauses; {letters} dead letters; at most {max(history.memory, default=0):.0f} MiB a node\n"
     )
-    bystanders.print_summary(history)
+    if is_timed:
+        bystanders.print_summary(history)
     broken = []
-    for rule in RULES:
+    for rule in [*RULES, *(bystanders.RULES if is_timed else [])]:
         breaches = list(rule(history))
         print(f"{rule.__name__}: {f'BROKEN {len(breaches)} times' if breaches else 'held'}")
         for breach in breaches[:3]:

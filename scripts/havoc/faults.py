@@ -242,7 +242,9 @@ async def blocked_log(world: World, hosts: Hosts) -> Lasting:
 
 @fault
 async def stuck_thread(world: World, hosts: Hosts) -> Lasting:
-    async with switched_on(hosts[0], "hang-" + world.random.choice(["worker-0", "ringway", "store"])):
+    # Linux names the main thread after the binary.
+    main_thread = hosts[0].lab.settings.ringway.name[:15]
+    async with switched_on(hosts[0], "hang-" + world.random.choice(["worker-0", main_thread, "store"])):
         yield
         world.history.thaws.append((hosts[0].name, time.monotonic()))
 

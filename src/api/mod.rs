@@ -51,6 +51,9 @@ use crate::proxy::{Server, Slot};
 use crate::saga;
 use crate::telemetry::Metrics;
 
+/// The calls that say how the node is. They are answered even when the API has its limit of connections.
+pub const HEALTH_PATHS: &[&str] = &["/metrics", "/v1/cluster"];
+
 pub struct Api {
     pub server: Server,
     pub cluster: Name,

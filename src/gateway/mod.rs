@@ -45,7 +45,8 @@ impl Gateway {
         metrics: &Metrics,
     ) -> anyhow::Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            callers: Server::for_gateway(config.limits, descriptors, metrics),
+            callers: Server::for_gateway(config.limits, descriptors, metrics)
+                .with_health_paths(&["/_ringway/live"]),
             peers: Server::for_peers(config.limits, descriptors, metrics),
             dispatcher,
             certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),

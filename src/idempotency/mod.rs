@@ -147,8 +147,8 @@ async fn run(
         let (store, settle) = (store.clone(), Settle { row: claim.row.clone(), token: claim.token, ending });
         see_through(async move { store.insist(&settle).await })
     };
-    match store.write(&claim).await {
-        Ok(Claimed::Granted) => {}
+    let reply_room = match store.write(&claim).await {
+        Ok(Claimed::Granted { reply_room }) => reply_room,
         // Another request has come between the read and the claim. If that has freed the key again, it was running.
         Ok(Claimed::Taken) => {
             return answer_repeat(recall(&claim, &store).await?.unwrap_or(Earlier::Running), &memory);
@@ -167,8 +167,8 @@ async fn run(
             }
             return Err(not_sent(error));
         }
-    }
-    let (ending, result) = read_ending(send.await, &memory).await;
+    };
+    let (ending, result) = read_ending(send.await, reply_room, &memory).await;
     let is_reply = !matches!(ending, None | Some(Ending::Unknown));
     match timeout(STORE_WAIT, settle(ending)).await {
         Err(_) | Ok(Err(_)) if is_reply => {
@@ -182,6 +182,7 @@ async fn run(
 /// What to remember, and what to give the caller.
 async fn read_ending(
     result: Result<Response<Reply>, Failure>,
+    reply_room: u64,
     memory: &Account,
 ) -> (Option<Ending>, Result<Response<Reply>, Failure>) {
     let mut reply = match result {
@@ -200,6 +201,9 @@ async fn read_ending(
     if has_trailers || Reply::is_endless(&reply) || size > MAX_REPLY_SIZE {
         return (Some(Ending::TooLarge { status }), Ok(reply));
     }
+    if reply.body().size_hint().lower() > reply_room {
+        return (Some(Ending::OverBudget { status }), Ok(reply));
+    }
     let reservation = match size {
         ..=FREE_BODY_SIZE => None,
         _ if let Some(reservation) = memory.reserve(size, MEMORY_WAIT).await => Some(reservation),
@@ -210,6 +214,9 @@ async fn read_ending(
         None => bytes,
     };
     match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
+        Read::Whole(body) if body.len() as u64 > reply_room => {
+            (Some(Ending::OverBudget { status }), Ok(reply.map(|_| counted(body).into())))
+        }
         Read::Whole(body) => {
             let body = counted(body);
             let kept = reply.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::operate::{Clear, ClearRoute, Lookup};
-use super::usage::{self, AllUsage, Budget, Ledger, Size};
+use super::usage::{self, AllUsage, Budget, RouteUsage, Size};
 use crate::config::Name;
 use crate::lease;
 use crate::store::{
@@ -72,7 +72,10 @@ pub enum Ending {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Claimed {
-    Granted,
+    /// A reply with more than `reply_room` bytes would not be kept, so the node need not send it to the store.
+    Granted {
+        reply_room: u64,
+    },
     /// Another request has the key. [`Recall`] says more, so that no stored reply ever passes through the log.
     Taken,
     /// The route has no room for another key.
@@ -147,9 +150,9 @@ pub fn count_usage(rows: &mut dyn RowsMut) -> io::Result<()> {
     })?;
     usage::reset(rows)?;
     for (route, size) in sizes {
-        let mut ledger = Ledger::open(rows, &route)?;
-        ledger.resize(Size::default(), size);
-        ledger.save(rows);
+        let mut usage = RouteUsage::load(rows, &route)?;
+        usage.resize(Size::default(), size);
+        usage.save(rows);
     }
     Ok(())
 }
@@ -185,9 +188,9 @@ impl Record {
     }
 
     fn remove_row(&self, rows: &mut dyn RowsMut) -> io::Result<()> {
-        let mut ledger = Ledger::open(rows, route_of(&self.claim.row))?;
-        ledger.resize(self.size(), Size::default());
-        ledger.save(rows);
+        let mut usage = RouteUsage::load(rows, route_of(&self.claim.row))?;
+        usage.resize(self.size(), Size::default());
+        usage.save(rows);
         RECORDS.remove(rows, &self.claim.row);
         Ok(())
     }
@@ -236,11 +239,12 @@ impl Command for Claim {
         if !lease::is_open(rows, self.session)? {
             return Ok(Claimed::NoSession);
         }
-        let mut ledger = Ledger::open(rows, route_of(&self.row))?;
-        if let Some((budget, disk_room)) = self.budget.zip(stamp.disk_room).filter(|_| earlier.is_none())
-            && !ledger.admit_key(budget, disk_room, stamp.now)
+        let mut usage = RouteUsage::load(rows, route_of(&self.row))?;
+        let limits = self.budget.zip(stamp.disk_room);
+        if let Some((budget, disk_room)) = limits.filter(|_| earlier.is_none())
+            && !usage.admit_key(budget, disk_room, stamp.now)
         {
-            ledger.save(rows);
+            usage.save(rows);
             return Ok(Claimed::OverBudget);
         }
         let record = Record {
@@ -250,10 +254,11 @@ impl Command for Claim {
             started: Moment(stamp.wall),
             expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
         };
-        ledger.resize(earlier.map(|earlier| earlier.size()).unwrap_or_default(), record.size());
-        ledger.save(rows);
+        usage.resize(earlier.map(|earlier| earlier.size()).unwrap_or_default(), record.size());
+        let reply_room = limits.map_or(u64::MAX, |(budget, disk_room)| usage.reply_room(budget, disk_room));
+        usage.save(rows);
         record.save(rows, stamp.now);
-        Ok(Claimed::Granted)
+        Ok(Claimed::Granted { reply_room })
     }
 }
 
@@ -277,21 +282,21 @@ impl Command for Settle {
         if stamp.disk_room.is_some() && record.ending.is_some() {
             return Ok(());
         }
-        let (mut ledger, mut ending) =
-            (Ledger::open(rows, route_of(&self.row))?, self.ending.unwrap_or(Ending::Unknown));
+        let (mut usage, mut ending) =
+            (RouteUsage::load(rows, route_of(&self.row))?, self.ending.unwrap_or(Ending::Unknown));
         if let (Ending::Replied { status, .. }, Some((budget, disk_room))) =
             (&ending, record.claim.budget.zip(stamp.disk_room))
-            && !ledger.has_room_for_reply(ending.reply_size() as u64, budget, disk_room)
+            && ending.reply_size() as u64 > usage.reply_room(budget, disk_room)
         {
             ending = Ending::OverBudget { status: *status };
         }
         if matches!(ending, Ending::OverBudget { .. }) {
-            ledger.count_reply_not_kept(stamp.now);
+            usage.count_reply_not_kept(stamp.now);
         }
         let size_before = record.size();
         let record = Record { ending: Some(ending), ..record };
-        ledger.resize(size_before, record.size());
-        ledger.save(rows);
+        usage.resize(size_before, record.size());
+        usage.save(rows);
         record.save(rows, stamp.now);
         Ok(())
     }

@@ -33,7 +33,7 @@ impl Keys {
     /// Whether the key was granted. Its reply has `size` bytes.
     fn run(&mut self, claim: Claim, size: usize) -> bool {
         let ending = Some(Ending::Replied { status: 200, headers: Vec::new(), body: vec![0; size].into() });
-        let is_granted = matches!(self.store.apply(claim.clone()), Claimed::Granted);
+        let is_granted = matches!(self.store.apply(claim.clone()), Claimed::Granted { .. });
         self.store.apply(Settle { row: claim.row, token: claim.token, ending });
         is_granted
     }
@@ -65,6 +65,32 @@ fn on_a_small_disk_all_routes_together_leave_as_much_room_as_they_take() {
     }
     assert!((DISK / 3..DISK / 2).contains(&taken), "{taken}");
     assert!(keys.store.answer(AllUsage)[0].replies_not_kept > 0);
+}
+
+#[test]
+fn a_small_route_keeps_its_replies_when_the_disk_fills_after_a_flood_on_another() {
+    let mut keys = Keys::new();
+    keys.store.stamp.disk_room = Some(4_000_000);
+    for key in 0..200 {
+        keys.run(keys.claim("flooded", key, Some(GENEROUS)), 10_000);
+    }
+    keys.store.stamp.disk_room = Some(500_000);
+
+    assert!(!keys.run(keys.claim("flooded", 200, Some(GENEROUS)), 100));
+    for key in 0..20 {
+        assert!(keys.run(keys.claim("small", key, Some(GENEROUS)), 100));
+        let repeat = keys.store.answer(Recall(keys.claim("small", key, None)));
+        assert!(matches!(repeat, Some(Earlier::Ended(Ending::Replied { .. }))), "{repeat:?}");
+    }
+}
+
+#[test]
+fn a_granted_claim_says_how_large_a_reply_would_be_kept() {
+    let mut keys = Keys::new();
+    let budget = Some(Budget { max_bytes: 1000, ..GENEROUS });
+    keys.run(keys.claim("a", 0, budget), 700);
+    let claimed = keys.store.apply(keys.claim("a", 1, budget));
+    assert!(matches!(claimed, Claimed::Granted { reply_room: 300 }), "{claimed:?}");
 }
 
 #[test]

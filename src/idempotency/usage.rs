@@ -1,8 +1,8 @@
 //! What each route's idempotency records take in the store, and the budgets that they must stay within.
 //!
 //! A route has two limits of its own. Past `max_bytes` a key keeps its outcome but not its reply, and past `max_keys`
-//! a new key is refused. Both happen sooner on a small disk, so that the records of all routes together always leave
-//! as much free space as they take. No record is ever dropped to make room.
+//! a new key is refused. Both happen sooner on a small disk, so that the records of all routes together leave the
+//! rest of the store its space. No record is ever dropped to make room.
 
 use std::io;
 
@@ -14,6 +14,8 @@ use crate::telemetry::Series;
 
 /// By route, for each that has records.
 const USAGES: Table<Usage> = Table::new("idempotency-usage/");
+/// One row, with the empty key. It exists while any route has records.
+const TOTALS: Table<Totals> = Table::new("idempotency-totals/");
 
 /// A route's limits, as the config of the node that claims a key gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +36,7 @@ pub struct Size {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     size: Size,
-    /// That of the latest new key.
+    /// The limits that came with the route's latest new key.
     budget: Option<Budget>,
     replies_not_kept: u64,
     keys_refused: u64,
@@ -43,27 +45,37 @@ pub struct Usage {
     last_refused: Option<u64>,
 }
 
-/// One route's usage, open for a command to change.
-pub struct Ledger {
-    route: String,
-    usage: Usage,
-    /// The bytes of all other routes.
-    others_bytes: u64,
+/// The sums over all routes that have records.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Totals {
+    routes: u64,
+    bytes: u64,
 }
 
-impl Ledger {
-    pub fn open(rows: &dyn Rows, route: &str) -> io::Result<Self> {
-        let mut ledger = Self { route: route.into(), usage: Usage::default(), others_bytes: 0 };
-        for (name, usage) in USAGES.all(rows)? {
-            if name == route { ledger.usage = usage } else { ledger.others_bytes += usage.size.bytes }
-        }
-        Ok(ledger)
+/// One route's usage, loaded so that a command can change it.
+pub struct RouteUsage {
+    route: String,
+    usage: Usage,
+    /// The sums over all other routes.
+    others: Totals,
+}
+
+impl RouteUsage {
+    pub fn load(rows: &dyn Rows, route: &str) -> io::Result<Self> {
+        let totals = TOTALS.get(rows, "")?.unwrap_or_default();
+        let usage = USAGES.get(rows, route)?.unwrap_or_default();
+        let others = Totals {
+            routes: totals.routes.saturating_sub((usage.size.keys > 0).into()),
+            bytes: totals.bytes.saturating_sub(usage.size.bytes),
+        };
+        Ok(Self { route: route.into(), usage, others })
     }
 
     /// Whether the route may have one more key. A refusal is counted. `disk_room` is the free space that is left.
     pub fn admit_key(&mut self, budget: Budget, disk_room: u64, now: u64) -> bool {
         self.usage.budget = Some(budget);
-        let is_admitted = self.usage.size.keys < budget.max_keys && self.disk_claim(0) <= disk_room;
+        let is_admitted =
+            self.usage.size.keys < budget.max_keys && self.usage.size.bytes <= self.share_of(disk_room);
         if !is_admitted {
             self.usage.keys_refused += 1;
             self.usage.last_refused = Some(now);
@@ -71,18 +83,27 @@ impl Ledger {
         is_admitted
     }
 
-    pub fn has_room_for_reply(&self, size: u64, budget: Budget, disk_room: u64) -> bool {
-        self.usage.size.reply_bytes + size <= budget.max_bytes && self.disk_claim(size) <= disk_room / 2
+    /// The size of the largest reply that the route can keep now.
+    pub fn reply_room(&self, budget: Budget, disk_room: u64) -> u64 {
+        let in_budget = budget.max_bytes.saturating_sub(self.usage.size.reply_bytes);
+        let on_disk = self.share_of(disk_room / 2).saturating_sub(self.usage.size.bytes);
+        in_budget.min(on_disk)
+    }
+
+    /// How many bytes the route's records may take of a pool that all routes share.
+    ///
+    /// A route may take half of what the other routes have left, so the largest route is stopped first. The pool
+    /// shrinks whenever anything fills the disk, and the other routes may then hold all of it. So a quarter of the pool
+    /// is also divided evenly, and no route can take another's part of that.
+    fn share_of(&self, pool: u64) -> u64 {
+        let half_of_the_rest = pool.saturating_sub(self.others.bytes) / 2;
+        let guaranteed = pool / 4 / (self.others.routes + 1);
+        half_of_the_rest.max(guaranteed)
     }
 
     pub fn count_reply_not_kept(&mut self, now: u64) {
         self.usage.replies_not_kept += 1;
         self.usage.last_not_kept = Some(now);
-    }
-
-    /// The route's own bytes count twice, so that the route that has taken the most is the first to be stopped.
-    fn disk_claim(&self, more: u64) -> u64 {
-        self.others_bytes + 2 * (self.usage.size.bytes + more)
     }
 
     /// Takes account of records that have changed from one size to another.
@@ -94,9 +115,17 @@ impl Ledger {
     }
 
     pub fn save(self, rows: &mut dyn RowsMut) {
-        match self.usage.size.keys {
-            0 => USAGES.remove(rows, self.route),
-            _ => USAGES.put(rows, self.route, &self.usage),
+        let mut totals = self.others;
+        if self.usage.size.keys == 0 {
+            USAGES.remove(rows, self.route);
+        } else {
+            USAGES.put(rows, self.route, &self.usage);
+            totals.routes += 1;
+            totals.bytes += self.usage.size.bytes;
+        }
+        match totals.routes {
+            0 => TOTALS.remove(rows, ""),
+            _ => TOTALS.put(rows, "", &totals),
         }
     }
 }
@@ -104,6 +133,7 @@ impl Ledger {
 /// Forgets all usage, so that it can be counted afresh.
 pub fn reset(rows: &mut dyn RowsMut) -> io::Result<()> {
     USAGES.keys(rows, "", usize::MAX)?.iter().for_each(|route| USAGES.remove(rows, route));
+    TOTALS.remove(rows, "");
     Ok(())
 }
 

@@ -28,7 +28,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::info;
 
-use crate::api::{Api, ApiMemory};
+use crate::api::{Api, ApiMemory, HEALTH_PATHS};
 use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
@@ -155,7 +155,7 @@ impl Node {
         watch_threads(threads.collect(), is_stuck, membership, &metrics)?;
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
-        let server = Server::for_api(config.limits, &descriptors, &metrics);
+        let server = Server::for_api(config.limits, &descriptors, &metrics).with_health_paths(HEALTH_PATHS);
         let dropped_calls =
             metrics.register("calls_dropped", "Calls that an output gate dropped", Default::default());
         let api = Arc::new(Api {

@@ -50,7 +50,7 @@ pub struct Server {
     /// For connections past the limit, while they are told so.
     spare_slots: Arc<Semaphore>,
     /// The paths that are answered even on such a connection, since they say how the node is.
-    vital_paths: &'static [&'static str],
+    health_paths: &'static [&'static str],
     /// `None` for the API, whose descriptors no other connection can take.
     descriptors: Option<Arc<Semaphore>>,
     gauge: Gauge,
@@ -77,16 +77,16 @@ impl Drop for Slot {
 impl Server {
     pub fn for_gateway(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
         let server = Self::new("gateway", limits, descriptors.gateway, descriptors, metrics);
-        Self {
-            descriptors: Some(descriptors.for_requests.clone()),
-            vital_paths: &["/_ringway/live"],
-            ..server
-        }
+        Self { descriptors: Some(descriptors.for_requests.clone()), ..server }
     }
 
     pub fn for_api(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
-        let server = Self::new("api", limits, descriptors.api, descriptors, metrics);
-        Self { vital_paths: &["/metrics", "/v1/cluster"], ..server }
+        Self::new("api", limits, descriptors.api, descriptors, metrics)
+    }
+
+    /// Has these paths answered even on a connection that is past the limit.
+    pub fn with_health_paths(self, health_paths: &'static [&'static str]) -> Self {
+        Self { health_paths, ..self }
     }
 
     fn new(
@@ -114,7 +114,7 @@ impl Server {
             is_for_peers: false,
             slots: Arc::new(Semaphore::new(limits.connections as usize)),
             spare_slots: Arc::new(Semaphore::new(descriptors.spare)),
-            vital_paths: &[],
+            health_paths: &[],
             descriptors: None,
             gauge: metrics.register(&format!("{port}_connections"), "Open connections", Gauge::default()),
             open: TaskTracker::new(),
@@ -208,7 +208,7 @@ impl Server {
         let detail =
             format!("this node has its limit of {} connections, or of open files", self.limits.connections);
         let refusal = |request: Request<CallerBody>| {
-            let reply = if self.vital_paths.contains(&request.uri().path()) {
+            let reply = if self.health_paths.contains(&request.uri().path()) {
                 Either::Left(handle(request))
             } else {
                 let failure = Failure::not_sent(Code::TooManyConnections, &detail);

@@ -1,7 +1,9 @@
-//! Users' own JSON, which Ringway carries byte for byte and never takes apart.
+//! JSON as users write it: their own data, which Ringway carries byte for byte, and lenient readers for its fields.
+
+use std::fmt;
 
 use bytes::Bytes;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 
 /// Always valid JSON.
@@ -60,6 +62,62 @@ impl<'de> Deserialize<'de> for Verbatim {
         }
         Ok(Self(Box::<str>::from(Box::<RawValue>::deserialize(input)?).into_boxed_bytes().into()))
     }
+}
+
+/// An object's fields in their order, with their values unparsed. Unlike a map, it keeps a name that is repeated.
+pub struct Fields<'a>(pub Vec<(String, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Visitor;
+
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = Fields<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Fields)
+            }
+        }
+        input.deserialize_map(Visitor)
+    }
+}
+
+/// Reads a key or an id. A whole number stands for its digits, so `7` and `"7"` are one key.
+pub fn text_or_integer<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    struct Visitor;
+
+    impl de::Visitor<'_> for Visitor {
+        type Value = String;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a string or a whole number")
+        }
+
+        fn visit_str<E>(self, text: &str) -> Result<String, E> {
+            Ok(text.into())
+        }
+
+        fn visit_u64<E>(self, number: u64) -> Result<String, E> {
+            Ok(number.to_string())
+        }
+
+        fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+            Ok(number.to_string())
+        }
+    }
+    input.deserialize_any(Visitor)
+}
+
+pub fn optional_text_or_integer<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(transparent)]
+    struct Text(#[serde(deserialize_with = "text_or_integer")] String);
+
+    Ok(Option::deserialize(input)?.map(|Text(text)| text))
 }
 
 /// Users' text, cut to a length that is fit to keep and to show.

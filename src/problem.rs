@@ -148,6 +148,14 @@ impl Problem {
         Self { outcome: Some(outcome), ..self }
     }
 
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.code.meaning().0
+    }
+
     pub fn reply<B: From<Bytes>>(&self) -> Response<B> {
         let (status, proxy_error) = self.code.meaning();
         let mut body = serde_json::to_vec(self).expect("a problem is plain data");

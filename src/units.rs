@@ -1,12 +1,14 @@
-//! Lengths of time and moments: text for users, and milliseconds in the store.
+//! Lengths of time, moments and sizes: text for users, and numbers in the store.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use utoipa::ToSchema;
 
+use crate::json::text_or_integer;
 use crate::problem::{Code, Problem};
 
 /// A length of time with its unit, up to ten years.
@@ -41,6 +43,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        check_unit(text)?;
         let parsed =
             humantime::parse_duration(text).ok().filter(|duration| *duration <= Self::MAX.duration());
         parsed.map(Self::from).ok_or_else(|| {
@@ -71,6 +74,40 @@ impl Display for Moment {
     }
 }
 
+/// Refuses the unit `M`, which people write for minutes and the parser takes for months.
+pub fn check_unit(duration: &str) -> Result<(), String> {
+    if !duration.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M")
+        || !duration.starts_with(char::is_numeric)
+    {
+        return Ok(());
+    }
+    let [minutes, months] = ["m", "months"].map(|unit| duration.replace('M', unit));
+    Err(format!("{duration:?} could mean minutes or months; write {minutes:?} or {months:?}"))
+}
+
+/// Reads a number of bytes, or a size such as `"1GiB"`.
+pub fn byte_count<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    struct Visitor;
+
+    impl de::Visitor<'_> for Visitor {
+        type Value = u64;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a whole number of bytes, or a size such as \"1GiB\"")
+        }
+
+        fn visit_u64<E>(self, count: u64) -> Result<u64, E> {
+            Ok(count)
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<u64, E> {
+            let size = text.trim().parse::<ByteSize>();
+            size.map(|size| size.0).map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
+        }
+    }
+    input.deserialize_any(Visitor)
+}
+
 pub fn check_range<T: PartialOrd + Display>(field: &str, value: T, least: T, most: T) -> Result<(), Problem> {
     if least <= value && value <= most {
         return Ok(());
@@ -89,7 +126,8 @@ macro_rules! text_for_users {
         impl<'de> Deserialize<'de> for $type {
             fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
                 if input.is_human_readable() {
-                    String::deserialize(input)?.parse().map_err(de::Error::custom)
+                    // A bare number gets the type's own advice on how to write it.
+                    text_or_integer(input)?.parse().map_err(de::Error::custom)
                 } else {
                     u64::deserialize(input).map(Self)
                 }

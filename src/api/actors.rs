@@ -15,7 +15,7 @@ use super::extract::{Answer, Bulk, Paging, Path, Query};
 use super::gate::Gated;
 use crate::actor::{self, Address, Erase, Keys, MAX_STATE_SIZE, Save};
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::queue::NewEvent;
 use crate::telemetry::traceparent;
@@ -55,9 +55,11 @@ pub struct ActorSave {
 pub struct Message {
     #[schema(value_type = String, example = "receipts")]
     queue: Name,
+    #[serde(deserialize_with = "text_or_integer")]
     key: String,
     #[schema(value_type = Value)]
     data: Verbatim,
+    #[serde(default, deserialize_with = "optional_text_or_integer")]
     #[schema(nullable = false)]
     id: Option<String>,
     /// With the actor's own key and queue, this sets a timer.

@@ -134,8 +134,9 @@ pub async fn bury_event(
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"seqs": [42]}))]
 pub struct DeadLetterChoice {
-    /// Without it, all of the queue's dead letters.
-    #[schema(nullable = false, max_items = 1000)]
+    /// Leave it out, or give null, for all of the queue's dead letters. An empty list is refused.
+    // Nullable, since some generators would otherwise send an empty list by default.
+    #[schema(min_items = 1, max_items = 1000)]
     pub seqs: Option<Vec<u64>>,
 }
 
@@ -220,6 +221,10 @@ impl Api {
             self.dispatcher.store.write(&Settle { queue: queue.clone(), is_retry, which }).await?
         };
         if let Some(seqs) = choice.seqs {
+            if seqs.is_empty() {
+                return Err(Code::BadRequest
+                    .because("`seqs` is empty; name some dead letters, or leave it out for all"));
+            }
             if seqs.len() > MAX_SETTLED {
                 return Err(Code::BadRequest.because(format!("`seqs` may have at most {MAX_SETTLED}")));
             }

@@ -1,6 +1,5 @@
 //! axum's extractors, with refusals that are problems, and the one way to page a list.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,8 +13,8 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use super::Api;
+use super::input::{parse_body, parse_query};
 use super::memory::{ApiMemory, HeldBody};
-use crate::json::excerpt;
 use crate::problem::{Code, Problem};
 use crate::resilience::FREE_BODY_SIZE;
 use crate::units::{Span, check_range};
@@ -38,8 +37,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        let query = axum::extract::Query::try_from_uri(&parts.uri);
-        query.map(|query| Self(query.0)).map_err(|error| Code::BadRequest.because(error.body_text()))
+        parse_query(parts.uri.query().unwrap_or_default()).map(Self)
     }
 }
 
@@ -62,7 +60,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Problem> {
         let (bytes, _memory) = read_body(request, MAX_BODY_SIZE, &api.memory).await?;
-        parse_json(&bytes).map(Self)
+        parse_body(&bytes).map(Self)
     }
 }
 
@@ -79,7 +77,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Problem> {
         let (bytes, memory) = read_body(request, MAX_BULK_SIZE, &api.memory).await?;
-        Ok(Self(parse_json(&bytes)?, memory))
+        Ok(Self(parse_body(&bytes)?, memory))
     }
 }
 
@@ -116,17 +114,6 @@ async fn read_body(
         .await
         .map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))??;
     Ok((bytes, held))
-}
-
-fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii_end();
-    let invalid =
-        |cause: &dyn Display| Code::BadRequest.because(excerpt(&format!("the body is not valid: {cause}")));
-    match json.trim_ascii_start().first() {
-        None => serde_json::from_slice(b"{}").map_err(|error| invalid(&error)),
-        Some(b'{') => serde_json::from_slice(json).map_err(|error| invalid(&error)),
-        Some(_) => Err(invalid(&"it must be a JSON object")),
-    }
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -7,6 +7,7 @@ mod events;
 mod extract;
 mod gate;
 mod guard;
+mod input;
 mod keys;
 mod kind;
 mod log;

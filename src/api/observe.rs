@@ -103,6 +103,11 @@ pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
             Some(is_available.into()),
         ),
         one(
+            "store_expected",
+            "1 if the cluster has a store, or a member is to found one",
+            Some(store.is_expected().into()),
+        ),
+        one(
             "store_degraded",
             "1 if the store has fewer working voters than it should, or `status` has another warning for it",
             shape.map(|shape| (shape.warning.is_some() || !store.warnings().is_empty()).into()),

@@ -71,6 +71,7 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
         }
     }
     let mut document = json!(document);
+    name_enum_values(&mut document["components"]["schemas"]);
     let schemas = document["components"]["schemas"].clone();
     each_object(&mut document["paths"], &mut |object| {
         for (kind, media) in object.get_mut("content").and_then(Value::as_object_mut).into_iter().flatten() {
@@ -80,6 +81,21 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
         }
     });
     document
+}
+
+/// A generated Go client has the values of all enums in one namespace, in upper case. So an enum that shares values
+/// with another spells its names in mixed case, as TypeScript clients do anyway. Four enums have `running`.
+fn name_enum_values(schemas: &mut Value) {
+    for (schema, name_of_running) in
+        [("QueueState", "Running"), ("SagaStepState", "StepRunning"), ("IdempotencyState", "RequestRunning")]
+    {
+        let values = schemas[schema]["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let name_of = |value: &str| match value {
+            "running" => name_of_running.into(),
+            _ => value[..1].to_uppercase() + &value[1..],
+        };
+        schemas[schema]["x-enum-varnames"] = values.map(name_of).collect();
+    }
 }
 
 /// The same document in OpenAPI 3.0, for the tools that read no later one.

@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::extract::{Answer, Body, Nothing, Paging, Path, Query};
 use crate::config::Name;
+use crate::json::optional_text_or_integer;
 use crate::problem::{Code, Problem};
 use crate::queue::{
     self, Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge,
@@ -213,6 +214,7 @@ pub struct ReplayRequest {
     from_time: Option<Moment>,
     /// Only those of this key
     #[arg(long)]
+    #[serde(default, deserialize_with = "optional_text_or_integer")]
     #[schema(nullable = false)]
     key: Option<String>,
 }

@@ -16,12 +16,15 @@ use utoipa::openapi::{self, Content, HttpMethod, Paths};
 
 use super::Api;
 use crate::config::ServiceUrl;
+use crate::dispatch::parse_path;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Outbound, headers};
 
 pub const PREFIX: &str = "/v1/services/";
 /// Becomes the service's `Authorization`, since the request's own holds the API token.
 const RINGWAY_AUTHORIZATION: HeaderName = HeaderName::from_static("ringway-authorization");
+/// The path and query below the service's URL, for clients that cannot put them in the target.
+const RINGWAY_PATH: HeaderName = HeaderName::from_static("ringway-path");
 
 /// Reads the target itself, since an extractor would decode it.
 pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Result<Response, Problem> {
@@ -29,6 +32,8 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     let target = request.target.to_string();
     let rest = target.strip_prefix(PREFIX).unwrap_or_default();
     let (name, below) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let in_header = request.headers.remove(RINGWAY_PATH);
+    let below = in_header.as_ref().map_or(Ok(below), |header| read_path_header(header, below))?;
     let unknown = || Code::NotFound.because(format!("the config names no service {name:?}"));
     let service = api.dispatcher.service(name).ok_or_else(unknown)?;
 
@@ -53,6 +58,15 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     Ok(reply.map(Body::new))
 }
 
+fn read_path_header<'a>(header: &'a HeaderValue, in_target: &str) -> Result<&'a str, Problem> {
+    if !in_target.is_empty() {
+        return Err(Code::BadRequest
+            .because("give the service's path and query in the target or in `Ringway-Path`, not both"));
+    }
+    let path = header.to_str().unwrap_or_default();
+    parse_path("Ringway-Path", path).map(|_| path)
+}
+
 /// The app's client would resolve a relative `Location` against this API, and follow it with the token.
 /// So one within the service is pointed back through its prefix, and any other is made absolute.
 fn relocate(location: &HeaderValue, service: &ServiceUrl, below: &str, name: &str) -> Option<HeaderValue> {
@@ -69,9 +83,8 @@ fn relocate(location: &HeaderValue, service: &ServiceUrl, below: &str, name: &st
 
 /// One handler serves every method, which the macros cannot describe with distinct ids.
 pub fn document(paths: &mut Paths) {
-    let parameter = |name, description, example: &str| {
-        let parameter =
-            ParameterBuilder::new().name(name).description(Some(description)).parameter_in(ParameterIn::Path);
+    let parameter = |place, name, description, example: &str| {
+        let parameter = ParameterBuilder::new().name(name).description(Some(description)).parameter_in(place);
         parameter
             .example(Some(example.into()))
             .required(openapi::Required::True)
@@ -85,28 +98,43 @@ pub fn document(paths: &mut Paths) {
         (HttpMethod::Patch, "patch", true),
         (HttpMethod::Delete, "delete", false),
     ] {
-        let body = RequestBodyBuilder::new()
-            .content("application/json", Content::new(Some(serde_json::Value::schema())));
-        let operation = OperationBuilder::new()
-            .tag("services")
+        let operation = || {
+            let body = RequestBodyBuilder::new()
+                .content("application/json", Content::new(Some(serde_json::Value::schema())));
+            OperationBuilder::new()
+                .tag("services")
+                .parameter(parameter(ParameterIn::Path, "name", "A service in the config", "payments"))
+                .request_body(has_body.then(|| body.build()))
+                .response("400", openapi::Response::new("The path is not valid, or has a `..` segment"))
+                .response("404", openapi::Response::new("The config names no such service"))
+                .response("502", openapi::Response::new("The connection broke, and the outcome is unknown"))
+                .response("503", openapi::Response::new("The request was not sent"))
+                .response(
+                    "504",
+                    openapi::Response::new("There was no reply in time, and the outcome is unknown"),
+                )
+                .response("default", openapi::Response::new("The service's own reply, with any status"))
+        };
+        let in_target = operation()
             .operation_id(Some(format!("{verb}_service")))
             .summary(Some("Call an outside service"))
-            .description(Some(
-                "Any method, query and body is passed on, under the service's policy and breaker.",
-            ))
-            .parameter(parameter("name", "A service in the config", "payments"))
+            .description(Some(format!(
+                "Any method, query and body is passed on, under the service's policy and breaker. Generated clients \
+                 encode a slash in `path` as `%2F`, and the service gets it that way. So for a path of several \
+                 segments, or for a query, they use `{verb}_service_at`."
+            )))
+            .parameter(parameter(ParameterIn::Path, "path", "Appended to the service's URL as it is sent", "charges"));
+        paths.add_path_operation(format!("{PREFIX}{{name}}/{{path}}"), vec![method.clone()], in_target);
+        let in_header = operation()
+            .operation_id(Some(format!("{verb}_service_at")))
+            .summary(Some("Call an outside service at any path"))
+            .description(Some("The path and query travel in a header, where no client encodes their slashes."))
             .parameter(parameter(
-                "path",
-                "Appended to the service's URL. It may have many segments",
-                "charges",
-            ))
-            .request_body(has_body.then(|| body.build()))
-            .response("400", openapi::Response::new("The path has a `..` segment"))
-            .response("404", openapi::Response::new("The config names no such service"))
-            .response("502", openapi::Response::new("The connection broke, and the outcome is unknown"))
-            .response("503", openapi::Response::new("The request was not sent"))
-            .response("504", openapi::Response::new("There was no reply in time, and the outcome is unknown"))
-            .response("default", openapi::Response::new("The service's own reply, with any status"));
-        paths.add_path_operation(format!("{PREFIX}{{name}}/{{path}}"), vec![method], operation);
+                ParameterIn::Header,
+                "Ringway-Path",
+                "Appended to the service's URL. It starts with `/`, is percent-encoded, and may end in a query",
+                "/charges/17/refunds?limit=5",
+            ));
+        paths.add_path_operation(format!("{PREFIX}{{name}}"), vec![method], in_header);
     }
 }

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{Config, Flags};
 use crate::dispatch::Plan;
@@ -112,7 +112,10 @@ Example:
 }
 
 pub fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    let mut parser = without_empty_variables(Cli::command());
+    let cli = Cli::from_arg_matches(&parser.get_matches_mut())
+        .unwrap_or_else(|error| error.format(&mut parser).exit());
+    match cli.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -124,6 +127,16 @@ pub fn main() -> ExitCode {
             })
         }
     }
+}
+
+/// Has an empty variable count as unset, since Compose passes one on for each that it has no value for.
+fn without_empty_variables(parser: clap::Command) -> clap::Command {
+    let is_empty = |variable| std::env::var_os(variable).is_some_and(|value| value.is_empty());
+    parser
+        .mut_args(|arg| {
+            if arg.get_env().map(ToOwned::to_owned).is_some_and(is_empty) { arg.env(None) } else { arg }
+        })
+        .mut_subcommands(without_empty_variables)
 }
 
 impl Command {

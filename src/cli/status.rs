@@ -94,11 +94,17 @@ impl Status {
                 gossip::State::Left => continue,
                 _ if member.stuck => format!("{name} has a stuck thread, so its keys and roles have moved. See that node's log, and restart it."),
                 _ if member.retired => format!("{name} is retired. Stop it, or to bring it back: ringway member undrain {name}"),
-                _ if member.app == AppHealth::Unhealthy => format!("The app beside {name} fails its health check or answers nothing, so its keys have moved. See that node's log."),
+                _ if member.app == AppHealth::Unhealthy && let Some(error) = &member.app_error => format!("The app beside {name} fails its health check, so its keys have moved: {error}."),
+                _ if member.app == AppHealth::Unhealthy => format!("The app beside {name} answers nothing, so its keys have moved. See that node's log."),
                 _ if member.damped => format!("{name} is kept out of the ring for flapping. Once it is mended: ringway member undamp {name}"),
                 _ if member.draining => format!("{name} is draining. To put it back: ringway member undrain {name}"),
+                _ if let Some(error) = &member.app_error => format!("The app has accepted none of the calls that {name} itself makes: {error}."),
                 _ => continue,
             });
+        }
+        let live = self.members.iter().filter(|member| member.state.is_live());
+        if let Some(address) = live.filter_map(|member| member.untrusted_proxy).next() {
+            problems.push(format!("{address} keeps sending forwarding headers, which are removed. If it is your load balancer, add it to trusted_proxies."));
         }
         let own_routes =
             self.members.iter().find(|member| member.name == *node).map(|me| &me.routes_checksum);

@@ -81,6 +81,15 @@ impl Config {
                 Mode::Actor if let Some(service) = &route.service => {
                     Some((service.span(), "an actor route goes to its key's owner; remove this"))
                 }
+                Mode::Actor
+                    if let Some(key) =
+                        route.key.as_ref().filter(|key| *key.get_ref() == KeySource::Affinity) =>
+                {
+                    Some((
+                        key.span(),
+                        "only a sticky route can use `affinity`; name a key that identifies the actor",
+                    ))
+                }
                 Mode::Sticky | Mode::Actor => route
                     .role
                     .as_ref()

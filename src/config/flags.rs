@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use clap::builder::FalseyValueParser;
 use clap::value_parser;
 
-use super::{AppAddress, Config, HostPort, MAX_WEIGHT, Name};
+use super::values::{CommaList, listen_address};
+use super::{AppAddress, Config, HostPort, MAX_WEIGHT, Name, Network};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Flags {
@@ -20,20 +21,23 @@ pub struct Flags {
     #[arg(long, env = "RINGWAY_APP", value_name = "URL")]
     app: Option<AppAddress>,
     /// The gateway, for the load balancer [default: 127.0.0.1:8080]
-    #[arg(long, env = "RINGWAY_LISTEN", value_name = "IP:PORT")]
+    #[arg(long, env = "RINGWAY_LISTEN", value_name = "HOST:PORT", value_parser = listen_address)]
     listen: Option<SocketAddr>,
     /// The REST API, metrics and docs [default: 127.0.0.1:8081]
-    #[arg(long, env = "RINGWAY_API_LISTEN", value_name = "IP:PORT")]
+    #[arg(long, env = "RINGWAY_API_LISTEN", value_name = "HOST:PORT", value_parser = listen_address)]
     api_listen: Option<SocketAddr>,
     /// Gossip (UDP) and peer links (TCP) [default: 127.0.0.1:7946]
-    #[arg(long, env = "RINGWAY_PEER_LISTEN", value_name = "IP:PORT")]
+    #[arg(long, env = "RINGWAY_PEER_LISTEN", value_name = "HOST:PORT", value_parser = listen_address)]
     peer_listen: Option<SocketAddr>,
     /// Where other nodes reach the peer port [default: --peer-listen, or this host's one address]
     #[arg(long, env = "RINGWAY_ADVERTISE", value_name = "HOST[:PORT]")]
     advertise: Option<HostPort>,
     /// A seed; repeat it or separate with commas. A DNS name stands for all its addresses
-    #[arg(long, env = "RINGWAY_JOIN", value_name = "HOST[:PORT]", value_delimiter = ',')]
-    join: Vec<HostPort>,
+    #[arg(long, env = "RINGWAY_JOIN", value_name = "HOST[:PORT]")]
+    join: Vec<CommaList<HostPort>>,
+    /// A load balancer whose forwarding headers are believed, as an address or network; repeat it or separate with commas
+    #[arg(long, env = "RINGWAY_TRUSTED_PROXIES", value_name = "NETWORK")]
+    trusted_proxies: Vec<CommaList<Network>>,
     /// This member's share of the keys, relative to the others [default: 1]
     #[arg(long, env = "RINGWAY_WEIGHT", value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
     weight: Option<u32>,
@@ -70,7 +74,8 @@ impl Flags {
             api_listen: self.api_listen.unwrap_or(file.api_listen),
             peer_listen: self.peer_listen.unwrap_or(file.peer_listen),
             advertise: self.advertise.or(file.advertise),
-            join: if self.join.is_empty() { file.join } else { self.join },
+            join: all_of(self.join).unwrap_or(file.join),
+            trusted_proxies: all_of(self.trusted_proxies).unwrap_or(file.trusted_proxies),
             weight: self.weight.unwrap_or(file.weight),
             workers: self.workers.unwrap_or(file.workers),
             expect: self.expect.or(file.expect),
@@ -80,4 +85,9 @@ impl Flags {
             ..file
         }
     }
+}
+
+/// `None` if the flag gave no value.
+fn all_of<T>(lists: Vec<CommaList<T>>) -> Option<Vec<T>> {
+    Some(lists.into_iter().flat_map(|list| list.0).collect::<Vec<_>>()).filter(|all| !all.is_empty())
 }

@@ -58,7 +58,7 @@ pub struct Config {
     /// Founds the store once this many fresh nodes have met.
     #[serde(deserialize_with = "expected_nodes")]
     pub expect: Option<u32>,
-    /// Callers whose `X-Forwarded-*` headers are believed.
+    /// Callers whose forwarding headers are believed.
     pub trusted_proxies: Vec<Network>,
     pub app: App,
     pub tls: Option<Tls>,

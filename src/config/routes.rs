@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use http::HeaderName;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -79,7 +79,7 @@ impl FromStr for Caller {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             _ if text == "none" => Ok(Self(None)),
-            Ok(KeySource::Path(_)) | Err(_) => Err(format!(
+            Ok(KeySource::Path(_) | KeySource::Affinity) | Err(_) => Err(format!(
                 "{text:?} is not a caller; write `header:NAME`, `cookie:NAME`, `query:NAME` or `none`"
             )),
             Ok(source) => Ok(Self(Some(source))),
@@ -174,14 +174,34 @@ impl FromStr for Part {
         if segment.contains('*') {
             return Err("a route already covers every path below its own; remove the `*`".into());
         }
-        let is_plain = !segment.contains(['{', '}', '?', '#', ';']) && !segment.starts_with(':');
+        if is_foreign_syntax(segment) {
+            let literal = utf8_percent_encode(segment, RESERVED_IN_PATTERN);
+            return Err(format!(
+                "{segment:?} is not how Ringway writes a parameter; write a whole segment as `{{id}}`. \
+                 If you mean those very characters, percent-encode them as `{literal}`"
+            ));
+        }
         match percent_decode_str(segment).decode_utf8() {
-            Ok(text) if is_plain && text != "." && text != ".." => Ok(Self::Literal(fold_case(&text))),
+            Ok(text) if text != "." && text != ".." => Ok(Self::Literal(fold_case(&text))),
             _ => Err(format!(
                 "{segment:?} cannot be part of a path; write plain text, or a whole parameter as `{{id}}`"
             )),
         }
     }
+}
+
+const RESERVED_IN_PATTERN: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// Whether another framework would read the segment as a parameter or a pattern: `<id>`, `[id]`, `$id`, `:id`, `(\d+)`,
+/// `%s` and their like. As a literal it would match no request, and the route would silently do nothing.
+fn is_foreign_syntax(segment: &str) -> bool {
+    let is_escape =
+        |rest: &str| rest.get(..2).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    segment.contains(['{', '}', '<', '>', '[', ']', '$', '^', '|', '\\', '?', '#', ';'])
+        || segment.starts_with([':', '('])
+        || segment.ends_with('(')
+        || [".:", "-:", "_:", "@:", "(:", "(.", ".+"].iter().any(|marker| segment.contains(marker))
+        || !segment.split('%').skip(1).all(is_escape)
 }
 
 /// Where a request carries its key.
@@ -191,6 +211,8 @@ pub enum KeySource {
     Header(HeaderName),
     Query(String),
     Cookie(String),
+    /// A random cookie that Ringway sets itself.
+    Affinity,
 }
 
 impl FromStr for KeySource {
@@ -199,6 +221,7 @@ impl FromStr for KeySource {
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = text.split_once(':').map(|(place, name)| (place, name.trim()));
         match parts.filter(|(_, name)| !name.is_empty()) {
+            None if text == "affinity" => Ok(Self::Affinity),
             Some(("path", name)) => Ok(Self::Path(name.into())),
             Some(("query", name)) => Ok(Self::Query(name.into())),
             Some(("cookie", name)) => Ok(Self::Cookie(name.into())),
@@ -206,7 +229,7 @@ impl FromStr for KeySource {
                 name.parse().map(Self::Header).map_err(|_| format!("{name:?} is not a header's name"))
             }
             _ => Err(format!(
-                "{text:?} is not a key; write `path:NAME`, `header:NAME`, `query:NAME` or `cookie:NAME`"
+                "{text:?} is not a key; write `path:NAME`, `header:NAME`, `query:NAME`, `cookie:NAME` or `affinity`"
             )),
         }
     }
@@ -219,6 +242,7 @@ impl std::fmt::Display for KeySource {
             Self::Header(name) => write!(f, "the header `{name}`"),
             Self::Query(name) => write!(f, "the query parameter `{name}`"),
             Self::Cookie(name) => write!(f, "the cookie `{name}`"),
+            Self::Affinity => f.write_str("the affinity cookie"),
         }
     }
 }

@@ -69,7 +69,7 @@ impl Secret {
         Ok(tokens)
     }
 
-    /// The twin may be empty, so that a deployment can always set it.
+    /// The twin's file may be empty, so that a deployment can always set it.
     fn with_twin(variable: &str) -> Result<Vec<Self>> {
         let (secret, twin) = (
             Self::read(variable)?,
@@ -77,14 +77,15 @@ impl Secret {
         );
         ensure!(
             secret.as_ref().is_none_or(|secret| !secret.0.is_empty()),
-            "{variable} is empty; give it a value or unset it"
+            "{variable} or its file is blank; give it a value or unset it"
         );
         ensure!(secret.is_some() || twin.is_none(), "{variable}_ALSO is set, and {variable} is not");
         Ok(secret.into_iter().chain(twin).collect())
     }
 
     fn read(variable: &str) -> Result<Option<Self>> {
-        let text = match (env::var_os(variable), env::var_os(format!("{variable}_FILE"))) {
+        let value_of = |variable: &str| env::var_os(variable).filter(|value| !value.is_empty());
+        let text = match (value_of(variable), value_of(&format!("{variable}_FILE"))) {
             (None, None) => return Ok(None),
             (Some(_), Some(_)) => bail!("both {variable} and {variable}_FILE are set; unset one"),
             (Some(text), None) => {

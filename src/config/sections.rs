@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use http::HeaderValue;
 use http::uri::PathAndQuery;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::values::{AppAddress, count, duration, size};
+use super::values::{AppAddress, HostPort, count, duration, size};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(
@@ -19,6 +20,9 @@ use super::values::{AppAddress, count, duration, size};
 pub struct App {
     pub url: Option<AppAddress>,
     pub protocol: Protocol,
+    /// The `Host` of Ringway's own calls. Without one, the host and port of `url`.
+    #[serde(deserialize_with = "host")]
+    pub host: Option<HeaderValue>,
     /// Below the 2 s after which some app servers close a connection, so that no request meets the close.
     #[serde(deserialize_with = "duration")]
     pub idle_timeout: Duration,
@@ -44,6 +48,7 @@ impl Default for App {
         Self {
             url: None,
             protocol: Protocol::Http1,
+            host: None,
             idle_timeout: Duration::from_secs(1),
             connect_timeout: Duration::from_secs(2),
             health_path: None,
@@ -62,6 +67,13 @@ fn duration_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Durat
             .map(Some)
             .map_err(|error| D::Error::custom(format!("{}, or write \"never\"", error.message()))),
     }
+}
+
+fn host<'de, D: Deserializer<'de>>(input: D) -> Result<Option<HeaderValue>, D::Error> {
+    let text = String::deserialize(input)?;
+    let host = text.parse::<HostPort>().ok().and_then(|host| host.to_string().try_into().ok());
+    host.map(Some)
+        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a host; write it as \"shop.example.com\"")))
 }
 
 fn health_path<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathAndQuery>, D::Error> {

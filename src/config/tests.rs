@@ -16,7 +16,12 @@ fn a_mistake_gives_file_line_and_remedy() {
         ("[app]\nidle_timeout = 5", 2, "with a unit"),
         ("[app]\nidle_timeout = '0s'", 2, "from 1ms"),
         ("[app]\nhealth_path = 'healthz'", 2, "\"/healthz\""),
-        ("listen = 'localhost:80'", 1, "127.0.0.1:8080"),
+        ("listen = 'localhost'", 1, "127.0.0.1:8080"),
+        ("listen = ':80'", 1, "0.0.0.0:80"),
+        ("[app]\nidle_timeout = '10M'", 2, "\"10m\" or \"10months\""),
+        ("[app]\nhost = 'https://shop.example'", 2, "is not a host"),
+        ("[routes.a]\npath = '/odata/$metadata'", 2, "`%24metadata`"),
+        ("[routes.a]\npath = '/a'\nmode = 'actor'\nkey = 'affinity'", 4, "only a sticky route"),
         ("join = 'host'", 1, "square brackets"),
         ("[tls]\ncert = 'cert.pem'\nkey = 'key.pem'", 2, "no file etc/cert.pem"),
         ("[store]\nvoters = 4", 2, "3 or 5"),
@@ -49,6 +54,29 @@ fn a_mistake_gives_file_line_and_remedy() {
         assert!(error.starts_with(&format!("etc/ringway.toml:{line}:")), "{text:?} gave {error}");
         assert!(error.contains(remedy), "{text:?} gave {error}");
     }
+}
+
+#[test]
+fn other_frameworks_ways_of_writing_a_parameter_are_refused() {
+    let route = |segment: &str| parse(&format!("routes.a.path = '/a/{segment}/b'"));
+    let foreign = r"<id> <int:id> [team] [[...slug]] $id ${id} :id {id:int} {{id}} (\d+) (?P<id>.+) \d+ ^a a$ a|b .+ %s %d file.:ext a(.:format) (group) a(";
+    for segment in foreign.split(' ') {
+        let error = route(segment).unwrap_err().to_string();
+        assert!(error.contains("`{id}`"), "{segment} gave {error}");
+        let literal = error.rsplit('`').nth(1).unwrap();
+        let path = route(literal).unwrap().routes["a"].path.get_ref().clone();
+        assert_eq!(path.0[1], Part::Literal(fold_case(segment)));
+    }
+    for segment in ["@me", "jobs:cancel", "Products(1)", "v1.2", "~user", "a+b", "caf%C3%A9", "café"] {
+        assert!(route(segment).is_ok(), "{segment}");
+    }
+}
+
+#[test]
+fn a_host_name_or_a_bare_ipv6_address_will_do() {
+    let config = parse("listen = 'localhost:80'\nadvertise = 'fd00::7'").unwrap();
+    assert_eq!(config.listen, ([127, 0, 0, 1], 80).into());
+    assert_eq!(config.advertise, Some(HostPort { host: "fd00::7".into(), port: None }));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Small values that are checked once, when they are read.
 
 use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use bytesize::ByteSize;
 use http::Uri;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::units::check_unit;
 
 /// Reads a setting from a TOML string as its flag would be read.
 macro_rules! deserialize_from_str {
@@ -86,6 +89,9 @@ impl FromStr for HostPort {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let invalid = || format!("{text:?} is not an address; write it as `host:7946` or `[::1]:7946`");
+        if let Ok(address) = text.trim().parse::<Ipv6Addr>() {
+            return Ok(Self { host: address.to_string(), port: None });
+        }
         let authority: http::uri::Authority = text.trim().parse().map_err(|_| invalid())?;
         let port = authority.port_u16().filter(|port| *port != 0);
         let has_only_a_host = authority.as_str() == authority.host();
@@ -159,6 +165,7 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
     const ALLOWED: std::ops::RangeInclusive<Duration> =
         Duration::from_millis(1)..=Duration::from_hours(366 * 24);
     let value = toml::Value::deserialize(input)?;
+    value.as_str().map(check_unit).transpose().map_err(D::Error::custom)?;
     let parsed = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
     parsed.filter(|duration| ALLOWED.contains(duration)).ok_or_else(|| {
         D::Error::custom(format!(
@@ -167,11 +174,34 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
     })
 }
 
-pub fn socket_address<'de, D: Deserializer<'de>>(input: D) -> Result<std::net::SocketAddr, D::Error> {
-    let text = String::deserialize(input)?;
-    text.parse().map_err(|_| {
-        D::Error::custom(format!("{text:?} is not an IP address and port; write it as \"127.0.0.1:8080\""))
+pub fn socket_address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
+    listen_address(&String::deserialize(input)?).map_err(D::Error::custom)
+}
+
+/// `HOST:PORT`. Of a name's addresses it takes an IPv4 one if there is any, so `localhost` is `127.0.0.1`.
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    if let Ok(port) = text.trim().trim_start_matches([':', '*']).parse::<u16>() {
+        return Err(format!(
+            "{text:?} names no host; write \"127.0.0.1:{port}\" for this machine alone, or \"0.0.0.0:{port}\" for all its interfaces"
+        ));
+    }
+    let found = text.trim().to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| {
+        format!("{text:?} is not a known host and a port; write it as \"127.0.0.1:8080\", \"localhost:8080\" or \"[::1]:8080\"")
     })
+}
+
+/// Values with commas between them. Empty ones, as after a trailing comma, are ignored.
+#[derive(Clone, Debug)]
+pub struct CommaList<T>(pub Vec<T>);
+
+impl<T: FromStr> FromStr for CommaList<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        items.map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
 }
 
 pub fn some_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {

@@ -2,7 +2,7 @@
 //!
 //! One attempt walks down the key's preference list past members that cannot be reached. That is free:
 //! nothing was sent, so it is safe for any method and adds no load. Only further attempts wait, and
-//! draw on the budget.
+//! draw on the budget. An owner that can be reached keeps its keys, however it fails their requests.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use http::Response;
 use super::holder::{Holder, Vacancy};
 use super::route::Terms;
 use super::routes::Routing;
-use super::{Destination, Dispatcher, Kind, Service, subject};
+use super::{Admission, Destination, Dispatcher, Kind, Service, subject};
 use crate::config::Mishap;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
@@ -118,7 +118,10 @@ impl<'a> Attempts<'a> {
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
             let patience = self.retries.patience(self.now);
-            let failure = match destination.send(request, || subject::of(request, key), patience).await {
+            let failure = match destination
+                .send(request, Admission::Ordinary, || subject::of(request, key), patience)
+                .await
+            {
                 Ok(reply) => return (Ok((reply, destination)), None),
                 Err(failure) => failure,
             };
@@ -128,7 +131,9 @@ impl<'a> Attempts<'a> {
             {
                 self.dispatcher.membership.doubt(&destination.name);
             }
-            if !matches!(failure.code, Code::Unreachable | Code::BreakerOpen) || !self.may_fail_over() {
+            let may_go_elsewhere =
+                failure.is_unreachable || (key.is_none() && failure.code == Code::BreakerOpen);
+            if !may_go_elsewhere || !self.may_fail_over() {
                 return (Err(failure), Some(destination));
             }
             self.passed_over.push(destination);
@@ -210,7 +215,7 @@ impl<'a> Attempts<'a> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
         let is_paid_for = self.budget().take_retry();
-        if ending == Ending::Failed(Mishap::Timeout) && is_paid_for {
+        if ending == Ending::Failed(Mishap::Timeout) && is_paid_for && self.target.key().is_none() {
             tried.clone().and_then(|slow| self.pass_over(slow));
         }
         let loser = tried.filter(|_| ending == Ending::Failed(Mishap::ConnectionLost));
@@ -221,13 +226,17 @@ impl<'a> Attempts<'a> {
         self.request.can_be_sent().then(|| self.dispatcher.count_retry("retried")).map(|()| delay)
     }
 
-    /// A member that lost a connection gets one more chance to keep its key. With no budget for that, the
-    /// request may still go once to a healthy member, so that a crash during a storm of errors loses nothing.
+    /// Whether to try again after a lost connection. The first such retry needs no budget, so that a crash during a
+    /// storm of errors loses nothing. A request with a key goes back to its owner, and finds out there whether that
+    /// has crashed. One with no key leaves a member that has lost it twice.
     fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
         if matches!(self.target, Target::Holder(_)) {
             return true;
         }
         let earlier = self.lost_by.replace(loser.clone());
+        if self.target.key().is_some() {
+            return is_paid_for || earlier.is_none();
+        }
         if is_paid_for && !earlier.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &loser)) {
             return true;
         }

@@ -156,7 +156,7 @@ impl Copy {
         request.headers.insert(RINGWAY_SOURCE, HeaderValue::from_static("copy"));
         let to = directory.topology().destination(standby).cloned().ok_or("the standby is gone")?;
         let mut reply = to.upstream.send(&request, COPY_TIMEOUT).await.map_err(|failure| failure.detail)?;
-        if !crate::proxy::Reply::is_endless(&reply) {
+        if !crate::proxy::Reply::is_endless(&reply, &request) {
             // The app may not be done until its reply is, and the next copy must come after.
             let _ = timeout(COPY_TIMEOUT, async { while let Some(Ok(_)) = reply.frame().await {} }).await;
         }

@@ -17,7 +17,7 @@ use crate::peer::Links;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Connector, Failure, Outbound, Reply, Upstream};
-use crate::resilience::{BreakerState, Guard, Pass, Reading, Refusal, Subject, Verdict};
+use crate::resilience::{BreakerState, Cause, Guard, IfUnreachable, Reading, Refusal, Subject, Verdict};
 
 /// For TCP, TLS and the greeting together. A frozen node still completes the first.
 const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -43,6 +43,20 @@ pub enum Kind {
     App,
     Peer,
     Service,
+}
+
+/// How a request gets past a destination's guard.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Admission {
+    /// It fails, or goes to a stand-in, if the destination cannot be reached.
+    Ordinary,
+    /// It is for a leader or an actor, so it waits for this destination.
+    Waiting,
+    /// Like `Waiting`, for a peer's mailbox. It does not count as in flight, so that the requests that wait for a hot
+    /// key cannot use up the places of all other keys.
+    Mailbox,
+    /// It is a queue's batch. Queues back off key by key, so the breaker neither refuses nor counts it.
+    Delivery,
 }
 
 /// The answering node's breaker for one upstream.
@@ -88,7 +102,8 @@ impl Outfitter {
     }
 
     pub fn app(&self, me: &Name, app: &App) -> Option<Arc<Destination>> {
-        let connector = Connector::App { address: app.url.clone()?, protocol: app.protocol };
+        let connector =
+            Connector::App { address: app.url.clone()?, protocol: app.protocol, host: app.host.clone() };
         let upstream = Upstream::new(
             format!("the app on {me}"),
             connector,
@@ -132,29 +147,19 @@ impl Destination {
     pub async fn send(
         &self,
         request: &Outbound,
+        admission: Admission,
         subject: impl Fn() -> Subject,
         patience: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        self.send_with(self.guard.admit(subject).await, request, patience).await
-    }
-
-    /// Those that wait in a peer's mailbox for a hot key must not use up the places of all other keys.
-    pub async fn send_to_mailbox(
-        &self,
-        request: &Outbound,
-        subject: impl Fn() -> Subject,
-        patience: Duration,
-    ) -> Result<Response<Reply>, Failure> {
-        self.send_with(self.guard.admit_uncounted(subject), request, patience).await
-    }
-
-    async fn send_with(
-        &self,
-        pass: Result<Pass<'_, impl Fn() -> Subject>, Refusal>,
-        request: &Outbound,
-        patience: Duration,
-    ) -> Result<Response<Reply>, Failure> {
+        let pass = match admission {
+            Admission::Ordinary => self.guard.admit(subject, IfUnreachable::Leaves),
+            Admission::Waiting | Admission::Mailbox => self.guard.admit(subject, IfUnreachable::Waits),
+            Admission::Delivery => Ok(self.guard.bypass_breaker(subject)),
+        };
         let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
+        if admission != Admission::Mailbox {
+            pass.take_place().await.map_err(|refusal| self.explain(refusal))?;
+        }
         let mut sending = pin!(self.upstream.send(request, patience));
         let mut result = loop {
             if !request.body.is_arriving() {
@@ -176,7 +181,14 @@ impl Destination {
     fn explain(&self, refusal: Refusal) -> Failure {
         let title = self.upstream.title();
         match refusal {
-            Refusal::BreakerOpen => Failure::not_sent(
+            Refusal::BreakerOpen(Cause::Unreachable) => Failure {
+                is_unreachable: true,
+                ..Failure::not_sent(
+                    Code::BreakerOpen,
+                    format!("{title} could not be reached, so its breaker is open"),
+                )
+            },
+            Refusal::BreakerOpen(Cause::Failing) => Failure::not_sent(
                 Code::BreakerOpen,
                 format!("{title} has been failing, so its breaker is open"),
             ),
@@ -193,7 +205,8 @@ fn judge(result: &Result<Response<Reply>, Failure>) -> Verdict {
         Ok(reply) if matches!(reply.status().as_u16(), 502..=504) => Verdict::Failed,
         Ok(_) => Verdict::Healthy,
         Err(Failure { outcome: Outcome::NotSent, code: Code::Unreachable, .. }) => Verdict::Unreachable,
-        Err(Failure { code: Code::ConnectionLost | Code::BadReply | Code::Timeout, .. }) => Verdict::Failed,
+        Err(Failure { code: Code::ConnectionLost, .. }) => Verdict::ConnectionLost,
+        Err(Failure { code: Code::BadReply | Code::Timeout, .. }) => Verdict::Failed,
         Err(_) => Verdict::Inconclusive,
     }
 }

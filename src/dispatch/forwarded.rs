@@ -1,10 +1,11 @@
 //! Requests that another node has forwarded. Each goes to this node's app once, whatever its ring says.
 
 use http::Response;
+use http::header::HOST;
 
 use super::leader::RINGWAY_LEADER_OF;
 use super::summons::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
-use super::{Dispatcher, Plan, Terms, subject};
+use super::{Admission, Dispatcher, Plan, Terms, subject};
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -22,12 +23,15 @@ impl Dispatcher {
         self.reserve_memory(request, terms, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
         let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
+        if request.headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "saga") {
+            request.headers.insert(HOST, app.upstream.connector.host());
+        }
         let mut reply = match (role, summons) {
             (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
             (_, Some(summons)) => Box::pin(self.obey(summons, request)).await?,
-            _ => app.send(request, || subject::of(request, key), patience).await?,
+            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), patience).await?,
         };
-        if Reply::is_endless(&reply) {
+        if Reply::is_endless(&reply, request) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
         }
         Ok(reply)
@@ -49,7 +53,7 @@ impl Dispatcher {
         let ours = if is_from("saga") {
             plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
         } else {
-            plan.routes.resolve(&request.target, headers)
+            plan.routes.resolve(&request.method, &request.target, headers)
         };
         let differ = |mode| {
             let detail = format!(

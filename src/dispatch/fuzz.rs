@@ -23,10 +23,10 @@ pub fn route(bytes: &[u8]) {
     let Ok(value) = HeaderValue::from_bytes(bytes) else { return };
     let _ = Summons::read(&value);
     let headers = HeaderMap::from_iter([(header::COOKIE, value)]);
-    let _ = ROUTES.resolve(&Uri::from_static("/a"), &headers);
+    let _ = ROUTES.resolve(&http::Method::GET, &Uri::from_static("/a"), &headers);
     let Ok(target) = Uri::try_from([b"/", bytes].concat()) else { return };
     let _ = ROUTES.resolve_own(&target, Some(bytes));
-    let Ok(routing) = ROUTES.resolve(&target, &headers) else { return };
+    let Ok(routing) = ROUTES.resolve(&http::Method::GET, &target, &headers) else { return };
     let segments = path::segments(target.path());
     let is_at =
         |place: usize, name: &[u8]| segments.get(place).is_some_and(|found| found.eq_ignore_ascii_case(name));

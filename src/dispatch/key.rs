@@ -30,7 +30,7 @@ pub fn in_query<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item
 }
 
 /// Without the quotes that a cookie's value may have, and percent-decoded.
-fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
+pub(super) fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
     let cookies =
         headers.get_all(COOKIE).into_iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
     cookies.filter_map(move |cookie| {
@@ -48,25 +48,26 @@ pub fn at<'a>(
     headers: &'a HeaderMap,
 ) -> impl Iterator<Item = Key<'a>> {
     match source {
-        KeySource::Path(_) => Left(Left(std::iter::empty())),
+        KeySource::Path(_) => Left(Left(None.into_iter())),
+        KeySource::Affinity => Left(Left(super::affinity::find(headers).into_iter())),
         KeySource::Header(name) => Left(Right(in_header(headers, name))),
         KeySource::Query(name) => Right(Left(in_query(target.query(), name))),
         KeySource::Cookie(name) => Right(Right(in_cookies(headers, name))),
     }
 }
 
-/// The one key in `found`. `source` says where it was looked for.
+/// The one key in `found`, which may hold it many times. `source` says where it was looked for.
 pub fn only<'a>(
     mut found: impl Iterator<Item = Key<'a>>,
     source: &dyn std::fmt::Display,
     max_size: usize,
 ) -> Result<Key<'a>, Problem> {
-    let fault = match (found.next(), found.next()) {
-        (None, _) => "is missing".into(),
-        (Some(_), Some(_)) => "is repeated".into(),
-        (Some(key), None) if key.is_empty() => "is empty".into(),
-        (Some(key), None) if key.len() > max_size => format!("is longer than {max_size} bytes"),
-        (Some(key), None) => return Ok(key),
+    let fault = match found.next() {
+        None => "is missing".into(),
+        Some(key) if found.any(|other| other != key) => "is repeated with different values".into(),
+        Some(key) if key.is_empty() => "is empty".into(),
+        Some(key) if key.len() > max_size => format!("is longer than {max_size} bytes"),
+        Some(key) => return Ok(key),
     };
     Err(Code::BadKey.because(format!("this request's key is {source}, which {fault}")))
 }

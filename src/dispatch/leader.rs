@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{HeaderName, Response};
 
-use super::{Destination, Dispatcher, Kind, subject};
+use super::{Admission, Destination, Dispatcher, Kind, subject};
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -24,7 +24,7 @@ impl Dispatcher {
             return self.lead(role, request, patience).await;
         }
         request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
-        leader.send(request, || subject::of(request, None), patience).await
+        leader.send(request, Admission::Waiting, || subject::of(request, None), patience).await
     }
 
     /// Gives a request to the local app, if this node leads the role at this very moment.
@@ -44,7 +44,7 @@ impl Dispatcher {
         let result = tokio::select! {
             biased;
             () = turn.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
-            result = app.send(request, || subject::of(request, None), patience) => result,
+            result = app.send(request, Admission::Waiting, || subject::of(request, None), patience) => result,
         };
         request.headers.remove(RINGWAY_FENCE);
         if let Some(copy) =
@@ -53,7 +53,7 @@ impl Dispatcher {
             copy.withdraw();
         }
         let mut reply = result?;
-        let is_endless = Reply::is_endless(&reply);
+        let is_endless = Reply::is_endless(&reply, request);
         Reply::flow_until(&mut reply, request, async move { turn.ended(is_endless).await });
         Ok(reply)
     }

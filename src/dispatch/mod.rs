@@ -4,6 +4,8 @@
 //! Only the first node chooses and retries. A node that is forwarded a request gives it to its own app
 //! once, whatever its ring says, so attempts never multiply and no request can loop.
 
+mod affinity;
+mod app_errors;
 mod attempts;
 mod copies;
 mod destination;
@@ -31,14 +33,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use app_errors::AppErrors;
 use arc_swap::ArcSwap;
 use attempts::{Attempts, Target};
 use copies::Copies;
 pub use destination::BreakerStatus;
-use destination::{Destination, Kind, Outfitter};
+use destination::{Admission, Destination, Kind, Outfitter};
 pub use directory::Directory;
 use futures_util::FutureExt;
 use http::Response;
+use http::header::SET_COOKIE;
 pub use own::{Addressee, describe_reply, parse_path};
 pub use report::MemberStatus;
 use report::Reporter;
@@ -78,6 +82,7 @@ pub struct Dispatcher {
     pub store: Store,
     pub lease: Lease,
     pub body_memory: Arc<BodyMemory>,
+    pub app_errors: Arc<AppErrors>,
     turn_limit: Duration,
     tickets: Tickets,
     copies: Copies,
@@ -140,6 +145,7 @@ impl Dispatcher {
             body_memory: BodyMemory::new(config.limits.body_memory),
             tickets: Tickets::default(),
             turn_limit: config.actors.turn_limit,
+            app_errors: AppErrors::new(membership.clone()).into(),
             membership,
             roles,
             copies: Copies::new(events.clone(), metrics),
@@ -208,7 +214,10 @@ impl Dispatcher {
     /// Sends a caller's request where its route says.
     pub async fn dispatch(self: &Arc<Self>, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
         let plan = self.plan.load_full();
-        let routing = plan.routes.resolve(&request.target, &request.headers)?;
+        let routing = plan.routes.resolve(&request.method, &request.target, &request.headers)?;
+        if routing.needs_affinity {
+            return Box::pin(self.dispatch_with_new_affinity(request)).await;
+        }
         if let Some(scope) = &routing.scope
             && let Some(key) = scope.key_of(request)?
         {
@@ -216,6 +225,16 @@ impl Dispatcher {
         }
         self.reserve_memory(request, routing.terms, self.limits.replay_size).await?;
         Ok(self.follow(&routing, request).await?)
+    }
+
+    async fn dispatch_with_new_affinity(
+        self: &Arc<Self>,
+        request: &mut Outbound,
+    ) -> Result<Response<Reply>, Problem> {
+        let set_cookie = affinity::assign(&mut request.headers);
+        let mut reply = self.dispatch(request).await?;
+        reply.headers_mut().append(SET_COOKIE, set_cookie);
+        Ok(reply)
     }
 
     /// Charges the request's body to its route. Up to `keep_limit` bytes of the body may be kept.
@@ -240,25 +259,22 @@ impl Dispatcher {
         request: &Outbound,
     ) -> Result<Response<Reply>, Problem> {
         self.reserve_memory(request, terms, idempotency::MAX_REQUEST_SIZE).await?;
-        let find = |source| Vec::from_iter(key::at(source, &request.target, &request.headers));
-        let caller = scope.settings.caller.0.as_ref().map(find);
-        let fingerprint = scope.fingerprint(request, caller.as_deref()).await?;
+        let find = |source| key::at(source, &request.target, &request.headers).map(Vec::from).collect();
+        let keyed = scope.read_request(request, scope.settings.caller.0.as_ref().map(find)).await?;
         let (dispatcher, mut request) = (self.clone(), request.duplicate());
         request.is_keyed = true;
         let _while_the_caller_waits = request.abandoned.get_or_insert_default().clone().drop_guard();
         // This may outlive the caller, and the routing that was borrowed for it.
         let send = async move {
-            dispatcher.follow(&plan.routes.resolve(&request.target, &request.headers)?, &mut request).await
+            dispatcher
+                .follow(
+                    &plan.routes.resolve(&request.method, &request.target, &request.headers)?,
+                    &mut request,
+                )
+                .await
         };
         scope
-            .run_once(
-                key,
-                fingerprint,
-                &self.store,
-                &self.lease,
-                self.body_memory.account(&terms.memory),
-                send,
-            )
+            .run_once(key, keyed, &self.store, &self.lease, self.body_memory.account(&terms.memory), send)
             .await
     }
 
@@ -298,7 +314,7 @@ impl Dispatcher {
     ) -> Result<Response<Reply>, Failure> {
         request.keep_body(self.limits.replay_size);
         let (mut reply, holder) = Attempts::new(self, &mut *request, target, terms).run().await?;
-        if Reply::is_endless(&reply) {
+        if Reply::is_endless(&reply, request) {
             let (moved, ending) =
                 (self.directory.moved_from(&holder.name, target.key()), self.ending_streams.child_token());
             Reply::flow_until(&mut reply, request, ending.run_until_cancelled_owned(moved).map(drop));

@@ -8,7 +8,7 @@ use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode};
 
 use super::turns::Arrival;
-use super::{Dispatcher, Service, Target, Terms, subject};
+use super::{Admission, Dispatcher, Service, Target, Terms, subject};
 use crate::config::{Name, Policy};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
@@ -35,7 +35,7 @@ impl Dispatcher {
         Outbound::post(host, path, source, json)
     }
 
-    /// Gives a request to this node's app, in the actor's turn if it has one.
+    /// Gives a queue's batch to this node's app, in the actor's turn if it has one.
     pub async fn send_here(
         &self,
         request: &mut Outbound,
@@ -44,7 +44,9 @@ impl Dispatcher {
     ) -> Result<Response<Reply>, Failure> {
         match (actor, &self.directory.app) {
             (Some(actor), _) => self.take_turn(actor, request, Arrival::Delivered, patience).await,
-            (None, Some(app)) => app.send(request, || subject::of(request, None), patience).await,
+            (None, Some(app)) => {
+                app.send(request, Admission::Delivery, || subject::of(request, None), patience).await
+            }
             (None, None) => {
                 Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))
             }
@@ -87,8 +89,17 @@ impl Dispatcher {
 
     pub async fn is_app_ready(&self, path: &PathAndQuery, patience: Duration) -> bool {
         let Some(app) = self.app() else { return false };
-        let reply = app.send(&Outbound::get(app.connector.host(), path.clone()), patience).await;
-        reply.is_ok_and(|reply| reply.status() == StatusCode::OK)
+        let Ok(mut reply) = app.send(&Outbound::get(app.connector.host(), path.clone()), patience).await
+        else {
+            return false;
+        };
+        let body = if reply.status().is_client_error() {
+            reply.body_mut().read_opening().await
+        } else {
+            Bytes::new()
+        };
+        self.app_errors.note_answer(path.path(), reply.status(), &body);
+        reply.status() == StatusCode::OK
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tells users about members and upstreams: in the API, the log, the control stream and the metrics.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
@@ -24,6 +24,14 @@ pub struct MemberStatus {
     pub name: String,
     pub state: State,
     pub app: AppHealth,
+    /// Why the app fails its health check, or how it refuses the batches and saga calls that Ringway sends it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub app_error: Option<String>,
+    /// An address that keeps sending the member forwarding headers, and is not among its `trusted_proxies`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = String, required = false)]
+    pub untrusted_proxy: Option<IpAddr>,
     /// Whether it owns keys.
     pub in_ring: bool,
     /// Whether it is kept out of the ring for flapping.
@@ -59,6 +67,8 @@ impl Topology {
             name: member.name.to_string(),
             state: member.state,
             app: profile.app,
+            app_error: Some(profile.app_error.clone()).filter(|error| !error.is_empty()),
+            untrusted_proxy: profile.untrusted_proxy,
             in_ring: self.is_in_ring(&member.name),
             damped: self.damped.contains(&member.name) && !self.is_in_ring(&member.name),
             draining: member.state.is_live() && profile.is_draining(),

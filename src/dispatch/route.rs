@@ -151,6 +151,7 @@ impl Route {
             Some(KeySource::Header(name)) => json!({ "header": name.as_str() }),
             Some(KeySource::Query(name)) => json!({ "query": name }),
             Some(KeySource::Cookie(name)) => json!({ "cookie": name }),
+            Some(KeySource::Affinity) => json!("affinity"),
         };
         let service = self.service.as_ref().map(|service| &service.destination.name);
         fingerprint32(

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use http::{HeaderMap, Uri};
+use http::header::ACCESS_CONTROL_REQUEST_METHOD;
+use http::{HeaderMap, Method, Uri};
 
 use super::key::Key;
 use super::path::{self, Segment};
@@ -33,6 +34,8 @@ pub struct Routing<'a> {
     pub terms: &'a Terms,
     /// On a route that honours `Idempotency-Key`.
     pub scope: Option<Scope<'a>>,
+    /// The route has `key = "affinity"`, and the request has yet to be given that cookie.
+    pub needs_affinity: bool,
 }
 
 impl Routes {
@@ -51,13 +54,27 @@ impl Routes {
     }
 
     /// Routes a request from outside, to which internal routes are closed.
-    pub fn resolve(&self, target: &Uri, headers: &HeaderMap) -> Result<Routing<'_>, Problem> {
+    pub fn resolve(
+        &self,
+        method: &Method,
+        target: &Uri,
+        headers: &HeaderMap,
+    ) -> Result<Routing<'_>, Problem> {
         let segments = path::segments(target.path());
         let route = self.table.find(&segments);
         if !path::is_plain(target.path()) || route.is_some_and(|route| route.is_internal) {
             self.check_readings(target.path(), route)?;
         }
-        self.routing(route, target, self.key(route, &segments, target, headers)?)
+        let key = self.key(route, &segments, target, headers);
+        // A browser sends a CORS preflight without its cookies and its own headers, and the app acts on none.
+        if method == Method::OPTIONS && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD) {
+            return Ok(Routing {
+                actor: None,
+                needs_affinity: false,
+                ..self.routing(route, target, key.unwrap_or(None))?
+            });
+        }
+        self.routing(route, target, key?)
     }
 
     /// Refuses a path that any app might read as internal, or as another route than `route` where that matters.
@@ -145,13 +162,16 @@ impl Routes {
                 .because("this path has one actor if `%2F` is a slash, and another if it is not"));
         }
         let terms = route.map_or(&self.default_terms, |route| &route.terms);
+        let has_affinity = route.is_some_and(|route| route.key == Some(KeySource::Affinity));
         Ok(Routing {
+            needs_affinity: has_affinity && key.is_none(),
             position: key.as_ref().map(|key| Position::of(key)),
             scope: route.and_then(|route| route.idempotency.as_ref()).map(|(route, settings)| Scope {
                 route,
                 settings,
                 dedupes: terms.dedupes,
-                routing_key: key.unwrap_or_default().into(),
+                // A caller whose first reply was lost has no cookie yet, and its repeat gets another.
+                routing_key: key.filter(|_| !has_affinity).unwrap_or_default().into(),
             }),
             service: route.and_then(|route| route.service.as_deref()),
             role: route.and_then(|route| route.role.as_deref()),
@@ -178,6 +198,11 @@ impl Routes {
         };
         let in_path =
             route.key_segment.and_then(|index| segments.get(index)).map(|key| Cow::Borrowed(&**key));
-        key::only(in_path.into_iter().chain(key::at(source, target, headers)), source, max_size).map(Some)
+        // A browser has no cookie on its first visit, and may have an empty one after it has logged out.
+        let is_optional =
+            route.actor.is_none() && matches!(source, KeySource::Cookie(_) | KeySource::Affinity);
+        let found = in_path.into_iter().chain(key::at(source, target, headers));
+        let mut keys = found.filter(|key| !(is_optional && key.is_empty())).peekable();
+        (!is_optional || keys.peek().is_some()).then(|| key::only(keys, source, max_size)).transpose()
     }
 }

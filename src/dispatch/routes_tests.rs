@@ -31,7 +31,7 @@ fn resolve_in(
     };
     let headers: HeaderMap = headers.iter().map(header).collect();
     routes
-        .resolve(&target.parse().unwrap(), &headers)
+        .resolve(&http::Method::GET, &target.parse().unwrap(), &headers)
         .map(|routing| routing.position)
         .map_err(|problem| problem.code)
 }
@@ -102,7 +102,7 @@ fn without_a_route_the_key_is_optional() {
 #[test]
 fn a_key_that_is_missing_empty_repeated_or_long_is_refused() {
     for target in
-        ["/search", "/search?user", "/search?user=", "/search?user=a&user=a", "/account", "/carts/shared"]
+        ["/search", "/search?user", "/search?user=", "/search?user=a&user=b", "/account", "/carts/shared"]
     {
         assert_eq!(resolve(target, &[]), Err(Code::BadKey), "{target}");
     }

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::turns::Arrival;
-use super::{Destination, Dispatcher, subject};
+use super::{Admission, Destination, Dispatcher, subject};
 use crate::mailbox::Actor;
 use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -111,8 +111,12 @@ impl Dispatcher {
             (self.mailboxes.roster.seating().fence(), request.abandoned.as_ref().map(|_| rand::random()));
         let summons = Summons { fence, may_follow, patience, actor: actor.clone(), ticket };
         request.headers.insert(RINGWAY_TURN, summons.write());
-        let exchange =
-            owner.send_to_mailbox(request, || subject::of(request, Some(actor.position())), patience);
+        let exchange = owner.send(
+            request,
+            Admission::Mailbox,
+            || subject::of(request, Some(actor.position())),
+            patience,
+        );
         let result = match ticket.zip(request.abandoned.as_ref()) {
             None => exchange.await,
             Some((ticket, abandoned)) => tokio::select! {

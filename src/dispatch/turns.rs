@@ -12,7 +12,7 @@ use http_body::Body;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::holder::Holder;
-use super::{Destination, Dispatcher, Kind, subject};
+use super::{Admission, Destination, Dispatcher, Kind, subject};
 use crate::mailbox::{Actor, Place, Refusal, Turn};
 use crate::problem::{Code, Outcome};
 use crate::process::see_through;
@@ -57,8 +57,10 @@ impl Dispatcher {
             )
         };
         let app = self.directory.app.clone().ok_or_else(not_here)?;
-        // So that a caller who is slow to send holds up nobody.
-        request.body.read_ahead(self.limits.replay_size).await?;
+        // So that a caller who is slow to send holds up nobody. A gRPC caller may wait for a reply before it sends more.
+        if !request.is_grpc {
+            request.body.read_ahead(self.limits.replay_size).await?;
+        }
         let (chain, deadline) = (chain_of(&request.headers), Instant::now() + patience);
         let mut place = self
             .mailboxes
@@ -113,7 +115,10 @@ impl Dispatcher {
                 format!("{} did not answer within {}", self.directory.me, Span::from(patience)),
             )
         };
-        timeout_at(deadline, see_through(running.run(app, own, actor.position()))).await.map_err(too_slow)?
+        let admission = if arrival == Arrival::Delivered { Admission::Delivery } else { Admission::Waiting };
+        timeout_at(deadline, see_through(running.run(app, own, admission, actor.position())))
+            .await
+            .map_err(too_slow)?
     }
 }
 
@@ -129,11 +134,13 @@ impl Running {
         self,
         app: Arc<Destination>,
         request: Outbound,
+        admission: Admission,
         key: crate::ring::Position,
     ) -> Result<Response<Reply>, Failure> {
         let exchange = async {
             let patience = self.limit.saturating_duration_since(Instant::now());
-            let mut reply = app.send(&request, || subject::of(&request, Some(key)), patience).await?;
+            let mut reply =
+                app.send(&request, admission, || subject::of(&request, Some(key)), patience).await?;
             let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
             if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
                 return Ok((reply, false));

@@ -5,6 +5,7 @@ use http::Response;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 
 use super::Gateway;
+use crate::gossip::AppHealth;
 use crate::problem::{Code, PROXY_STATUS, Problem};
 use crate::proxy::Reply;
 
@@ -14,12 +15,13 @@ impl Gateway {
         let verdict = match path.strip_prefix("/_ringway")? {
             "/live" => self.liveness().map(|()| "live\n"),
             "/ready" => self.liveness().and_then(|()| self.readiness()).map(|()| "ready\n"),
+            "/app" => self.app_health().map(|()| "healthy\n"),
             rest if let Some(role) = rest.strip_prefix("/leader/") => {
                 let is_leader = self.dispatcher.roles.is_leader(role).then_some("leader\n");
                 is_leader.ok_or_else(|| Code::NotReady.because("this node does not lead that role"))
             }
             rest if rest.is_empty() || rest.starts_with('/') => Err(Code::NotFound.because(
-                "the reserved paths are `/_ringway/live`, `/_ringway/ready` and `/_ringway/leader/ROLE`",
+                "the reserved paths are `/_ringway/live`, `/_ringway/ready`, `/_ringway/app` and `/_ringway/leader/ROLE`",
             )),
             _ => return None,
         };
@@ -30,6 +32,13 @@ impl Gateway {
         let is_stuck =
             self.dispatcher.membership.view().borrow().me(&self.dispatcher.directory.me).profile.is_stuck;
         if is_stuck { Err(Code::NotReady.because("one of this node's threads is stuck")) } else { Ok(()) }
+    }
+
+    fn app_health(&self) -> Result<(), Problem> {
+        let health = self.dispatcher.membership.view().borrow().me(&self.dispatcher.directory.me).profile.app;
+        (health == AppHealth::Healthy)
+            .then_some(())
+            .ok_or_else(|| Code::NotReady.because("this node has no healthy app"))
     }
 
     /// A node is ready when it can get a request served, by its own app or another's.

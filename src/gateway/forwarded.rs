@@ -6,26 +6,27 @@ use http::header::HOST;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::config::Network;
-use crate::proxy::headers::{self, RINGWAY_SOURCE};
+use crate::proxy::headers::{self, RINGWAY_SOURCE, X_FORWARDED_HOST, X_FORWARDED_PROTO};
 
-const FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
 /// The far end of one connection.
 pub struct Caller {
+    pub ip: IpAddr,
+    /// `ip` as text.
     address: HeaderValue,
     scheme: HeaderValue,
     is_trusted: bool,
 }
 
 impl Caller {
-    pub fn new(address: IpAddr, uses_tls: bool, trusted_proxies: &[Network]) -> Self {
-        let address = address.to_canonical();
+    pub fn new(ip: IpAddr, uses_tls: bool, trusted_proxies: &[Network]) -> Self {
+        let ip = ip.to_canonical();
         Self {
-            address: HeaderValue::try_from(address.to_string()).expect("an address is plain text"),
+            ip,
+            address: HeaderValue::try_from(ip.to_string()).expect("an address is plain text"),
             scheme: HeaderValue::from_static(if uses_tls { "https" } else { "http" }),
-            is_trusted: trusted_proxies.iter().any(|network| network.0.contains(&address)),
+            is_trusted: trusted_proxies.iter().any(|network| network.0.contains(&ip)),
         }
     }
 
@@ -33,32 +34,31 @@ impl Caller {
         self.address.to_str().unwrap_or_default()
     }
 
-    /// Removes what this caller may not say, and adds what Ringway knows.
-    pub fn mark(&self, headers: &mut HeaderMap) {
-        headers::remove_where(headers, |name| headers::is_reserved(name) || self.forges(name));
+    /// Removes what this caller may not say, and adds what Ringway knows. Returns whether the caller spoke as a proxy
+    /// and was not believed.
+    pub fn mark(&self, headers: &mut HeaderMap) -> bool {
+        let mut is_untrusted_proxy = false;
+        headers::remove_where(headers, |name| {
+            if !headers::is_forwarding(name) {
+                return headers::is_reserved(name);
+            }
+            is_untrusted_proxy = !self.is_trusted;
+            // No proxy spells these with `_`, so such a header has come from behind the proxy.
+            !self.is_trusted || name.contains('_')
+        });
         let chain = if self.is_trusted { self.appended_to(headers) } else { self.address.clone() };
-        headers.insert(FOR, chain);
-        headers.entry(PROTO).or_insert_with(|| self.scheme.clone());
+        headers.insert(X_FORWARDED_FOR, chain);
+        headers.entry(X_FORWARDED_PROTO).or_insert_with(|| self.scheme.clone());
         if let Some(host) = headers.get(HOST).cloned() {
-            headers.entry(FORWARDED_HOST).or_insert(host);
+            headers.entry(X_FORWARDED_HOST).or_insert(host);
         }
         headers.insert(RINGWAY_SOURCE, const { HeaderValue::from_static("caller") });
-    }
-
-    /// A spelling with `_` is the same header to a CGI-style server, and no proxy writes it so.
-    fn forges(&self, name: &str) -> bool {
-        let is_ours =
-            |name: &str| matches!(name, "x-forwarded-for" | "x-forwarded-proto" | "x-forwarded-host");
-        name.starts_with('x')
-            && if name.contains('_') {
-                is_ours(&name.replace('_', "-"))
-            } else {
-                is_ours(name) && !self.is_trusted
-            }
+        is_untrusted_proxy
     }
 
     fn appended_to(&self, headers: &HeaderMap) -> HeaderValue {
-        let hops: Vec<_> = headers::elements(headers, &FOR).chain([self.address.as_bytes()]).collect();
+        let hops: Vec<_> =
+            headers::elements(headers, &X_FORWARDED_FOR).chain([self.address.as_bytes()]).collect();
         HeaderValue::try_from(hops.join(&b", "[..])).expect("valid values stay valid when joined")
     }
 }

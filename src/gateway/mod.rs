@@ -6,6 +6,7 @@
 mod checks;
 mod forwarded;
 mod meter;
+mod untrusted;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,17 +15,18 @@ use std::time::Instant;
 use arc_swap::ArcSwapOption;
 use forwarded::Caller;
 use futures_util::future::Either;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use meter::Meter;
 use rustls::ServerConfig;
 
 use tokio::net::TcpStream;
+use untrusted::UntrustedProxies;
 
 use crate::config::{Config, Network};
 use crate::dispatch::Dispatcher;
 use crate::peer::Stream;
 use crate::problem::Problem;
-use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, load_certificate};
+use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, grpc, load_certificate};
 use crate::telemetry::{Access, Metrics, REQUEST_ID, request_id};
 
 pub struct Gateway {
@@ -33,6 +35,7 @@ pub struct Gateway {
     dispatcher: Arc<Dispatcher>,
     pub certificate: ArcSwapOption<ServerConfig>,
     trusted_proxies: Vec<Network>,
+    untrusted_proxies: UntrustedProxies,
     meter: Meter,
     logs_access: bool,
 }
@@ -48,6 +51,7 @@ impl Gateway {
             callers: Server::for_gateway(config.limits, descriptors, metrics)
                 .with_health_paths(&["/_ringway/live"]),
             peers: Server::for_peers(config.limits, descriptors, metrics),
+            untrusted_proxies: UntrustedProxies::new(dispatcher.membership.clone()),
             dispatcher,
             certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),
             trusted_proxies: config.trusted_proxies.clone(),
@@ -77,7 +81,9 @@ impl Gateway {
     ) -> Result<Outbound, Problem> {
         let mut request = Outbound::new(request, self.callers.limits(), arrived)?;
         request.check_size(self.callers.limits())?;
-        caller.mark(&mut request.headers);
+        if caller.mark(&mut request.headers) {
+            self.untrusted_proxies.count(caller.ip);
+        }
         Ok(request)
     }
 }
@@ -93,6 +99,7 @@ fn handle_caller(
     }
     let id = request_id(request.headers_mut());
     let entry = gateway.logs_access.then(|| Box::new(Access::begin(&request, caller.address())));
+    let is_grpc = request.version() == Version::HTTP_2 && grpc::is_call(request.headers());
     let mut request = gateway.check(caller, request, arrived);
     Either::Right(Box::pin(async move {
         let gateway = &connection.0;
@@ -100,12 +107,16 @@ fn handle_caller(
             Ok(request) => gateway.dispatcher.dispatch(request).await,
             Err(problem) => Err(problem.clone()),
         };
-        let mut reply = result.unwrap_or_else(|problem| {
-            gateway.meter.failed(problem.code);
-            problem.reply()
-        });
+        // gRPC has its errors in replies of 200, so those are counted by the status that any other caller would get.
+        let (status, mut reply) = match result {
+            Ok(reply) => (reply.status(), reply),
+            Err(problem) => {
+                gateway.meter.failed(problem.code);
+                (problem.status(), grpc::reply_to(&problem, is_grpc))
+            }
+        };
         reply.headers_mut().entry(REQUEST_ID).or_insert(id);
-        gateway.meter.replied(reply.status(), arrived);
+        gateway.meter.replied(status, arrived);
         entry.inspect(|entry| entry.end("request", &reply));
         reply
     }))

@@ -1,11 +1,14 @@
 //! What the cluster knows of one member.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config::Name;
+
+/// It keeps a member's record well within one datagram.
+pub(super) const MAX_APP_ERROR_SIZE: usize = 360;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -56,6 +59,10 @@ pub struct Profile {
     pub app: AppHealth,
     /// Its app accepts connections and answers nothing. A [`View`](super::View) shows that as unhealthy.
     pub is_app_hung: bool,
+    /// Why the app fails its health check, or how it refuses Ringway's other calls. Empty if it does neither.
+    pub app_error: String,
+    /// A caller that keeps sending forwarding headers, and is not among the `trusted_proxies`.
+    pub untrusted_proxy: Option<IpAddr>,
     /// By an operator, until it is undrained or restarts.
     pub is_drained: bool,
     /// It is drained, and stays so when it restarts.
@@ -128,6 +135,8 @@ impl Profile {
             version: crate::VERSION.into(),
             app,
             is_app_hung: false,
+            app_error: String::new(),
+            untrusted_proxy: None,
             is_drained: false,
             is_retired: false,
             is_stuck: false,
@@ -135,6 +144,11 @@ impl Profile {
             routes_checksum: 0,
             store: StoreProfile::default(),
         }
+    }
+
+    pub fn set_app_error(&mut self, error: Option<&str>) {
+        let error = error.unwrap_or_default();
+        self.app_error = error[..error.floor_char_boundary(MAX_APP_ERROR_SIZE)].into();
     }
 
     pub fn is_draining(&self) -> bool {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use prost::{Enumeration, Message};
 
+use super::member::MAX_APP_ERROR_SIZE;
 use super::{Body, Contact, Damping, Member, Packet, Profile, Rumor, StoreProfile};
 use crate::config::{MAX_WEIGHT, Name};
 
@@ -100,6 +101,10 @@ struct WireRumor {
     is_retired: bool,
     #[prost(bool, tag = "20")]
     is_stuck: bool,
+    #[prost(string, tag = "21")]
+    app_error: String,
+    #[prost(string, tag = "22")]
+    untrusted_proxy: String,
 }
 
 impl Packet {
@@ -210,6 +215,8 @@ impl From<&Rumor> for WireRumor {
             is_drained: profile.is_drained,
             is_retired: profile.is_retired,
             is_stuck: profile.is_stuck,
+            app_error: profile.app_error.clone(),
+            untrusted_proxy: profile.untrusted_proxy.map(|address| address.to_string()).unwrap_or_default(),
             is_stopping: profile.is_stopping,
             routes_checksum: profile.routes_checksum,
             store: profile.store,
@@ -236,6 +243,8 @@ impl WireRumor {
             is_drained: self.is_drained,
             is_retired: self.is_retired,
             is_stuck: self.is_stuck,
+            app_error: Some(self.app_error).filter(|error| error.len() <= MAX_APP_ERROR_SIZE)?,
+            untrusted_proxy: self.untrusted_proxy.parse().ok(),
             is_stopping: self.is_stopping,
             routes_checksum: self.routes_checksum,
             store: self.store,

@@ -3,25 +3,25 @@
 //! - The key is claimed in the store before the request is sent, and the reply stored before it is passed on.
 //! - A repeat of a key is a read, and writes nothing.
 //! - A key is freed only when the app surely did nothing.
+//! - A 307 or 308 admits the key once more, for the same request at its `Location`.
 //! - All of it happens on the first node, and goes on if the caller hangs up.
 
 mod operate;
 mod records;
+mod reply;
+mod request;
 #[cfg(test)]
 mod tests;
 mod usage;
 
-use std::borrow::Cow;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{Context, SHA256};
-use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, TRAILER};
-use http::{HeaderName, HeaderValue, Response, StatusCode};
-use http_body::Body as _;
+use http::{HeaderValue, Response};
 pub use operate::{Clear, ClearRoute, Lookup, Status};
 pub use records::register;
-use records::{Claim, Claimed, Earlier, Ending, Recall, Settle};
+use records::{Claim, Claimed, Earlier, Ending, REDIRECT_MARK, Recall, Settle};
+use reply::{read_ending, replay};
+use request::KeyedRequest;
 use tokio::time::timeout;
 use usage::Budget;
 pub use usage::{AllUsage, UsageStatus, metrics};
@@ -30,20 +30,18 @@ use crate::config::{Idempotency, Name};
 use crate::lease::Lease;
 use crate::problem::{Code, Outcome, Problem};
 use crate::process::see_through;
-use crate::proxy::headers::{self, IDEMPOTENCY_KEY};
-use crate::proxy::{Failure, Outbound, Read, Reply};
-use crate::resilience::{Account, FREE_BODY_SIZE};
+use crate::proxy::headers::IDEMPOTENCY_KEY;
+use crate::proxy::{Failure, Outbound, Reply};
+use crate::resilience::Account;
 use crate::store::{Store, StoreError};
 
-const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 const MAX_KEY_SIZE: usize = 256;
 pub const MAX_REQUEST_SIZE: usize = 1 << 20;
-const MAX_REPLY_SIZE: usize = 256 << 10;
+/// The longest chain of redirects that one key is admitted along.
+const MAX_REDIRECTS: usize = 10;
 const SESSION_WAIT: Duration = Duration::from_secs(1);
 /// How long a caller waits for a reply to be stored.
 const STORE_WAIT: Duration = Duration::from_secs(10);
-/// How long a reply is left unread while the node has no memory for it. After that it is passed on, and not kept.
-const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
 /// Where a key means something.
 pub struct Scope<'a> {
@@ -70,12 +68,12 @@ impl Scope<'_> {
     }
 
     /// Reads the whole body. `caller` is what was found where the route says, unless that says `none`.
-    pub async fn fingerprint(
+    pub async fn read_request(
         &self,
         request: &Outbound,
-        caller: Option<&[Cow<'_, [u8]>]>,
-    ) -> Result<Bytes, Problem> {
-        if let Some((source, found)) = self.settings.caller.0.as_ref().zip(caller)
+        caller: Option<Vec<Vec<u8>>>,
+    ) -> Result<KeyedRequest, Problem> {
+        if let Some((source, found)) = self.settings.caller.0.as_ref().zip(caller.as_ref())
             && found.iter().all(|value| value.is_empty())
         {
             return Err(Code::BadRequest
@@ -86,32 +84,24 @@ impl Scope<'_> {
                 "a request with an `Idempotency-Key` may have at most {MAX_REQUEST_SIZE} bytes"
             )));
         }
-        let mut hash = Context::new(&SHA256);
-        let mut add = |part: &[u8]| {
-            [&(part.len() as u64).to_be_bytes(), part].iter().for_each(|bytes| hash.update(bytes))
-        };
-        add(request.method.as_str().as_bytes());
-        add(request.target.to_string().as_bytes());
-        request.body.with_kept(&mut add);
-        caller.into_iter().flatten().for_each(|value| add(value));
-        Ok(Bytes::copy_from_slice(hash.finish().as_ref()))
+        Ok(KeyedRequest::new(request, caller.unwrap_or_default()))
     }
 
     /// Runs `send` unless the key has been used.
     pub async fn run_once(
         &self,
         key: String,
-        fingerprint: Bytes,
+        request: KeyedRequest,
         store: &Store,
         lease: &Lease,
         memory: Account,
         send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
     ) -> Result<Response<Reply>, Problem> {
         let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
-        let claim = Claim {
+        let mut claim = Claim {
             row: records::row(self.route, &key, Some(&self.routing_key)),
             routing_key: String::from_utf8_lossy(&self.routing_key).into(),
-            fingerprint,
+            fingerprint: request.fingerprint(),
             session: timeout(SESSION_WAIT, lease.await_session()).await.map_err(|_| no_store())?,
             token: rand::random(),
             expiry: self.settings.expiry.into(),
@@ -121,16 +111,41 @@ impl Scope<'_> {
                 max_keys: self.settings.max_keys.into(),
             }),
         };
-        if let Some(earlier) = recall(&claim, store).await? {
+        if let Some(earlier) = recall_along_redirects(&mut claim, &request, store).await? {
             return answer_repeat(earlier, &memory);
         }
         let (store, acting) = (store.clone(), lease.act());
         see_through(async move {
             let _acting = acting;
-            run(claim, store, memory, send).await
+            run(claim, request, store, memory, send).await
         })
         .await
     }
+}
+
+/// What keeps the request from running, if anything. Each redirect that a key has followed has a row of its own, and
+/// `claim` is left pointing at the one for this request.
+async fn recall_along_redirects(
+    claim: &mut Claim,
+    request: &KeyedRequest,
+    store: &Store,
+) -> Result<Option<Earlier>, Problem> {
+    let mut is_admitted = true;
+    for _ in 0..=MAX_REDIRECTS {
+        let (redirect, own_ending) = match recall(claim, store).await? {
+            None if is_admitted => return Ok(None),
+            None => break,
+            Some(Earlier::Redirected { redirect, own_ending }) => (redirect, own_ending),
+            earlier => return Ok(earlier),
+        };
+        is_admitted = redirect.fingerprint == claim.fingerprint
+            && redirect.origin.is_none_or(|origin| origin == request.origin);
+        if let Some(ending) = own_ending.filter(|_| !is_admitted) {
+            return Ok(Some(Earlier::Ended(ending)));
+        }
+        claim.row.push(REDIRECT_MARK);
+    }
+    Ok(Some(Earlier::Different))
 }
 
 async fn recall(claim: &Claim, store: &Store) -> Result<Option<Earlier>, Problem> {
@@ -139,12 +154,14 @@ async fn recall(claim: &Claim, store: &Store) -> Result<Option<Earlier>, Problem
 
 async fn run(
     claim: Claim,
+    request: KeyedRequest,
     store: Store,
     memory: Account,
     send: impl Future<Output = Result<Response<Reply>, Failure>>,
 ) -> Result<Response<Reply>, Problem> {
-    let settle = |ending| {
-        let (store, settle) = (store.clone(), Settle { row: claim.row.clone(), token: claim.token, ending });
+    let settle = |ending, redirect| {
+        let store = store.clone();
+        let settle = Settle { row: claim.row.clone(), token: claim.token, ending, redirect };
         see_through(async move { store.insist(&settle).await })
     };
     let reply_room = match store.write(&claim).await {
@@ -163,14 +180,15 @@ async fn run(
         Err(error) => {
             if matches!(error, StoreError::Unavailable(_)) {
                 // The claim may take effect all the same.
-                tokio::spawn(settle(None));
+                tokio::spawn(settle(None, None));
             }
             return Err(not_sent(error));
         }
     };
     let (ending, result) = read_ending(send.await, reply_room, &memory).await;
+    let redirect = result.as_ref().ok().and_then(|reply| request.redirect_in(reply));
     let is_reply = !matches!(ending, None | Some(Ending::Unknown));
-    match timeout(STORE_WAIT, settle(ending)).await {
+    match timeout(STORE_WAIT, settle(ending, redirect)).await {
         Err(_) | Ok(Err(_)) if is_reply => {
             let detail = "the app answered, but the store has yet to keep its reply; repeat the request with the same key";
             Err(Code::StoreUnavailable.because(detail).with_outcome(Outcome::Unknown))
@@ -179,101 +197,17 @@ async fn run(
     }
 }
 
-/// What to remember, and what to give the caller.
-async fn read_ending(
-    result: Result<Response<Reply>, Failure>,
-    reply_room: u64,
-    memory: &Account,
-) -> (Option<Ending>, Result<Response<Reply>, Failure>) {
-    let mut reply = match result {
-        Ok(reply) => reply,
-        Err(failure) => {
-            return ((failure.outcome == Outcome::Unknown).then_some(Ending::Unknown), Err(failure));
-        }
-    };
-    let status = reply.status().as_u16();
-    if matches!(status, 401 | 403 | 408 | 429) {
-        return (None, Ok(reply));
-    }
-    let has_trailers =
-        reply.headers().contains_key(TRAILER) || headers::has_media_type(reply.headers(), "application/grpc");
-    let size = reply.body().size_hint().exact().map_or(MAX_REPLY_SIZE, |size| size as usize);
-    if has_trailers || Reply::is_endless(&reply) || size > MAX_REPLY_SIZE {
-        return (Some(Ending::TooLarge { status }), Ok(reply));
-    }
-    if reply.body().size_hint().lower() > reply_room {
-        return (Some(Ending::OverBudget { status }), Ok(reply));
-    }
-    let reservation = match size {
-        ..=FREE_BODY_SIZE => None,
-        _ if let Some(reservation) = memory.reserve(size, MEMORY_WAIT).await => Some(reservation),
-        _ => return (Some(Ending::OverBudget { status }), Ok(reply)),
-    };
-    let counted = |bytes| match reservation {
-        Some(reservation) => reservation.attach_to(bytes),
-        None => bytes,
-    };
-    match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
-        Read::Whole(body) if body.len() as u64 > reply_room => {
-            (Some(Ending::OverBudget { status }), Ok(reply.map(|_| counted(body).into())))
-        }
-        Read::Whole(body) => {
-            let body = counted(body);
-            let kept = reply.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);
-            let headers = kept
-                .map(|(name, value)| (name.to_string(), Bytes::copy_from_slice(value.as_bytes())))
-                .collect();
-            (Some(Ending::Replied { status, headers, body: body.clone() }), Ok(reply.map(|_| body.into())))
-        }
-        Read::Beginning(beginning) => {
-            let pass_on = |rest: Reply| {
-                let (piped, feed) = rest.pipe(counted(beginning));
-                tokio::spawn(feed);
-                piped
-            };
-            (Some(Ending::TooLarge { status }), Ok(reply.map(pass_on)))
-        }
-        Read::CutOff => (
-            Some(Ending::Unknown),
-            Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
-        ),
-    }
-}
-
 fn answer_repeat(earlier: Earlier, memory: &Account) -> Result<Response<Reply>, Problem> {
     match earlier {
-        Earlier::Ended(ending) => replay(ending, memory),
+        Earlier::Ended(ending) | Earlier::Redirected { own_ending: Some(ending), .. } => {
+            replay(ending, memory)
+        }
         Earlier::Running => {
             Err(Code::KeyInUse
                 .because("a request with this `Idempotency-Key` is still running; try again later"))
         }
-        Earlier::Different => Err(Code::KeyReused
+        Earlier::Different | Earlier::Redirected { own_ending: None, .. } => Err(Code::KeyReused
             .because("this `Idempotency-Key` was used with another method, target, body or caller")),
-    }
-}
-
-fn replay(ending: Ending, memory: &Account) -> Result<Response<Reply>, Problem> {
-    match ending {
-        Ending::Replied { status, headers, mut body } => {
-            if body.len() > FREE_BODY_SIZE {
-                body = memory.try_reserve(body.len()).ok_or_else(Failure::no_memory)?.attach_to(body);
-            }
-            let mut reply = Response::new(body.into());
-            *reply.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
-            let parse = |(name, value): (String, Bytes)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_maybe_shared(value).ok()?));
-            reply.headers_mut().extend(headers.into_iter().filter_map(parse));
-            reply.headers_mut().insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
-            Ok(reply)
-        }
-        Ending::TooLarge { status } => Err(Code::ReplyNotKept.because(format!(
-            "this request is done, and the app answered {status}; the reply was a stream or larger than {MAX_REPLY_SIZE} bytes, so it was not kept"
-        ))),
-        Ending::OverBudget { status } => Err(Code::ReplyNotKept.because(format!(
-            "this request is done, and the app answered {status}; there was no room to keep the reply, which the route's `max_bytes` limits"
-        ))),
-        Ending::Unknown => Err(Code::OutcomeUnknown
-            .because("the first request with this `Idempotency-Key` may have been acted on, and its outcome is unknown, so it was not run again; an operator can clear the key")
-            .with_outcome(Outcome::Unknown)),
     }
 }
 

@@ -20,6 +20,8 @@ use crate::units::{Moment, Span};
 
 /// By [`row`].
 pub const RECORDS: Table<Record> = Table::new("idempotency/");
+/// The row of a request that follows a redirect is the row of that redirect, with this appended.
+pub const REDIRECT_MARK: char = '>';
 /// About what a record and its timer take, beside the routing key and the reply.
 const OVERHEAD: usize = 640;
 
@@ -28,6 +30,8 @@ pub struct Record {
     pub claim: Claim,
     /// `None` while the request runs.
     ending: Option<Ending>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    redirect: Option<Redirect>,
     /// It has taken over from an attempt whose outcome is unknown, so it can no longer be freed.
     is_second_try: bool,
     pub started: Moment,
@@ -69,6 +73,14 @@ pub enum Ending {
     Unknown,
 }
 
+/// The request that a stored 307 or 308 asks for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Redirect {
+    pub fingerprint: Bytes,
+    /// Set if only its scheme or host differs from the first request's, since a fingerprint covers neither.
+    pub origin: Option<String>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Claimed {
@@ -94,6 +106,11 @@ pub enum Earlier {
     /// The key was used by a request with another fingerprint.
     Different,
     Ended(Ending),
+    /// The earlier request got a 307 or 308. `own_ending` is that reply, if the claim has the same fingerprint.
+    Redirected {
+        redirect: Redirect,
+        own_ending: Option<Ending>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,6 +119,8 @@ pub struct Settle {
     pub token: u64,
     /// `None` frees the key.
     pub ending: Option<Ending>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub redirect: Option<Redirect>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -200,8 +219,12 @@ impl Claim {
     /// `earlier` is the key's record, if it has one.
     fn conflict(&self, rows: &dyn Rows, earlier: Option<&Record>) -> io::Result<Option<Earlier>> {
         let Some(earlier) = earlier else { return Ok(None) };
+        let is_same = earlier.claim.fingerprint == self.fingerprint;
         Ok(match earlier.ending(rows)? {
-            _ if earlier.claim.fingerprint != self.fingerprint => Some(Earlier::Different),
+            ending if let Some(redirect) = earlier.redirect.clone() => {
+                Some(Earlier::Redirected { redirect, own_ending: ending.filter(|_| is_same) })
+            }
+            _ if !is_same => Some(Earlier::Different),
             None => Some(Earlier::Running),
             Some(Ending::Unknown) if self.dedupes => None,
             Some(ending) => Some(Earlier::Ended(ending)),
@@ -250,6 +273,7 @@ impl Command for Claim {
         let record = Record {
             claim: self,
             ending: None,
+            redirect: None,
             is_second_try: earlier.is_some(),
             started: Moment(stamp.wall),
             expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
@@ -294,12 +318,23 @@ impl Command for Settle {
             usage.count_reply_not_kept(stamp.now);
         }
         let size_before = record.size();
-        let record = Record { ending: Some(ending), ..record };
+        let record = Record { ending: Some(ending), redirect: self.redirect, ..record };
         usage.resize(size_before, record.size());
         usage.save(rows);
         record.save(rows, stamp.now);
-        Ok(())
+        renew_redirects(rows, &self.row, stamp.now)
     }
+}
+
+/// A record is found only through the redirects that lead to it, so those are kept for as long as it is.
+fn renew_redirects(rows: &mut dyn RowsMut, mut row: &str, now: u64) -> io::Result<()> {
+    while let Some(earlier_row) = row.strip_suffix(REDIRECT_MARK) {
+        row = earlier_row;
+        if let Some(redirect) = RECORDS.get(rows, row)? {
+            redirect.save(rows, now);
+        }
+    }
+    Ok(())
 }
 
 impl Command for Expire {

@@ -1,3 +1,5 @@
+use bytes::Bytes;
+
 use super::records::{count_usage, row};
 use super::*;
 use crate::lease;
@@ -34,7 +36,7 @@ impl Keys {
     fn run(&mut self, claim: Claim, size: usize) -> bool {
         let ending = Some(Ending::Replied { status: 200, headers: Vec::new(), body: vec![0; size].into() });
         let is_granted = matches!(self.store.apply(claim.clone()), Claimed::Granted { .. });
-        self.store.apply(Settle { row: claim.row, token: claim.token, ending });
+        self.store.apply(Settle { row: claim.row, token: claim.token, ending, redirect: None });
         is_granted
     }
 
@@ -113,7 +115,14 @@ fn usage_always_equals_a_fresh_count_of_the_records() {
         &|store| {
             assert_eq!(store.apply(ClearRoute { route: "old".parse().unwrap(), from: String::new() }).0, 9)
         },
-        &|store| store.apply(Settle { row: running.row.clone(), token: running.token, ending: None }),
+        &|store| {
+            store.apply(Settle {
+                row: running.row.clone(),
+                token: running.token,
+                ending: None,
+                redirect: None,
+            })
+        },
         &|store| store.pass(1000),
     ];
     for step in steps {

@@ -202,10 +202,12 @@ impl Node {
     fn watch_app(&self) {
         let (Some(app), settings) = (self.api.dispatcher.app(), &self.config.app) else { return };
         let membership = self.api.dispatcher.membership.clone();
-        let checking = watch_health(app.clone(), settings.clone(), move |is_healthy| {
-            membership.describe(move |me| {
-                me.app = if is_healthy { AppHealth::Healthy } else { AppHealth::Unhealthy }
-            });
+        let (app_errors, has_health_path) =
+            (self.api.dispatcher.app_errors.clone(), settings.health_path.is_some());
+        let checking = watch_health(app.clone(), settings.clone(), move |error| {
+            let health = if error.is_none() { AppHealth::Healthy } else { AppHealth::Unhealthy };
+            app_errors.note_health(error, has_health_path);
+            membership.describe(move |me| me.app = health);
         });
         spawn_forever(&Handle::current(), "checking the app's health", checking);
         if let Some(hung_after) = settings.hung_after.filter(|_| settings.health_path.is_none()) {

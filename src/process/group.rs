@@ -16,9 +16,20 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 
+use super::tree;
 use crate::config::CLUSTER_SECRET_VARIABLES;
 
 pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
+
+/// Which of the processes that a command has started are killed with it.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Reach {
+    /// Those in its process group, so that it can leave a daemon behind with `setsid`.
+    ProcessGroup,
+    /// All its descendants. The command also leads a session, by which they are found if the watchdog is killed.
+    Tree,
+}
 
 /// Unlike its path, this stays valid while an upgrade replaces the binary.
 pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
@@ -26,9 +37,12 @@ pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
 }
 
 /// A command for [`Group::spawn`]. The deadline is in [uptime](super::uptime).
-pub fn command(arguments: &[impl AsRef<OsStr>], deadline: Duration) -> io::Result<Command> {
+pub fn command(arguments: &[impl AsRef<OsStr>], reach: Reach, deadline: Duration) -> io::Result<Command> {
     let mut command = Command::new(own_binary()?);
-    command.args(["watchdog", &deadline.as_millis().to_string(), "--"]).args(arguments).process_group(0);
+    command
+        .args(["watchdog", &reach.to_string(), &deadline.as_millis().to_string(), "--"])
+        .args(arguments)
+        .process_group(0);
     for variable in CLUSTER_SECRET_VARIABLES {
         command.env_remove(variable);
     }
@@ -71,6 +85,16 @@ impl Group {
         }
     }
 
+    /// Like [`Self::signal`], for every descendant of a command with [`Reach::Tree`].
+    pub fn signal_tree(&mut self, signal: Signal) {
+        match self.watchdog.id() {
+            Some(watchdog) if cfg!(target_os = "linux") => {
+                tree::signal_descendants(Pid::from_raw(watchdog.cast_signed()), signal);
+            }
+            _ => self.signal(signal),
+        }
+    }
+
     pub async fn set_deadline(&mut self, deadline: Duration) {
         let _ = self.orders.write_all(format!("{}\n", deadline.as_millis()).as_bytes()).await;
     }
@@ -84,6 +108,7 @@ impl Group {
         let status = self.watchdog.wait().await?;
         if status.code().is_none() {
             // The watchdog itself was killed.
+            tree::signal_session(self.id, Signal::SIGKILL);
             let _ = killpg(self.id, Signal::SIGKILL);
         }
         Ok(status)

@@ -4,13 +4,14 @@ mod clock;
 mod detach;
 mod group;
 mod supervise;
+mod tree;
 mod watchdog;
 
 use std::io::{self, Write};
 
 pub use clock::{uptime, wall_clock};
 pub use detach::see_through;
-pub use group::{Group, NO_DEADLINE, Signal, command};
+pub use group::{Group, NO_DEADLINE, Reach, Signal, command};
 pub use supervise::{PANICS, catch_panic, end_process_on_panic, exit, spawn_forever, survive_panics, vital};
 use tokio::signal::unix::{self, SignalKind};
 pub use watchdog::{Orders, watch_over};

@@ -13,17 +13,19 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::Pid;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{Pid, setpgid, setsid};
 
 use super::group::own_binary;
-use super::uptime;
+use super::{Reach, tree, uptime};
 
 /// A sleep does not count a suspend, so the clock is read at least this often.
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Orders {
+    /// Which processes are killed with the command
+    reach: Reach,
     /// The first deadline, in milliseconds of uptime
     until: u64,
     /// Become the command, as the watchdog's child
@@ -33,10 +35,10 @@ pub struct Orders {
     command: Vec<OsString>,
 }
 
-/// Returns the command's exit code, once its whole process group is dead.
-pub fn watch_over(Orders { until, exec, command }: Orders) -> io::Result<i32> {
+/// Returns the command's exit code, once every process within its `reach` is dead.
+pub fn watch_over(Orders { reach, until, exec, command }: Orders) -> io::Result<i32> {
     if exec {
-        return become_command(&command);
+        return become_command(&command, reach);
     }
     #[cfg(target_os = "linux")]
     {
@@ -46,7 +48,7 @@ pub fn watch_over(Orders { until, exec, command }: Orders) -> io::Result<i32> {
     }
     let mut ringway = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut deadline = Duration::from_millis(until);
-    let child = match start(&command, deadline) {
+    let child = match start(&command, reach, deadline) {
         Ok(child) => child,
         Err(error) => return writeln!(ringway, "{error}").map(|()| 1),
     };
@@ -71,20 +73,36 @@ pub fn watch_over(Orders { until, exec, command }: Orders) -> io::Result<i32> {
         }
     }
     let _ = killpg(group, Signal::SIGKILL);
+    if reach == Reach::Tree {
+        tree::signal_descendants(Pid::this(), Signal::SIGKILL);
+    }
     let code = waiter.join().expect("waiting does not panic")?;
-    while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {}
+    match reach {
+        Reach::ProcessGroup => while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {},
+        Reach::Tree => kill_until_childless(),
+    }
     Ok(code)
 }
 
-fn start(command: &[OsString], deadline: Duration) -> io::Result<Child> {
+/// A process may fork just before it is killed. Its orphan then becomes the watchdog's child, so the whole tree is
+/// dead exactly when the watchdog has no child left.
+fn kill_until_childless() {
+    while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+        if status == WaitStatus::StillAlive {
+            tree::signal_descendants(Pid::this(), Signal::SIGKILL);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+fn start(command: &[OsString], reach: Reach, deadline: Duration) -> io::Result<Child> {
     if uptime() >= deadline {
         return Err(io::Error::other("its time had already run out"));
     }
     let (mut complaints, theirs) = io::pipe()?;
     let mut child = Command::new(own_binary()?)
-        .args(["watchdog", "0", "--exec", "--"])
+        .args(["watchdog", &reach.to_string(), "0", "--exec", "--"])
         .args(command)
-        .process_group(0)
         .stdin(theirs)
         .spawn()?;
     let complaint = io::read_to_string(&mut complaints)?;
@@ -93,7 +111,11 @@ fn start(command: &[OsString], deadline: Duration) -> io::Result<Child> {
 
 /// Has the kernel kill the command should the watchdog itself be killed. Standard input is a pipe that
 /// closes if the command starts, and otherwise carries the reason.
-fn become_command(command: &[OsString]) -> io::Result<i32> {
+fn become_command(command: &[OsString], reach: Reach) -> io::Result<i32> {
+    match reach {
+        Reach::ProcessGroup => setpgid(Pid::this(), Pid::this())?,
+        Reach::Tree => setsid().map(drop)?,
+    }
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     let mut complaints = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);

@@ -1,6 +1,5 @@
 //! Opens connections to upstreams.
 
-use std::io;
 use std::net::SocketAddr;
 
 use std::sync::Arc;
@@ -14,9 +13,10 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
 
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 
+use super::dial::dial;
 use super::server::STREAM_WINDOW;
 use super::socket::UpstreamSocket;
 use super::tls::client_config;
@@ -32,6 +32,8 @@ pub enum Connector {
     App {
         address: AppAddress,
         protocol: Protocol,
+        /// `[app] host`.
+        host: Option<HeaderValue>,
     },
     Peer {
         links: Arc<Links>,
@@ -75,6 +77,7 @@ impl Connector {
     /// The `Host` of a request of Ringway's own.
     pub fn host(&self) -> HeaderValue {
         match self {
+            Self::App { host: Some(host), .. } => host.clone(),
             Self::App { address: AppAddress::Tcp(address), .. } | Self::Service { address, .. } => {
                 HeaderValue::try_from(address.to_string()).expect("a checked address")
             }
@@ -111,7 +114,10 @@ impl Connector {
                 let mut http = http1::Builder::new();
                 http.max_headers(MAX_REPLY_HEADERS + 8 * margin)
                     .max_header_size(max_head_size)
-                    .max_buf_size(max_head_size);
+                    .max_buf_size(max_head_size)
+                    // RFC 9112, sections 5.1 and 5.2, has a proxy mend both of these in a reply.
+                    .allow_spaces_after_header_name_in_responses(true)
+                    .allow_obsolete_multiline_headers_in_responses(true);
                 let (mut sender, connection) = http.handshake(socket).await?;
                 tokio::spawn(connection.with_upgrades());
                 sender.ready().await?;
@@ -127,12 +133,6 @@ impl Connector {
         };
         Ok(Connection { sender, ready_for: Vec::new() })
     }
-}
-
-async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect((address.host.as_str(), address.port.unwrap_or(default_port))).await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
 }
 
 impl Connection {

@@ -14,15 +14,23 @@ pub struct Failure {
     pub outcome: Outcome,
     pub code: Code,
     pub detail: String,
+    /// The upstream cannot be reached, or its breaker is open for that reason. Only then may another stand in.
+    #[serde(default)]
+    pub is_unreachable: bool,
 }
 
 impl Failure {
     pub fn not_sent(code: Code, detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::NotSent, code, detail: detail.into() }
+        Self {
+            outcome: Outcome::NotSent,
+            code,
+            detail: detail.into(),
+            is_unreachable: code == Code::Unreachable,
+        }
     }
 
     pub fn unknown(code: Code, detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::Unknown, code, detail: detail.into() }
+        Self { outcome: Outcome::Unknown, code, detail: detail.into(), is_unreachable: false }
     }
 
     pub fn no_memory() -> Self {
@@ -57,7 +65,7 @@ impl From<Problem> for Failure {
 }
 
 impl From<Failure> for Problem {
-    fn from(Failure { outcome, code, detail }: Failure) -> Self {
+    fn from(Failure { outcome, code, detail, .. }: Failure) -> Self {
         let consequence = match outcome {
             Outcome::NotSent => "the request was not sent, and is safe to repeat",
             Outcome::Unknown => "the outcome is unknown, since the request may have been acted on",

@@ -18,17 +18,21 @@ use crate::units::Span;
 /// Calls `report` whenever the app turns hung, and when it answers again.
 pub async fn watch_for_hang(app: Arc<Upstream>, settings: App, hung_after: Duration, report: impl Fn(bool)) {
     let interval = settings.health_interval.min(hung_after / 4);
-    // How long requests have waited since the app last answered anything. Times with no request do not count.
-    let mut waited = Duration::ZERO;
+    // How long requests have waited since the app last answered anything. A time with no request counts only if it is
+    // short, as between the probes of a breaker that timeouts have opened.
+    let (mut waited, mut gap) = (Duration::ZERO, Duration::ZERO);
     let mut probe = None::<AbortOnDropHandle<()>>;
     loop {
         sleep(interval).await;
-        let (was_hung, is_waiting) = (waited >= hung_after, app.slow_requests.load(Relaxed) > 0);
+        let was_hung = waited >= hung_after;
+        let is_waiting = app.had_slow_request.swap(false, Relaxed) || app.slow_requests.load(Relaxed) > 0;
         if app.has_responded.swap(false, Relaxed) {
             (waited, probe) = (Duration::ZERO, None);
         } else if is_waiting {
-            waited += interval;
+            let is_short_gap = !waited.is_zero() && gap <= hung_after / 8;
+            waited += if is_short_gap { gap + interval } else { interval };
         }
+        gap = if is_waiting { Duration::ZERO } else { gap + interval };
         let is_hung = waited >= hung_after;
         // A hung app gets no more requests, so only a probe can show that it is back.
         let needs_probe = is_hung || (is_waiting && waited >= hung_after / 2);

@@ -9,6 +9,8 @@ pub const RINGWAY_FENCE: HeaderName = HeaderName::from_static("ringway-fence");
 pub const RINGWAY_KEY: HeaderName = HeaderName::from_static("ringway-key");
 pub const RINGWAY_OWNER: HeaderName = HeaderName::from_static("ringway-owner");
 pub const RINGWAY_SOURCE: HeaderName = HeaderName::from_static("ringway-source");
+pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// The elements of a header that is a list, over all its lines.
 pub fn elements<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
@@ -25,7 +27,7 @@ pub fn has_media_type(headers: &HeaderMap, prefix: &str) -> bool {
     start.is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
 }
 
-pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
+pub fn remove_where(headers: &mut HeaderMap, mut is_unwanted: impl FnMut(&str) -> bool) {
     for name in Vec::from_iter(headers.keys().filter(|name| is_unwanted(name.as_str())).cloned()) {
         headers.remove(name);
     }
@@ -36,6 +38,15 @@ pub fn remove_where(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool)
 pub fn is_reserved(name: &str) -> bool {
     name.starts_with("ringway_")
         || name.strip_prefix("ringway-").is_some_and(|rest| !matches!(rest, "key" | "chain"))
+}
+
+/// Whether apps take this header for a proxy's word on who called, and how. Here too `_` counts as `-`.
+pub fn is_forwarding(name: &str) -> bool {
+    let begins_with = |prefix: &str| {
+        let read_as_cgi = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        read_as_cgi.take(prefix.len()).eq(prefix.bytes())
+    };
+    name == "forwarded" || begins_with("x-forwarded-") || (name.len() == 9 && begins_with("x-real-ip"))
 }
 
 /// Removes the headers that belong to one connection (RFC 9110, section 7.6.1).

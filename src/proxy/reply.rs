@@ -2,11 +2,12 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
-use http::{Response, StatusCode};
+use http::{Method, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -76,11 +77,26 @@ impl Reply {
         Read::Whole(joined(pieces))
     }
 
+    /// The first few kilobytes, to quote in a message. They are empty if they are slow to come.
+    pub async fn read_opening(&mut self) -> Bytes {
+        match tokio::time::timeout(Duration::from_millis(250), self.read_up_to(4096)).await {
+            Ok(Read::Whole(bytes) | Read::Beginning(bytes)) => bytes,
+            _ => Bytes::new(),
+        }
+    }
+
     /// A body for the caller, and the work that feeds it `beginning` and then this one. That reads to the
     /// end even if the caller has gone, and says whether it was a proper one. If dropped, it cuts the body off.
     pub fn pipe(mut self, beginning: Bytes) -> (Self, impl Future<Output = bool> + Send + use<>) {
         let (pipe, frames) = mpsc::channel(8);
         let length = self.size_hint().exact().map(|rest| SizeHint::with_exact(rest + beginning.len() as u64));
+        // A reply that ended with its headers must do so on the next hop too, or gRPC clients miss its status.
+        let is_empty = beginning.is_empty() && self.is_end_stream();
+        let piped = if is_empty {
+            Kind::Whole(Bytes::new())
+        } else {
+            Kind::Piped(frames, length.unwrap_or_default())
+        };
         let feed = async move {
             if !beginning.is_empty() {
                 let _ = pipe.send(Some(Frame::data(beginning))).await;
@@ -94,13 +110,20 @@ impl Reply {
             }
             false
         };
-        (Self(Kind::Piped(frames, length.unwrap_or_default())), feed)
+        (Self(piped), feed)
     }
 
-    /// Whether the reply is a WebSocket or an event stream, which has no end of its own.
-    pub fn is_endless(reply: &Response<Self>) -> bool {
+    /// Whether the reply is a WebSocket or an event stream.
+    pub fn is_stream(reply: &Response<Self>) -> bool {
         reply.status() == StatusCode::SWITCHING_PROTOCOLS
             || headers::has_media_type(reply.headers(), "text/event-stream")
+    }
+
+    /// Whether the reply is a stream with no end of its own, whose client reconnects when it is cut. An event stream
+    /// that answers any other method than GET is one long answer, and its client would not come back.
+    pub fn is_endless(reply: &Response<Self>, request: &Outbound) -> bool {
+        reply.status() == StatusCode::SWITCHING_PROTOCOLS
+            || (request.method == Method::GET && Self::is_stream(reply))
     }
 
     /// Lets a reply flow until `stop` completes, or its upstream is gone.

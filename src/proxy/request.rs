@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::caller::{MAX_HEADERS, headers_too_large};
 use super::upload::{Reader, Upload};
-use super::{Failure, headers};
+use super::{Failure, grpc, headers};
 use crate::config::{Limits, Protocol};
 use crate::problem::{Code, Problem};
 use crate::resilience::Account;
@@ -82,7 +82,7 @@ impl Outbound {
         }
         let target = move_host_to_headers(uri, version, &mut headers)?;
 
-        let is_grpc = headers::has_media_type(&headers, "application/grpc");
+        let is_grpc = grpc::is_call(&headers);
         let mut body = Upload::new(body, if is_grpc { limits.stream_timeout } else { limits.body_timeout });
         if protocol == Protocol::Http2 && headers.contains_key(TRAILER) {
             // HTTP/1.1 can only carry trailers after chunks.
@@ -216,6 +216,9 @@ impl Outbound {
         *request.headers_mut() = self.headers.clone();
         let is_chunked = request.body().size_hint().exact().is_none();
         let headers = request.headers_mut();
+        if self.is_grpc {
+            grpc::shorten_timeout(headers, self.arrived.elapsed())?;
+        }
         if self.accepts_trailers {
             headers.insert(TE, HeaderValue::from_static("trailers"));
         }

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{Either, ready};
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, Version};
 use http_body::Body;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -29,7 +29,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::caller::{CallerSocket, MAX_HEADERS};
 use super::exchange::{Activity, CallerBody, Exchange, StreamExecutor};
-use super::{Descriptors, Failure};
+use super::{Descriptors, Failure, grpc};
 use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
@@ -102,6 +102,8 @@ impl Server {
         let mut http2 = http2::Builder::new(StreamExecutor(limits.body_timeout));
         http2
             .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            // A caller may cancel every stream that it may open, even before this node has looked at any.
+            .max_pending_accept_reset_streams(STREAMS_PER_CONNECTION as usize)
             .initial_stream_window_size(STREAM_WINDOW)
             // Room for every stream at once, so that stalled uploads leave the others their share.
             .initial_connection_window_size(STREAM_WINDOW * STREAMS_PER_CONNECTION)
@@ -200,6 +202,15 @@ impl Server {
         }
     }
 
+    fn reader_of(&self, request: &Request<CallerBody>) -> ErrorReader {
+        if self.is_for_peers {
+            return ErrorReader::Peer;
+        }
+        ErrorReader::Caller {
+            is_grpc: request.version() == Version::HTTP_2 && grpc::is_call(request.headers()),
+        }
+    }
+
     async fn refuse<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
     where
         F: Future<Output = Response<B>> + Send + 'static,
@@ -212,7 +223,7 @@ impl Server {
                 Either::Left(handle(request))
             } else {
                 let failure = Failure::not_sent(Code::TooManyConnections, &detail);
-                Either::Right(ready(reply_of(failure, self.is_for_peers)))
+                Either::Right(ready(self.reader_of(&request).refusal(failure)))
             };
             reply.map(|mut reply| {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -231,7 +242,8 @@ impl Server {
         let mut socket = CallerSocket::new(stream, activity.clone(), self.limits, slot);
         let service = service_fn(|request| {
             let (exchange, request) = Exchange::begin(request, &activity, self.keeps_alive.load(Relaxed));
-            contain_panic(catch_panic(|| handle(request)), self.is_for_peers)
+            let reader = self.reader_of(&request);
+            contain_panic(catch_panic(|| handle(request)), reader)
                 .map(|reply| Ok::<_, Infallible>(exchange.finish(reply)))
         });
         let Some(Ok(is_http2)) = activity.closing.run_until_cancelled(socket.speaks_http2()).await else {
@@ -255,20 +267,32 @@ impl Server {
     }
 }
 
-fn reply_of<B: From<Bytes>>(failure: Failure, is_for_peer: bool) -> Response<B> {
-    if is_for_peer { failure.for_peer() } else { Problem::from(failure).reply() }
+/// Who reads an error that the server makes, which decides its form.
+#[derive(Clone, Copy)]
+enum ErrorReader {
+    Peer,
+    Caller { is_grpc: bool },
+}
+
+impl ErrorReader {
+    fn refusal<B: From<Bytes>>(self, failure: Failure) -> Response<B> {
+        match self {
+            Self::Peer => failure.for_peer(),
+            Self::Caller { is_grpc } => grpc::reply_to(&Problem::from(failure), is_grpc),
+        }
+    }
 }
 
 /// A panic fails only this request, and leaves the other requests of its connection alone. `handling` is `None` if
 /// the handler panicked before it returned a future.
-fn contain_panic<F, B>(handling: Option<F>, is_for_peer: bool) -> impl Future<Output = Response<B>>
+fn contain_panic<F, B>(handling: Option<F>, reader: ErrorReader) -> impl Future<Output = Response<B>>
 where
     F: Future<Output = Response<B>>,
     B: From<Bytes>,
 {
     let failed = move || {
         let detail = "this node failed while serving the request, which is a bug in Ringway; see its log";
-        reply_of(Failure::unknown(Code::InternalError, detail), is_for_peer)
+        reader.refusal(Failure::unknown(Code::InternalError, detail))
     };
     match handling {
         Some(handling) => Either::Left(

@@ -233,7 +233,7 @@ impl Source {
             Some(Err(frame)) => {
                 let mut trailers = frame.into_trailers().unwrap_or_default();
                 headers::remove_where(&mut trailers, |name| {
-                    headers::is_reserved(name) || name.starts_with("x-forwarded-")
+                    headers::is_reserved(name) || headers::is_forwarding(name)
                 });
                 self.end = Some(Some(trailers));
             }

@@ -49,6 +49,8 @@ pub struct Upstream {
     pub(super) has_responded: AtomicBool,
     /// How many requests have waited for longer than [`USUAL_WAIT`], and still wait.
     pub(super) slow_requests: AtomicUsize,
+    /// Set by each such request, and cleared by the watch for a hang, which would miss one that is soon given up.
+    pub(super) had_slow_request: AtomicBool,
 }
 
 struct SlowRequest<'a>(&'a AtomicUsize);
@@ -96,6 +98,7 @@ impl Upstream {
             has_answered: AtomicBool::new(false),
             has_responded: AtomicBool::new(false),
             slow_requests: AtomicUsize::new(0),
+            had_slow_request: AtomicBool::new(false),
         })
     }
 
@@ -259,6 +262,7 @@ impl Upstream {
     async fn count_as_slow(&self, request: &Outbound) -> Infallible {
         loop {
             let is_upstreams_turn = !request.body.is_waiting_for_caller();
+            self.had_slow_request.fetch_or(is_upstreams_turn, Relaxed);
             let _counted = is_upstreams_turn.then(|| SlowRequest::count_in(&self.slow_requests));
             tokio::time::sleep(Duration::from_secs(1)).await;
         }

@@ -1,5 +1,6 @@
 //! One batch's round trip: take it in the store, post it to the app, and record what came of that.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -7,9 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
-use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 
+use super::answer::read_failures;
 use super::flights::{Finish, Miss, Take};
 use super::lane::{Batch, Fate, Landing};
 use super::records::{Event, Ticket};
@@ -44,18 +45,6 @@ struct Parcel {
     place: usize,
     seq: u64,
     event: Event,
-}
-
-/// A 2xx reply's body.
-#[derive(Deserialize)]
-struct Answer {
-    failed: Option<Vec<Named>>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    id: String,
-    error: Option<serde_json::Value>,
 }
 
 /// The app did not answer for each event.
@@ -150,7 +139,11 @@ impl Delivery {
             let mut reply =
                 self.dispatcher.send_here(&mut request, actor.as_ref(), settings.timeout.duration()).await?;
             let body = timeout_at(deadline, reply.body_mut().read_up_to(MAX_REPLY_SIZE)).await;
-            read_answer(&reply, body.unwrap_or(Read::CutOff), parcels)
+            let body = body.unwrap_or(Read::CutOff);
+            if let Read::Whole(body) | Read::Beginning(body) = &body {
+                self.dispatcher.app_errors.note_answer(&settings.path, reply.status(), body);
+            }
+            read_answer(&reply, body, parcels)
         };
         let Some(turn) = turn else { return exchange.await };
         tokio::select! {
@@ -215,25 +208,13 @@ fn read_answer(
             )));
         }
     };
-    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();
-    let unreadable =
-        |cause: &dyn std::fmt::Display| fail(excerpt(&format!("the app's `failed` cannot be read: {cause}")));
+    let unreadable = |cause: String| fail(excerpt(&format!("the app's `failed` cannot be read: {cause}")));
     if reply.headers().get(http::header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
-        return Err(unreadable(&"the reply is compressed"));
+        return Err(unreadable("the reply is compressed".into()));
     }
-    if !json.starts_with(b"{") {
-        return Ok(HashMap::new());
-    }
-    let Answer { failed } = serde_json::from_slice(json).map_err(|error| unreadable(&error))?;
-    let explain = |Named { id, error }| match error {
-        _ if !parcels.iter().any(|parcel| parcel.event.id == id) => {
-            Err(unreadable(&format!("{id:?} is not in the batch")))
-        }
-        Some(serde_json::Value::String(text)) => Ok((id, excerpt(&text))),
-        Some(other) => Ok((id, excerpt(&other.to_string()))),
-        None => Ok((id, "the app named it in `failed`".into())),
-    };
-    failed.into_iter().flatten().map(explain).collect()
+    let ids =
+        LazyCell::new(|| HashSet::<_>::from_iter(parcels.iter().map(|parcel| parcel.event.id.as_str())));
+    read_failures(&body, &|id| ids.contains(id)).map_err(unreadable)
 }
 
 /// Acknowledges all but the events that the app named, and the later ones of their lines.

@@ -38,6 +38,8 @@ pub struct Lane {
     /// A line has become ready since the last probe.
     has_news: bool,
     quiet_until: Option<Instant>,
+    /// In an outage of an app that answers: when an event that has never been tried may cut `quiet_until` short.
+    news_probe_at: Option<Instant>,
 }
 
 #[derive(Debug, Default)]
@@ -96,6 +98,7 @@ impl Lane {
             failures: 0,
             has_news: false,
             quiet_until: None,
+            news_probe_at: None,
         }
     }
 
@@ -108,7 +111,12 @@ impl Lane {
     pub fn absorb(&mut self, range: &Range, found: Found, now: Instant) {
         let before = self.window.ready.len();
         self.window.absorb(range, found, now);
-        self.has_news |= self.window.ready.len() > before;
+        if self.window.ready.len() > before {
+            self.has_news = true;
+            if let Some(probe_at) = self.news_probe_at.filter(|_| self.is_outage()) {
+                self.quiet_until = self.quiet_until.min(Some(probe_at));
+            }
+        }
     }
 
     /// The next batch, if one should set out now. It must be given back to [`Self::land`].
@@ -200,11 +208,18 @@ impl Lane {
             // Neither a batch nor an event that is known to fail says anything new about the app.
             _ => self.failures + u32::from(!is_split && !batch.is_retry),
         };
-        let mut wait = if is_throttled { asked } else { Duration::ZERO };
+        let throttle = if is_throttled { asked } else { Duration::ZERO };
+        let mut wait = throttle;
         if let Some(probes) = self.failures.checked_sub(OUTAGE) {
-            let is_eager = landing != Landing::NotSent && !self.window.ready.is_empty();
-            let probes = if is_eager { probes.min(EAGER_PROBES) } else { probes };
-            wait = self.settings.backoff().after(probes.saturating_add(1), self.random.random()).max(asked);
+            let mut backoff =
+                |probes: u32| self.settings.backoff().after(probes.saturating_add(1), self.random.random());
+            // Events that have never been tried do not wait out the delays that other keys have earned.
+            let eager_wait =
+                (landing != Landing::NotSent).then(|| backoff(probes.min(EAGER_PROBES)).max(throttle));
+            wait = eager_wait
+                .filter(|_| !self.window.ready.is_empty())
+                .unwrap_or_else(|| backoff(probes).max(asked));
+            self.news_probe_at = eager_wait.and_then(|wait| self.news_probe_at.max(Some(now + wait)));
         }
         self.quiet_until = self.quiet_until.max(Some(now + wait));
         asked

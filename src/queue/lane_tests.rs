@@ -178,6 +178,28 @@ fn an_outage_is_still_probed_one_event_at_a_time_under_a_new_grant() {
 }
 
 #[test]
+fn a_new_key_does_not_wait_out_the_delays_of_keys_that_fail() {
+    for (is_throttled, expected_wait) in [(false, Duration::from_millis(800)), (true, MINUTE)] {
+        let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
+        let backlog = (1..=31).map(|seq| (seq, seq.to_string().into())).collect();
+        let publish_up_to = |lane: &mut Lane, end, now| {
+            let range = lane.window.scan_ahead().unwrap();
+            lane.absorb(&range, scan(&backlog, &range, end, end, |_| true), now);
+        };
+        publish_up_to(&mut lane, 31, now);
+        for _ in 0..200 {
+            now += 60 * MINUTE;
+            let batch = lane.launch(now).unwrap();
+            let fates = vec![Fate::Failed; batch.items.len()];
+            lane.land(batch, Landing::Failed { retry_after: MINUTE, is_throttled }, &fates, now);
+        }
+        publish_up_to(&mut lane, 32, now);
+        assert!(lane.launch(now + expected_wait / 3).is_none());
+        assert_eq!(lane.launch(now + expected_wait).unwrap().items[0].seq, 31);
+    }
+}
+
+#[test]
 fn good_events_behind_many_bad_ones_are_reached() {
     let run = run(0..1000, MINUTE, |seq, _| seq <= 300);
     assert_eq!(run.delivered.len(), 700);

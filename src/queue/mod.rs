@@ -7,6 +7,7 @@
 //!
 //! The store keeps the events. On each node a courier per queue finds the node's own, and delivers them.
 
+mod answer;
 mod chores;
 mod courier;
 mod dead;

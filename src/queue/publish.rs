@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::edit::edit;
 use super::records::{self, Control, Event, Pile, Tally, id_size};
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::store::{Command, Halt, Rows, RowsMut, Stamp, Verdict};
 use crate::units::{Moment, Span};
@@ -23,14 +23,15 @@ const OVERHEAD: usize = 64;
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"key": "alice", "data": {"total": 12}}))]
 pub struct NewEvent {
-    /// Events of one key are delivered in order, to its owner.
+    /// Events of one key are delivered in order, to its owner. A whole number stands for its digits.
+    #[serde(deserialize_with = "text_or_integer")]
     #[schema(min_length = 1)]
     pub key: String,
     /// Any JSON up to 1 MiB. It is delivered byte for byte.
     #[schema(value_type = Value)]
     pub data: Verbatim,
     /// An event whose `id` was seen within the queue's `id_window` is not stored again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false, min_length = 1, max_length = 256)]
     pub id: Option<String>,
     /// It joins the order after this long.

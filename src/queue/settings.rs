@@ -8,7 +8,7 @@ use crate::config::{Name, PRIMARY};
 use crate::dispatch::parse_path;
 use crate::problem::{Code, Problem};
 use crate::resilience::Backoff;
-use crate::units::{Span, check_range};
+use crate::units::{Span, byte_count, check_range};
 
 pub const MAX_BATCH_EVENTS: usize = 1000;
 /// For publishing and for delivery.
@@ -67,8 +67,9 @@ pub struct Settings {
     pub max_delay: Span,
     #[serde(default)]
     pub on_dead_letter: OnDeadLetter,
-    /// What the queue may hold, with its dead letters and what it retains. 4 GiB by default.
-    #[serde(default = "four_gibibytes")]
+    /// What the queue may hold, with its dead letters and what it retains. 4 GiB by default. It may also be
+    /// given as a string, such as `"1GiB"`.
+    #[serde(default = "four_gibibytes", deserialize_with = "byte_count")]
     #[schema(minimum = 1024)]
     pub max_bytes: u64,
     /// How long an event's `id` is remembered. 10 minutes by default.

@@ -2,6 +2,8 @@
 //!
 //! It opens only for what its failures had in common. If they were all for one key or one path, it
 //! refuses that key or path, and everyone else keeps the upstream.
+//!
+//! A refusal says why the breaker opened, because only an upstream that cannot be reached may be replaced by another.
 
 use std::time::{Duration, Instant};
 
@@ -16,6 +18,8 @@ const MAX_CIRCUITS: usize = 64;
 const MAX_STREAK: usize = 32;
 /// A key or path that nobody has asked for in this long is given a fresh start.
 const FORGET_NARROW_AFTER: Duration = Duration::from_secs(60);
+/// How often an upstream that cannot be reached is tried on behalf of requests that wait for it.
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The traits of a request that could be why it fails, as hashes, with its key and its path first.
 /// As a scope, `None` matches anything.
@@ -44,6 +48,8 @@ pub enum Verdict {
     Healthy,
     /// The fault may lie in this request.
     Failed,
+    /// The connection broke. The fault may lie in this request, or the upstream may have crashed.
+    ConnectionLost,
     /// The fault cannot lie in this request, since it was never sent.
     Unreachable,
     /// Nothing, as when the caller hung up.
@@ -73,6 +79,23 @@ pub enum BreakerState {
     Open,
 }
 
+/// Why a breaker is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// The upstream took requests, and failed them.
+    Failing,
+    Unreachable,
+}
+
+/// What a request does when its upstream cannot be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfUnreachable {
+    /// It fails, or goes to a stand-in. The breaker spares it the attempt to connect.
+    Leaves,
+    /// It waits for this upstream, so it may probe before `open_for` has passed.
+    Waits,
+}
+
 /// A breaker as users see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Reading {
@@ -92,10 +115,16 @@ pub struct Breaker {
     /// Those that are not closed.
     circuits: Vec<Circuit>,
     tickets: u64,
+    /// The last ticket that had been given out when a lost connection was last counted. One crash breaks many
+    /// connections, so only a request that was admitted later counts as another failure.
+    lost_after: Ticket,
 }
 
 struct Circuit {
     scope: Subject,
+    cause: Cause,
+    /// When it opened, or last admitted a probe.
+    tried_at: Instant,
     open_until: Instant,
     /// The last ticket given out before it opened. Later ones in its scope are probes.
     opened_after: Ticket,
@@ -108,7 +137,7 @@ struct Circuit {
 
 impl Breaker {
     pub fn new(settings: config::Breaker) -> Self {
-        Self { settings, streak: Vec::new(), circuits: Vec::new(), tickets: 0 }
+        Self { settings, streak: Vec::new(), circuits: Vec::new(), tickets: 0, lost_after: Ticket(0) }
     }
 
     /// Closed, with no failure since the last success. A success then changes nothing.
@@ -116,10 +145,18 @@ impl Breaker {
         self.streak.is_empty() && self.circuits.is_empty()
     }
 
-    pub fn admit(&mut self, subject: Subject, now: Instant) -> Option<Ticket> {
+    pub fn admit(
+        &mut self,
+        subject: Subject,
+        if_unreachable: IfUnreachable,
+        now: Instant,
+    ) -> Result<Ticket, Cause> {
         self.expire(now);
         let places = self.settings.probes as usize;
         let has_place = |circuit: &Circuit| {
+            if (circuit.cause, if_unreachable) == (Cause::Unreachable, IfUnreachable::Waits) {
+                return now >= circuit.tried_at + RECONNECT_INTERVAL;
+            }
             let handicap = if circuit.spoiler.has_key_or_path_of(subject) {
                 self.settings.open_for
             } else {
@@ -128,41 +165,50 @@ impl Breaker {
             now >= circuit.open_until + handicap
                 && circuit.probes.len() + (circuit.successes as usize) < places
         };
-        if !self.circuits.iter().filter(|circuit| circuit.scope.covers(subject)).all(has_place) {
-            return None;
+        let refusing =
+            self.circuits.iter().filter(|circuit| circuit.scope.covers(subject) && !has_place(circuit));
+        if let Some(cause) = refusing.map(|circuit| circuit.cause).max() {
+            return Err(cause);
         }
         self.tickets += 1;
         for circuit in self.circuits.iter_mut().filter(|circuit| circuit.scope.covers(subject)) {
             circuit.probes.push((Ticket(self.tickets), now));
+            circuit.tried_at = now;
         }
-        Some(Ticket(self.tickets))
+        Ok(Ticket(self.tickets))
     }
 
     pub fn record(&mut self, ticket: Ticket, subject: Subject, verdict: Verdict, now: Instant) {
-        let (latest, reopen_until) = (Ticket(self.tickets), now + self.settings.open_for);
+        let (latest, open_for) = (Ticket(self.tickets), self.settings.open_for);
         for circuit in self
             .circuits
             .iter_mut()
             .filter(|circuit| circuit.scope.covers(subject) && ticket > circuit.opened_after)
         {
             circuit.probes.retain(|(probe, _)| *probe != ticket);
-            match verdict {
-                Verdict::Healthy => circuit.successes += 1,
-                Verdict::Failed | Verdict::Unreachable => {
-                    let may_be_at_fault =
-                        verdict == Verdict::Failed && !circuit.scope.has_key_or_path_of(subject);
+            let reopened = |cause| Circuit::open(circuit.scope, cause, now, open_for, latest);
+            match (verdict, circuit.cause) {
+                // Even an error shows that the upstream can be reached again.
+                (Verdict::Healthy, _) | (Verdict::Failed, Cause::Unreachable) => circuit.successes += 1,
+                (Verdict::Failed | Verdict::ConnectionLost, cause) => {
+                    let may_be_at_fault = !circuit.scope.has_key_or_path_of(subject);
                     let spoiler = if may_be_at_fault { subject } else { Subject::EVERYTHING };
-                    *circuit = Circuit { spoiler, ..Circuit::open(circuit.scope, reopen_until, latest) };
+                    *circuit = Circuit { spoiler, ..reopened(cause) };
                 }
-                Verdict::Inconclusive => {}
+                (Verdict::Unreachable, _) => *circuit = reopened(Cause::Unreachable),
+                (Verdict::Inconclusive, _) => {}
             }
         }
         self.circuits.retain(|circuit| circuit.successes < self.settings.probes);
         match verdict {
             Verdict::Healthy => self.streak.clear(),
-            Verdict::Failed => self.count_failure(subject, now),
-            Verdict::Unreachable => self.count_failure(Subject::EVERYTHING, now),
-            Verdict::Inconclusive => {}
+            Verdict::Failed => self.count_failure(subject, Cause::Failing, now),
+            Verdict::ConnectionLost if self.streak.is_empty() || ticket > self.lost_after => {
+                self.lost_after = latest;
+                self.count_failure(subject, Cause::Failing, now);
+            }
+            Verdict::Unreachable => self.count_failure(Subject::EVERYTHING, Cause::Unreachable, now),
+            Verdict::ConnectionLost | Verdict::Inconclusive => {}
         }
     }
 
@@ -183,7 +229,7 @@ impl Breaker {
         }
     }
 
-    fn count_failure(&mut self, subject: Subject, now: Instant) {
+    fn count_failure(&mut self, subject: Subject, cause: Cause, now: Instant) {
         // What is already shut out says nothing about the rest.
         if self.circuits.iter().any(|circuit| circuit.scope.covers(subject)) {
             return;
@@ -194,7 +240,7 @@ impl Breaker {
         if self.circuits.len() == MAX_CIRCUITS {
             self.circuits.remove(0);
         }
-        self.circuits.push(Circuit::open(scope, now + self.settings.open_for, Ticket(self.tickets)));
+        self.circuits.push(Circuit::open(scope, cause, now, self.settings.open_for, Ticket(self.tickets)));
     }
 
     /// What to open for, if anything. A few requests that fail again and again, as retries do, show only
@@ -229,10 +275,12 @@ impl Breaker {
 }
 
 impl Circuit {
-    fn open(scope: Subject, until: Instant, opened_after: Ticket) -> Self {
+    fn open(scope: Subject, cause: Cause, now: Instant, open_for: Duration, opened_after: Ticket) -> Self {
         Self {
             scope,
-            open_until: until,
+            cause,
+            tried_at: now,
+            open_until: now + open_for,
             opened_after,
             probes: Vec::new(),
             successes: 0,

@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use super::breaker::{Breaker, Ticket};
-use super::{BreakerState, Reading, Subject, Verdict};
+use super::{BreakerState, Cause, IfUnreachable, Reading, Subject, Verdict};
 use crate::config;
 
 const OPEN_FOR: Duration = Duration::from_secs(2);
@@ -25,13 +25,17 @@ impl Bench {
 
     fn half_open(probes: u32) -> Self {
         let mut bench = Self::new(probes);
-        (0..3).for_each(|_| bench.run(request(0, 0), Verdict::Unreachable));
+        (1..4).for_each(|id| bench.run(request(id, id), Verdict::Failed));
         bench.now += OPEN_FOR;
         bench
     }
 
     fn admit(&mut self, subject: Subject) -> Option<Ticket> {
-        self.breaker.admit(subject, self.now)
+        self.try_admit(subject, IfUnreachable::Leaves).ok()
+    }
+
+    fn try_admit(&mut self, subject: Subject, if_unreachable: IfUnreachable) -> Result<Ticket, Cause> {
+        self.breaker.admit(subject, if_unreachable, self.now)
     }
 
     fn finish(&mut self, ticket: Ticket, verdict: Verdict) {
@@ -154,4 +158,44 @@ fn a_bad_key_that_spoiled_a_probe_leaves_the_next_to_others() {
     assert_eq!(bench.admit(request(13, 1)), None);
     bench.run(request(1, 1), Verdict::Healthy);
     assert_eq!(bench.state(), BreakerState::Closed);
+}
+
+#[test]
+fn a_refusal_says_whether_the_upstream_can_be_reached() {
+    let (mut bench, subject) = (Bench::new(1), request(1, 1));
+    (0..3).for_each(|_| bench.run(subject, Verdict::Failed));
+    assert_eq!(bench.try_admit(subject, IfUnreachable::Leaves), Err(Cause::Failing));
+    bench.now += OPEN_FOR;
+    bench.run(subject, Verdict::Unreachable);
+    assert_eq!(bench.try_admit(subject, IfUnreachable::Leaves), Err(Cause::Unreachable));
+    bench.now += OPEN_FOR;
+    bench.run(subject, Verdict::Failed);
+    assert!(bench.admit(subject).is_some(), "an error is an answer");
+}
+
+#[test]
+fn one_crash_counts_as_one_failure_however_many_connections_it_breaks() {
+    let mut bench = Bench::new(1);
+    for ticket in [(); 10].map(|()| bench.admit(request(0, 0)).unwrap()) {
+        bench.finish(ticket, Verdict::ConnectionLost);
+    }
+    assert_eq!(bench.state(), BreakerState::Closed);
+    (0..2).for_each(|_| bench.run(request(0, 0), Verdict::ConnectionLost));
+    assert_eq!(bench.try_admit(request(0, 0), IfUnreachable::Leaves), Err(Cause::Failing));
+}
+
+#[test]
+fn requests_that_wait_probe_an_unreachable_upstream_early_and_one_at_a_time() {
+    let (mut bench, subject) = (Bench::new(1), request(0, 0));
+    (0..3).for_each(|_| bench.run(subject, Verdict::Unreachable));
+    bench.now += Duration::from_millis(50);
+    assert_eq!(bench.admit(subject), None);
+    let probe = bench.try_admit(subject, IfUnreachable::Waits).unwrap();
+    assert_eq!(bench.try_admit(subject, IfUnreachable::Waits), Err(Cause::Unreachable));
+    bench.finish(probe, Verdict::Healthy);
+    assert!(bench.breaker.is_calm());
+
+    (0..3).for_each(|_| bench.run(subject, Verdict::Failed));
+    bench.now += Duration::from_millis(50);
+    assert_eq!(bench.try_admit(subject, IfUnreachable::Waits), Err(Cause::Failing));
 }

@@ -9,13 +9,13 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::breaker::{Breaker, Ticket};
-use super::{Reading, Subject, Verdict};
+use super::{Cause, IfUnreachable, Reading, Subject, Verdict};
 use crate::config;
 
 /// Nothing was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    BreakerOpen,
+    BreakerOpen(Cause),
     Overloaded,
 }
 
@@ -34,7 +34,8 @@ pub struct Guard {
 pub struct Pass<'a, S: Fn() -> Subject> {
     guard: &'a Guard,
     subject: S,
-    ticket: Ticket,
+    /// `None` for a request that the breaker neither refuses nor counts.
+    ticket: Option<Ticket>,
     pub verdict: Verdict,
     place: Option<SemaphorePermit<'a>>,
 }
@@ -55,27 +56,24 @@ impl Guard {
         }
     }
 
-    /// Asks only the breaker, for a request that something else bounds.
-    pub fn admit_uncounted<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
+    /// Asks the breaker. `subject` is called only once something has failed.
+    pub fn admit<S: Fn() -> Subject>(
+        &self,
+        subject: S,
+        if_unreachable: IfUnreachable,
+    ) -> Result<Pass<'_, S>, Refusal> {
         let ticket = if self.is_calm() {
-            Some(Ticket::default())
+            Ticket::default()
         } else {
-            self.with_breaker(|breaker, now| breaker.admit(subject(), now))
+            self.with_breaker(|breaker, now| breaker.admit(subject(), if_unreachable, now))
+                .map_err(Refusal::BreakerOpen)?
         };
-        let ticket = ticket.ok_or(Refusal::BreakerOpen)?;
-        Ok(Pass { guard: self, subject, ticket, verdict: Verdict::Inconclusive, place: None })
+        Ok(Pass { guard: self, subject, ticket: Some(ticket), verdict: Verdict::Inconclusive, place: None })
     }
 
-    /// `subject` is called only once something has failed.
-    pub async fn admit<S: Fn() -> Subject>(&self, subject: S) -> Result<Pass<'_, S>, Refusal> {
-        let mut pass = self.admit_uncounted(subject)?;
-        pass.place = Some(match self.places.try_acquire() {
-            Ok(place) => place,
-            Err(_) => {
-                Box::pin(self.wait_for_place(self.overload.max_wait)).await.ok_or(Refusal::Overloaded)?
-            }
-        });
-        Ok(pass)
+    /// Admits a request whose sender backs off by itself. The breaker neither refuses nor counts it.
+    pub fn bypass_breaker<S: Fn() -> Subject>(&self, subject: S) -> Pass<'_, S> {
+        Pass { guard: self, subject, ticket: None, verdict: Verdict::Inconclusive, place: None }
     }
 
     /// Whether nothing has failed since the last success.
@@ -115,6 +113,18 @@ impl Guard {
 }
 
 impl<S: Fn() -> Subject> Pass<'_, S> {
+    /// Has the request count as in flight, once there is room for one more.
+    pub async fn take_place(&mut self) -> Result<(), Refusal> {
+        let guard = self.guard;
+        self.place = Some(match guard.places.try_acquire() {
+            Ok(place) => place,
+            Err(_) => {
+                Box::pin(guard.wait_for_place(guard.overload.max_wait)).await.ok_or(Refusal::Overloaded)?
+            }
+        });
+        Ok(())
+    }
+
     /// The request no longer counts as in flight.
     pub fn give_up_place(&mut self) {
         self.place = None;
@@ -123,9 +133,10 @@ impl<S: Fn() -> Subject> Pass<'_, S> {
 
 impl<S: Fn() -> Subject> Drop for Pass<'_, S> {
     fn drop(&mut self) {
-        if matches!(self.verdict, Verdict::Failed | Verdict::Unreachable) || !self.guard.is_calm() {
+        let is_failure = !matches!(self.verdict, Verdict::Healthy | Verdict::Inconclusive);
+        if let Some(ticket) = self.ticket.filter(|_| is_failure || !self.guard.is_calm()) {
             let subject = (self.subject)();
-            self.guard.with_breaker(|breaker, now| breaker.record(self.ticket, subject, self.verdict, now));
+            self.guard.with_breaker(|breaker, now| breaker.record(ticket, subject, self.verdict, now));
         }
     }
 }

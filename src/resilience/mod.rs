@@ -12,7 +12,7 @@ mod memory;
 mod retry;
 
 pub use backoff::Backoff;
-pub use breaker::{BreakerState, Reading, Subject, Verdict};
-pub use guard::{Guard, Pass, Refusal};
+pub use breaker::{BreakerState, Cause, IfUnreachable, Reading, Subject, Verdict};
+pub use guard::{Guard, Refusal};
 pub use memory::{Account, BodyMemory, FREE_BODY_SIZE, Reservation, Shares};
 pub use retry::{Budget, Ending, Retries};

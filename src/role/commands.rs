@@ -10,7 +10,7 @@ use tracing::warn;
 
 use crate::config::{self, Name};
 use crate::lease::Lease;
-use crate::process::{self, Group, NO_DEADLINE, Signal, uptime};
+use crate::process::{self, Group, NO_DEADLINE, Reach, Signal, uptime};
 use crate::resilience::Backoff;
 use crate::units::Span;
 
@@ -35,12 +35,12 @@ impl Commands<'_> {
         self.once(&self.settings.on_demote, false).await
     }
 
-    /// Keeps `run` alive. Returns after `stop`, once its whole process group is dead.
+    /// Keeps `run` alive. Returns after `stop`, once all that it started is dead.
     pub async fn keep_running(&self, stop: &CancellationToken) {
         let mut failures = 0;
         while !self.settings.run.is_empty() && !stop.is_cancelled() {
             let started = Instant::now();
-            let ended = self.supervise(&self.settings.run, true, NO_DEADLINE, stop).await;
+            let ended = self.supervise(&self.settings.run, Reach::Tree, true, NO_DEADLINE, stop).await;
             failures = if started.elapsed() > RESTARTS.max_delay.duration() { 1 } else { failures + 1 };
             let delay = RESTARTS.after(failures, 0.0);
             if !stop.is_cancelled() {
@@ -56,7 +56,10 @@ impl Commands<'_> {
             return Ok(());
         }
         let limit = uptime() + self.settings.timeout;
-        match self.supervise(arguments, needs_lease, limit, &CancellationToken::new()).await? {
+        match self
+            .supervise(arguments, Reach::ProcessGroup, needs_lease, limit, &CancellationToken::new())
+            .await?
+        {
             status if status.success() => Ok(()),
             _ if uptime() >= limit => {
                 Err(io::Error::other(format!("it took longer than {:?}", self.settings.timeout)))
@@ -69,6 +72,7 @@ impl Commands<'_> {
     async fn supervise(
         &self,
         arguments: &[String],
+        reach: Reach,
         needs_lease: bool,
         mut limit: Duration,
         stop: &CancellationToken,
@@ -77,7 +81,7 @@ impl Commands<'_> {
             if needs_lease { limit.min(self.lease.good_until(self.session)) } else { limit }
         };
         let (mut renewals, mut is_stopping) = (self.lease.watch(), false);
-        let mut command = process::command(arguments, deadline(limit))?;
+        let mut command = process::command(arguments, reach, deadline(limit))?;
         command
             .env("RINGWAY_ROLE", self.role)
             .env("RINGWAY_FENCE", self.fence.to_string())
@@ -93,7 +97,7 @@ impl Commands<'_> {
                 Ok(()) = renewals.changed() => {}
                 () = stop.cancelled(), if !is_stopping => {
                     (is_stopping, limit) = (true, uptime() + self.settings.timeout);
-                    group.signal(Signal::SIGTERM);
+                    group.signal_tree(Signal::SIGTERM);
                 }
             }
             group.set_deadline(deadline(limit)).await;

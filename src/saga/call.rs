@@ -68,7 +68,11 @@ pub async fn attempt(dispatcher: &Dispatcher, dossier: &Dossier, task: Task) -> 
     let read =
         timeout_at(started + step.timeout.duration(), reply.body_mut().read_up_to(MAX_OUTPUT_SIZE)).await;
     let status = reply.status();
-    match read.unwrap_or(Read::CutOff) {
+    let read = read.unwrap_or(Read::CutOff);
+    if let (None, Read::Whole(body) | Read::Beginning(body)) = (&call.service, &read) {
+        dispatcher.app_errors.note_answer(&call.path, status, body);
+    }
+    match read {
         Read::CutOff => failed(format!("the reply, a {}, was cut off", status.as_u16()), Duration::ZERO),
         _ if status.is_success() && task.side == Side::Compensation => Report::Succeeded(Verbatim::default()),
         Read::Whole(body) if status.is_success() => Report::Succeeded(output(&body)),

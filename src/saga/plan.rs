@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use crate::config::Name;
 use crate::dispatch::Addressee;
-use crate::json::Verbatim;
+use crate::json::{Verbatim, optional_text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::resilience::Backoff;
 use crate::units::{Span, check_range};
@@ -62,7 +62,7 @@ pub struct Call {
     /// For the app, it must lie under `/internal` or under a route that the config names.
     pub path: String,
     /// The call goes to its owner. A route that has its key in the path goes by that instead.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub key: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

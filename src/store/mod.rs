@@ -263,6 +263,12 @@ impl Store {
         }
     }
 
+    /// False in a cluster that runs without a store.
+    pub fn is_expected(&self) -> bool {
+        self.is_founded()
+            || self.context.view.borrow().members.iter().any(|member| member.profile.store.expect > 0)
+    }
+
     pub fn is_founded(&self) -> bool {
         self.context.store_id() != 0
     }

@@ -58,6 +58,37 @@ async fn a_peers_breaker_reroutes_and_closes_when_a_probe_succeeds() {
 }
 
 #[tokio::test]
+async fn an_app_that_answers_keeps_its_keys_when_its_breaker_opens() {
+    let cluster = Cluster::configured(3, "breaker.open_for = '1h'\nretry_budget.per_second = 100").await;
+    let key = cluster.key_of(&["n2"]).await;
+    cluster.apps[1].set_status(503);
+    for _ in 0..2 {
+        cluster.nodes[0].get("/").key(&key).await.expect(503);
+    }
+    for node in &cluster.nodes {
+        assert_eq!(node.post("/").key(&key).await.problem(503, "breaker_open")["outcome"], "not_sent");
+    }
+    assert_eq!([0, 2].map(|other| cluster.apps[other].seen().len()), [0, 0]);
+}
+
+#[tokio::test]
+async fn actors_and_leaders_go_on_when_their_app_is_back_although_its_breaker_is_open() {
+    let routes = "routes.a = { path = '/a', mode = 'actor' }\nroutes.l = { path = '/l', mode = 'leader' }";
+    let mut cluster =
+        Cluster::with_store(2, &format!("{SLOW_TO_NOTICE}breaker.open_for = '1h'\n{routes}")).await;
+    cluster.transfer("primary", 1).await;
+    let key = cluster.key_of(&["n2"]).await;
+    for path in ["/a", "/l"] {
+        until("n2 serves", async || cluster.nodes[0].post(path).key(&key).await.owner() == "n2").await;
+        cluster.apps[1].kill().await;
+        let waiting = tokio::spawn(cluster.nodes[0].post(path).key(&key).into_future());
+        until("the breaker opens", async || breaker(&cluster.nodes[1], "app/n2").await.0 == "open").await;
+        cluster.apps[1].revive();
+        assert_eq!(waiting.await.unwrap().owner(), "n2");
+    }
+}
+
+#[tokio::test]
 async fn a_probe_whose_caller_hangs_up_gives_its_place_back() {
     let cluster =
         Cluster::configured(1, &format!("{SLOW_TO_NOTICE}breaker = {{ failures = 2, open_for = '2s' }}"))

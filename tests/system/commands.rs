@@ -241,3 +241,23 @@ async fn the_shops_stock_and_money_add_up_though_nodes_are_killed() {
     assert!(sold > 0 && sagas("stuck").await == Some(0));
     assert_eq!(get(gateway, "/stock").await.json()["pear"], 500 - sold);
 }
+
+#[tokio::test]
+async fn an_empty_variable_is_unset_and_a_trailing_comma_is_ignored() {
+    let seed = Launch::named("seed").without("RINGWAY_SECRET").start().await;
+    let empty = "CLUSTER APP ADVERTISE WEIGHT WORKERS EXPECT DATA_DIR LOG_FORMAT ACCESS_LOG TRUSTED_PROXIES \
+        SECRET SECRET_FILE API_TOKEN API_TOKEN_FILE API_READ_TOKEN LOG";
+    let launch =
+        empty.split(' ').fold(Launch::named("n1"), |launch, name| launch.env(&format!("RINGWAY_{name}"), ""));
+    let node = launch
+        .env("RINGWAY_JOIN", format!("{}, ", seed.peer))
+        .env("RINGWAY_LISTEN", "localhost:0")
+        .start()
+        .await;
+    seed.await_value("/v1/members/n1", "/gateway_address", node.gateway.to_string()).await;
+
+    let complaint = run(&["serve", "--listen", ":8080"]).await.unwrap_err();
+    assert!(complaint.contains("0.0.0.0:8080"), "{complaint}");
+    let open = Launch::named("n2").env("RINGWAY_API_TOKEN", "").env("RINGWAY_API_LISTEN", "0.0.0.0:0");
+    assert!(open.try_start().await.err().unwrap().contains("without RINGWAY_API_TOKEN"));
+}

@@ -90,6 +90,35 @@ async fn a_callers_claims_count_only_from_a_trusted_proxy() {
 }
 
 #[tokio::test]
+async fn no_forwarding_header_of_an_untrusted_caller_reaches_the_app_and_a_steady_sender_is_reported_once() {
+    let names =
+        ["forwarded", "x-real-ip", "x-forwarded-ssl", "x-forwarded-prefix", "x_real_ip", "x-forwarded_port"];
+    for (config, passed) in [("trusted_proxies = ['127.0.0.1']", &names[..4]), ("", &[])] {
+        let (hops, app) = TwoHops::start(config).await;
+        for _ in 0..25 {
+            names.iter().fold(hops.front.get("/"), |call, name| call.header(name, "claim")).await.expect(200);
+        }
+        let seen = app.last_seen().headers;
+        assert_eq!(Vec::from_iter(names.into_iter().filter(|name| seen.contains_key(*name))), passed);
+        if passed.is_empty() {
+            hops.owner.await_value("/v1/members/front", "/untrusted_proxy", "127.0.0.1").await;
+            hops.front.await_log("trusted_proxies").await;
+        }
+        let reports = usize::from(passed.is_empty());
+        assert_eq!(hops.front.log().matches("trusted_proxies").count(), reports);
+        assert_eq!(hops.owner.cli("status").await.unwrap().matches("trusted_proxies").count(), reports);
+    }
+}
+
+#[tokio::test]
+async fn a_space_before_a_colon_and_a_folded_line_are_mended_in_a_reply() {
+    let (hops, mut app) = TwoHops::by_hand("").await;
+    let reply = "HTTP/1.1 200 OK\r\nX-Spaced : a\r\nX-Folded: b\r\n c\r\nContent-Length\t: 2\r\n\r\nok";
+    let (answer, _) = tokio::join!(hops.front.get("/").into_future(), app.answer(reply));
+    assert_eq!([answer.header("x-spaced"), answer.header("x-folded"), &answer.text()], ["a", "b c", "ok"]);
+}
+
+#[tokio::test]
 async fn neither_caller_nor_app_can_forge_ringways_headers() {
     let (hops, mut app) = TwoHops::by_hand("").await;
     let call = hops.front.get("/").key("k").header("ringway-chain", "c").header("ringway-source", "forged");

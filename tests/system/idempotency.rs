@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::support::http::{Call, Wire};
-use crate::support::{Cluster, Latch, Node, until};
+use crate::support::app::{App, Requests};
+use crate::support::http::{Answer, Call, Wire};
+use crate::support::{Cluster, Latch, Launch, Node, until};
 
 const ROUTES: &str = "
 routes.pay = { path = '/pay/{id}', key = 'path:id', idempotency = { caller = 'header:Authorization', required = true } }
@@ -123,4 +124,76 @@ async fn a_keyed_put_is_not_retried_for_its_methods_sake() {
     for path in ["/pay/a\\x", "/pay/a/../../elsewhere"] {
         cluster.nodes[0].post(path).await.problem(400, "ambiguous_path");
     }
+}
+
+async fn node_beside_scripted_app(config: &str) -> (Node, Requests) {
+    let (app, requests) = App::by_hand().await;
+    let launch = Launch::named("n1").config(config).flag("--app", app.url()).with_disk().flag("--expect", 1);
+    let node = launch.start().await;
+    node.await_value("/v1/cluster", "/store/available", true).await;
+    node.await_ring(&["n1"]).await;
+    (node, requests)
+}
+
+/// Makes a call that must reach the app, which gives this status line, header and body.
+async fn answered(call: Call, app: &mut Requests, head: &str, body: &str) -> Answer {
+    let reply =
+        format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len());
+    tokio::join!(call.into_future(), app.answer(reply)).0
+}
+
+async fn assert_replayed(call: Call, status: u16) {
+    assert_eq!(call.await.expect(status).header("idempotent-replayed"), "true");
+}
+
+#[tokio::test]
+async fn a_503_that_asks_for_a_retry_frees_the_key_unless_its_outcome_is_unknown() {
+    let (node, mut app) = node_beside_scripted_app(ROUTES).await;
+    let call = |key| node.post("/pay/a").header("idempotency-key", key).header("authorization", "alice");
+    for body in ["", r#"{"outcome": "not_sent"}"#, &"long ".repeat(20_000)] {
+        let answer = answered(call("busy"), &mut app, "503 Busy\r\nRetry-After: 1", body).await;
+        assert!(answer.expect(503).text() == body);
+    }
+    answered(call("busy"), &mut app, "201 Created", "").await.expect(201);
+
+    answered(call("plain"), &mut app, "503 Busy", "").await;
+    assert_replayed(call("plain"), 503).await;
+    answered(call("unknown"), &mut app, "503 Busy\r\nRetry-After: 1", r#"{"outcome": "unknown"}"#).await;
+    assert_replayed(call("unknown"), 503).await;
+}
+
+#[tokio::test]
+async fn a_redirect_admits_its_key_once_more_at_its_location() {
+    let (node, mut app) = node_beside_scripted_app(ROUTES).await;
+    let call = |path, host| {
+        node.post(path).header("host", host).header("idempotency-key", "k").header("authorization", "alice")
+    };
+    answered(call("/pay/a", "shop"), &mut app, "307 Moved\r\nLocation: a/?v=2", "").await.expect(307);
+    call("/pay/a/elsewhere", "shop").await.problem(422, "key_reused");
+    call("/pay/a/?v=2", "shop").body("another").await.problem(422, "key_reused");
+    answered(call("/pay/a/?v=2", "shop"), &mut app, "308 Moved\r\nLocation: http://www.shop/pay/a/?v=2", "")
+        .await
+        .expect(308);
+    answered(call("/pay/a/?v=2", "www.shop"), &mut app, "201 Created", "").await.expect(201);
+
+    assert_replayed(call("/pay/a", "shop"), 307).await;
+    assert_replayed(call("/pay/a/?v=2", "shop"), 308).await;
+    assert_replayed(call("/pay/a/?v=2", "www.shop"), 201).await;
+    call("/pay/a/elsewhere", "www.shop").await.problem(422, "key_reused");
+    node.cli("idempotency clear pay k").await.unwrap();
+    assert_eq!(node.ask("/v1/idempotency").await["routes"], serde_json::json!([]));
+}
+
+#[tokio::test]
+async fn a_form_is_the_same_request_whatever_its_boundary() {
+    let cluster = Cluster::with_store(1, ROUTES).await;
+    let form = |boundary: &str, amount: u32| {
+        let part = format!("Content-Disposition: form-data; name=\"amount\"\r\n\r\n{amount}");
+        pay(&cluster.nodes[0], "/pay/a", "k")
+            .header("content-type", format!("multipart/form-data; boundary={boundary}"))
+            .body(format!("--{0}\r\n{part}\r\n--{0}--\r\n", boundary.trim_matches('"')))
+    };
+    form("----first", 12).await.expect(200);
+    assert_replayed(form("\"a:second=one\"", 12), 200).await;
+    form("----first", 13).await.problem(422, "key_reused");
 }

@@ -6,6 +6,7 @@ mod actors;
 mod api;
 mod backups;
 mod breakers;
+mod browsers;
 mod commands;
 #[cfg(target_os = "linux")]
 mod disks;
@@ -13,12 +14,14 @@ mod draining;
 mod fidelity;
 #[cfg(target_os = "linux")]
 mod floods;
+mod grpc;
 mod holds;
 mod idempotency;
 mod layout;
 mod limits;
 mod membership;
 mod operating;
+mod own_calls;
 mod queues;
 mod reload;
 mod retries;

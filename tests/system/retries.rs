@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 
+use crate::support::app::App;
 use crate::support::{Cluster, Load, TwoHops};
 
 /// Keeps a member in the ring after its app has died, so that only failover can save a request.
@@ -163,21 +164,41 @@ async fn under_load_a_crash_fails_no_get_and_runs_no_post_twice() {
 }
 
 #[tokio::test]
-async fn a_get_leaves_an_app_that_hangs() {
-    for config in [
-        "policies.default.attempt_timeout = '300ms'",
-        "app = { health_path = '/healthz', health_interval = '500ms' }",
-    ] {
-        let cluster = Cluster::configured(2, config).await;
-        let key = cluster.key_of(&["n2"]).await;
-        cluster.apps[0].release();
-        let sicken = async {
-            cluster.apps[1].await_requests(1).await;
-            cluster.apps[1].set_health(crate::support::app::NO_ANSWER);
-        };
-        assert_eq!(
-            tokio::join!(cluster.nodes[0].get("/hold").key(&key).into_future(), sicken).0.owner(),
-            "n1"
-        );
+async fn a_get_leaves_an_app_that_hangs_once_that_is_out_of_the_ring() {
+    let cluster =
+        Cluster::configured(2, "app = { health_path = '/healthz', health_interval = '500ms' }").await;
+    let key = cluster.key_of(&["n2"]).await;
+    cluster.apps[0].release();
+    let sicken = async {
+        cluster.apps[1].await_requests(1).await;
+        cluster.apps[1].set_health(crate::support::app::NO_ANSWER);
+    };
+    assert_eq!(tokio::join!(cluster.nodes[0].get("/hold").key(&key).into_future(), sicken).0.owner(), "n1");
+}
+
+#[tokio::test]
+async fn a_slow_owner_keeps_its_keys_and_only_a_request_with_none_goes_elsewhere() {
+    let cluster = Cluster::configured(2, "policies.default.attempt_timeout = '300ms'").await;
+    cluster.apps[0].release();
+    let key = cluster.key_of(&["n2"]).await;
+    cluster.nodes[0].get("/hold").method("PUT").key(&key).await.problem(504, "timeout");
+    assert_eq!(cluster.apps[0].seen().len(), 0);
+    assert_eq!(cluster.nodes[1].get("/hold").await.owner(), "n1");
+}
+
+#[tokio::test]
+async fn an_owner_that_drops_connections_keeps_its_keys() {
+    let (dropping, mut requests) = App::by_hand().await;
+    let mut cluster = Cluster::of(1).await;
+    cluster.add(dropping).await;
+    tokio::spawn(async move {
+        loop {
+            requests.answer("").await;
+        }
+    });
+    let key = cluster.key_of(&["n2"]).await;
+    for _ in 0..4 {
+        assert!(cluster.nodes[0].get("/").method("PUT").key(&key).await.status >= 502);
     }
+    assert_eq!(cluster.apps[0].seen().len(), 0);
 }

@@ -26,6 +26,13 @@ async fn an_app_calls_a_service_below_its_url_and_the_token_stays_behind() {
     assert_eq!((seen.uri.path(), seen.headers["authorization"].as_bytes()), ("/v2", &b"Basic theirs"[..]));
     assert!(!seen.headers.contains_key("ringway-authorization"));
 
+    call("/v1/services/pay").header("ringway-path", "/a/b%2Fc?d=e").await.expect(200);
+    let seen = service.last_seen();
+    assert_eq!((seen.uri.to_string(), seen.headers.get("ringway-path")), ("/v2/a/b%2Fc?d=e".into(), None));
+    call("/v1/services/pay/a").header("ringway-path", "/b").await.problem(400, "bad_request");
+    call("/v1/services/pay").header("ringway-path", "b").await.problem(400, "bad_request");
+    call("/v1/services/pay").header("ringway-path", "/../b").await.problem(400, "ambiguous_path");
+
     get(node.api, "/v1/services/pay/a").await.problem(401, "unauthorized");
     call("/v1/services/other/a").await.problem(404, "not_found");
 }

@@ -72,11 +72,13 @@ async fn a_promotion_that_fails_or_hangs_passes_the_role_on_and_opens_no_route()
     }
 }
 
+#[cfg(target_os = "linux")]
 #[tokio::test]
-async fn run_is_restarted_and_its_whole_group_is_dead_before_a_successors_starts() {
+async fn run_is_restarted_and_its_whole_tree_is_dead_before_a_successors_starts() {
     let (_directory, file) = scratch();
-    // Each start notes a grandchild, and whether the one before it still exists.
-    let script = r#"kill -0 $(tail -n 1 "$0") && echo overlap >> "$0"; sleep 600 & echo $! >> "$0"; wait"#;
+    // Each start notes a grandchild in a session of its own, and whether the one before it still exists.
+    let script =
+        r#"kill -0 $(tail -n 1 "$0") && echo overlap >> "$0"; setsid sleep 600 & echo $! >> "$0"; wait"#;
     let mut cluster = Cluster::with_store(3, &format!("roles.primary.run = {}", shell(script, &file))).await;
     let started = async |count| until("it has started", async || lines(&file).len() >= count).await;
     started(1).await;
@@ -90,9 +92,38 @@ async fn run_is_restarted_and_its_whole_group_is_dead_before_a_successors_starts
     cluster.nodes[frozen].signal(Signal::SIGCONT);
     cluster.await_candidates("primary", 3).await;
     let (killed, _) = cluster.await_leader("primary").await;
-    cluster.nodes[killed].kill().await;
+    let killed = (killed + 1) % 3;
+    cluster.transfer("primary", killed).await;
     started(4).await;
+    cluster.nodes[killed].kill().await;
+    started(5).await;
     assert!(!lines(&file).contains(&"overlap".into()), "{:?}", lines(&file));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_daemon_outlives_on_promote_but_nothing_outlives_the_watchdog_of_run() {
+    let ((_directory, daemon_file), (_other, run_file)) = (scratch(), scratch());
+    let promote =
+        r#"setsid sh -c "echo \$\$ > \"\$0\"; exec sleep 60" "$0" & until [ -s "$0" ]; do sleep 0.1; done"#;
+    let run = r#"timeout 600 sleep 600 & echo $PPID $! >> "$0"; wait"#;
+    let role = format!(
+        "[roles.primary]\non_promote = {}\nrun = {}",
+        shell(promote, &daemon_file),
+        shell(run, &run_file)
+    );
+    let _cluster = Cluster::with_store(1, &role).await;
+    until("it runs", async || lines(&run_file).len() == 1).await;
+    let is_alive = |id: &str| std::fs::read(format!("/proc/{id}/cmdline")).is_ok_and(|line| !line.is_empty());
+    let kill = |id: &str| {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.parse().unwrap()), Signal::SIGKILL).unwrap()
+    };
+    let (started, daemon) = (lines(&run_file).remove(0), lines(&daemon_file).remove(0));
+    let (watchdog, writer) = started.split_once(' ').unwrap();
+    kill(watchdog);
+    until("it runs again", async || lines(&run_file).len() == 2).await;
+    assert!(!is_alive(writer) && is_alive(&daemon));
+    kill(&daemon);
 }
 
 #[tokio::test]

@@ -228,17 +228,18 @@ async fn when_a_key_moves_its_endless_streams_close_and_the_rest_go_on() {
             stream("/events", moving).await,
             stream("/events", staying).await,
             stream("/download", moving).await,
+            node.post("/events").key(moving).open().await.unwrap(),
         ];
         open.push((replies, websocket(node, moving).await, websocket(node, staying).await));
     }
 
     cluster.add(App::start().await).await;
     let mut surviving = Vec::new();
-    for ([moved_events, kept_events, download], mut moved_socket, mut kept_socket) in open {
+    for ([moved_events, kept_events, download, posted], mut moved_socket, mut kept_socket) in open {
         assert!(Answer::read(moved_events).await.is_err());
         assert!(soon("the close", moved_socket.next()).await.unwrap().is_err());
         assert!(echoes(&mut kept_socket).await);
-        surviving.extend([kept_events, download]);
+        surviving.extend([kept_events, download, posted]);
     }
     cluster.apps.iter().for_each(App::release);
     for reply in surviving {

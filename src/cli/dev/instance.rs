@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::Name;
 use crate::node::Announcement;
-use crate::process::{self, Group, NO_DEADLINE, Signal};
+use crate::process::{self, Group, NO_DEADLINE, Reach, Signal};
 
 /// Node 1 has the ports after these when they are free, node 2 the next, and so on.
 const GATEWAY_PORTS: u16 = 7100;
@@ -73,7 +73,7 @@ impl Instance {
         let node = self.start_node(recipe, app_address, seeds).await?;
         drop(reserved);
 
-        let mut app = process::command(&recipe.app, NO_DEADLINE)?;
+        let mut app = process::command(&recipe.app, Reach::ProcessGroup, NO_DEADLINE)?;
         app.env("PORT", app_address.port().to_string())
             .env("RINGWAY_NAME", self.name().as_str())
             .env("RINGWAY_GATEWAY_URL", self.gateway_url(recipe))
@@ -87,7 +87,7 @@ impl Instance {
 
     async fn start_node(&mut self, recipe: &Recipe, app: SocketAddr, seeds: &[SocketAddr]) -> Result<Group> {
         let Announcement { name, gateway, api, peer } = self.addresses.clone();
-        let mut command = process::command(&[&recipe.ringway], NO_DEADLINE)?;
+        let mut command = process::command(&[&recipe.ringway], Reach::ProcessGroup, NO_DEADLINE)?;
         command.args(["serve", "--cluster", "dev", "--advertise", "127.0.0.1", "--name", name.as_str()]);
         command.arg(format!("--app=http://{app}")).args(seeds.iter().map(|seed| format!("--join={seed}")));
         command
@@ -101,7 +101,12 @@ impl Instance {
         command
             .envs(recipe.config.iter().map(|file| ("RINGWAY_CONFIG", file)))
             .env("RINGWAY_SECRET", &recipe.secret);
-        command.env("RINGWAY_LOG", std::env::var_os("RINGWAY_LOG").unwrap_or_else(|| "warn".into()));
+        command.env(
+            "RINGWAY_LOG",
+            std::env::var_os("RINGWAY_LOG")
+                .filter(|level| !level.is_empty())
+                .unwrap_or_else(|| "warn".into()),
+        );
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut node = Group::spawn(command).await?;
 

@@ -1,0 +1,68 @@
+//! Notices a load balancer that is missing from `trusted_proxies`, and says so once.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use crate::gossip::Membership;
+
+/// An address that has sent forwarding headers this often looks like a proxy.
+const MIN_REQUESTS: u32 = 10;
+/// Past this many addresses, the counts begin again.
+const MAX_COUNTED: usize = 1024;
+/// The advice leaves `status` once the address has sent no such request for this long.
+const QUIET_TIME: Duration = Duration::from_secs(600);
+
+pub struct UntrustedProxies {
+    membership: Membership,
+    counts: Mutex<HashMap<IpAddr, u32>>,
+    /// The one address that has been reported.
+    reported: OnceLock<IpAddr>,
+    /// Set by each request from that address.
+    is_active: Arc<AtomicBool>,
+}
+
+impl UntrustedProxies {
+    pub fn new(membership: Membership) -> Self {
+        Self { membership, counts: Mutex::default(), reported: OnceLock::new(), is_active: Arc::default() }
+    }
+
+    /// Counts a request whose forwarding headers were removed.
+    pub fn count(&self, address: IpAddr) {
+        if let Some(reported) = self.reported.get() {
+            if *reported == address && !self.is_active.load(Relaxed) {
+                self.is_active.store(true, Relaxed);
+            }
+            return;
+        }
+        let mut counts = self.counts.lock().expect("no holder panics");
+        if counts.len() == MAX_COUNTED {
+            counts.clear();
+        }
+        let count = counts.entry(address).or_default();
+        *count += 1;
+        if *count >= MIN_REQUESTS && self.reported.set(address).is_ok() {
+            self.report(address);
+        }
+    }
+
+    fn report(&self, address: IpAddr) {
+        tracing::warn!(
+            "{address} keeps sending forwarding headers, which are removed; if it is your load balancer, add it to `trusted_proxies`"
+        );
+        let (membership, is_active) = (self.membership.clone(), self.is_active.clone());
+        membership.describe(move |me| me.untrusted_proxy = Some(address));
+        tokio::spawn(async move {
+            sleep(QUIET_TIME).await;
+            while is_active.swap(false, Relaxed) {
+                sleep(QUIET_TIME).await;
+            }
+            membership.describe(|me| me.untrusted_proxy = None);
+        });
+    }
+}

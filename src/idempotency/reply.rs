@@ -1,0 +1,134 @@
+//! Decides what to remember of an app's reply, and gives it again to a repeat.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, RETRY_AFTER, TRAILER};
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+use http_body::Body as _;
+use serde::Deserialize;
+
+use super::records::Ending;
+use crate::problem::{Code, Outcome, Problem};
+use crate::proxy::{Failure, Read, Reply, grpc};
+use crate::resilience::{Account, FREE_BODY_SIZE};
+
+const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+const MAX_REPLY_SIZE: usize = 256 << 10;
+/// How long a reply is left unread while the node has no memory for it. After that it is passed on, and not kept.
+const MEMORY_WAIT: Duration = Duration::from_secs(5);
+
+/// What to remember, where `None` frees the key, and what to give the caller.
+type Outcomes = (Option<Ending>, Result<Response<Reply>, Failure>);
+
+pub async fn read_ending(
+    result: Result<Response<Reply>, Failure>,
+    reply_room: u64,
+    memory: &Account,
+) -> Outcomes {
+    let mut reply = match result {
+        Ok(reply) => reply,
+        Err(failure) => {
+            return ((failure.outcome == Outcome::Unknown).then_some(Ending::Unknown), Err(failure));
+        }
+    };
+    match reply.status().as_u16() {
+        401 | 403 | 408 | 429 => (None, Ok(reply)),
+        503 if reply.headers().contains_key(RETRY_AFTER) => {
+            match reply.body_mut().read_up_to(FREE_BODY_SIZE).await {
+                Read::Whole(body) if says_outcome_is_unknown(&body) => {
+                    keep(reply.map(|_| body.into()), reply_room, memory).await
+                }
+                Read::Whole(body) => (None, Ok(reply.map(|_| body.into()))),
+                Read::Beginning(beginning) => (None, Ok(resume(reply, beginning))),
+                Read::CutOff => cut_off(),
+            }
+        }
+        _ => keep(reply, reply_room, memory).await,
+    }
+}
+
+/// Another Ringway cluster says so of a request that it may have passed on.
+fn says_outcome_is_unknown(body: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct Body {
+        outcome: Outcome,
+    }
+    serde_json::from_slice(body).is_ok_and(|Body { outcome }| outcome == Outcome::Unknown)
+}
+
+async fn keep(mut reply: Response<Reply>, reply_room: u64, memory: &Account) -> Outcomes {
+    let status = reply.status().as_u16();
+    let has_trailers = reply.headers().contains_key(TRAILER) || grpc::is_call(reply.headers());
+    let size = reply.body().size_hint().exact().map_or(MAX_REPLY_SIZE, |size| size as usize);
+    if has_trailers || Reply::is_stream(&reply) || size > MAX_REPLY_SIZE {
+        return (Some(Ending::TooLarge { status }), Ok(reply));
+    }
+    if reply.body().size_hint().lower() > reply_room {
+        return (Some(Ending::OverBudget { status }), Ok(reply));
+    }
+    let reservation = match size {
+        ..=FREE_BODY_SIZE => None,
+        _ if let Some(reservation) = memory.reserve(size, MEMORY_WAIT).await => Some(reservation),
+        _ => return (Some(Ending::OverBudget { status }), Ok(reply)),
+    };
+    let counted = |bytes| match reservation {
+        Some(reservation) => reservation.attach_to(bytes),
+        None => bytes,
+    };
+    match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
+        Read::Whole(body) if body.len() as u64 > reply_room => {
+            (Some(Ending::OverBudget { status }), Ok(reply.map(|_| counted(body).into())))
+        }
+        Read::Whole(body) => {
+            let body = counted(body);
+            let kept = reply.headers().iter().filter(|(name, _)| **name != CONTENT_LENGTH);
+            let headers = kept
+                .map(|(name, value)| (name.to_string(), Bytes::copy_from_slice(value.as_bytes())))
+                .collect();
+            (Some(Ending::Replied { status, headers, body: body.clone() }), Ok(reply.map(|_| body.into())))
+        }
+        Read::Beginning(beginning) => {
+            (Some(Ending::TooLarge { status }), Ok(resume(reply, counted(beginning))))
+        }
+        Read::CutOff => cut_off(),
+    }
+}
+
+/// The whole of a reply whose `beginning` has been read.
+fn resume(reply: Response<Reply>, beginning: Bytes) -> Response<Reply> {
+    reply.map(|rest| {
+        let (piped, feed) = rest.pipe(beginning);
+        tokio::spawn(feed);
+        piped
+    })
+}
+
+fn cut_off() -> Outcomes {
+    (Some(Ending::Unknown), Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")))
+}
+
+pub fn replay(ending: Ending, memory: &Account) -> Result<Response<Reply>, Problem> {
+    match ending {
+        Ending::Replied { status, headers, mut body } => {
+            if body.len() > FREE_BODY_SIZE {
+                body = memory.try_reserve(body.len()).ok_or_else(Failure::no_memory)?.attach_to(body);
+            }
+            let mut reply = Response::new(body.into());
+            *reply.status_mut() = StatusCode::from_u16(status).unwrap_or_default();
+            let parse = |(name, value): (String, Bytes)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_maybe_shared(value).ok()?));
+            reply.headers_mut().extend(headers.into_iter().filter_map(parse));
+            reply.headers_mut().insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+            Ok(reply)
+        }
+        Ending::TooLarge { status } => Err(Code::ReplyNotKept.because(format!(
+            "this request is done, and the app answered {status}; the reply was a stream or larger than {MAX_REPLY_SIZE} bytes, so it was not kept"
+        ))),
+        Ending::OverBudget { status } => Err(Code::ReplyNotKept.because(format!(
+            "this request is done, and the app answered {status}; there was no room to keep the reply, which the route's `max_bytes` limits"
+        ))),
+        Ending::Unknown => Err(Code::OutcomeUnknown
+            .because("the first request with this `Idempotency-Key` may have been acted on, and its outcome is unknown, so it was not run again; an operator can clear the key")
+            .with_outcome(Outcome::Unknown)),
+    }
+}

@@ -3,8 +3,23 @@
 groups:
   - name: ringway
     rules:
+      # The first part names a cluster that has reported within a day. The second holds when none reports at all.
+      - alert: RingwayDown
+        expr: >-
+          (group by (job) (last_over_time(ringway_ring_members[1d])) unless group by (job) (ringway_ring_members))
+          or on () absent(ringway_ring_members)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No node reports its metrics. All are down, or Prometheus cannot reach them."
+      - alert: RingwayNodeDown
+        expr: up == 0 and on (job) last_over_time(ringway_ring_members[1d])
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not report its metrics. Run `ringway status`."
       - alert: RingwayMajorityLost
-        expr: max by (job) (ringway_store_available) == 0
+        expr: max by (job) (ringway_store_available) == 0 and max by (job) (ringway_store_expected) == 1
         for: 30s
         labels: { severity: critical }
         annotations:

@@ -15,6 +15,8 @@ x-node: &node
     RINGWAY_API_TOKEN: &token ${RINGWAY_API_TOKEN:?make one with openssl rand -hex 32}
     RINGWAY_JOIN: n1,n2,n3
     RINGWAY_EXPECT: "3"
+    # Docker's private networks. Only the balancer's ports are published.
+    RINGWAY_TRUSTED_PROXIES: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16
     RINGWAY_CONFIG: /etc/ringway.toml
 x-config: &config ../examples/shop/ringway.toml:/etc/ringway.toml:ro
 x-shop: &shop

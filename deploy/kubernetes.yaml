@@ -71,6 +71,11 @@ spec:
             - name: RINGWAY_API_TOKEN
               valueFrom:
                 secretKeyRef: { name: ringway, key: token }
+          # Ringway is ready while any pod's app can serve, so only this probe halts the rollout of a broken image.
+          # It asks Ringway, since the app should listen on loopback alone, where the kubelet cannot reach it.
+          readinessProbe:
+            httpGet: { path: /_ringway/app, port: 8080 }
+            periodSeconds: 2
       containers:
         - name: ringway
           image: ringway

@@ -14,7 +14,7 @@ TOURS = Path(__file__).parent / "tours"
 
 
 def generated(lab: Lab) -> None:
-    """Python and TypeScript clients are generated with no warning, and drive a live cluster"""
+    """Python, TypeScript and Go clients are generated with no warning, and drive a live cluster"""
     shop, here = Shop(lab), lab.directory
     variables = {"API": shop.api, "TOKEN": TOKEN}
     for name in ["openapi.json", "openapi-3.0.json"]:
@@ -38,13 +38,7 @@ def generated(lab: Lab) -> None:
         )
 
         typescript = here / f"typescript-{name}"
-        said = run(
-            "openapi-generator-cli", "generate", "-g", "typescript-fetch", "-i", here / name, "-o", typescript
-        )
-        # Of any 3.1 document, it says that its support for that version is in beta.
-        assert not [
-            line for line in said.splitlines() if re.search("WARN|ERROR", line) and "beta" not in line
-        ], said
+        generate("typescript-fetch", here / name, typescript)
         shutil.copy(TOURS / "tour.ts", typescript)
         # Under `--strict`, the generator's own helpers need a later TypeScript than Debian has.
         run(
@@ -62,6 +56,20 @@ def generated(lab: Lab) -> None:
             cwd=typescript,
         )
         run("node", "tour.js", cwd=typescript, variables={"RUN": typescript.name, **variables})
+
+    go = here / "go"
+    generate("go", here / "openapi-3.0.json", go / "client", "--additional-properties=withGoMod=false")
+    shutil.copy(TOURS / "tour.go", go)
+    (go / "go.mod").write_text("module example.test/ringway\n\ngo 1.18\n")
+    run("go", "run", ".", cwd=go, variables={"RUN": "go", "GOPROXY": "off", "CGO_ENABLED": "0", **variables})
+
+
+def generate(language: str, document: Path, output: Path, *options: str) -> None:
+    said = run("openapi-generator-cli", "generate", "-g", language, "-i", document, "-o", output, *options)
+    # Of any 3.1 document, it says that its support for that version is in beta.
+    assert not [line for line in said.splitlines() if re.search("WARN|ERROR", line) and "beta" not in line], (
+        said
+    )
 
 
 def fuzzed(lab: Lab) -> None:

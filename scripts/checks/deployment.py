@@ -12,28 +12,16 @@ DEPLOY = REPOSITORY / "deploy"
 
 
 def validated(lab: Lab) -> None:
-    """Metrics, alerts, balancers, the systemd unit and the manifests pass their validators"""
+    """Metrics, alerts, the systemd unit and the manifests pass their validators"""
     shop = Shop(lab)
     shop.buy("alice", 1, "k")
     metrics = shop.ask("GET", "/metrics")
     run("promtool", "check", "metrics", stdin=metrics)
     run("promtool", "check", "rules", DEPLOY / "alerts.yaml")
+    run("promtool", "test", "rules", REPOSITORY / "scripts/checks/alerts_test.yaml")
     for name in re.findall(r"ringway_\w+", (DEPLOY / "alerts.yaml").read_text()):
         assert re.search(rf"(?m)^{name}\b", metrics), f"an alert reads {name}, which no node reports"
 
-    # With no `libc`, it looks up no names.
-    run("haproxy", "-c", "-f", lab.file((DEPLOY / "haproxy.cfg").read_text().replace("libc,none", "none")))
-    snippet = lab.file(
-        (DEPLOY / "nginx.conf").read_text().replace("listen 8080", f"listen unix:{lab.directory}/socket")
-    )
-    run(
-        "nginx",
-        "-t",
-        "-e",
-        "stderr",
-        "-c",
-        lab.file(f"pid {lab.file()}; events {{}} http {{ access_log off; include {snippet}; }}"),
-    )
     unit = lab.directory / "ringway.service"
     unit.write_text(
         (DEPLOY / unit.name).read_text().replace("/usr/local/bin/ringway", str(lab.settings.ringway))

@@ -46,7 +46,7 @@ def follow(lab: Lab, page: str) -> None:
     for kind, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page):
         if name := re.match(r"# (\w+\.\w+)\n", block):
             (here / name[1]).write_text(block)
-        if kind == "sh" and block.startswith("cargo run --release -- dev"):
+        if kind == "sh" and block.startswith("cargo run -- dev"):
             kind, block = "console", "$ ringway dev\n"
         for command, expected in (
             re.findall(r"(?ms)^\$ (.*?[^\\])\n(.*?)(?=^\$ |\Z)", block) if kind == "console" else []

@@ -1,4 +1,4 @@
-"""Runs the README's and the tutorial's commands, and compares what they print.
+"""Runs the manual's commands, and compares what they print.
 
 In a `console` block, each `$` line is run. What follows it must appear in its output, where `…` stands for
 anything. One that starts `dev` is left running. A block whose first line names a file is saved as that file.
@@ -14,11 +14,12 @@ from pathlib import Path
 
 from lab import REPOSITORY, Lab, Process, until
 
-PAGES = ["README.md", "docs/tutorial.md"]
+FEATURES = ["gateway", "resilience", "idempotency", "queues", "actors", "sagas", "high-availability"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ["tutorial", *FEATURES])]
 
 
 def commands(lab: Lab) -> None:
-    """The commands in the README and the tutorial do what they say, and every link leads somewhere"""
+    """The commands in the manual do what they say, and every link leads somewhere"""
     for page in PAGES:
         with Lab(lab.settings) as own:
             follow(own, (REPOSITORY / page).read_text())

@@ -77,7 +77,7 @@ impl Secret {
         );
         ensure!(
             secret.as_ref().is_none_or(|secret| !secret.0.is_empty()),
-            "{variable} or its file is blank; give it a value or unset it"
+            "{variable} is empty, apart from white space; give it a value or unset it"
         );
         ensure!(secret.is_some() || twin.is_none(), "{variable}_ALSO is set, and {variable} is not");
         Ok(secret.into_iter().chain(twin).collect())

@@ -54,11 +54,10 @@ pub fn reply_to<B: From<Bytes>>(problem: &Problem, is_grpc: bool) -> Response<B>
     *refusal.headers_mut() = reply.into_parts().0.headers;
     let message = format!("{}: {}", <&str>::from(problem.code), problem.detail);
     let message = utf8_percent_encode(&message, ESCAPED_IN_MESSAGE).to_string();
-    refusal.headers_mut().extend([
-        (CONTENT_TYPE, HeaderValue::from_static("application/grpc")),
-        (GRPC_STATUS, (status_of(problem) as u16).into()),
-        (GRPC_MESSAGE, message.try_into().expect("control characters are escaped")),
-    ]);
+    let headers = refusal.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert(GRPC_STATUS, (status_of(problem) as u16).into());
+    headers.insert(GRPC_MESSAGE, message.try_into().expect("control characters are escaped"));
     refusal
 }
 

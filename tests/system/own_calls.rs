@@ -71,7 +71,7 @@ async fn status_names_the_host_setting_until_the_app_accepts_one_of_ringways_cal
     cluster.play(async |_, _| ok());
     declare(node, json!({})).await;
     publish(node, "k", 1).await;
-    await_status(node, "Nothing is wrong").await;
+    until("the advice is gone", async || !node.cli("status").await.unwrap().contains("[app] host")).await;
 }
 
 #[tokio::test]

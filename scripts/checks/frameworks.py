@@ -117,7 +117,8 @@ def socket_io(lab: Lab) -> None:
         owner = cluster.owner(session.cookies["ringway_affinity"])
         assert [client.call("where", timeout=30) for _ in range(3)] == [owner] * 3
         assert client.transport() == transports[-1]
-        client.disconnect()
+        # Otherwise the client may wait for its last long poll to time out.
+        client.eio.disconnect(abort=True)
 
 
 def django(lab: Lab) -> None:

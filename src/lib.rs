@@ -40,7 +40,7 @@ mod role;
 // Moving bytes, sessions, replication and membership.
 mod proxy;
 
-mod lease;
+mod session;
 
 mod store;
 

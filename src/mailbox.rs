@@ -13,9 +13,9 @@ use tokio::time::timeout;
 
 use crate::config::Name;
 use crate::gossip::View;
-use crate::lease::{Acting, Lease};
 use crate::ring::Position;
 use crate::roster::Roster;
+use crate::session::{Acting, Lease};
 use crate::store::RETRY_PAUSE;
 
 const SHARDS: usize = 64;

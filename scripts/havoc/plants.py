@@ -31,28 +31,28 @@ class Plant:
 
 PLANTS = {
     "acknowledge-before-sync": Plant(
-        "src/store/journal/writer.rs",
+        "src/store/disk/journal/writer.rs",
         "self.file.sync_data()?;",
         "",
         "acknowledged_means_durable",
         ["power_loss"],
     ),
     "skip-lease-check": Plant(
-        "src/lease/mod.rs",
+        "src/session/mod.rs",
         "good_until: sent_at + GOOD_FOR",
         "good_until: sent_at + 1000 * GOOD_FOR",
         "one_at_a_time",
         ["partition"],
     ),
     "ignore-pause": Plant(
-        "src/queue/flights.rs",
+        "src/queue/machine/batches.rs",
         "&& control.lets_deliver(&self.node, self.instance)",
         "",
         "pause_holds",
         ["packet_loss"],
     ),
     "lead-with-a-hung-disk": Plant(
-        "src/store/voters.rs",
+        "src/store/cluster/voters.rs",
         "self.state.disk.health.stall() < STALL_LIMIT ||",
         "true ||",
         "one_sick_node_is_not_an_outage",

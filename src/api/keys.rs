@@ -11,7 +11,8 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::extract::{Answer, Nothing, Paging, Path, Query};
 use crate::config::Name;
-use crate::idempotency::{self, AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
+use crate::idempotency;
+use crate::idempotency::{AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
 use crate::problem::{Code, Problem};
 
 #[derive(Deserialize, IntoParams)]

@@ -15,9 +15,10 @@ use super::extract::{Answer, Body, Nothing, Paging, Path, Query};
 use crate::config::Name;
 use crate::json::optional_text_or_integer;
 use crate::problem::{Code, Problem};
+use crate::queue;
 use crate::queue::{
-    self, Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge,
-    QueueStatus, Replay, Selection, Settings,
+    Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge, QueueStatus,
+    Replay, Selection, Settings,
 };
 use crate::units::Moment;
 

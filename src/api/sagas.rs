@@ -14,7 +14,8 @@ use super::Api;
 use super::extract::{Answer, Body, Bulk, MAX_WAIT, Nothing, Paging, Path, Query};
 use super::gate::Gated;
 use crate::problem::{Code, Problem};
-use crate::saga::{self, List, Load, Order, Plan, SagaStatus};
+use crate::saga;
+use crate::saga::{List, Load, Order, Plan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
 

@@ -14,7 +14,8 @@ use super::output::progress;
 use crate::config::Name;
 use crate::node;
 use crate::process::print;
-use crate::store::{self, Heir};
+use crate::store;
+use crate::store::Heir;
 
 #[derive(clap::Args)]
 pub struct Backup {

@@ -16,7 +16,8 @@ use crate::process::print;
 use crate::proxy::trusting_the_system;
 use crate::queue::QueueStatus;
 use crate::role::RoleStatus;
-use crate::saga::{self, SagaStatus};
+use crate::saga;
+use crate::saga::SagaStatus;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, ensure};
 use http::Method;
 
-use super::client::{self, Client, escaped};
+use super::client;
+use super::client::{Client, escaped};
 use crate::api::Owners;
 use crate::process::print;
 

@@ -5,7 +5,8 @@ use bytesize::ByteSize;
 use http::Method;
 use serde_json::json;
 
-use super::client::{self, Client, escaped, parameter};
+use super::client;
+use super::client::{Client, escaped, parameter};
 use super::output::{or_dash, plain, print_table};
 use crate::api::{ActorPage, ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 use crate::config::Name;

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use http::Method;
 
-use super::client::{self, Client};
+use super::client;
+use super::client::Client;
 use super::output::print_table;
 use crate::config::Name;
 use crate::dispatch::MemberStatus;

@@ -21,7 +21,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::config::{Config, Flags};
 use crate::dispatch::Plan;
 use crate::problem::{Code, Problem};
-use crate::process::{self, print};
+use crate::process;
+use crate::process::print;
 use crate::{node, proxy, telemetry};
 
 /// Turns the instances of an ordinary HTTP app into a sharded, highly available cluster.

@@ -6,7 +6,8 @@ use http::Method;
 use serde::Serialize;
 use serde_json::json;
 
-use super::client::{self, Client, parameter};
+use super::client;
+use super::client::{Client, parameter};
 use super::output::{or_dash, plain, print_table, read_json};
 use crate::api::{DeadLetterCount, EventPage, HoldChanged, Purged, ReplayRequest, Replayed};
 use crate::config::Name;

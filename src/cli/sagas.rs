@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::json;
 
-use super::client::{self, Client, escaped, parameter};
+use super::client;
+use super::client::{Client, escaped, parameter};
 use super::output::{or_dash, plain, print_table, read_json};
 use crate::process::print;
 use crate::saga::{SagaStatus, State};

@@ -11,13 +11,15 @@ use super::queues::print_queues;
 use super::roles::print_roles;
 use crate::api::Cluster;
 use crate::dispatch::{BreakerStatus, MemberStatus};
-use crate::gossip::{self, AppHealth};
+use crate::gossip;
+use crate::gossip::AppHealth;
 use crate::idempotency::UsageStatus;
 use crate::process::print;
 use crate::queue::{HoldKind, QueueStatus};
 use crate::resilience::BreakerState;
 use crate::role::{RoleState, RoleStatus};
-use crate::saga::{self, SagaStatus};
+use crate::saga;
+use crate::saga::SagaStatus;
 
 #[derive(Serialize)]
 struct Status {

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use http::Response;
 
+use super::destination::subject;
 use super::holder::{Holder, Vacancy};
-use super::route::Terms;
-use super::routes::Routing;
-use super::{Admission, Destination, Dispatcher, Kind, Service, subject};
+use super::routing::Routing;
+use super::routing::table::Terms;
+use super::{Admission, Destination, Dispatcher, Kind, Service};
 use crate::config::Mishap;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;

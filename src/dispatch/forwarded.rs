@@ -3,9 +3,10 @@
 use http::Response;
 use http::header::HOST;
 
-use super::leader::RINGWAY_LEADER_OF;
-use super::summons::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
-use super::{Admission, Dispatcher, Plan, Terms, subject};
+use super::destination::subject;
+use super::holder::forwarding::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
+use super::holder::leader::RINGWAY_LEADER_OF;
+use super::{Admission, Dispatcher, Plan, Terms};
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply};

@@ -4,30 +4,13 @@
 //! Only the first node chooses and retries. A node that is forwarded a request gives it to its own app
 //! once, whatever its ring says, so attempts never multiply and no request can loop.
 
-mod affinity;
 mod app_errors;
 mod attempts;
-mod copies;
 mod destination;
-mod directory;
 mod forwarded;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod holder;
-pub mod key;
-mod leader;
-mod own;
-mod path;
-mod report;
-mod route;
-mod routes;
-#[cfg(test)]
-mod routes_tests;
-mod services;
-mod subject;
-mod summons;
-mod topology;
-mod turns;
+mod own_calls;
+mod routing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,31 +19,34 @@ use anyhow::Result;
 pub use app_errors::AppErrors;
 use arc_swap::ArcSwap;
 use attempts::{Attempts, Target};
-use copies::Copies;
 pub use destination::BreakerStatus;
+pub use destination::directory::Directory;
+pub use destination::report::MemberStatus;
+use destination::report::Reporter;
+pub use destination::services::Service;
+use destination::services::Services;
+pub use destination::topology::Topology;
 use destination::{Admission, Destination, Kind, Outfitter};
-pub use directory::Directory;
 use futures_util::FutureExt;
+use holder::copies::Copies;
+use holder::forwarding::Tickets;
 use http::Response;
 use http::header::SET_COOKIE;
-pub use own::{Addressee, describe_reply, parse_path};
-pub use report::MemberStatus;
-use report::Reporter;
-use route::Terms;
-use routes::{Routes, Routing};
-pub use services::Service;
-use services::Services;
-use summons::Tickets;
+pub use own_calls::{Addressee, describe_reply, parse_path};
+#[cfg(any(test, fuzzing))]
+pub use routing::fuzz;
+pub use routing::key;
+use routing::table::Terms;
+use routing::{Routes, Routing};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-pub use topology::Topology;
 
 use crate::config::{Config, Limits, Name};
 use crate::events::Events;
 use crate::gossip::Membership;
-use crate::idempotency::{self, Scope};
-use crate::lease::Lease;
+use crate::idempotency;
+use crate::idempotency::Scope;
 use crate::mailbox::Mailboxes;
 use crate::peer::Links;
 use crate::problem::{Code, Problem};
@@ -68,6 +54,7 @@ use crate::process::spawn_forever;
 use crate::proxy::{Failure, Outbound, Reply, Upstream};
 use crate::resilience::{BodyMemory, Budget};
 use crate::role::Roles;
+use crate::session::Lease;
 use crate::store::Store;
 use crate::telemetry::{Counters, Metrics};
 
@@ -120,7 +107,7 @@ impl Plan {
     }
 
     fn new(config: &Config, outfitter: &Outfitter, before: &Services) -> Result<Self> {
-        let services = services::build(config, outfitter, before)?;
+        let services = destination::services::build(config, outfitter, before)?;
         Ok(Self { routes: Routes::new(config, &services), services })
     }
 }
@@ -165,7 +152,7 @@ impl Dispatcher {
         metrics.register_reader("mailboxes", "Actors with a turn running or waiting", move || {
             vec![(Vec::new(), mailboxes.count() as i64)]
         });
-        report::register_upstreams(&dispatcher, metrics);
+        destination::report::register_upstreams(&dispatcher, metrics);
         let memory = dispatcher.body_memory.clone();
         metrics.register_reader("body_memory_bytes", "What bodies take of `limits.body_memory`", move || {
             vec![(Vec::new(), memory.used() as i64)]
@@ -231,7 +218,7 @@ impl Dispatcher {
         self: &Arc<Self>,
         request: &mut Outbound,
     ) -> Result<Response<Reply>, Problem> {
-        let set_cookie = affinity::assign(&mut request.headers);
+        let set_cookie = routing::affinity::assign(&mut request.headers);
         let mut reply = self.dispatch(request).await?;
         reply.headers_mut().append(SET_COOKIE, set_cookie);
         Ok(reply)
@@ -259,7 +246,8 @@ impl Dispatcher {
         request: &Outbound,
     ) -> Result<Response<Reply>, Problem> {
         self.reserve_memory(request, terms, idempotency::MAX_REQUEST_SIZE).await?;
-        let find = |source| key::at(source, &request.target, &request.headers).map(Vec::from).collect();
+        let find =
+            |source| routing::key::at(source, &request.target, &request.headers).map(Vec::from).collect();
         let keyed = scope.read_request(request, scope.settings.caller.0.as_ref().map(find)).await?;
         let (dispatcher, mut request) = (self.clone(), request.duplicate());
         request.is_keyed = true;

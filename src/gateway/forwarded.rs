@@ -6,7 +6,8 @@ use http::header::HOST;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::config::Network;
-use crate::proxy::headers::{self, RINGWAY_SOURCE, X_FORWARDED_HOST, X_FORWARDED_PROTO};
+use crate::proxy::headers;
+use crate::proxy::headers::{RINGWAY_SOURCE, X_FORWARDED_HOST, X_FORWARDED_PROTO};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 

@@ -6,33 +6,29 @@
 //! - A 307 or 308 admits the key once more, for the same request at its `Location`.
 //! - All of it happens on the first node, and goes on if the caller hangs up.
 
-mod operate;
-mod records;
+mod machine;
 mod reply;
 mod request;
-#[cfg(test)]
-mod tests;
-mod usage;
 
 use std::time::Duration;
 
 use http::{HeaderValue, Response};
-pub use operate::{Clear, ClearRoute, Lookup, Status};
-pub use records::register;
-use records::{Claim, Claimed, Earlier, Ending, REDIRECT_MARK, Recall, Settle};
+pub use machine::admin::{Clear, ClearRoute, Lookup, Status};
+pub use machine::register;
+use machine::usage::Budget;
+pub use machine::usage::{AllUsage, UsageStatus, metrics};
+use machine::{Claim, Claimed, Earlier, Ending, REDIRECT_MARK, Recall, Settle};
 use reply::{read_ending, replay};
 use request::KeyedRequest;
 use tokio::time::timeout;
-use usage::Budget;
-pub use usage::{AllUsage, UsageStatus, metrics};
 
 use crate::config::{Idempotency, Name};
-use crate::lease::Lease;
 use crate::problem::{Code, Outcome, Problem};
 use crate::process::see_through;
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::Account;
+use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
 const MAX_KEY_SIZE: usize = 256;
@@ -99,7 +95,7 @@ impl Scope<'_> {
     ) -> Result<Response<Reply>, Problem> {
         let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
         let mut claim = Claim {
-            row: records::row(self.route, &key, Some(&self.routing_key)),
+            row: machine::row(self.route, &key, Some(&self.routing_key)),
             routing_key: String::from_utf8_lossy(&self.routing_key).into(),
             fingerprint: request.fingerprint(),
             session: timeout(SESSION_WAIT, lease.await_session()).await.map_err(|_| no_store())?,

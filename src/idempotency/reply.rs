@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 use http_body::Body as _;
 use serde::Deserialize;
 
-use super::records::Ending;
+use super::machine::Ending;
 use crate::problem::{Code, Outcome, Problem};
 use crate::proxy::{Failure, Read, Reply, grpc};
 use crate::resilience::{Account, FREE_BODY_SIZE};

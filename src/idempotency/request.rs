@@ -8,7 +8,7 @@ use memchr::memmem;
 use mime::Mime;
 use url::{Position, Url};
 
-use super::records::Redirect;
+use super::machine::Redirect;
 use crate::proxy::headers::{X_FORWARDED_HOST, X_FORWARDED_PROTO};
 use crate::proxy::{Outbound, Upload};
 

@@ -7,7 +7,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::threads::{self, Workers};
+use super::threads;
+use super::threads::Workers;
 use crate::api::Api;
 use crate::console;
 use crate::gateway::Gateway;

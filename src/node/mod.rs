@@ -34,12 +34,15 @@ use crate::dispatch::{Dispatcher, Footing};
 use crate::events::Events;
 use crate::gateway::Gateway;
 use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, StoreProfile};
-use crate::lease::{self, Lease};
 use crate::peer::{Keys, Links};
 use crate::process::{Interrupts, PANICS, spawn_forever};
 use crate::proxy::{Descriptors, Server, load_certificate, watch_for_hang, watch_health};
-use crate::role::{self, Roles};
-use crate::store::{self, DataDirectory, Machines, Store};
+use crate::role;
+use crate::role::Roles;
+use crate::session;
+use crate::session::Lease;
+use crate::store;
+use crate::store::{DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
 use crate::{actor, idempotency, queue, roster, saga};
 
@@ -242,7 +245,7 @@ pub fn machines() -> Machines {
     let mut machines = Machines::default();
     let features = [
         store::register,
-        lease::register,
+        session::register,
         role::register,
         roster::register,
         idempotency::register,

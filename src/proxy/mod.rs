@@ -7,36 +7,22 @@
 //!   holds up nobody else.
 //! - Every [`Failure`] says whether the request was sent.
 
-mod caller;
-mod connect;
+mod client;
 mod descriptors;
-mod dial;
-mod exchange;
-mod failure;
-pub mod grpc;
-mod hang;
-pub mod headers;
-mod health;
-mod pool;
-mod reply;
-mod request;
+mod message;
 mod server;
-mod socket;
 mod tls;
-mod tunnel;
-mod upload;
-mod upload_memory;
-mod upstream;
 
-pub use connect::Connector;
+pub use client::Upstream;
+pub use client::connect::Connector;
+pub use client::hang::watch_for_hang;
+pub use client::health::{describe_refusal, may_refuse_host, watch_health};
 pub use descriptors::Descriptors;
-pub use exchange::CallerBody;
-pub use failure::Failure;
-pub use hang::watch_for_hang;
-pub use health::{describe_refusal, may_refuse_host, watch_health};
-pub use reply::{Read, Reply};
-pub use request::Outbound;
+pub use message::failure::Failure;
+pub use message::reply::{Read, Reply};
+pub use message::request::Outbound;
+pub use message::upload::Upload;
+pub use message::{grpc, headers};
+pub use server::exchange::CallerBody;
 pub use server::{Server, Slot};
 pub use tls::{authorities_of, load_certificate, trusting_the_system};
-pub use upload::Upload;
-pub use upstream::Upstream;

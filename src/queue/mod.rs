@@ -7,51 +7,26 @@
 //!
 //! The store keeps the events. On each node a courier per queue finds the node's own, and delivers them.
 
-mod answer;
-mod chores;
-mod courier;
-mod dead;
-mod delivery;
-mod edit;
-mod flights;
-mod index;
-mod lane;
-#[cfg(test)]
-mod lane_tests;
-mod metrics;
-mod orders;
-mod peek;
-mod publish;
-mod records;
-#[cfg(test)]
-mod rig;
-mod scan;
-#[cfg(test)]
-mod scan_tests;
-mod search;
-mod settings;
-mod status;
-mod survey;
-#[cfg(test)]
-mod tests;
-mod window;
+mod consumer;
+mod machine;
+mod query;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use courier::Courier;
-pub use dead::{Bury, MAX_SETTLED, Settle, Which};
-pub use metrics::metrics;
-pub use orders::{Declare, Delete, Hold, HoldChange, Purge, Replay};
-pub use peek::{Peek, StoredEvent};
-pub use publish::{NewEvent, Publish, Receipt};
+use consumer::Courier;
+pub use machine::dead_letters::{Bury, MAX_SETTLED, Settle, Which};
+pub use machine::lifecycle::{Declare, Delete, Hold, HoldChange, Purge, Replay};
+pub use machine::publish::{NewEvent, Publish, Receipt};
+use machine::records::Control;
+pub use machine::records::Selection;
+pub use machine::settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
+pub use query::metrics::metrics;
+pub use query::peek::{Peek, StoredEvent};
+use query::scan::{Catalog, Fetch, Reopened, Scan};
+pub use query::status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, Running, State};
 use rand::seq::IteratorRandom;
-use records::Control;
-pub use records::Selection;
-use scan::{Catalog, Fetch, Reopened, Scan};
 use serde_json::json;
-pub use settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
-pub use status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, Running, State};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -71,13 +46,13 @@ pub fn register(machines: &mut Machines) {
         Purge,
         Replay,
         Publish,
-        flights::Take,
-        flights::Finish,
+        machine::batches::Take,
+        machine::batches::Finish,
         Bury,
         Settle,
-        index::BuildIndex,
-        chores::Chores,
-        chores::Sweep
+        machine::index::BuildIndex,
+        machine::maintenance::Chores,
+        machine::maintenance::Sweep
     );
     machines
         .query(|query: Catalog, rows, _| query.answer(rows))
@@ -87,9 +62,9 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Peek, rows, _| query.answer(rows))
         .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
-        .due(|rows, _| flights::orphans(rows))
-        .on_upgrade(records::count_id_bytes)
-        .on_restore(orders::after_restore);
+        .due(|rows, _| machine::batches::orphans(rows))
+        .on_upgrade(machine::records::count_id_bytes)
+        .on_restore(machine::lifecycle::after_restore);
 }
 
 pub fn running(dispatcher: &Dispatcher) -> Running {
@@ -118,7 +93,8 @@ pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers
         let chosen = unindexed.choose(&mut rand::rng());
         if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
             // It changes the catalog, which brings the next round.
-            let _ = dispatcher.store.insist(&index::BuildIndex { queue, salt: rand::random() }).await;
+            let _ =
+                dispatcher.store.insist(&machine::index::BuildIndex { queue, salt: rand::random() }).await;
         }
         for (name, control) in controls {
             let holds = control.holds(&running, now);

@@ -8,10 +8,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use crate::config::{self, Name};
-use crate::lease::Lease;
-use crate::process::{self, Group, NO_DEADLINE, Reach, Signal, uptime};
+use crate::config;
+use crate::config::Name;
+use crate::process;
+use crate::process::{Group, NO_DEADLINE, Reach, Signal, uptime};
 use crate::resilience::Backoff;
+use crate::session::Lease;
 use crate::units::Span;
 
 const RESTARTS: Backoff = Backoff { initial_delay: Span(100), max_delay: Span::seconds(10) };

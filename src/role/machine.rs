@@ -9,8 +9,9 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Gates, PRIMARY};
-use crate::lease;
-use crate::store::{self, Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::session;
+use crate::store;
+use crate::store::{Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
 
 const ROLES: Table<Role> = Table::new("role/");
 /// By session.
@@ -369,7 +370,7 @@ fn candidacies(rows: &dyn Rows) -> io::Result<(Vec<Stood>, Vec<u64>)> {
     let (mut open, mut closed) = (Vec::new(), Vec::new());
     for (session, candidacy) in CANDIDACIES.all(rows)? {
         let session = session.parse().map_err(io::Error::other)?;
-        if lease::is_open(rows, session)? { open.push((session, candidacy)) } else { closed.push(session) }
+        if session::is_open(rows, session)? { open.push((session, candidacy)) } else { closed.push(session) }
     }
     Ok((open, closed))
 }

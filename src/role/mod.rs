@@ -23,12 +23,13 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use crate::config::{self, Config, Gate, Gates, Name, PRIMARY};
+use crate::config;
+use crate::config::{Config, Gate, Gates, Name, PRIMARY};
 use crate::events::Events;
 use crate::gossip::View;
-use crate::lease::Lease;
 use crate::problem::{Code, Problem};
 use crate::process::spawn_forever;
+use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
 pub type Standings = BTreeMap<String, Standing>;

@@ -5,14 +5,15 @@ use proptest::test_runner::RngSeed;
 
 use super::machine::{Candidacy, Offer, Phase, Role};
 use super::{AllRoles, Change, Command, Refusal};
-use crate::lease;
-use crate::store::{self, Sandbox};
+use crate::session;
+use crate::store;
+use crate::store::Sandbox;
 
 struct Log(Sandbox);
 
 impl Default for Log {
     fn default() -> Self {
-        Self(Sandbox::with(&[lease::register, super::register]))
+        Self(Sandbox::with(&[session::register, super::register]))
     }
 }
 
@@ -22,7 +23,7 @@ impl Log {
     }
 
     fn join(&mut self, node: &str, priority: i32) -> u64 {
-        let session = self.apply(lease::Command::Open { node: node.into() });
+        let session = self.apply(session::Command::Open { node: node.into() });
         self.stand(session, node, true, priority);
         session
     }
@@ -37,7 +38,7 @@ impl Log {
     }
 
     fn expire(&mut self, session: u64) {
-        self.apply(lease::Command::Close { session });
+        self.apply(session::Command::Close { session });
         self.0.pass(0);
     }
 
@@ -90,7 +91,7 @@ fn a_transfer_waits_for_the_release_and_needs_a_candidate() {
 fn a_node_whose_config_lacks_a_role_never_leads_it() {
     let mut log = Log::default();
     log.join("a", 0);
-    let session = log.apply(lease::Command::Open { node: "b".into() });
+    let session = log.apply(session::Command::Open { node: "b".into() });
     let candidacy = Candidacy { node: "b".into(), is_fit: true, configured: BTreeMap::new() };
     log.apply(Command::Stand { session, candidacy }).unwrap();
     log.expire(1);
@@ -101,7 +102,7 @@ fn a_node_whose_config_lacks_a_role_never_leads_it() {
 fn a_node_without_a_roles_commands_gives_way_to_one_with_them() {
     let mut log = Log::default();
     log.join("a", 9);
-    let session = log.apply(lease::Command::Open { node: "b".into() });
+    let session = log.apply(session::Command::Open { node: "b".into() });
     let configured = [("primary".into(), Offer { has_commands: true, ..Offer::default() })].into();
     log.apply(Command::Stand {
         session,

@@ -10,9 +10,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::lease;
-use crate::ring::{self, Position, Ring};
-use crate::store::{self, Hex, Machines, Query, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::ring;
+use crate::ring::{Position, Ring};
+use crate::session;
+use crate::store;
+use crate::store::{Hex, Machines, Query, Rows, RowsMut, Stamp, Table, register_commands};
 
 const ROLL: Table<Roll> = Table::new("roster/roll");
 /// One row: the current version's fence.
@@ -189,7 +191,7 @@ fn roll(rows: &dyn Rows) -> io::Result<Roll> {
 
 fn closed_sessions(rows: &dyn Rows, roll: &Roll) -> io::Result<Vec<u64>> {
     let closed = |session: &u64| {
-        lease::is_open(rows, *session).map(|is_open| (!is_open).then_some(*session)).transpose()
+        session::is_open(rows, *session).map(|is_open| (!is_open).then_some(*session)).transpose()
     };
     roll.members.keys().filter_map(closed).collect()
 }

@@ -18,9 +18,9 @@ use tokio::time::sleep;
 
 use crate::config::Name;
 use crate::gossip::{AppHealth, View};
-use crate::lease::Lease;
 use crate::process::spawn_forever;
 use crate::ring::{Position, Ring};
+use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
 
 pub struct Roster {

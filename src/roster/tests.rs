@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::lease;
+use crate::session;
 use crate::store::Sandbox;
 
 const KEYS: [Position; 4] = [Position(1 << 28), Position(5 << 28), Position(9 << 28), Position(13 << 28)];
@@ -21,9 +21,9 @@ proptest! {
     fn turns_never_overlap_and_only_the_latest_holders_fence_is_good(
         steps in prop::collection::vec((0..3_usize, 0..12_u8, 0..4_usize), 0..200),
     ) {
-        let mut store = Sandbox::with(&[lease::register, register]);
+        let mut store = Sandbox::with(&[session::register, register]);
         let open = |store: &mut Sandbox| {
-            let session = store.apply(lease::Command::Open { node: String::new() });
+            let session = store.apply(session::Command::Open { node: String::new() });
             Node { session, seating: Seating::default(), running: Vec::new() }
         };
         let mut nodes = [(); 3].map(|()| open(&mut store));
@@ -42,7 +42,7 @@ proptest! {
                 }
                 6 => node.running.retain(|turn| turn.0 != key.0),
                 7 if which == 0 => {
-                    store.apply(lease::Command::Close { session: node.session });
+                    store.apply(session::Command::Close { session: node.session });
                     store.pass(0);
                     *node = open(&mut store);
                 }

@@ -5,26 +5,29 @@
 //!   has passed.
 //! - A saga whose compensation has failed is `stuck` until an operator decides.
 
-mod call;
-mod commands;
-mod plan;
-mod progress;
-mod records;
+mod machine;
+mod query;
 mod runner;
-mod status;
 #[cfg(test)]
 mod tests;
 
-pub use commands::{Order, unknown};
-pub use plan::Plan;
-pub use progress::State;
+pub use machine::commands::{Order, unknown};
+pub use machine::plan::Plan;
+pub use machine::progress::State;
+pub use query::{Counts, List, Load, SagaStatus, metrics};
 pub use runner::Runner;
-pub use status::{Counts, List, Load, SagaStatus, metrics};
 
 use crate::store::{Machines, register_commands};
 
 pub fn register(machines: &mut Machines) {
-    register_commands!(machines, commands::Start, commands::Claim, commands::Record, commands::Alarm, Order);
-    machines.due(|rows, _| commands::orphans(rows)).on_restore(commands::after_restore);
-    status::register(machines);
+    register_commands!(
+        machines,
+        machine::commands::Start,
+        machine::commands::Claim,
+        machine::commands::Record,
+        machine::commands::Alarm,
+        Order
+    );
+    machines.due(|rows, _| machine::commands::orphans(rows)).on_restore(machine::commands::after_restore);
+    query::register(machines);
 }

@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use super::commands::{Claim, Record, Start};
-use super::plan::Side;
-use super::progress::{Report, Task};
-use super::records::Claimant;
+use super::machine::commands::{Claim, Record, Start};
+use super::machine::plan::Side;
+use super::machine::progress::{Report, Task};
+use super::machine::records::Claimant;
 use super::*;
 use crate::json::Verbatim;
-use crate::lease;
+use crate::session;
 use crate::store::Sandbox;
 use crate::units::Span;
 
@@ -34,7 +34,7 @@ impl Rig {
             &json!({ "steps": (["a", "b", "c"].map(step)), "deadline": deadline }).to_string(),
         )
         .unwrap();
-        let mut store = Sandbox::with(&[lease::register, register]);
+        let mut store = Sandbox::with(&[session::register, register]);
         store
             .apply(Start {
                 id: ID.into(),
@@ -56,7 +56,7 @@ impl Rig {
     fn run(&mut self, crash: Option<(usize, Crash)>, mut app: impl FnMut(&str) -> Report) -> State {
         let mut count = 0;
         for _ in 0..600 {
-            let session = self.store.apply(lease::Command::Open { node: String::new() });
+            let session = self.store.apply(session::Command::Open { node: String::new() });
             let claimant = Claimant { session, token: 1 };
             self.store.apply(Claim { claimant, count: 1 });
             let mut next = self.store.answer(Load(ID.into())).unwrap().saga.assignment(claimant);
@@ -84,7 +84,7 @@ impl Rig {
                 next = self.store.apply(record());
                 assert_eq!(self.store.apply(record()), next, "a report that is sent twice counts once");
             }
-            self.store.apply(lease::Command::Close { session });
+            self.store.apply(session::Command::Close { session });
             self.store.pass(100);
         }
         self.status().state
@@ -188,7 +188,7 @@ fn a_finished_saga_expires_and_leaves_nothing() {
 #[test]
 fn a_restored_saga_waits_with_no_deadline_and_undoes_every_step_that_it_may_have_run() {
     let mut rig = Rig::new(Some("1s"));
-    commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
+    machine::commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
     assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Running, String::new()));
     rig.store.apply(Order::Cancel(ID.into())).unwrap();
     rig.store.apply(Order::Resume { id: ID.into(), skips: false }).unwrap();

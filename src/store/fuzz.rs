@@ -4,11 +4,14 @@ use std::io::Cursor;
 
 use prost::Message;
 
-use super::backup::{self, Label};
-use super::journal::format::{self as journal, Place};
-use super::records::{LogRecord, Order, Progress, Row};
-use super::wire::{Ask, Call, Kind, Return, Told};
-use super::{Machines, chunks, decode, disk, encode};
+use super::backup;
+use super::backup::Label;
+use super::disk::journal::format as journal;
+use super::disk::journal::format::Place;
+use super::raft::chunks;
+use super::raft::records::{LogRecord, Order, Progress, Row};
+use super::raft::wire::{Ask, Call, Kind, Return, Told};
+use super::{Machines, decode, disk, encode};
 
 pub fn frame(bytes: &[u8], machines: &Machines) {
     match Call::decode(bytes).ok().and_then(|call| call.kind) {

@@ -7,75 +7,44 @@
 //! Three or five nodes hold replicas, and every node is a client. All of it runs on one thread that
 //! users' requests never share.
 
-mod apply;
-mod backlog;
 mod backup;
-mod bulk;
-mod chunks;
 mod client;
-mod departure;
-mod directory;
+mod cluster;
 mod disk;
-mod file;
-mod followers;
-mod founding;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod health;
-mod journal;
-mod layers;
-mod leader;
-mod line;
-mod log;
 mod machine;
-mod network;
-mod notices;
-mod problems;
-mod proposals;
-mod records;
-mod replica;
-mod restore;
-mod retired;
-mod rows;
-#[cfg(test)]
-mod sandbox;
-mod seats;
-mod serve;
-mod state;
+mod migrate;
+mod raft;
 #[cfg(test)]
 mod tests;
-mod timers;
-mod upgrade;
-mod upkeep;
-mod voters;
-mod wire;
-mod writes;
 
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
+pub use backup::restore::{Heir, restore};
 pub use backup::verify as verify_backup;
-pub use directory::DataDirectory;
+pub use disk::directory::DataDirectory;
+pub use machine::notices::notify;
 pub(crate) use machine::register_commands;
-pub use machine::{Command, Halt, Machines, Query, Registered, Reign, Stamp, Verdict, refusable};
-pub use notices::notify;
-pub use restore::{Heir, restore};
-pub use rows::{Hex, Rows, RowsMut, Table, decode, encode};
+pub use machine::rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
-pub use sandbox::Sandbox;
+pub use machine::sandbox::Sandbox;
+pub use machine::timers::{cancel_timer, set_timer};
+pub use machine::{Command, Halt, Machines, Query, Registered, Reign, Stamp, Verdict, refusable};
 use serde::de::DeserializeOwned;
-pub use timers::{cancel_timer, set_timer};
 use tokio_util::task::AbortOnDropHandle;
 
+use raft::wire::{Ask, Read, Told};
+pub use raft::wire::{Retirement, Shape};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::timeout;
-use wire::{Ask, Read, Told};
-pub use wire::{Retirement, Shape};
 
-use crate::config::{self, Config, Name};
+use crate::config;
+use crate::config::{Config, Name};
 use crate::gossip::{Membership, View};
 use crate::peer::{Links, Purpose, Stream};
 use crate::problem::{Code, Problem};
@@ -137,7 +106,7 @@ impl From<StoreError> for Problem {
 #[derive(Clone)]
 pub struct Store {
     context: Arc<Context>,
-    writes: writes::Writes,
+    writes: client::writes::Writes,
     pub thread: Handle,
 }
 
@@ -153,13 +122,13 @@ pub struct Context {
     links: Arc<Links>,
     /// `None` with `--no-store`.
     directory: Option<Arc<DataDirectory>>,
-    disk_health: health::DiskHealth,
+    disk_health: disk::health::DiskHealth,
     /// As it was last measured.
     free_bytes: Mutex<Option<u64>>,
-    replica: ArcSwapOption<replica::Replica>,
+    replica: ArcSwapOption<raft::replica::Replica>,
     /// What last stopped this node's replica, until it votes again.
     replica_trouble: ArcSwapOption<String>,
-    founders_seen: Mutex<(founding::Founders, Instant)>,
+    founders_seen: Mutex<(cluster::founding::Founders, Instant)>,
     client: client::Client,
 }
 
@@ -195,7 +164,7 @@ impl Store {
             spawn_forever(&thread, "keeping the replica", context.clone().keep_replica());
             thread.spawn(context.clone().remember_store());
         }
-        let store = Self { writes: writes::Writes::start(&context, &thread), context, thread };
+        let store = Self { writes: client::writes::Writes::start(&context, &thread), context, thread };
         spawn_forever(&store.thread, "following this node's retirement", store.clone().follow_retirement());
         store
     }
@@ -369,8 +338,8 @@ impl Context {
 
 /// The store's own commands and queries.
 pub fn register(machines: &mut Machines) {
-    notices::register(machines);
-    retired::register(machines);
+    machine::notices::register(machines);
+    machine::retired::register(machines);
 }
 
 async fn unless_stuck<T>(work_on_store_thread: impl Future<Output = T>) -> Result<T, StoreError> {

@@ -9,15 +9,15 @@ use proptest::prelude::*;
 use redb::StorageBackend;
 use tempfile::TempDir;
 
-use super::bulk::{put_in_order, remove_in_order};
+use super::disk::bulk::{put_in_order, remove_in_order};
+use super::disk::file::ShrinkingFile;
+use super::disk::health::{DiskHealth, Severity};
+use super::disk::journal::format::{RECORD_SPACE, sync_mark};
+use super::disk::layers::Over;
 use super::disk::{Disk, STATE, failure};
-use super::file::ShrinkingFile;
-use super::health::{DiskHealth, Severity};
-use super::journal::format::{RECORD_SPACE, sync_mark};
-use super::layers::Over;
-use super::log::Log;
-use super::records::{Entry, LogId, Order, Proposal, Sender, Types};
-use super::state::State;
+use super::raft::log::Log;
+use super::raft::records::{Entry, LogId, Order, Proposal, Sender, Types};
+use super::raft::state::State;
 use super::*;
 
 const COUNT: Table<u64> = Table::new("count");
@@ -106,13 +106,13 @@ async fn a_resent_command_applies_once() {
     }
 }
 
-fn apply(state: &State, proposal: Proposal) -> io::Result<records::Replies> {
+fn apply(state: &State, proposal: Proposal) -> io::Result<raft::records::Replies> {
     let log_id = LogId::new(LeaderId { term: 2, node_id: 1 }, 1);
     state.apply_entry(Entry { log_id, payload: EntryPayload::Normal(proposal) })
 }
 
 fn proposal(commands: Vec<Order>) -> Proposal {
-    Proposal { commands, format: directory::FORMAT, ..Proposal::default() }
+    Proposal { commands, format: disk::directory::FORMAT, ..Proposal::default() }
 }
 
 #[test]
@@ -125,10 +125,10 @@ fn a_command_or_timer_that_fails_is_undone_and_the_log_goes_on() {
     let replies = apply(&state, proposal(commands)).unwrap();
     assert_eq!(Vec::from_iter(replies.iter().map(Result::is_ok)), [true, false, false, false, true]);
     assert_eq!(COUNT.all(&*state.rows()).unwrap(), [(String::new(), 2)]);
-    assert_eq!(timers::earliest(&*state.rows()).unwrap(), None);
+    assert_eq!(machine::timers::earliest(&*state.rows()).unwrap(), None);
     state.save_blocking().unwrap();
 
-    let from_the_future = Proposal { format: directory::FORMAT + 1, ..Proposal::default() };
+    let from_the_future = Proposal { format: disk::directory::FORMAT + 1, ..Proposal::default() };
     assert!(apply(&state, from_the_future).unwrap_err().to_string().contains("upgrade this node"));
 }
 
@@ -155,8 +155,8 @@ fn an_entry_that_was_given_up_cannot_apply_after_a_later_one_of_another_lane() {
 #[test]
 fn the_leaders_own_entries_are_limited_by_size_and_by_count() {
     let command = |size| Order { name: String::new(), body: vec![0; size].into() };
-    assert_eq!(leader::one_entry_of(std::iter::repeat(command(1))).len(), 1000);
-    assert_eq!(leader::one_entry_of(std::iter::repeat(command(300_000))).len(), 2);
+    assert_eq!(raft::leader::one_entry_of(std::iter::repeat(command(1))).len(), 1000);
+    assert_eq!(raft::leader::one_entry_of(std::iter::repeat(command(300_000))).len(), 2);
 }
 
 #[tokio::test]

@@ -10,7 +10,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::Name;
 use crate::node::Announcement;
-use crate::process::{self, Group, NO_DEADLINE, Reach, Signal};
+use crate::process;
+use crate::process::{Group, NO_DEADLINE, Reach, Signal};
 
 /// Node 1 has the ports after these when they are free, node 2 the next, and so on.
 const GATEWAY_PORTS: u16 = 7100;

@@ -14,7 +14,8 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::client::{self, Client};
+use super::client;
+use super::client::Client;
 use super::output::print_table;
 use super::status;
 use crate::api::Cluster;

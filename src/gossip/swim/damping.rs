@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::{Effect, Swim};
-use crate::config::{self, Name};
+use crate::config;
+use crate::config::Name;
 use crate::gossip::{AppHealth, Body, Contact, Damping, Member, State};
 
 /// How many others are asked.

@@ -32,7 +32,8 @@ use self::suspicion::Suspicion;
 use self::sync::Syncs;
 use self::table::Table;
 use super::{Body, Contact, Member, Packet, Profile};
-use crate::config::{self, Gossip, Name};
+use crate::config;
+use crate::config::{Gossip, Name};
 
 #[derive(Debug)]
 pub enum Input {

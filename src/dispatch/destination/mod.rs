@@ -1,0 +1,218 @@
+//! One place that requests can be sent, behind its guard.
+
+pub mod directory;
+pub mod report;
+pub mod services;
+pub mod subject;
+pub mod topology;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderValue, Response};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use utoipa::ToSchema;
+
+use crate::config::{App, Breaker, Config, Limits, Name, Overload};
+use crate::events::Events;
+use crate::gossip::Member;
+use crate::peer::Links;
+use crate::problem::{Code, Outcome};
+use crate::proxy::headers::RINGWAY_OWNER;
+use crate::proxy::{Connector, Failure, Outbound, Reply, Upstream};
+use crate::resilience::{BreakerState, Cause, Guard, IfUnreachable, Reading, Refusal, Subject, Verdict};
+
+/// For TCP, TLS and the greeting together. A frozen node still completes the first.
+const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const PEER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A request that still waits for its caller's body after this long says nothing of the upstream's load. It gives up
+/// its place in flight, so that unfinished uploads cannot keep other requests from the upstream.
+const SLOW_UPLOAD: Duration = Duration::from_secs(1);
+
+pub struct Destination {
+    pub kind: Kind,
+    pub name: Name,
+    pub upstream: Arc<Upstream>,
+    pub guard: Guard,
+    /// `Ringway-Owner`, for the local app's replies.
+    owner: Option<HeaderValue>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[schema(as = UpstreamKind)]
+pub enum Kind {
+    App,
+    Peer,
+    Service,
+}
+
+/// How a request gets past a destination's guard.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Admission {
+    /// It fails, or goes to a stand-in, if the destination cannot be reached.
+    Ordinary,
+    /// It is for a leader or an actor, so it waits for this destination.
+    Waiting,
+    /// Like `Waiting`, for a peer's mailbox. It does not count as in flight, so that the requests that wait for a hot
+    /// key cannot use up the places of all other keys.
+    Mailbox,
+    /// It is a queue's batch. Queues back off key by key, so the breaker neither refuses nor counts it.
+    Delivery,
+}
+
+/// The answering node's breaker for one upstream.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Breaker)]
+pub struct BreakerStatus {
+    /// The kind and the name together, which is unique.
+    #[schema(example = "peer/n2")]
+    pub id: String,
+    pub kind: Kind,
+    #[schema(example = "n2")]
+    pub name: String,
+    pub state: BreakerState,
+    /// Whether the state holds only for the keys or paths that failed.
+    pub partial: bool,
+}
+
+impl BreakerStatus {
+    pub(super) fn new(kind: Kind, name: &Name, Reading { state, partial }: Reading) -> Self {
+        Self { id: format!("{kind}/{name}"), kind, name: name.to_string(), state, partial }
+    }
+}
+
+/// Makes destinations that are guarded alike.
+#[derive(Clone)]
+pub struct Outfitter {
+    pub breaker: Breaker,
+    pub overload: Overload,
+    pub limits: Limits,
+    pub events: Events,
+    pub descriptors: Arc<Semaphore>,
+}
+
+impl Outfitter {
+    pub fn new(config: &Config, events: Events, descriptors: Arc<Semaphore>) -> Self {
+        Self {
+            breaker: config.breaker,
+            overload: config.overload,
+            limits: config.limits,
+            events,
+            descriptors,
+        }
+    }
+
+    pub fn app(&self, me: &Name, app: &App) -> Option<Arc<Destination>> {
+        let connector =
+            Connector::App { address: app.url.clone()?, protocol: app.protocol, host: app.host.clone() };
+        let upstream = Upstream::new(
+            format!("the app on {me}"),
+            connector,
+            app.connect_timeout,
+            app.idle_timeout,
+            self.limits,
+            self.descriptors.clone(),
+        );
+        // Never freed, so that copying it into each reply touches no counter shared between threads.
+        let owner = Some(HeaderValue::from_static(me.to_string().leak()));
+        Some(Arc::new(Destination { owner, ..self.destination(Kind::App, me, upstream) }))
+    }
+
+    pub fn peer(&self, member: &Member, links: &Arc<Links>) -> Arc<Destination> {
+        let name = &member.name;
+        let connector =
+            Connector::Peer { links: links.clone(), name: name.clone(), address: member.profile.peer };
+        let upstream = Upstream::new(
+            format!("the node {name}"),
+            connector,
+            PEER_CONNECT_TIMEOUT,
+            PEER_IDLE_TIMEOUT,
+            self.limits,
+            self.descriptors.clone(),
+        );
+        Arc::new(self.destination(Kind::Peer, name, upstream))
+    }
+
+    pub fn destination(&self, kind: Kind, name: &Name, upstream: Arc<Upstream>) -> Destination {
+        let (events, subject) = (self.events.clone(), name.clone());
+        let guard = Guard::new(self.breaker, self.overload, move |reading| {
+            let status = BreakerStatus::new(kind, &subject, reading);
+            tracing::info!(state = %status.state, partial = status.partial, "breaker {}", status.id);
+            events.announce("breaker", &status);
+        });
+        Destination { kind, name: name.clone(), upstream, guard, owner: None }
+    }
+}
+
+impl Destination {
+    pub async fn send(
+        &self,
+        request: &Outbound,
+        admission: Admission,
+        subject: impl Fn() -> Subject,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let pass = match admission {
+            Admission::Ordinary => self.guard.admit(subject, IfUnreachable::Leaves),
+            Admission::Waiting | Admission::Mailbox => self.guard.admit(subject, IfUnreachable::Waits),
+            Admission::Delivery => Ok(self.guard.bypass_breaker(subject)),
+        };
+        let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
+        if admission != Admission::Mailbox {
+            pass.take_place().await.map_err(|refusal| self.explain(refusal))?;
+        }
+        let mut sending = pin!(self.upstream.send(request, patience));
+        let mut result = loop {
+            if !request.body.is_arriving() {
+                break sending.await;
+            }
+            match timeout(SLOW_UPLOAD, &mut sending).await {
+                Ok(result) => break result,
+                Err(_) if request.body.is_waiting_for_caller() => pass.give_up_place(),
+                Err(_) => {}
+            }
+        };
+        pass.verdict = judge(&result);
+        if let (Ok(reply), Some(owner)) = (&mut result, &self.owner) {
+            reply.headers_mut().insert(RINGWAY_OWNER, owner.clone());
+        }
+        result
+    }
+
+    fn explain(&self, refusal: Refusal) -> Failure {
+        let title = self.upstream.title();
+        match refusal {
+            Refusal::BreakerOpen(Cause::Unreachable) => Failure {
+                is_unreachable: true,
+                ..Failure::not_sent(
+                    Code::BreakerOpen,
+                    format!("{title} could not be reached, so its breaker is open"),
+                )
+            },
+            Refusal::BreakerOpen(Cause::Failing) => Failure::not_sent(
+                Code::BreakerOpen,
+                format!("{title} has been failing, so its breaker is open"),
+            ),
+            Refusal::Overloaded => {
+                Failure::not_sent(Code::Overloaded, format!("{title} has its limit of requests in flight"))
+            }
+        }
+    }
+}
+
+/// Any other status is the app's own business, and any other failure is the caller's or a guard's.
+fn judge(result: &Result<Response<Reply>, Failure>) -> Verdict {
+    match result {
+        Ok(reply) if matches!(reply.status().as_u16(), 502..=504) => Verdict::Failed,
+        Ok(_) => Verdict::Healthy,
+        Err(Failure { outcome: Outcome::NotSent, code: Code::Unreachable, .. }) => Verdict::Unreachable,
+        Err(Failure { code: Code::ConnectionLost, .. }) => Verdict::ConnectionLost,
+        Err(Failure { code: Code::BadReply | Code::Timeout, .. }) => Verdict::Failed,
+        Err(_) => Verdict::Inconclusive,
+    }
+}

@@ -1,0 +1,174 @@
+//! The input gate: copies of a leader's requests for its standbys, in the order they were admitted.
+//!
+//! Each standby has a bounded queue, and the leader never waits for one. What does not fit is lost and counted.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use http::HeaderValue;
+use http_body_util::BodyExt;
+use prometheus_client::metrics::counter::Counter;
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::config::Gate;
+use crate::dispatch::{Directory, Dispatcher};
+use crate::events::Events;
+use crate::proxy::Outbound;
+use crate::proxy::headers::RINGWAY_SOURCE;
+use crate::role::Turn;
+use crate::telemetry::{Metrics, Throttle};
+
+const QUEUE_LENGTH: usize = 1024;
+const COPY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A copy waits this long to learn that the leader's app got the original, and then goes anyway.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// The longest that waiting copies hold up a handover.
+const HANDOVER_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Copies {
+    /// By role and standby.
+    queues: Mutex<HashMap<(String, String), Queue>>,
+    lost: Counter,
+    events: Events,
+}
+
+struct Queue {
+    copies: mpsc::Sender<Arc<Copy>>,
+    losses: Arc<Losses>,
+}
+
+struct Copy {
+    request: Outbound,
+    /// Has a handover wait, so that old copies do not land on top of the new leader's requests.
+    turn: Turn,
+    /// Cancelled once the leader's app has answered, or failed to.
+    settled: CancellationToken,
+    is_withdrawn: AtomicBool,
+}
+
+/// Held while the original is with the leader's app.
+pub struct Original(Arc<Copy>, #[expect(dead_code, reason = "it acts when dropped")] DropGuard);
+
+impl Original {
+    /// The leader's app never saw it, so no standby should.
+    pub fn withdraw(self) {
+        self.0.is_withdrawn.store(true, Relaxed);
+    }
+}
+
+struct Losses {
+    role: String,
+    standby: String,
+    count: Counter,
+    all: Counter,
+    events: Events,
+    announcement: Throttle,
+}
+
+impl Copies {
+    pub fn new(events: Events, metrics: &Metrics) -> Self {
+        let lost = metrics.register("copies_lost", "Copies that a standby did not get", Counter::default());
+        Self { queues: Mutex::default(), lost, events }
+    }
+}
+
+impl Dispatcher {
+    pub fn copy_to_standbys(&self, role: &str, turn: &Turn, request: &mut Outbound) -> Option<Original> {
+        self.roles.gates(role).ok().filter(|gates| gates.input == Gate::Enabled)?;
+        let standings = self.roles.standings().borrow().clone()?;
+        let standbys = &standings.get(role)?.candidates;
+        request.keep_body(self.limits.replay_size);
+        let copy = Arc::new(Copy {
+            request: request.duplicate(),
+            turn: turn.clone(),
+            settled: CancellationToken::new(),
+            is_withdrawn: false.into(),
+        });
+
+        // One lock for all standbys gives them one order.
+        let mut queues = self.copies.queues.lock().expect("no holder panics");
+        queues.retain(|(of_role, standby), _| of_role != role || standbys.contains(standby));
+        for standby in standbys.iter().filter(|standby| *standby != self.directory.me.as_str()) {
+            let queue = queues
+                .entry((role.into(), standby.clone()))
+                .or_insert_with(|| self.open_queue(role, standby));
+            if queue.copies.try_send(copy.clone()).is_err() {
+                queue.losses.add("the standby is too slow");
+            }
+        }
+        Some(Original(copy.clone(), copy.settled.clone().drop_guard()))
+    }
+
+    fn open_queue(&self, role: &str, standby: &str) -> Queue {
+        let (all, events) = (self.copies.lost.clone(), self.copies.events.clone());
+        let losses = Arc::new(Losses {
+            role: role.into(),
+            standby: standby.into(),
+            count: Counter::default(),
+            all,
+            events,
+            announcement: Throttle::default(),
+        });
+        let (copies, mut queue) = mpsc::channel::<Arc<Copy>>(QUEUE_LENGTH);
+        let (directory, roles, theirs) = (self.directory.clone(), self.roles.clone(), losses.clone());
+        tokio::spawn(async move {
+            while let Some(copy) = queue.recv().await {
+                let is_open = roles.gates(&theirs.role).is_ok_and(|gates| gates.input == Gate::Enabled);
+                let sent = tokio::select! {
+                    biased;
+                    () = async {}, if !is_open => Err("the input gate was closed".into()),
+                    () = copy.turn.handed_over(HANDOVER_GRACE) => Err("the role moved on".into()),
+                    sent = copy.send(&directory, &theirs.standby) => sent,
+                };
+                if let Err(cause) = sent {
+                    theirs.add(&cause);
+                }
+            }
+        });
+        Queue { copies, losses }
+    }
+}
+
+impl Copy {
+    async fn send(&self, directory: &Directory, standby: &str) -> Result<(), String> {
+        let _ =
+            timeout_at(Instant::from_std(self.request.arrived) + HEAD_START, self.settled.cancelled()).await;
+        if self.request.with_own_body().is_none() {
+            let _ = timeout(COPY_TIMEOUT, self.settled.cancelled()).await;
+        }
+        if self.is_withdrawn.load(Relaxed) {
+            return Ok(());
+        }
+        let mut request =
+            self.request.with_own_body().ok_or("the body was too large, or did not arrive whole")?;
+        request.headers.insert(RINGWAY_SOURCE, HeaderValue::from_static("copy"));
+        let to = directory.topology().destination(standby).cloned().ok_or("the standby is gone")?;
+        let mut reply = to.upstream.send(&request, COPY_TIMEOUT).await.map_err(|failure| failure.detail)?;
+        if !crate::proxy::Reply::is_endless(&reply, &request) {
+            // The app may not be done until its reply is, and the next copy must come after.
+            let _ = timeout(COPY_TIMEOUT, async { while let Some(Ok(_)) = reply.frame().await {} }).await;
+        }
+        Ok(())
+    }
+}
+
+impl Losses {
+    fn add(&self, cause: &str) {
+        self.all.inc();
+        let (lost, Self { role, standby, .. }) = (self.count.inc() + 1, self);
+        if self.announcement.allows() {
+            tracing::warn!(role, standby, lost, cause, "a standby is losing copies");
+            self.events.announce(
+                "copies_lost",
+                &json!({ "role": role, "standby": standby, "lost": lost, "cause": cause }),
+            );
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Requests for an actor, on its owner, which gives each its turn.
+//!
+//! A turn ends when the app's reply ends, whatever becomes of the caller.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::TRAILER;
+use http::{HeaderMap, HeaderValue, Response};
+use http_body::Body;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::Holder;
+use crate::dispatch::destination::subject;
+use crate::dispatch::{Admission, Destination, Dispatcher, Kind};
+use crate::mailbox::{Actor, Place, Refusal, Turn};
+use crate::problem::{Code, Outcome};
+use crate::process::see_through;
+use crate::proxy::headers;
+use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
+use crate::proxy::{Failure, Outbound, Read, Reply};
+use crate::roster::Roster;
+use crate::units::Span;
+
+const MAX_CHAIN: usize = 64;
+/// Two turns that call each other make a cycle that neither one's chain shows.
+const CHAINED_WAIT: Duration = Duration::from_secs(10);
+/// For an app to notice that a request's body was cut off.
+const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
+/// A reply up to this size is read at once, so that no caller can stretch the turn.
+const SMALL_REPLY: usize = 64 * 1024;
+
+/// How a request came to a mailbox.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arrival {
+    /// It follows the key if that moves.
+    Fresh,
+    /// From the key's last owner.
+    Followed,
+    /// From this node's courier.
+    Delivered,
+}
+
+impl Dispatcher {
+    /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
+    /// for its reply, and so keep their order.
+    pub async fn take_turn(
+        &self,
+        actor: &Actor,
+        request: &mut Outbound,
+        arrival: Arrival,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let not_here = || {
+            Failure::not_sent(
+                Code::NoOwner,
+                format!("{} does not hold this key, or its lease has run out", self.directory.me),
+            )
+        };
+        let app = self.directory.app.clone().ok_or_else(not_here)?;
+        // So that a caller who is slow to send holds up nobody. A gRPC caller may wait for a reply before it sends more.
+        if !request.is_grpc {
+            request.body.read_ahead(self.limits.replay_size).await?;
+        }
+        let (chain, deadline) = (chain_of(&request.headers), Instant::now() + patience);
+        let mut place = self
+            .mailboxes
+            .join(actor, &chain, arrival == Arrival::Followed)
+            .map_err(|refusal| explain(refusal, actor))?;
+        if chain.len() >= MAX_CHAIN {
+            return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
+        }
+        let wait = if chain.is_empty() { patience } else { patience.min(CHAINED_WAIT) };
+        let waited = |_| match wait < patience {
+            true => Failure::not_sent(
+                Code::Loop,
+                format!(
+                    "another turn has waited {} for this one's, and they may be waiting for each other",
+                    Span::from(wait)
+                ),
+            ),
+            false => Failure::not_sent(
+                Code::Overloaded,
+                format!("its turn did not come within {}", Span::from(wait)),
+            ),
+        };
+        let owner_if = |kind| Holder::OwnerOf(actor).find(self).ok().filter(|owner| owner.kind == kind);
+        let turn = loop {
+            let turn = request.unless_abandoned(timeout_at(deadline - (patience - wait), place.turn()));
+            if let Some(turn) = turn.await?.map_err(waited)? {
+                break turn;
+            }
+            let owner = owner_if(Kind::Peer).filter(|_| arrival == Arrival::Fresh).ok_or_else(not_here)?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            let result = Box::pin(self.summon(&owner, actor, request, false, left)).await;
+            // If the key has moved back meanwhile, the request still has its place here.
+            let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
+            if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
+                return result;
+            }
+        };
+        let mut own = request.duplicate();
+        let chain =
+            chain.iter().chain([&turn.id]).map(|id| format!("{id:016x}")).collect::<Vec<_>>().join(", ");
+        own.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
+        own.headers.insert(RINGWAY_FENCE, turn.fence.into());
+        let running = Running {
+            _place: place,
+            turn,
+            roster: self.mailboxes.roster.clone(),
+            limit: Instant::now() + self.turn_limit,
+        };
+        let too_slow = |_| {
+            Failure::unknown(
+                Code::Timeout,
+                format!("{} did not answer within {}", self.directory.me, Span::from(patience)),
+            )
+        };
+        let admission = if arrival == Arrival::Delivered { Admission::Delivery } else { Admission::Waiting };
+        timeout_at(deadline, see_through(running.run(app, own, admission, actor.position())))
+            .await
+            .map_err(too_slow)?
+    }
+}
+
+struct Running {
+    _place: Place,
+    turn: Turn,
+    roster: Arc<Roster>,
+    limit: Instant,
+}
+
+impl Running {
+    async fn run(
+        self,
+        app: Arc<Destination>,
+        request: Outbound,
+        admission: Admission,
+        key: crate::ring::Position,
+    ) -> Result<Response<Reply>, Failure> {
+        let exchange = async {
+            let patience = self.limit.saturating_duration_since(Instant::now());
+            let mut reply =
+                app.send(&request, admission, || subject::of(&request, Some(key)), patience).await?;
+            let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
+            if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
+                return Ok((reply, false));
+            }
+            match reply.body_mut().read_up_to(SMALL_REPLY).await {
+                Read::Whole(body) => Ok((reply.map(|_| body.into()), true)),
+                _ => Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
+            }
+        };
+        let stuck = || Failure::unknown(Code::Timeout, "the turn reached `actors.turn_limit`");
+        match timeout_at(self.limit, exchange).await.unwrap_or_else(|_| Err(stuck())) {
+            Ok((reply, true)) => Ok(reply),
+            Ok((reply, false)) => Ok(reply.map(|body| {
+                let (piped, feed) = body.pipe(Bytes::new());
+                tokio::spawn(async move {
+                    if timeout_at(self.limit, feed).await.is_err() {
+                        self.give_up().await;
+                    }
+                });
+                piped
+            })),
+            Err(failure) => {
+                // Here it was Ringway that hung up, so the app may be at work still.
+                if failure.outcome == Outcome::Unknown
+                    && !matches!(failure.code, Code::ConnectionLost | Code::BadReply)
+                {
+                    let is_cut_off = request.body.failure().is_some();
+                    let limit =
+                        if is_cut_off { self.limit.min(Instant::now() + CUT_OFF_GRACE) } else { self.limit };
+                    tokio::spawn(Self { limit, ..self }.give_up());
+                }
+                Err(failure)
+            }
+        }
+    }
+
+    /// Keeps the key until the limit, and until the next turn is sure to have a higher fence.
+    async fn give_up(self) {
+        sleep_until(self.limit).await;
+        tracing::warn!(
+            fence = self.turn.fence,
+            "gave up on a turn that reached `actors.turn_limit`, or whose body was cut off"
+        );
+        self.roster.raise(self.turn.fence).await;
+    }
+}
+
+/// Anything else in the header is dropped.
+fn chain_of(headers: &HeaderMap) -> Vec<u64> {
+    let id = |text| u64::from_str_radix(str::from_utf8(text).ok()?, 16).ok();
+    headers::elements(headers, &RINGWAY_CHAIN).filter_map(id).collect()
+}
+
+fn explain(refusal: Refusal, actor: &Actor) -> Failure {
+    let name = &actor.name;
+    match refusal {
+        Refusal::Full => Failure::not_sent(Code::MailboxFull, format!("this {name}'s mailbox is full")),
+        Refusal::Cycle => Failure::not_sent(
+            Code::Loop,
+            format!("this {name}'s running turn waits on this request, by `Ringway-Chain`"),
+        ),
+    }
+}

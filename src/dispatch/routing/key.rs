@@ -1,0 +1,73 @@
+//! Finds a request's key. A key is bytes, and the same bytes wherever it was carried.
+
+use std::borrow::Cow;
+
+use either::{Left, Right};
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderName, Uri};
+use percent_encoding::percent_decode;
+
+use crate::config::KeySource;
+use crate::problem::{Code, Problem};
+
+pub type Key<'a> = Cow<'a, [u8]>;
+
+/// A header's value is the key as it stands, with nothing decoded.
+pub fn in_header<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = Key<'a>> + use<'a> {
+    headers.get_all(name).into_iter().map(|value| value.as_bytes().into())
+}
+
+/// Decoded as a form is, so `+` is a space.
+pub fn in_query<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item = Key<'a>> {
+    let decode = |text: &'a str| -> Key<'a> {
+        if text.contains('+') {
+            return percent_decode(text.replace('+', " ").as_bytes()).collect();
+        }
+        percent_decode(text.as_bytes()).into()
+    };
+    let pairs = query.unwrap_or_default().split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    pairs.filter(move |(found, _)| decode(found) == name.as_bytes()).map(move |(_, value)| decode(value))
+}
+
+/// Without the quotes that a cookie's value may have, and percent-decoded.
+pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
+    let cookies =
+        headers.get_all(COOKIE).into_iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+    cookies.filter_map(move |cookie| {
+        let value =
+            cookie.trim_ascii().strip_prefix(name.as_bytes())?.trim_ascii().strip_prefix(b"=")?.trim_ascii();
+        let unquoted = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\""));
+        Some(percent_decode(unquoted.unwrap_or(value)).into())
+    })
+}
+
+/// Whatever the request has at a source outside its path.
+pub fn at<'a>(
+    source: &'a KeySource,
+    target: &'a Uri,
+    headers: &'a HeaderMap,
+) -> impl Iterator<Item = Key<'a>> {
+    match source {
+        KeySource::Path(_) => Left(Left(None.into_iter())),
+        KeySource::Affinity => Left(Left(super::affinity::find(headers).into_iter())),
+        KeySource::Header(name) => Left(Right(in_header(headers, name))),
+        KeySource::Query(name) => Right(Left(in_query(target.query(), name))),
+        KeySource::Cookie(name) => Right(Right(in_cookies(headers, name))),
+    }
+}
+
+/// The one key in `found`, which may hold it many times. `source` says where it was looked for.
+pub fn only<'a>(
+    mut found: impl Iterator<Item = Key<'a>>,
+    source: &dyn std::fmt::Display,
+    max_size: usize,
+) -> Result<Key<'a>, Problem> {
+    let fault = match found.next() {
+        None => "is missing".into(),
+        Some(key) if found.any(|other| other != key) => "is repeated with different values".into(),
+        Some(key) if key.is_empty() => "is empty".into(),
+        Some(key) if key.len() > max_size => format!("is longer than {max_size} bytes"),
+        Some(key) => return Ok(key),
+    };
+    Err(Code::BadKey.because(format!("this request's key is {source}, which {fault}")))
+}

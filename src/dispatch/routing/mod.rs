@@ -1,0 +1,217 @@
+//! Decides where a request goes, by its route and its key. A path that apps would read differently is refused.
+
+pub mod affinity;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+pub mod key;
+pub mod path;
+pub mod table;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+
+use http::header::ACCESS_CONTROL_REQUEST_METHOD;
+use http::{HeaderMap, Method, Uri};
+
+use super::{Service, Services};
+use crate::config::{Config, KeySource, Name};
+use crate::idempotency::Scope;
+use crate::mailbox::Actor;
+use crate::problem::{Code, Problem};
+use crate::proxy::headers::RINGWAY_KEY;
+use crate::ring::Position;
+use key::Key;
+use path::Segment;
+use table::{Route, Table, Terms};
+
+pub struct Routes {
+    table: Table,
+    /// For requests that match no route.
+    pub default_terms: Terms,
+    max_key_size: usize,
+    pub lead_to_a_service: bool,
+}
+
+/// Where a request should go.
+pub struct Routing<'a> {
+    /// `None` for a request with no key, which any app may serve.
+    pub position: Option<Position>,
+    pub service: Option<&'a Service>,
+    pub role: Option<&'a str>,
+    pub actor: Option<Actor>,
+    pub terms: &'a Terms,
+    /// On a route that honours `Idempotency-Key`.
+    pub scope: Option<Scope<'a>>,
+    /// The route has `key = "affinity"`, and the request has yet to be given that cookie.
+    pub needs_affinity: bool,
+}
+
+impl Routes {
+    pub fn new(config: &Config, services: &Services) -> Self {
+        Self {
+            table: Table::new(config, services),
+            default_terms: Terms::usual(config),
+            max_key_size: config.limits.key_size,
+            lead_to_a_service: config.routes.values().any(|route| route.service.is_some()),
+        }
+    }
+
+    /// Equal on nodes that send every request to the same place, whatever their routes are named.
+    pub fn checksum(&self) -> u32 {
+        self.table.checksum
+    }
+
+    /// Routes a request from outside, to which internal routes are closed.
+    pub fn resolve(
+        &self,
+        method: &Method,
+        target: &Uri,
+        headers: &HeaderMap,
+    ) -> Result<Routing<'_>, Problem> {
+        let segments = path::segments(target.path());
+        let route = self.table.find(&segments);
+        if !path::is_plain(target.path()) || route.is_some_and(|route| route.is_internal) {
+            self.check_readings(target.path(), route)?;
+        }
+        let key = self.key(route, &segments, target, headers);
+        // A browser sends a CORS preflight without its cookies and its own headers, and the app acts on none.
+        if method == Method::OPTIONS && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD) {
+            return Ok(Routing {
+                actor: None,
+                needs_affinity: false,
+                ..self.routing(route, target, key.unwrap_or(None))?
+            });
+        }
+        self.routing(route, target, key?)
+    }
+
+    /// Refuses a path that any app might read as internal, or as another route than `route` where that matters.
+    fn check_readings(&self, path: &str, route: Option<&Route>) -> Result<(), Problem> {
+        let is_internal = |route: Option<&Route>| route.is_some_and(|route| route.is_internal);
+        if !is_internal(route)
+            && let Some(split_further) = path::segments_with_slashes_decoded(path)
+            && self.table.find(&split_further).map(std::ptr::from_ref) != route.map(std::ptr::from_ref)
+        {
+            return Err(Code::AmbiguousPath
+                .because("this path has one route if `%2F` is a slash, and another if it is not"));
+        }
+        if is_internal(route) || path::any_reading(path, |segments| is_internal(self.table.find(segments))) {
+            return Err(
+                Code::InternalRoute.because("this path is internal, and closed to callers of the gateway")
+            );
+        }
+        let is_guarded = |route: Option<&Route>| {
+            route.is_some_and(|route| route.actor.is_some() || route.idempotency.is_some())
+        };
+        let is_ambiguous = match is_guarded(route) {
+            // Some apps read a backslash as a slash, and so would find another key.
+            true => path.contains('\\'),
+            false => path::any_reading(path, |segments| is_guarded(self.table.find(segments))),
+        };
+        if is_ambiguous {
+            return Err(Code::AmbiguousPath
+                .because("apps would differ on this path's actor or idempotency scope; spell it plainly"));
+        }
+        Ok(())
+    }
+
+    /// Routes a call that a queue or saga makes. `key` counts unless the route finds one in the target.
+    pub fn resolve_own(&self, target: &Uri, key: Option<&[u8]>) -> Result<Routing<'_>, Problem> {
+        let (segments, no_headers) = (path::segments(target.path()), HeaderMap::new());
+        let route = self.find_own(target)?;
+        let in_target = matches!(route.key, Some(KeySource::Path(_) | KeySource::Query(_)));
+        let found = match key {
+            Some(key) if !in_target => {
+                Some(key::only([key.into()].into_iter(), &"given as `key`", self.max_key_size)?)
+            }
+            None if !in_target && route.actor.is_some() => {
+                return Err(Code::BadKey.because("a call to an actor needs a `key`"));
+            }
+            None if !in_target => None,
+            _ => self.key(Some(route), &segments, target, &no_headers)?,
+        };
+        self.routing(Some(route), target, found.filter(|_| route.role.is_none()))
+    }
+
+    /// The actor or role whose turn any request to this path must wait for.
+    pub fn guardians(&self, target: &Uri) -> Result<(Option<Name>, Option<String>), Problem> {
+        self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
+    }
+
+    fn find_own(&self, target: &Uri) -> Result<&Route, Problem> {
+        let (path, route) = (target.path(), self.table.find(&path::segments(target.path())));
+        let is_another = |segments: &[Segment<'_>]| {
+            self.table.find(segments).map(std::ptr::from_ref) != route.map(std::ptr::from_ref)
+        };
+        if path::could_climb(path) || path::any_reading(path, is_another) {
+            return Err(Code::AmbiguousPath
+                .because(format!("apps would differ on where {path:?} leads; spell it plainly")));
+        }
+        route.filter(|route| route.service.is_none()).ok_or_else(|| {
+            Code::BadRequest.because(format!(
+                "an outsider could forge a call to {path:?}; put it under `/internal`, or under a route to the app that the config names"
+            ))
+        })
+    }
+
+    fn routing<'a>(
+        &'a self,
+        route: Option<&'a Route>,
+        target: &Uri,
+        key: Option<Key<'_>>,
+    ) -> Result<Routing<'a>, Problem> {
+        let actor =
+            route.and_then(|route| Some(Actor { name: route.actor.clone()?, key: key.as_deref()?.into() }));
+        if let Some((actor, index)) = actor.as_ref().zip(route.and_then(|route| route.key_segment))
+            && path::segments_with_slashes_decoded(target.path())
+                .is_some_and(|split| split.get(index).is_none_or(|other| **other != *actor.key))
+        {
+            return Err(Code::AmbiguousPath
+                .because("this path has one actor if `%2F` is a slash, and another if it is not"));
+        }
+        let terms = route.map_or(&self.default_terms, |route| &route.terms);
+        let has_affinity = route.is_some_and(|route| route.key == Some(KeySource::Affinity));
+        Ok(Routing {
+            needs_affinity: has_affinity && key.is_none(),
+            position: key.as_ref().map(|key| Position::of(key)),
+            scope: route.and_then(|route| route.idempotency.as_ref()).map(|(route, settings)| Scope {
+                route,
+                settings,
+                dedupes: terms.dedupes,
+                // A caller whose first reply was lost has no cookie yet, and its repeat gets another.
+                routing_key: key.filter(|_| !has_affinity).unwrap_or_default().into(),
+            }),
+            service: route.and_then(|route| route.service.as_deref()),
+            role: route.and_then(|route| route.role.as_deref()),
+            terms,
+            actor,
+        })
+    }
+
+    fn key<'a>(
+        &'a self,
+        route: Option<&'a Route>,
+        segments: &'a [Segment<'_>],
+        target: &'a Uri,
+        headers: &'a HeaderMap,
+    ) -> Result<Option<Key<'a>>, Problem> {
+        let max_size = self.max_key_size;
+        if route.is_some_and(|route| route.service.is_some() || route.role.is_some()) {
+            return Ok(None);
+        }
+        let Some((route, source)) = route.and_then(|route| Some((route, route.key.as_ref()?))) else {
+            let mut keys = key::in_header(headers, &RINGWAY_KEY).peekable();
+            let needs_one = keys.peek().is_some() || route.is_some_and(|route| route.actor.is_some());
+            return needs_one.then(|| key::only(keys, &"the header `Ringway-Key`", max_size)).transpose();
+        };
+        let in_path =
+            route.key_segment.and_then(|index| segments.get(index)).map(|key| Cow::Borrowed(&**key));
+        // A browser has no cookie on its first visit, and may have an empty one after it has logged out.
+        let is_optional =
+            route.actor.is_none() && matches!(source, KeySource::Cookie(_) | KeySource::Affinity);
+        let found = in_path.into_iter().chain(key::at(source, target, headers));
+        let mut keys = found.filter(|key| !(is_optional && key.is_empty())).peekable();
+        (!is_optional || keys.peek().is_some()).then(|| key::only(keys, source, max_size)).transpose()
+    }
+}

@@ -1,0 +1,194 @@
+//! The routes, and which of them a path has.
+//!
+//! An internal route beats every route that is not written below it. Otherwise, from left to right, a
+//! literal beats a parameter, and then the longer route wins.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::path::Segment;
+use crate::config;
+use crate::config::{Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::dispatch::{Service, Services};
+use crate::resilience::Shares;
+use crate::ring::fingerprint32;
+
+#[derive(Default)]
+pub struct Table {
+    root: Branch,
+    internal: Vec<Arc<Route>>,
+    pub checksum: u32,
+}
+
+/// How a request may be retried, and whose memory its body takes.
+pub struct Terms {
+    pub policy: Policy,
+    pub dedupes: bool,
+    pub memory: Arc<Shares>,
+}
+
+pub struct Route {
+    /// The literals in place, with `None` for each parameter.
+    shape: Vec<Option<String>>,
+    pub key: Option<KeySource>,
+    /// Where the key is, if it is in the path.
+    pub key_segment: Option<usize>,
+    pub is_internal: bool,
+    pub terms: Terms,
+    pub service: Option<Arc<Service>>,
+    /// For a leader route.
+    pub role: Option<String>,
+    /// For an actor route.
+    pub actor: Option<Name>,
+    /// With the route's name.
+    pub idempotency: Option<(Name, Idempotency)>,
+}
+
+#[derive(Default)]
+struct Branch {
+    literals: BTreeMap<Vec<u8>, Branch>,
+    parameter: Option<Box<Branch>>,
+    route: Option<Arc<Route>>,
+}
+
+impl Terms {
+    pub fn usual(config: &Config) -> Self {
+        Self::new(config.policy(None), false)
+    }
+
+    pub fn new(policy: Policy, dedupes: bool) -> Self {
+        Self { policy, dedupes, memory: Arc::default() }
+    }
+}
+
+impl Table {
+    pub fn new(config: &Config, services: &Services) -> Self {
+        let mut table = Self::default();
+        for (name, route) in &config.routes {
+            table.add(Route::new(name, route, config, services));
+        }
+        table.add(Route::internal(config));
+        table
+    }
+
+    /// Of two routes with one shape, the first stays.
+    fn add(&mut self, route: Route) {
+        let branch = route.shape.iter().fold(&mut self.root, |branch, part| match part {
+            Some(literal) => branch.literals.entry(literal.clone().into()).or_default(),
+            None => branch.parameter.get_or_insert_default(),
+        });
+        if branch.route.is_none() {
+            let route = branch.route.insert(route.into());
+            self.checksum ^= route.fingerprint();
+            self.internal.extend(route.is_internal.then(|| route.clone()));
+        }
+    }
+
+    pub fn find(&self, segments: &[Segment<'_>]) -> Option<&Route> {
+        let internal: Vec<&Route> =
+            self.internal.iter().filter(|route| route.matches(segments)).map(Arc::as_ref).collect();
+        let is_unbeaten = |route: &Route| internal.iter().all(|internal| internal.covers(route));
+        self.root.find(segments, &is_unbeaten).or(internal.first().copied())
+    }
+}
+
+impl Branch {
+    fn find(&self, segments: &[Segment<'_>], is_eligible: &impl Fn(&Route) -> bool) -> Option<&Route> {
+        let deeper = segments.split_first().and_then(|(first, rest)| {
+            let literal = if self.literals.is_empty() { None } else { self.literals.get(&*folded(first)) };
+            literal
+                .into_iter()
+                .chain(self.parameter.as_deref())
+                .find_map(|branch| branch.find(rest, is_eligible))
+        });
+        deeper.or_else(|| self.route.as_deref().filter(|route| is_eligible(route)))
+    }
+}
+
+impl Route {
+    fn new(name: &Name, route: &config::Route, config: &Config, services: &Services) -> Self {
+        let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
+        let service = route.service.as_ref().and_then(|name| services.get(name.get_ref())).cloned();
+        let internal = Self::internal(config);
+        let inherited = service.as_ref().map_or(&internal.terms, |service| &service.terms);
+        let policy =
+            route.policy.as_ref().map_or_else(|| inherited.policy.clone(), |name| config.policy(Some(name)));
+        let role = route.role.as_ref().map_or(PRIMARY, |role| role.get_ref().as_str());
+        let actor = route.actor.as_ref().map_or(name, |actor| actor.get_ref());
+        Self {
+            shape: path.shape(),
+            key_segment: if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None },
+            key,
+            is_internal: route.internal.unwrap_or(path.shape() == internal.shape),
+            terms: Terms::new(policy, route.dedupes || inherited.dedupes),
+            service,
+            role: (route.mode == Mode::Leader).then(|| role.into()),
+            actor: (route.mode == Mode::Actor).then(|| actor.clone()),
+            idempotency: route.idempotency.clone().map(|settings| (name.clone(), settings)),
+        }
+    }
+
+    /// The one that is built in.
+    fn internal(config: &Config) -> Self {
+        Self {
+            shape: vec![Some("internal".into())],
+            key: None,
+            key_segment: None,
+            is_internal: true,
+            terms: Terms::usual(config),
+            service: None,
+            role: None,
+            actor: None,
+            idempotency: None,
+        }
+    }
+
+    fn fingerprint(&self) -> u32 {
+        let key = match &self.key {
+            Some(KeySource::Path(_)) | None => json!(self.key_segment),
+            Some(KeySource::Header(name)) => json!({ "header": name.as_str() }),
+            Some(KeySource::Query(name)) => json!({ "query": name }),
+            Some(KeySource::Cookie(name)) => json!({ "cookie": name }),
+            Some(KeySource::Affinity) => json!("affinity"),
+        };
+        let service = self.service.as_ref().map(|service| &service.destination.name);
+        fingerprint32(
+            json!([
+                self.shape,
+                key,
+                self.is_internal,
+                self.terms.dedupes,
+                service,
+                self.role,
+                self.actor,
+                self.idempotency.as_ref().map(|(name, _)| name)
+            ])
+            .to_string()
+            .as_bytes(),
+        )
+    }
+
+    fn matches(&self, segments: &[Segment<'_>]) -> bool {
+        let fits = |(part, segment): (&Option<String>, _)| {
+            part.as_ref().is_none_or(|text| folded(segment) == text.as_bytes())
+        };
+        self.shape.len() <= segments.len()
+            && self.shape.iter().zip(segments.iter().map(|segment| &**segment)).all(fits)
+    }
+
+    /// Whether `other` is this route, or is written below it.
+    fn covers(&self, other: &Self) -> bool {
+        self.shape.len() <= other.shape.len()
+            && self.shape.iter().zip(&other.shape).all(|(a, b)| a.is_none() || a == b)
+    }
+}
+
+fn folded(segment: &[u8]) -> Cow<'_, [u8]> {
+    if segment.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return segment.into();
+    }
+    fold_case(&String::from_utf8_lossy(segment)).into_bytes().into()
+}

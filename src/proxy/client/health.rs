@@ -1,0 +1,114 @@
+//! Checks the local app's health.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::StatusCode;
+use tokio::io::AsyncReadExt;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::config::App;
+use crate::proxy::{Outbound, Upstream};
+
+/// A port forwarder accepts connections even while the app behind it is down, and closes them within this time.
+const FORWARDER_DELAY: Duration = Duration::from_millis(20);
+const MAX_QUOTE_SIZE: usize = 160;
+
+/// Why a check failed.
+struct CheckError {
+    /// `None` if the app did not answer.
+    status: Option<StatusCode>,
+    message: String,
+}
+
+/// Calls `report` with the first result and with each change, giving the error while the app is unhealthy. One
+/// success makes an app healthy.
+pub async fn watch_health(app: Arc<Upstream>, settings: App, report: impl Fn(Option<String>)) {
+    // The last result that was reported, with the status of an error.
+    let mut reported = None::<Result<(), Option<StatusCode>>>;
+    let mut failures = 0;
+    loop {
+        if reported.is_some() {
+            // An app that is starting, or has just failed once, is asked sooner.
+            sleep(if failures == 0 { settings.health_interval } else { settings.health_interval / 4 }).await;
+        }
+        let Err(CheckError { status, message: cause }) = check(&app, &settings).await else {
+            failures = 0;
+            if reported.replace(Ok(())) != Some(Ok(())) {
+                info!("the app is healthy");
+                report(None);
+            }
+            continue;
+        };
+        failures += 1;
+        match reported {
+            None => info!(%cause, "waiting for the app; this node owns no keys until it is healthy"),
+            Some(Ok(())) if failures >= settings.health_failures => {
+                warn!(%cause, "the app is not healthy, so this node gives up its keys");
+            }
+            Some(Err(earlier)) if earlier != status => info!(%cause, "the app is still not healthy"),
+            Some(_) => continue,
+        }
+        reported = Some(Err(status));
+        report(Some(cause));
+    }
+}
+
+async fn check(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
+    app.has_answered.store(false, Relaxed);
+    let silence = |message| Err(CheckError { status: None, message });
+    let result = timeout(settings.health_timeout, ask(app, settings)).await.unwrap_or_else(|_| {
+        silence(format!("no answer within {}", humantime::format_duration(settings.health_timeout)))
+    });
+    match result {
+        // An app that answered requests in the meantime is busy, not dead.
+        Err(CheckError { status: None, .. }) if app.has_answered.load(Relaxed) => Ok(()),
+        result => result,
+    }
+}
+
+async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
+    let silence = |message| CheckError { status: None, message };
+    let Some(path) = &settings.health_path else {
+        let opened = app.connector.open(settings.protocol).await;
+        let mut socket = opened.map_err(|error| silence(format!("cannot connect: {error}")))?;
+        return match timeout(FORWARDER_DELAY.min(settings.health_timeout / 2), socket.read_u8()).await {
+            Ok(Err(_)) => Err(silence("it closes each connection at once".into())),
+            _ => Ok(()),
+        };
+    };
+    let request = Outbound::get(app.connector.host(), path.clone());
+    let mut reply =
+        app.send(&request, settings.health_timeout).await.map_err(|failure| silence(failure.detail))?;
+    if reply.status().is_success() {
+        return Ok(());
+    }
+    let body = reply.body_mut().read_opening().await;
+    Err(CheckError {
+        status: Some(reply.status()),
+        message: describe_refusal(path.path(), reply.status(), &body),
+    })
+}
+
+/// Whether frameworks or servers give this status to a `Host` that they do not know.
+pub fn may_refuse_host(status: StatusCode) -> bool {
+    status.is_redirection() || matches!(status.as_u16(), 400 | 403 | 404 | 421)
+}
+
+/// Quotes the app's answer to one of Ringway's own calls, in one short line. Of an HTML page it quotes the title.
+pub fn describe_refusal(path: &str, status: StatusCode, body: &[u8]) -> String {
+    let body = String::from_utf8_lossy(body);
+    let title = body.split_once("<title>").and_then(|(_, rest)| rest.split_once("</title>"));
+    let quote = title.map_or(&*body, |(title, _)| title).split_whitespace().collect::<Vec<_>>().join(" ");
+    let quote = &quote[..quote.floor_char_boundary(MAX_QUOTE_SIZE)];
+    let path = &path[..path.floor_char_boundary(MAX_QUOTE_SIZE / 2)];
+    let separator = if quote.is_empty() { "" } else { ": " };
+    let advice = if may_refuse_host(status) {
+        ". If the app checks `Host`, set `[app] host` to a name that it allows"
+    } else {
+        ""
+    };
+    format!("{path} answered {}{separator}{quote}{advice}", status.as_u16())
+}

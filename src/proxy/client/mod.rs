@@ -1,0 +1,362 @@
+//! Sends one request to one upstream, and says exactly how far it got.
+
+pub mod connect;
+pub mod dial;
+pub mod hang;
+pub mod health;
+pub mod pool;
+pub mod socket;
+
+use std::convert::Infallible;
+use std::error::Error as _;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use http::header::{CONNECTION, CONTENT_LENGTH, TRAILER, UPGRADE};
+use http::uri::PathAndQuery;
+use http::{HeaderValue, Method, Response, StatusCode, Version};
+use http_body::Body;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::message::failure::RINGWAY_FAILURE;
+use super::message::headers;
+use super::{Connector, Failure, Outbound, Reply};
+use crate::config::{Limits, Protocol};
+use crate::problem::Code;
+use crate::units::Span;
+use connect::Connection;
+use pool::Pool;
+use socket::UpstreamSocket;
+
+/// Most replies come sooner than this, and are spared the cost of watching for anything else.
+const USUAL_WAIT: Duration = Duration::from_millis(250);
+
+const MAX_READY_REPLY: usize = 64 * 1024;
+
+pub struct Upstream {
+    /// How errors name it, such as "the app on n2".
+    title: String,
+    pub connector: Connector,
+    connect_timeout: Duration,
+    limits: Limits,
+    slots: Arc<Semaphore>,
+    descriptors: Arc<Semaphore>,
+    pool: Pool,
+    gone: CancellationToken,
+    sickness: Notify,
+    /// Set by every reply that is not an error, and cleared by the health check that reads it.
+    pub(super) has_answered: AtomicBool,
+    /// Set by every reply, whatever its status, and cleared by the watch for a hang.
+    pub(super) has_responded: AtomicBool,
+    /// How many requests have waited for longer than [`USUAL_WAIT`], and still wait.
+    pub(super) slow_requests: AtomicUsize,
+    /// Set by each such request, and cleared by the watch for a hang, which would miss one that is soon given up.
+    pub(super) had_slow_request: AtomicBool,
+}
+
+struct SlowRequest<'a>(&'a AtomicUsize);
+
+impl<'a> SlowRequest<'a> {
+    fn count_in(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for SlowRequest<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A connection that is in use. It returns to the pool when the reply's body is dropped.
+pub struct Lease {
+    upstream: Arc<Upstream>,
+    connection: Option<Connection>,
+}
+
+impl Upstream {
+    pub fn new(
+        title: String,
+        connector: Connector,
+        connect_timeout: Duration,
+        idle_timeout: Duration,
+        limits: Limits,
+        descriptors: Arc<Semaphore>,
+    ) -> Arc<Self> {
+        let slots = Arc::new(Semaphore::new(limits.connections as usize));
+        let (pool, gone) = (Pool::new(idle_timeout), CancellationToken::new());
+        Arc::new(Self {
+            title,
+            connector,
+            connect_timeout,
+            limits,
+            slots,
+            descriptors,
+            pool,
+            gone,
+            sickness: Notify::new(),
+            has_answered: AtomicBool::new(false),
+            has_responded: AtomicBool::new(false),
+            slow_requests: AtomicUsize::new(0),
+            had_slow_request: AtomicBool::new(false),
+        })
+    }
+
+    pub fn title(&self) -> &str {
+        &self.title
+    }
+
+    /// Ends everything that waits on this upstream. A frozen host closes no sockets by itself.
+    pub fn abandon(&self) {
+        self.gone.cancel();
+    }
+
+    /// Ends the wait of the requests that can be sent elsewhere, since its app may have hung.
+    pub fn give_up_on_repeatable(&self) {
+        self.sickness.notify_waiters();
+    }
+
+    /// `patience` is how long the reply may take to begin, not counting time spent on the request's body.
+    pub async fn send(
+        self: &Arc<Self>,
+        request: &Outbound,
+        patience: Duration,
+    ) -> Result<Response<Reply>, Failure> {
+        let protocol = self.protocol_for(request);
+        let mut message = request.to_http(protocol, || self.connector.scheme())?;
+        loop {
+            let pooled = self.pool.take(protocol);
+            let is_reused = pooled.is_some();
+            let mut connection = match pooled {
+                Some(connection) => connection,
+                None => Box::pin(self.connect(protocol, patience)).await?,
+            };
+            if let Some(path) =
+                request.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
+            {
+                connection = Box::pin(self.ask_whether_ready(connection, path, patience)).await?;
+            }
+            let mut exchange = pin!(connection.send(message));
+            let result = match timeout(USUAL_WAIT.min(patience), &mut exchange).await {
+                Ok(result) => result,
+                Err(_) => tokio::select! {
+                    biased;
+                    result = exchange => result,
+                    failure = Box::pin(self.give_up(request, patience)) => return Err(failure),
+                },
+            };
+            match result {
+                Ok(reply) => return self.pass_on(request, reply, connection),
+                Err(mut error) => match error.take_message() {
+                    Some(unsent) if is_reused => message = unsent,
+                    Some(_) => return Err(self.unreachable("it closed the connection at once")),
+                    None => {
+                        return Err(request.body.failure().unwrap_or_else(|| self.explain(error.error())));
+                    }
+                },
+            }
+        }
+    }
+
+    /// Sends `OPTIONS *` over a new connection, and waits for at most `limit`. Any reply counts as a response. So does
+    /// closing the connection within `promptly`, as a server may that does not know this request.
+    pub(super) async fn probe(&self, promptly: Duration, limit: Duration) {
+        let mut probe = Outbound::get(self.connector.host(), PathAndQuery::from_static("*"));
+        probe.method = Method::OPTIONS;
+        let protocol = self.protocol_for(&probe);
+        let Ok(message) = probe.to_http(protocol, || self.connector.scheme()) else { return };
+        let Ok(mut connection) = self.connect(protocol, limit).await else { return };
+        let sent_at = Instant::now();
+        if timeout(limit, connection.send(message))
+            .await
+            .is_ok_and(|reply| reply.is_ok() || sent_at.elapsed() < promptly)
+        {
+            self.has_responded.store(true, Relaxed);
+        }
+    }
+
+    /// An app that has restarted can be told only by its new connection, so the question goes over that.
+    async fn ask_whether_ready(
+        &self,
+        mut connection: Connection,
+        path: &PathAndQuery,
+        patience: Duration,
+    ) -> Result<Connection, Failure> {
+        let protocol = connection.protocol();
+        let question = Outbound::get(self.connector.host(), path.clone())
+            .to_http(protocol, || self.connector.scheme())?;
+        let ask = async {
+            let reply =
+                connection.send(question).await.ok().filter(|reply| reply.status() == StatusCode::OK)?;
+            let is_read = Limited::new(reply.into_body(), MAX_READY_REPLY).collect().await.is_ok();
+            Some(is_read && connection.stays_open().await)
+        };
+        match timeout(patience, ask).await.ok().flatten() {
+            Some(true) => {
+                connection.ready_for.push(path.clone());
+                Ok(connection)
+            }
+            // An app that closes each connection after one reply.
+            Some(false) => self.connect(protocol, patience).await,
+            None => Err(Failure::not_sent(
+                Code::NotReady,
+                format!("{} does not answer 200 at {path}", self.title),
+            )),
+        }
+    }
+
+    /// A peer link speaks what the caller spoke, since only HTTP/2 carries undeclared trailers.
+    fn protocol_for(&self, request: &Outbound) -> Protocol {
+        match &self.connector {
+            _ if request.upgrade.is_some() => Protocol::Http1,
+            Connector::App { protocol, .. } | Connector::Service { protocol, .. } => *protocol,
+            Connector::Peer { .. } => request.protocol,
+        }
+    }
+
+    async fn connect(&self, protocol: Protocol, patience: Duration) -> Result<Connection, Failure> {
+        let take = |permits: &Arc<Semaphore>, limit: &str| {
+            let refusal =
+                |_| Failure::not_sent(Code::TooManyConnections, format!("{} has {limit}", self.title));
+            permits.clone().try_acquire_owned().map_err(refusal)
+        };
+        let slot = [
+            take(&self.slots, "its limit of connections")?,
+            take(&self.descriptors, "all the connections that this node's limit on open files allows")?,
+        ];
+        let connect = async {
+            let socket =
+                UpstreamSocket::new(self.connector.open(protocol).await?, self.limits.stream_timeout, slot);
+            self.connector.handshake(socket, protocol).await
+        };
+        match timeout(self.connect_timeout.min(patience), connect).await {
+            Ok(connection) => connection.map_err(|error| self.unreachable(error)),
+            Err(_) => Err(self.unreachable("connecting timed out")),
+        }
+    }
+
+    /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
+    async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
+        let timed_out = async {
+            let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
+            loop {
+                sleep_until(deadline).await;
+                deadline = request.body.stalled_since().map_or(deadline, |since| since + patience);
+                if deadline <= Instant::now() {
+                    break;
+                }
+            }
+        };
+        let title = &self.title;
+        let lost = |how| Failure::unknown(Code::ConnectionLost, format!("{title} {how} before it answered"));
+        let waited = Span::from(patience);
+        tokio::select! {
+            () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
+            () = self.sickness.notified(), if request.is_repeatable => lost("turned unhealthy"),
+            () = self.gone.cancelled() => lost("went away"),
+            never = self.count_as_slow(request) => match never {},
+        }
+    }
+
+    /// A request that waits for the rest of its own body says nothing of the upstream, so it does not count then.
+    async fn count_as_slow(&self, request: &Outbound) -> Infallible {
+        loop {
+            let is_upstreams_turn = !request.body.is_waiting_for_caller();
+            self.had_slow_request.fetch_or(is_upstreams_turn, Relaxed);
+            let _counted = is_upstreams_turn.then(|| SlowRequest::count_in(&self.slow_requests));
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    fn pass_on(
+        self: &Arc<Self>,
+        request: &Outbound,
+        reply: Response<Incoming>,
+        connection: Connection,
+    ) -> Result<Response<Reply>, Failure> {
+        let lease = Lease { upstream: self.clone(), connection: Some(connection) };
+        // Reading first keeps threads from taking the cache line from each other on every request.
+        if !self.has_responded.load(Relaxed) {
+            self.has_responded.store(true, Relaxed);
+        }
+        let (mut head, body) = reply.into_parts();
+        if let Some(marker) = head.headers.remove(RINGWAY_FAILURE)
+            && matches!(self.connector, Connector::Peer { .. })
+        {
+            return Err(Failure::from_peer(&marker));
+        }
+        let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
+        if is_upgrade && !(request.upgrade.is_some() && headers::lists(&head.headers, &UPGRADE, "websocket"))
+        {
+            return Err(self.bad_reply("it switched to a protocol that was not asked for"));
+        }
+        if headers::has_other_transfer_coding(&head.headers) {
+            return Err(self.bad_reply("it uses a transfer coding other than `chunked`"));
+        }
+        headers::remove_hop_by_hop(&mut head.headers);
+        if is_upgrade {
+            head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+            head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        }
+        // HTTP/1.1 can only carry trailers after chunks.
+        let hides_length = head.version == Version::HTTP_2 && head.headers.contains_key(TRAILER);
+        if hides_length || head.status == StatusCode::NO_CONTENT {
+            head.headers.remove(CONTENT_LENGTH);
+        } else if let Some(length) = body.size_hint().exact().filter(|length| *length > 0)
+            && headers::elements(&head.headers, &CONTENT_LENGTH).nth(1).is_some()
+        {
+            // HTTP/1.1 tolerates a length that is repeated, and HTTP/2 does not.
+            head.headers.insert(CONTENT_LENGTH, length.into());
+        }
+        head.version = Version::HTTP_11;
+        if !head.status.is_server_error() && !self.has_answered.load(Relaxed) {
+            self.has_answered.store(true, Relaxed);
+        }
+        Ok(Response::from_parts(head, Reply::streamed(body, lease, hides_length)))
+    }
+
+    fn explain(&self, error: &hyper::Error) -> Failure {
+        let reset =
+            error.source().and_then(|source| source.downcast_ref::<h2::Error>()).and_then(h2::Error::reason);
+        if reset == Some(h2::Reason::REFUSED_STREAM) {
+            self.unreachable("it refused the stream")
+        } else if error.is_parse() {
+            self.bad_reply(error)
+        } else {
+            Failure::unknown(
+                Code::ConnectionLost,
+                format!("the connection to {} broke before it answered", self.title),
+            )
+        }
+    }
+
+    fn unreachable(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::not_sent(Code::Unreachable, format!("cannot reach {}: {cause}", self.title))
+    }
+
+    fn bad_reply(&self, cause: impl std::fmt::Display) -> Failure {
+        Failure::unknown(Code::BadReply, format!("the reply of {} is not valid: {cause}", self.title))
+    }
+}
+
+impl Lease {
+    pub fn upstream_gone(&self) -> impl Future<Output = ()> + use<> {
+        self.upstream.gone.clone().cancelled_owned()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            self.upstream.pool.give_back(connection);
+        }
+    }
+}

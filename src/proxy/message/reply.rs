@@ -1,0 +1,206 @@
+//! A reply's body: Ringway's own, or an upstream's as it streams.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, select};
+use http::{Method, Response, StatusCode};
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::sync::mpsc;
+
+use super::{headers, tunnel};
+use crate::proxy::Outbound;
+use crate::proxy::client::Lease;
+
+/// Ends a body so that the next hop cannot take it for complete. It has no source, since hyper would
+/// pass on an HTTP/2 reset's reason, and some clients read `NO_ERROR` as a proper end.
+#[derive(Debug, thiserror::Error)]
+#[error("the body was cut off")]
+pub struct CutOff;
+
+pub struct Reply(Kind);
+
+enum Kind {
+    Whole(Bytes),
+    Streamed(Streamed),
+    /// `None` marks the proper end.
+    Piped(mpsc::Receiver<Option<Frame<Bytes>>>, SizeHint),
+}
+
+/// How much of a reply [`Reply::read_up_to`] found.
+pub enum Read {
+    Whole(Bytes),
+    /// The beginning of one that is larger than the limit.
+    Beginning(Bytes),
+    CutOff,
+}
+
+struct Streamed {
+    body: Incoming,
+    lease: Lease,
+    hides_length: bool,
+    /// Cuts the body off when it completes. Made at the first wait, which most replies never have.
+    interruption: Option<BoxFuture<'static, ()>>,
+}
+
+impl From<Bytes> for Reply {
+    fn from(bytes: Bytes) -> Self {
+        Self(Kind::Whole(bytes))
+    }
+}
+
+impl Reply {
+    pub fn streamed(body: Incoming, lease: Lease, hides_length: bool) -> Self {
+        Self(Kind::Streamed(Streamed { body, lease, hides_length, interruption: None }))
+    }
+
+    pub async fn read_up_to(&mut self, limit: usize) -> Read {
+        let mut pieces = Vec::<Bytes>::new();
+        let (mut size, joined) =
+            (
+                0,
+                |mut pieces: Vec<Bytes>| {
+                    if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }
+                },
+            );
+        while let Some(frame) = self.frame().await {
+            let Ok(frame) = frame else { return Read::CutOff };
+            pieces.extend(frame.into_data().inspect(|data| size += data.len()));
+            if size > limit {
+                return Read::Beginning(joined(pieces));
+            }
+        }
+        Read::Whole(joined(pieces))
+    }
+
+    /// The first few kilobytes, to quote in a message. They are empty if they are slow to come.
+    pub async fn read_opening(&mut self) -> Bytes {
+        match tokio::time::timeout(Duration::from_millis(250), self.read_up_to(4096)).await {
+            Ok(Read::Whole(bytes) | Read::Beginning(bytes)) => bytes,
+            _ => Bytes::new(),
+        }
+    }
+
+    /// A body for the caller, and the work that feeds it `beginning` and then this one. That reads to the
+    /// end even if the caller has gone, and says whether it was a proper one. If dropped, it cuts the body off.
+    pub fn pipe(mut self, beginning: Bytes) -> (Self, impl Future<Output = bool> + Send + use<>) {
+        let (pipe, frames) = mpsc::channel(8);
+        let length = self.size_hint().exact().map(|rest| SizeHint::with_exact(rest + beginning.len() as u64));
+        // A reply that ended with its headers must do so on the next hop too, or gRPC clients miss its status.
+        let is_empty = beginning.is_empty() && self.is_end_stream();
+        let piped = if is_empty {
+            Kind::Whole(Bytes::new())
+        } else {
+            Kind::Piped(frames, length.unwrap_or_default())
+        };
+        let feed = async move {
+            if !beginning.is_empty() {
+                let _ = pipe.send(Some(Frame::data(beginning))).await;
+            }
+            while let Ok(frame) = self.frame().await.transpose() {
+                let is_end = frame.is_none();
+                let _ = pipe.send(frame).await;
+                if is_end {
+                    return true;
+                }
+            }
+            false
+        };
+        (Self(piped), feed)
+    }
+
+    /// Whether the reply is a WebSocket or an event stream.
+    pub fn is_stream(reply: &Response<Self>) -> bool {
+        reply.status() == StatusCode::SWITCHING_PROTOCOLS
+            || headers::has_media_type(reply.headers(), "text/event-stream")
+    }
+
+    /// Whether the reply is a stream with no end of its own, whose client reconnects when it is cut. An event stream
+    /// that answers any other method than GET is one long answer, and its client would not come back.
+    pub fn is_endless(reply: &Response<Self>, request: &Outbound) -> bool {
+        reply.status() == StatusCode::SWITCHING_PROTOCOLS
+            || (request.method == Method::GET && Self::is_stream(reply))
+    }
+
+    /// Lets a reply flow until `stop` completes, or its upstream is gone.
+    pub fn flow_until(
+        reply: &mut Response<Self>,
+        request: &mut Outbound,
+        stop: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let is_upgrade = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
+        let sides =
+            request.upgrade.take_if(|_| is_upgrade).map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
+        let Kind::Streamed(streamed) = &mut reply.body_mut().0 else { return };
+        let interruption = select(
+            stop.boxed(),
+            streamed.interruption.take().unwrap_or_else(|| streamed.lease.upstream_gone().boxed()),
+        )
+        .map(drop);
+        match sides {
+            Some((caller, upstream)) => drop(tokio::spawn(tunnel::run(caller, upstream, interruption))),
+            None => streamed.interruption = Some(interruption.boxed()),
+        }
+    }
+}
+
+impl Streamed {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, CutOff>>> {
+        if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
+            return Poll::Ready(frame.map(|frame| frame.map_err(|_| CutOff)));
+        }
+        ready!(self.interruption.get_or_insert_with(|| self.lease.upstream_gone().boxed()).poll_unpin(cx));
+        self.interruption = Some(std::future::ready(()).boxed());
+        Poll::Ready(Some(Err(CutOff)))
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = CutOff;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, CutOff>>> {
+        match &mut self.0 {
+            Kind::Whole(bytes) => {
+                Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
+            }
+            Kind::Streamed(streamed) => streamed.poll_frame(cx),
+            Kind::Piped(frames, length) => {
+                let frame = ready!(frames.poll_recv(cx)).ok_or(CutOff)?;
+                match (&frame, length.exact()) {
+                    (None, _) => self.0 = Kind::Whole(Bytes::new()),
+                    (Some(frame), Some(left)) => {
+                        length.set_exact(left.saturating_sub(frame.data_ref().map_or(0, Bytes::len) as u64))
+                    }
+                    _ => {}
+                }
+                Poll::Ready(frame.map(Ok))
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.0 {
+            Kind::Whole(bytes) => bytes.is_empty(),
+            Kind::Streamed(streamed) => streamed.body.is_end_stream(),
+            Kind::Piped(..) => false,
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Kind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Kind::Streamed(streamed) if streamed.hides_length => SizeHint::default(),
+            Kind::Streamed(streamed) => streamed.body.size_hint(),
+            Kind::Piped(_, length) => *length,
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! A request on its way through: checked, rid of what belonged to the last hop, and ready to be sent.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
+};
+use http::request::Parts;
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri, Version};
+use http_body::Body;
+use hyper::upgrade::OnUpgrade;
+use tokio_util::sync::CancellationToken;
+
+use super::upload::{Reader, Upload};
+use super::{grpc, headers};
+use crate::config::{Limits, Protocol};
+use crate::problem::{Code, Problem};
+use crate::proxy::Failure;
+use crate::proxy::server::caller::{MAX_HEADERS, headers_too_large};
+use crate::resilience::Account;
+
+/// How long a body waits for memory. An HTTP/2 body does not wait, since its caller would fill its window meanwhile.
+const MEMORY_WAIT: Duration = Duration::from_secs(5);
+
+pub struct Outbound {
+    pub method: Method,
+    /// Path and query as they were sent. The host is always in `headers`.
+    pub target: Uri,
+    pub headers: HeaderMap,
+    pub arrived: Instant,
+    /// What the caller spoke.
+    pub protocol: Protocol,
+    pub body: Upload,
+    /// The caller's side of a WebSocket, should the upstream agree to one.
+    pub upgrade: Option<OnUpgrade>,
+    accepts_trailers: bool,
+    /// Its messages may be far apart, and its clients set deadlines of their own.
+    pub is_grpc: bool,
+    /// Set by the node that would send it again.
+    pub is_repeatable: bool,
+    /// It has claimed an `Idempotency-Key`, so not even its method makes a repeat harmless.
+    pub is_keyed: bool,
+    /// For a request that outlives its caller: cancelled when the caller has gone.
+    pub abandoned: Option<CancellationToken>,
+    /// The request goes only over a connection on which this path has answered 200.
+    pub ready_path: Option<PathAndQuery>,
+}
+
+impl Outbound {
+    pub fn new<B>(request: Request<B>, limits: &Limits, arrived: Instant) -> Result<Self, Problem>
+    where
+        B: Body<Data = Bytes, Error: Into<axum::BoxError>> + Send + 'static,
+    {
+        let (Parts { method, uri, version, mut headers, mut extensions, .. }, body) = request.into_parts();
+        if method == Method::CONNECT {
+            return Err(
+                Code::NotImplemented.because("Ringway is a reverse proxy, and opens no CONNECT tunnels")
+            );
+        }
+        let protocol = if version == Version::HTTP_2 { Protocol::Http2 } else { Protocol::Http1 };
+        if protocol == Protocol::Http2 {
+            headers::join_cookies(&mut headers);
+        }
+        let (mut upgrade, mut accepts_trailers) = (None, false);
+        if headers.keys().any(|name| headers::is_hop_by_hop(name.as_str())) {
+            if headers::has_other_transfer_coding(&headers) {
+                return Err(
+                    Code::NotImplemented.because("the only transfer coding that is supported is `chunked`")
+                );
+            }
+            // Any other upgrade, such as h2c, would be a tunnel for requests that no route has checked.
+            upgrade = extensions.remove::<OnUpgrade>().filter(|_| {
+                headers::lists(&headers, &UPGRADE, "websocket")
+                    && headers::lists(&headers, &CONNECTION, "upgrade")
+            });
+            accepts_trailers = headers::lists(&headers, &TE, "trailers");
+            headers::remove_hop_by_hop(&mut headers);
+        }
+        if version == Version::HTTP_10 {
+            headers.remove(EXPECT);
+        }
+        let target = move_host_to_headers(uri, version, &mut headers)?;
+
+        let is_grpc = grpc::is_call(&headers);
+        let mut body = Upload::new(body, if is_grpc { limits.stream_timeout } else { limits.body_timeout });
+        if protocol == Protocol::Http2 && headers.contains_key(TRAILER) {
+            // HTTP/1.1 can only carry trailers after chunks.
+            headers.remove(CONTENT_LENGTH);
+            body.hide_length();
+        }
+        Ok(Self {
+            method,
+            target,
+            headers,
+            arrived,
+            protocol,
+            body,
+            upgrade,
+            accepts_trailers,
+            is_grpc,
+            is_repeatable: false,
+            is_keyed: false,
+            abandoned: None,
+            ready_path: None,
+        })
+    }
+
+    /// A request of Ringway's own, with no body.
+    pub fn get(host: HeaderValue, target: PathAndQuery) -> Self {
+        Self {
+            method: Method::GET,
+            target: target.into(),
+            headers: HeaderMap::from_iter([(HOST, host)]),
+            arrived: Instant::now(),
+            protocol: Protocol::Http1,
+            body: Upload::default(),
+            upgrade: None,
+            accepts_trailers: false,
+            is_grpc: false,
+            is_repeatable: false,
+            is_keyed: false,
+            abandoned: None,
+            ready_path: None,
+        }
+    }
+
+    /// A request of Ringway's own, with a JSON body. `source` is its `Ringway-Source`.
+    pub fn post(host: HeaderValue, target: PathAndQuery, source: &'static str, json: Bytes) -> Self {
+        let mut request = Self::get(host, target);
+        request.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        request.headers.insert(headers::RINGWAY_SOURCE, HeaderValue::from_static(source));
+        Self {
+            method: Method::POST,
+            body: Upload::new(axum::body::Body::from(json), Duration::ZERO),
+            ..request
+        }
+    }
+
+    /// For a wait before the request is sent, which its caller ends by going away.
+    pub async fn unless_abandoned<T>(&self, wait: impl Future<Output = T>) -> Result<T, Failure> {
+        let Some(abandoned) = &self.abandoned else { return Ok(wait.await) };
+        let gone =
+            || Failure::not_sent(Code::RequestTimeout, "the caller went away while the request waited");
+        Box::pin(abandoned.run_until_cancelled(wait)).await.ok_or_else(gone)
+    }
+
+    pub fn asks_for_upgrade(&self) -> bool {
+        self.upgrade.is_some()
+    }
+
+    /// hyper holds HTTP/1 to the limits as it parses. This holds HTTP/2 to the same.
+    pub fn check_size(&self, limits: &Limits) -> Result<(), Problem> {
+        let size = || {
+            let target = self.target.path_and_query().map_or(0, |target| target.as_str().len());
+            self.headers
+                .iter()
+                .fold(target, |size, (name, value)| size + name.as_str().len() + value.len() + 4)
+        };
+        let is_too_large = self.protocol == Protocol::Http2
+            && (self.headers.len() > MAX_HEADERS || size() > limits.header_size);
+        if is_too_large { Err(headers_too_large(limits)) } else { Ok(()) }
+    }
+
+    /// Shares this request's body, and reads none of it. It asks for no upgrade.
+    pub fn duplicate(&self) -> Self {
+        let (method, target, headers) = (self.method.clone(), self.target.clone(), self.headers.clone());
+        Self {
+            method,
+            target,
+            headers,
+            body: self.body.clone(),
+            upgrade: None,
+            is_repeatable: false,
+            abandoned: self.abandoned.clone(),
+            ready_path: self.ready_path.clone(),
+            ..*self
+        }
+    }
+
+    /// A duplicate that can be sent by itself, once the whole body has been read and kept.
+    pub fn with_own_body(&self) -> Option<Self> {
+        let mut copy = Self { body: self.body.copy()?, ..self.duplicate() };
+        copy.headers.remove(EXPECT);
+        Some(copy)
+    }
+
+    /// Has the body take its memory from `account`. Up to `keep_limit` bytes of it may be kept.
+    pub async fn reserve_memory(&self, account: Account, keep_limit: usize) -> Result<(), Failure> {
+        let wait = if self.protocol == Protocol::Http2 { Duration::ZERO } else { MEMORY_WAIT };
+        self.body.reserve_memory(account, keep_limit, wait).await
+    }
+
+    /// Keeps up to `limit` bytes of the body as it streams, so that it can be sent again.
+    pub fn keep_body(&mut self, limit: usize) {
+        self.body.keep_up_to(limit);
+    }
+
+    pub fn fits_replay(&self, limit: usize) -> bool {
+        self.body.length().is_some_and(|length| length <= limit as u64)
+    }
+
+    /// Whether all of the body that has been read is still at hand.
+    pub fn can_be_sent(&self) -> bool {
+        self.body.is_whole()
+    }
+
+    /// The request as the next hop gets it. Any earlier copy loses the body.
+    pub fn to_http(
+        &self,
+        protocol: Protocol,
+        scheme: impl FnOnce() -> Scheme,
+    ) -> Result<Request<Reader>, Failure> {
+        let mut request = Request::new(self.body.reader());
+        *request.method_mut() = self.method.clone();
+        *request.headers_mut() = self.headers.clone();
+        let is_chunked = request.body().size_hint().exact().is_none();
+        let headers = request.headers_mut();
+        if self.is_grpc {
+            grpc::shorten_timeout(headers, self.arrived.elapsed())?;
+        }
+        if self.accepts_trailers {
+            headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        if protocol == Protocol::Http2 {
+            *request.uri_mut() = self.absolute_target(scheme(), headers.remove(HOST))?;
+            return Ok(request);
+        }
+        if self.accepts_trailers {
+            headers.insert(CONNECTION, HeaderValue::from_static("te"));
+        }
+        if self.upgrade.is_some() {
+            headers.append(CONNECTION, HeaderValue::from_static("Upgrade"));
+            headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        }
+        if is_chunked {
+            // Left to itself, hyper would drop such a body from a GET.
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if !request.body().is_end_stream() && headers::lists(&self.headers, &EXPECT, "100-continue") {
+            let go_ahead = request.body_mut().hold_back();
+            hyper::ext::on_informational(&mut request, move |reply| {
+                if reply.status() == http::StatusCode::CONTINUE {
+                    go_ahead.cancel();
+                }
+            });
+        }
+        *request.uri_mut() = self.target.clone();
+        Ok(request)
+    }
+
+    fn absolute_target(&self, scheme: Scheme, host: Option<HeaderValue>) -> Result<Uri, Failure> {
+        let mut parts = self.target.clone().into_parts();
+        parts.scheme = Some(scheme);
+        parts.authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
+        Uri::from_parts(parts)
+            .map_err(|_| Failure::not_sent(Code::BadRequest, "the `Host` header is not a host"))
+    }
+}
+
+/// Returns what is left of the target. A host in the target beats the header (RFC 9112, section 3.2.2).
+fn move_host_to_headers(uri: Uri, version: Version, headers: &mut HeaderMap) -> Result<Uri, Problem> {
+    if let Some(authority) = uri.authority() {
+        let host = authority.as_str().rsplit('@').next().and_then(|host| HeaderValue::from_str(host).ok());
+        let (Some(host), Some(target)) = (host, uri.path_and_query()) else {
+            return Err(Code::BadRequest.because("the request's target must be a path, or a whole URL"));
+        };
+        headers.insert(HOST, host);
+        // `http://host?query` has no path of its own.
+        let target = if target.as_str().starts_with('?') {
+            format!("/{}", target.as_str()).parse()
+        } else {
+            Ok(target.clone().into())
+        };
+        return target.map_err(|_| Code::TargetTooLong.because("the request's target is too long"));
+    }
+    match headers.get_all(HOST).iter().count() {
+        1 => {}
+        0 if version == Version::HTTP_10 => drop(headers.insert(HOST, HeaderValue::from_static("localhost"))),
+        _ => return Err(Code::BadRequest.because("a request needs exactly one `Host` header")),
+    }
+    Ok(uri)
+}

@@ -1,0 +1,45 @@
+//! Copies a WebSocket's bytes both ways.
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, split};
+use tokio::time::timeout;
+
+use crate::proxy::client::socket::UpstreamSocket;
+
+/// Once one side has closed, the other has this long to follow.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Runs until both sides have closed. If either breaks off, or `interruption` completes, both are reset.
+pub async fn run(caller: OnUpgrade, upstream: OnUpgrade, interruption: impl Future<Output = ()>) {
+    let Ok((caller, upstream)) = tokio::try_join!(caller, upstream) else { return };
+    let upstream = upstream.downcast::<TokioIo<UpstreamSocket>>().expect("every upstream connection is one");
+    let (early_bytes, mut upstream) = (upstream.read_buf, upstream.io.into_inner());
+    upstream.hides_failed_writes = false;
+    let both_ways = async {
+        let ((from_caller, to_caller), (from_upstream, to_upstream)) =
+            (split(TokioIo::new(caller)), split(&mut upstream));
+        let (up, down) =
+            (pin!(pass(from_caller, to_upstream)), pin!(pass(early_bytes.chain(from_upstream), to_caller)));
+        match select(up, down).await {
+            Either::Left((first, rest)) => first.map(|()| timeout(CLOSE_TIMEOUT, rest))?.await?,
+            Either::Right((first, rest)) => first.map(|()| timeout(CLOSE_TIMEOUT, rest))?.await?,
+        }
+    };
+    let has_ended_in_order = tokio::select! {
+        copied = both_ways => copied.is_ok(),
+        () = interruption => false,
+    };
+    // The caller's socket resets by itself unless it was closed in order.
+    upstream.stream.reset_on_close(!has_ended_in_order);
+}
+
+async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    copy(&mut from, &mut to).await?;
+    to.shutdown().await
+}

@@ -1,0 +1,382 @@
+//! A lane against a backlog and an app that the test plays, on simulated time.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use super::cursors::Rescan;
+use super::scheduler::{Batch, Fate, Landing, Lane};
+use crate::queue::machine::settings::Settings;
+use crate::queue::query::scan::{Found, Range};
+use crate::ring::Position;
+
+type Backlog = BTreeMap<u64, Arc<str>>;
+
+/// Fewer than a line holds, so that a line lags only if the window heeds the cut.
+const PER_KEY: usize = 100;
+
+fn start_lane(settings: &str) -> (Lane, Arc<Settings>) {
+    let settings: Arc<Settings> = Arc::new(serde_json::from_str(settings).unwrap());
+    let mut lane = Lane::new(settings.clone(), 1);
+    lane.renew(settings.clone(), Rescan::Everything, Instant::now());
+    (lane, settings)
+}
+
+/// Looks at up to `step` sequence numbers below `end`, as the store would.
+fn scan(backlog: &Backlog, range: &Range, end: u64, step: u64, is_mine: impl Fn(&str) -> bool) -> Found {
+    let next = range.behind.as_ref().map_or(end, |(end, _)| *end).min(range.from + step);
+    let is_wanted = |key: &str| range.behind.as_ref().map_or(is_mine(key), |(_, keys)| keys.contains(key));
+    let (mut found, mut counts) = (Found { next, ..Found::default() }, BTreeMap::new());
+    for (seq, key) in backlog.range(range.from..next).filter(|(_, key)| is_wanted(key)) {
+        match *counts.entry(key).and_modify(|count| *count += 1).or_insert(0) {
+            count if count < PER_KEY || range.behind.is_some() => found.events.push((*seq, key.clone(), 100)),
+            PER_KEY => found.cut.push((*seq, key.clone())),
+            _ => {}
+        }
+    }
+    found
+}
+
+fn only(key: &str) -> Rescan {
+    let position = Position::of(key.as_bytes());
+    Rescan::AllBut(Box::new(move |other| other != position))
+}
+
+fn acknowledge(lane: &mut Lane, batch: Batch, now: Instant) -> Vec<u64> {
+    let seqs = Vec::from_iter(batch.items.iter().map(|item| item.seq));
+    lane.land(batch, Landing::Answered, &vec![Fate::Acknowledged; seqs.len()], now);
+    seqs
+}
+
+#[derive(Default)]
+struct Run {
+    delivered: Vec<u64>,
+    requests: usize,
+    charged: HashSet<u64>,
+    elapsed: Duration,
+}
+
+/// Runs until `until` has passed, or no good event is left. The app fails each batch that has an event that `is_bad`.
+fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, Duration) -> bool) -> Run {
+    let mut backlog: Backlog = (1..).zip(keys.map(|key| key.to_string().into())).collect();
+    let (end, start) = (backlog.len() as u64 + 1, Instant::now());
+    let (mut lane, _) = start_lane(r#"{"path": "/"}"#);
+    let (mut run, mut flying, mut latest) = (Run::default(), VecDeque::new(), BTreeMap::new());
+    let good = (1..end).filter(|seq| !is_bad(*seq, until)).count();
+    while run.elapsed < until && run.delivered.len() < good {
+        let (now, mut is_idle) = (start + run.elapsed, true);
+        for range in [lane.window.scan_ahead().filter(|range| range.from < end), lane.window.scan_behind()]
+            .into_iter()
+            .flatten()
+        {
+            lane.absorb(&range, scan(&backlog, &range, end, 1000, |_| true), now);
+            is_idle = false;
+        }
+        flying.extend(std::iter::from_fn(|| lane.launch(now)));
+        let Some(batch) = flying.pop_front() else {
+            if is_idle {
+                run.elapsed = lane.next_wake().expect("events wait, so something must be due") - start;
+            }
+            continue;
+        };
+        run.requests += 1;
+        let fails = batch.items.iter().any(|item| is_bad(item.seq, run.elapsed));
+        run.charged.extend((fails && batch.is_on_trial).then(|| batch.items[0].seq));
+        for item in batch.items.iter().filter(|_| !fails) {
+            assert!(backlog.remove(&item.seq).is_some(), "{} came twice", item.seq);
+            assert!(
+                latest.insert(item.key.clone(), item.seq) < Some(item.seq),
+                "{} came out of order",
+                item.seq
+            );
+            run.delivered.push(item.seq);
+        }
+        let (landing, fate) =
+            if fails { (Landing::FAILED, Fate::Failed) } else { (Landing::Answered, Fate::Acknowledged) };
+        let fates = vec![fate; batch.items.len()];
+        lane.land(batch, landing, &fates, now);
+    }
+    run
+}
+
+const AT_ONCE: &str = r#"{"path": "/", "batch_wait": "0s"}"#;
+const MINUTE: Duration = Duration::from_secs(60);
+
+#[test]
+fn hot_and_cold_keys_all_arrive_in_order_and_in_full_batches() {
+    let run =
+        run((0..30_000).map(|number| if number % 2 == 0 { number % 6 } else { number }), MINUTE, |_, _| {
+            false
+        });
+    assert_eq!(run.delivered.len(), 30_000);
+    assert!(run.requests < 400, "{}", run.requests);
+}
+
+#[test]
+fn a_bad_event_is_found_with_no_backoff_and_its_backlog_holds_up_no_other_key() {
+    let keys = || std::iter::repeat_n(0, 20_000).chain(1..=1000);
+    let run = run(keys(), Duration::from_millis(40), |seq, _| seq == 50);
+    assert_eq!(run.delivered.len(), 49 + 1000);
+}
+
+#[test]
+fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
+    let run =
+        run((0..20_000).map(|number| number % 500), MINUTE, |seq, elapsed| seq == 7 && elapsed < MINUTE / 2);
+    assert_eq!((run.delivered.len(), run.charged), (20_000, [7].into()));
+}
+
+#[test]
+fn a_bad_event_is_charged_once_for_a_good_batch_that_outlasts_its_retries() {
+    let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
+    let publish = |lane: &mut Lane, seq: u64, now| {
+        let found =
+            Found { events: vec![(seq, seq.to_string().into(), 100)], cut: Vec::new(), next: seq + 1 };
+        lane.absorb(&lane.window.scan_ahead().unwrap(), found, now);
+    };
+    publish(&mut lane, 1, now);
+    let first = lane.launch(now).unwrap();
+    lane.land(first, Landing::FAILED, &[Fate::Failed], now);
+    publish(&mut lane, 2, now);
+    let slow = lane.launch(now).unwrap();
+    let mut fails_on_trial = |lane: &mut Lane| {
+        now += 60 * MINUTE;
+        let retry = lane.launch(now).unwrap();
+        let is_on_trial = retry.is_on_trial;
+        lane.land(retry, Landing::FAILED, &[Fate::Failed], now);
+        is_on_trial
+    };
+    assert!(!fails_on_trial(&mut lane));
+    lane.land(slow, Landing::Answered, &[Fate::Acknowledged], Instant::now());
+    assert!(fails_on_trial(&mut lane) && !fails_on_trial(&mut lane));
+}
+
+#[test]
+fn an_outage_is_probed_gently_and_charges_nothing() {
+    let run = run(0..10_000, 100 * MINUTE, |_, elapsed| elapsed < 60 * MINUTE);
+    assert_eq!((run.delivered.len(), run.charged.len()), (10_000, 0));
+    assert!(run.requests < 4 * 3600 && run.elapsed < 61 * MINUTE, "{} in {:?}", run.requests, run.elapsed);
+}
+
+#[test]
+fn an_outage_is_still_probed_one_event_at_a_time_under_a_new_grant() {
+    let ((mut lane, settings), mut now) = (start_lane(AT_ONCE), Instant::now());
+    let (backlog, range) =
+        ((1..=30).map(|seq| (seq, seq.to_string().into())), lane.window.scan_ahead().unwrap());
+    lane.absorb(&range, scan(&backlog.collect(), &range, 31, 31, |_| true), now);
+    for _ in 0..200 {
+        now += 60 * MINUTE;
+        let batch = lane.launch(now).unwrap();
+        let fates = vec![Fate::Failed; batch.items.len()];
+        lane.land(batch, Landing::FAILED, &fates, now);
+    }
+    lane.renew(settings, Rescan::Nothing, now);
+    assert_eq!(std::iter::from_fn(|| lane.launch(now)).count(), 1);
+}
+
+#[test]
+fn a_new_key_does_not_wait_out_the_delays_of_keys_that_fail() {
+    for (is_throttled, expected_wait) in [(false, Duration::from_millis(800)), (true, MINUTE)] {
+        let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
+        let backlog = (1..=31).map(|seq| (seq, seq.to_string().into())).collect();
+        let publish_up_to = |lane: &mut Lane, end, now| {
+            let range = lane.window.scan_ahead().unwrap();
+            lane.absorb(&range, scan(&backlog, &range, end, end, |_| true), now);
+        };
+        publish_up_to(&mut lane, 31, now);
+        for _ in 0..200 {
+            now += 60 * MINUTE;
+            let batch = lane.launch(now).unwrap();
+            let fates = vec![Fate::Failed; batch.items.len()];
+            lane.land(batch, Landing::Failed { retry_after: MINUTE, is_throttled }, &fates, now);
+        }
+        publish_up_to(&mut lane, 32, now);
+        assert!(lane.launch(now + expected_wait / 3).is_none());
+        assert_eq!(lane.launch(now + expected_wait).unwrap().items[0].seq, 31);
+    }
+}
+
+#[test]
+fn good_events_behind_many_bad_ones_are_reached() {
+    let run = run(0..1000, MINUTE, |seq, _| seq <= 300);
+    assert_eq!(run.delivered.len(), 700);
+    assert!(run.charged.iter().all(|seq| *seq <= 300));
+}
+
+#[test]
+fn more_bad_keys_than_the_window_holds_do_not_stall_the_queue() {
+    assert_eq!(run(0..6200, 60 * MINUTE, |seq, _| seq <= 5200).delivered.len(), 1000);
+}
+
+#[test]
+fn scattered_bad_events_cost_the_good_ones_no_wait() {
+    let run = run(0..5000, Duration::from_millis(10), |seq, _| seq % 5 == 0);
+    assert_eq!(run.delivered.len(), 4000);
+}
+
+/// A lane that has scanned past a million events of other members, and the backlog's end.
+fn past_a_held_backlog() -> (Lane, Arc<Settings>, u64) {
+    let ((mut lane, settings), end) = (start_lane(AT_ONCE), 1_000_000);
+    lane.absorb(&lane.window.scan_ahead().unwrap(), Found { next: end, ..Found::default() }, Instant::now());
+    (lane, settings, end)
+}
+
+#[test]
+fn a_key_that_keeps_its_place_does_not_wait_while_another_is_looked_for_again() {
+    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let backlog = Backlog::from([(7, "moved".into()), (end, "moved".into()), (end + 1, "kept".into())]);
+    lane.renew(settings, only("moved"), now);
+    let deliver = |lane: &mut Lane, range: Range| {
+        lane.absorb(&range, scan(&backlog, &range, end + 2, end + 2, |_| true), now);
+        let batch = lane.launch(now).unwrap();
+        acknowledge(lane, batch, now)
+    };
+
+    let (ahead, again) = (lane.window.scan_ahead().unwrap(), lane.window.scan_again().unwrap());
+    assert_eq!(ahead.from, end);
+    assert_eq!(deliver(&mut lane, ahead), [end + 1]);
+    assert_eq!(deliver(&mut lane, again), [7, end]);
+    assert!(lane.window.scan_again().is_none());
+}
+
+#[test]
+fn a_busy_key_does_not_wait_for_one_that_lags_behind_a_held_backlog() {
+    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let events = |from: u64, key: &'static str| (from..from + 300).map(move |seq| (seq, key.into()));
+    let mut backlog: Backlog = events(1, "moved").chain(events(end, "busy")).collect();
+    lane.renew(settings, only("moved"), now);
+    let mut trailing = lane.window.scan_again().unwrap();
+    lane.absorb(&trailing, scan(&backlog, &trailing, end, end, |_| true), now);
+    trailing.from = end;
+    lane.absorb(&trailing, scan(&backlog, &trailing, end + 300, end, |_| true), now);
+
+    for _ in 0..4 {
+        while let Some(batch) = lane.launch(now) {
+            acknowledge(&mut lane, batch, now).iter().for_each(|seq| drop(backlog.remove(seq)));
+        }
+        let Some(range) = lane.window.scan_behind() else { break };
+        lane.absorb(&range, scan(&backlog, &range, end + 300, 1000, |_| true), now);
+    }
+    assert_eq!(backlog, Backlog::new());
+}
+
+#[test]
+fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
+    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let (backlog, mut delivered): (Backlog, _) =
+        ((1..=300).map(|seq| (seq, "moved".into())).collect(), Vec::new());
+    lane.renew(settings, only("moved"), now);
+    for step in [250, end, end] {
+        let range = lane.window.scan_behind().or(lane.window.scan_again()).unwrap();
+        lane.absorb(&range, scan(&backlog, &range, end, step, |_| true), now);
+        while let Some(batch) = lane.launch(now) {
+            delivered.extend(acknowledge(&mut lane, batch, now));
+        }
+    }
+    assert_eq!(delivered, Vec::from_iter(1..=300));
+}
+
+#[test]
+fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
+    let ((mut lane, settings), now) = (start_lane(AT_ONCE), Instant::now());
+    let (backlog, mut delivered): (Backlog, _) =
+        ((1..=160).map(|seq| (seq, "kept".into())).collect(), Vec::new());
+    let absorb = |lane: &mut Lane, range: Range, step| {
+        lane.absorb(&range, scan(&backlog, &range, 161, step, |_| true), now)
+    };
+    for _ in 0..2 {
+        let ahead = lane.window.scan_ahead().unwrap();
+        absorb(&mut lane, ahead, 75);
+    }
+    lane.renew(settings, only("moved"), now);
+    while let Some(range) = lane.window.scan_again().or(lane.window.scan_behind()) {
+        absorb(&mut lane, range, 161);
+        while let Some(batch) = lane.launch(now) {
+            delivered.extend(acknowledge(&mut lane, batch, now));
+        }
+    }
+    assert_eq!(delivered, Vec::from_iter(1..=160));
+}
+
+#[test]
+fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() {
+    for seed in 0..50 {
+        let (mut random, mut now) = (SmallRng::seed_from_u64(seed), Instant::now());
+        let (mut lane, settings) = start_lane(r#"{"path": "/", "batch_wait": "0s", "batch_size": 8}"#);
+        let keys: [Arc<str>; 6] = std::array::from_fn(|key| key.to_string().into());
+        let (mut backlog, mut delivered, mut end) = (Backlog::new(), Backlog::new(), 1);
+        let (mut mine, mut flying) = (HashSet::from(keys.clone()), Vec::<Batch>::new());
+        let mut scans: [Option<(Range, Found)>; 3] = Default::default();
+        // Only these can be found again, and then be acknowledged by the flight that they were in.
+        let mut recalled = HashSet::new();
+        for step in 0.. {
+            let (is_calm, key) = (step >= 600, keys[random.random_range(0..keys.len())].clone());
+            if is_calm && flying.is_empty() && !backlog.values().any(|key| mine.contains(key)) {
+                break;
+            }
+            assert!(step < 100_000, "seed {seed}: events are never delivered");
+            now += MINUTE;
+            match random.random_range(if is_calm { 6..40 } else { 0..40 }) {
+                0..4 => {
+                    for _ in 0..random.random_range(1..80) {
+                        let is_hot = random.random_bool(0.7);
+                        backlog.insert(end, if is_hot { keys[0].clone() } else { key.clone() });
+                        end += 1;
+                    }
+                }
+                4..6 if !random.random_ratio(1, 1 + seed as u32 % 5) => {}
+                change @ 4..6 => {
+                    if change == 4 {
+                        backlog.extend(delivered.extract_if(.., |_, other| *other == key).take(2));
+                    } else if !mine.remove(&key) {
+                        mine.insert(key.clone());
+                    }
+                    lane.renew(settings.clone(), only(&key), now);
+                    recalled.extend(flying.iter().flat_map(|batch| &batch.items).map(|item| item.seq));
+                    scans = Default::default();
+                }
+                6..24 => {
+                    let (which, window) = (random.random_range(0..3), &lane.window);
+                    let range =
+                        [window.scan_ahead(), window.scan_again(), window.scan_behind()][which].clone();
+                    match scans[which].take() {
+                        Some((range, found)) => lane.absorb(&range, found, now),
+                        None => {
+                            let step = random.random_range(1..400);
+                            let find =
+                                |range: &Range| scan(&backlog, range, end, step, |key| mine.contains(key));
+                            scans[which] = range.map(|range| (range.clone(), find(&range)));
+                        }
+                    }
+                }
+                24..32 => {
+                    let Some(batch) = lane.launch(now) else { continue };
+                    let is_flying =
+                        |key| flying.iter().flat_map(|batch| &batch.items).any(|it| it.key == key);
+                    let mut left = backlog.clone();
+                    let is_gone = |seq| recalled.contains(&seq) && !backlog.contains_key(&seq);
+                    for item in batch.items.iter().filter(|item| !is_gone(item.seq)) {
+                        assert!(mine.contains(&item.key) && !is_flying(item.key.clone()), "seed {seed}");
+                        let first = left.extract_if(.., |_, key| *key == item.key).next();
+                        assert_eq!(first.map(|(seq, _)| seq), Some(item.seq), "seed {seed}: out of order");
+                    }
+                    flying.push(batch);
+                }
+                _ if flying.is_empty() => {}
+                _ => {
+                    let batch = flying.swap_remove(random.random_range(0..flying.len()));
+                    if !is_calm && random.random_bool(0.3) {
+                        let fates = vec![Fate::Failed; batch.items.len()];
+                        lane.land(batch, Landing::FAILED, &fates, now);
+                    } else {
+                        let seqs = acknowledge(&mut lane, batch, now);
+                        delivered.extend(seqs.iter().filter_map(|seq| backlog.remove_entry(seq)));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Publishing: events are stored all together, or not at all.
+
+use std::io;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::edit::edit;
+use super::records;
+use super::records::{Control, Event, Pile, Tally, id_size};
+use crate::config::Name;
+use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
+use crate::problem::{Code, Problem};
+use crate::store::{Command, Halt, Rows, RowsMut, Stamp, Verdict};
+use crate::units::{Moment, Span};
+
+const MAX_DATA_SIZE: usize = 1 << 20;
+const MAX_ID_SIZE: usize = 256;
+/// About what a row takes beside the event's own fields.
+const OVERHEAD: usize = 64;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(example = json!({"key": "alice", "data": {"total": 12}}))]
+pub struct NewEvent {
+    /// Events of one key are delivered in order, to its owner. A whole number stands for its digits.
+    #[serde(deserialize_with = "text_or_integer")]
+    #[schema(min_length = 1)]
+    pub key: String,
+    /// Any JSON up to 1 MiB. It is delivered byte for byte.
+    #[schema(value_type = Value)]
+    pub data: Verbatim,
+    /// An event whose `id` was seen within the queue's `id_window` is not stored again.
+    #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false, min_length = 1, max_length = 256)]
+    pub id: Option<String>,
+    /// It joins the order after this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Span, required = false)]
+    pub delay: Option<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Receipt {
+    #[schema(example = "order-17")]
+    pub id: String,
+    /// Null for an event with a `delay`, which gets one when it falls due.
+    #[schema(required, example = 42)]
+    pub seq: Option<u64>,
+    /// Its `id` had been seen, and this is the first one's receipt.
+    pub duplicate: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Publish {
+    pub queue: Name,
+    pub events: Vec<NewEvent>,
+    pub trace: Option<String>,
+}
+
+impl NewEvent {
+    pub fn check(&self, max_key_size: usize) -> Result<(), Problem> {
+        if !(1..=max_key_size).contains(&self.key.len()) {
+            return Err(Code::BadKey.because(format!("`key` must have from 1 to {max_key_size} bytes")));
+        }
+        if self.id.as_ref().is_some_and(|id| !(1..=MAX_ID_SIZE).contains(&id.len())) {
+            return Err(Code::BadRequest.because(format!("`id` must have from 1 to {MAX_ID_SIZE} bytes")));
+        }
+        if self.data.bytes().len() > MAX_DATA_SIZE {
+            return Err(Code::BodyTooLarge.because(format!("`data` may have at most {MAX_DATA_SIZE} bytes")));
+        }
+        Ok(())
+    }
+
+    /// The receipt of the event that this one repeats.
+    fn original(&self, rows: &dyn Rows, control: &Control, now: u64) -> io::Result<Option<Receipt>> {
+        let Some(id) = &self.id else { return Ok(None) };
+        let seen = control.seen().get(rows, id)?.filter(|(at, _)| now < at + control.settings.id_window.0);
+        Ok(seen.map(|(_, seq)| Receipt { id: id.clone(), seq, duplicate: true }))
+    }
+}
+
+impl Publish {
+    /// Refuses as applying would, and changes nothing.
+    pub fn vet(&self, rows: &dyn Rows, stamp: Stamp) -> Result<(), Halt> {
+        let (control, tally) = records::find(rows, &self.queue)?;
+        self.check_room(rows, &control, &tally, stamp)
+    }
+
+    fn check_room(
+        &self,
+        rows: &dyn Rows,
+        control: &Control,
+        tally: &Tally,
+        stamp: Stamp,
+    ) -> Result<(), Halt> {
+        // Before format 4, remembered ids took no room.
+        let counts_ids = stamp.disk_room.is_some();
+        let (mut size, held) = (0, tally.bytes() - if counts_ids { 0 } else { tally.id_bytes });
+        for event in &self.events {
+            if event.original(rows, control, stamp.now)?.is_none() {
+                let id = event.id.as_ref().map_or(0, String::len);
+                size += (OVERHEAD + id + event.key.len() + event.data.bytes().len()) as u64;
+                size += event
+                    .id
+                    .as_deref()
+                    .filter(|_| counts_ids && control.settings.id_window.0 > 0)
+                    .map_or(0, id_size);
+            }
+        }
+        let (name, limit) = (&self.queue, ByteSize(control.settings.max_bytes));
+        if size > limit.0 {
+            let detail = format!("this is larger than the `max_bytes` of the queue {name}, {limit}");
+            return Err(Code::BodyTooLarge.because(detail).into());
+        }
+        if size > 0 && held + size > limit.0 {
+            let ids = match tally.id_bytes {
+                0 => String::new(),
+                bytes => {
+                    format!(", of which {} are ids that it remembers for its `id_window`", ByteSize(bytes))
+                }
+            };
+            let detail =
+                format!("the queue {name} holds its `max_bytes` of {limit}{ids}; nothing was stored");
+            return Err(Code::QueueFull.because(detail).into());
+        }
+        Ok(())
+    }
+}
+
+impl Command for Publish {
+    const NAME: &'static str = "publish";
+    type Reply = Verdict<Vec<Receipt>>;
+
+    fn adds_data(&self) -> bool {
+        true
+    }
+
+    fn flow(&self) -> &str {
+        self.queue.as_str()
+    }
+
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+        let Stamp { fence, now, wall, .. } = stamp;
+        edit(rows, stamp, &self.queue.clone(), |queue| {
+            self.check_room(queue.rows, queue.control(), &queue.tally, stamp)?;
+            let (mut receipts, mut ids) = (Vec::with_capacity(self.events.len()), Vec::new());
+            let (before, window) = (queue.tally.totals.published, queue.control().settings.id_window.0);
+            for new in self.events {
+                if let Some(receipt) = new.original(queue.rows, queue.control(), now)? {
+                    queue.tally.totals.duplicates += 1;
+                    receipts.push(receipt);
+                    continue;
+                }
+                queue.tally.totals.published += 1;
+                let is_remembered = new.id.is_some() && window > 0;
+                let id = new.id.unwrap_or_else(|| format!("{fence:x}-{}", queue.tally.totals.published));
+                let (time, trace) = (Moment(wall), self.trace.clone());
+                let event = Event {
+                    id: id.clone(),
+                    key: new.key,
+                    time,
+                    since: now,
+                    data: new.data,
+                    trace,
+                    past: None,
+                };
+                let seq = match new.delay {
+                    None | Some(Span(0)) => Some(queue.append(event)?),
+                    Some(Span(delay)) => {
+                        let key = queue.key_at(now + delay);
+                        queue.add(Pile::Delayed, key, &event);
+                        queue.do_chores_by(now + delay);
+                        None
+                    }
+                };
+                if is_remembered {
+                    queue.control().seen().put(queue.rows, &id, &(now, seq));
+                    queue.tally.id_bytes += id_size(&id);
+                    ids.push(id.clone());
+                }
+                receipts.push(Receipt { id, seq, duplicate: false });
+            }
+            if !ids.is_empty() {
+                let key = queue.key_at(now);
+                queue.control().seen_by_time().put(queue.rows, key, &ids);
+                queue.do_chores_by(now + window);
+            }
+            queue.tally.publishing.add(now, queue.tally.totals.published - before);
+            Ok(receipts)
+        })
+    }
+}

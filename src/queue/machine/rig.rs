@@ -1,0 +1,136 @@
+//! One queue in a store with no Raft and no disk, for tests.
+
+use std::collections::HashSet;
+
+use super::batches::Take;
+use super::index::Entry;
+use super::records::{Event, Grant, Ticket};
+use crate::config::Name;
+use crate::json::Verbatim;
+use crate::queue::query::scan::Range;
+use crate::queue::*;
+use crate::store::{Hex, Sandbox, decode};
+use crate::units::Span;
+use crate::{roster, session};
+
+pub struct Rig {
+    pub store: Sandbox,
+    pub session: u64,
+    number: u64,
+}
+
+pub fn name() -> Name {
+    "q".parse().unwrap()
+}
+
+impl Rig {
+    pub fn new(settings: serde_json::Value) -> Self {
+        Self::salted(settings, Some(1))
+    }
+
+    /// With no salt it is a queue of format 2.
+    pub fn salted(settings: serde_json::Value, salt: Option<u64>) -> Self {
+        let mut rig = Self {
+            store: Sandbox::with(&[session::register, roster::register, register]),
+            session: 0,
+            number: 0,
+        };
+        rig.restart_node();
+        let settings = serde_json::from_value(settings).unwrap();
+        assert!(rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt }).unwrap());
+        rig
+    }
+
+    pub fn restart_node(&mut self) {
+        self.store.apply(session::Command::Close { session: self.session });
+        self.store.pass(0);
+        self.session = self.join("n1");
+    }
+
+    /// Returns the node's session.
+    pub fn join(&mut self, node: &str) -> u64 {
+        let session = self.store.apply(session::Command::Open { node: node.into() });
+        let member = roster::Member {
+            node: node.parse().unwrap(),
+            weight: 1,
+            is_fit: true,
+            adopted: 0,
+            running: Vec::new(),
+        };
+        self.store.apply(roster::Command::Report { session, member });
+        session
+    }
+
+    pub fn control(&self) -> Control {
+        self.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap()
+    }
+
+    pub fn grant(&self, session: u64) -> Grant {
+        let (control, fence) = (self.control(), roster::current_fence(&self.store.rows).unwrap());
+        Grant { queue: control.id, epoch: control.epoch, fence, session }
+    }
+
+    /// The sequence numbers in the index.
+    pub fn indexed(&self) -> Vec<u64> {
+        let mut seqs = Vec::new();
+        let note = |block: &str, row: &[u8]| {
+            seqs.extend(Entry::all_in(row).map(|entry| entry.seq(Hex::split(block).unwrap().0)));
+            Ok(true)
+        };
+        self.control().index().scan(&self.store.rows, "", note).unwrap();
+        seqs
+    }
+
+    pub fn publish(
+        &mut self,
+        events: &[(&str, Option<String>, Option<Span>)],
+    ) -> crate::store::Verdict<Vec<Receipt>> {
+        let new = |(key, id, delay): &(&str, Option<String>, _)| NewEvent {
+            key: (*key).into(),
+            data: Verbatim::default(),
+            id: id.clone(),
+            delay: *delay,
+        };
+        self.store.apply(Publish { queue: name(), events: events.iter().map(new).collect(), trace: None })
+    }
+
+    /// What the remembered ids take, counted from their rows and not from the tally.
+    pub fn recount_id_bytes(&self) -> u64 {
+        let mut rows = self.store.rows.clone();
+        super::records::count_id_bytes(&mut rows).unwrap();
+        super::records::find(&rows, &name()).unwrap().1.id_bytes
+    }
+
+    /// Takes up to `count` events whose keys are not `busy`, as a courier would.
+    pub fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(Ticket, Vec<(u64, Event)>)> {
+        let grant = self.grant(self.session);
+        let found =
+            self.store.answer(Scan { queue: name(), grant, range: Range { from: 0, behind: None } }).unwrap();
+        let wanted = found
+            .events
+            .into_iter()
+            .filter(|(_, key, _)| !busy.contains(&**key))
+            .map(|(seq, key, _)| (seq, key));
+        self.number += 1;
+        let ticket = Ticket { grant, number: self.number };
+        self.store.apply(Take {
+            queue: name(),
+            node: name(),
+            instance: 0,
+            ticket,
+            wanted: wanted.take(count).collect(),
+        })?;
+        let rows = self.store.answer(Fetch(ticket))?;
+        Some((ticket, rows.into_iter().map(|(seq, row)| (seq, decode(&row.unwrap()).unwrap())).collect()))
+    }
+
+    pub fn status(&self) -> QueueStatus {
+        self.store.answer(Inspect { queue: Some(name()), running: Running::new() }).unwrap().remove(0)
+    }
+
+    pub fn peek(&self, is_dead: bool) -> Vec<(u64, String, u32)> {
+        let (events, _) =
+            self.store.answer(Peek { queue: name(), is_dead, key: None, after: 0, limit: 1000 }).unwrap();
+        events.into_iter().map(|event| (event.seq, event.key, event.attempts)).collect()
+    }
+}

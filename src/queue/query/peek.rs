@@ -1,0 +1,74 @@
+//! Events as users see them.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::config::Name;
+use crate::json::Verbatim;
+use crate::queue::machine::records;
+use crate::queue::machine::records::{Event, Gist, Pile};
+use crate::store::{Hex, Query, Rows, Verdict, decode, refusable};
+use crate::units::Moment;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct StoredEvent {
+    pub id: String,
+    pub key: String,
+    pub seq: u64,
+    /// When it was published.
+    pub time: Moment,
+    #[schema(value_type = Value)]
+    pub data: Verbatim,
+    /// Those that it has been charged.
+    pub attempts: u32,
+    #[schema(required)]
+    pub error: Option<String>,
+}
+
+/// A page of waiting events or of dead letters.
+#[derive(Serialize, Deserialize)]
+pub struct Peek {
+    pub queue: Name,
+    pub is_dead: bool,
+    pub key: Option<String>,
+    pub after: u64,
+    pub limit: usize,
+}
+
+impl Query for Peek {
+    const NAME: &'static str = "peek";
+    /// The events, and where to go on from if there may be more.
+    type Answer = Verdict<(Vec<StoredEvent>, Option<u64>)>;
+}
+
+impl Peek {
+    const MAX_READ: usize = 4 << 20;
+
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
+        refusable(|| {
+            let pile = records::find(rows, &self.queue)?.0.pile(if self.is_dead {
+                Pile::Dead
+            } else {
+                Pile::Waiting
+            });
+            let (mut events, mut size, mut last, mut next) = (Vec::new(), 0, self.after, None);
+            pile.scan(rows, Hex(self.after.saturating_add(1)), |seq, row| {
+                if events.len() == self.limit || size > Self::MAX_READ {
+                    next = Some(last);
+                    return Ok(false);
+                }
+                (last, size) = (Hex::split(seq)?.0, size + row.len());
+                let Gist { key, .. } = decode(row)?;
+                if self.key.as_ref().is_none_or(|wanted| wanted == key) {
+                    let Event { id, key, time, data, past, .. } = decode(row)?;
+                    let records::Past { attempts, error } = past.unwrap_or_default();
+                    events.push(StoredEvent { id, key, seq: last, time, data, attempts, error });
+                }
+                Ok(true)
+            })?;
+            Ok((events, next))
+        })
+    }
+}

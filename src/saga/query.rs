@@ -1,0 +1,213 @@
+//! Reading sagas, and showing them to users.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+use utoipa::ToSchema;
+
+use super::machine::plan::{Plan, Side, Step};
+use super::machine::progress::{End, State, StepProgress, Task};
+use super::machine::records::{BELL, BY_STATE, COUNTS, PLANS, Place, READY, SAGAS, Saga};
+use crate::json::Verbatim;
+use crate::store::{Machines, Query, Rows, decode};
+use crate::telemetry::Series;
+use crate::units::Moment;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Saga)]
+pub struct SagaStatus {
+    #[schema(example = "order-17")]
+    pub id: String,
+    pub state: State,
+    /// Why it is, or was, compensated.
+    #[schema(required)]
+    pub reason: Option<String>,
+    /// It came from a backup, and waits for `resume`.
+    pub paused: bool,
+    pub started: Moment,
+    /// Absent until it is completed or compensated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Moment, required = false)]
+    pub finished: Option<Moment>,
+    pub steps: Vec<StepStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = SagaStepStatus)]
+pub struct StepStatus {
+    pub name: String,
+    pub state: StepState,
+    pub attempts: u32,
+    /// The action's last five that differ.
+    pub errors: Vec<String>,
+    /// The action's reply: its JSON, or else its text. Null until it succeeds, and in lists.
+    #[schema(value_type = Value)]
+    pub output: Verbatim,
+    pub compensation_attempts: u32,
+    pub compensation_errors: Vec<String>,
+}
+
+/// `skipped` is a compensation that an operator passed over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[schema(as = SagaStepState)]
+pub enum StepState {
+    Pending,
+    Running,
+    Completed,
+    Failed,
+    Compensating,
+    Compensated,
+    Stuck,
+    Skipped,
+}
+
+/// All that is stored of one saga.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dossier {
+    pub saga: Saga,
+    pub plan: Plan,
+    pub outputs: Vec<Option<Verbatim>>,
+}
+
+/// As news, it waits until the saga is finished or stuck.
+#[derive(Serialize, Deserialize)]
+pub struct Load(pub String);
+
+#[derive(Serialize, Deserialize)]
+pub struct List {
+    pub state: Option<State>,
+    pub from: String,
+    pub limit: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Counts;
+
+#[derive(Serialize, Deserialize)]
+pub struct AnyReady;
+
+impl Query for Load {
+    const NAME: &'static str = "saga";
+    type Answer = Option<Dossier>;
+
+    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+        for state in [State::Running, State::Compensating] {
+            let listing = BY_STATE.key(format_args!("{state}/{}", self.0));
+            if rows.read(&listing)?.is_some() {
+                return Ok(Some(listing));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Query for List {
+    const NAME: &'static str = "sagas";
+    /// A page, and whether there are more.
+    type Answer = (Vec<SagaStatus>, bool);
+}
+
+impl Query for Counts {
+    const NAME: &'static str = "saga_counts";
+    type Answer = [u64; 5];
+}
+
+impl Query for AnyReady {
+    const NAME: &'static str = "any_saga_ready";
+    type Answer = bool;
+
+    fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+        Ok(READY.keys(rows, "", 1)?.is_empty().then(|| BELL.key("")))
+    }
+}
+
+pub fn register(machines: &mut Machines) {
+    machines
+        .query(|Load(id), rows, _| {
+            let Some((saga, plan)) = SAGAS.get(rows, &id)?.zip(PLANS.get(rows, &id)?) else {
+                return Ok(None);
+            };
+            Ok(Some(Dossier { outputs: saga.all_outputs(rows)?, saga, plan }))
+        })
+        .query(|list: List, rows, _| list.answer(rows))
+        .query(|Counts, rows, _| Ok(COUNTS.get(rows, "")?.unwrap_or_default()))
+        .query(|query: AnyReady, rows, _| Ok(query.awaits(rows)?.is_none()));
+}
+
+impl List {
+    const MAX_READ: usize = 4 << 20;
+
+    fn answer(self, rows: &dyn Rows) -> io::Result<(Vec<SagaStatus>, bool)> {
+        let ids = match self.state {
+            Some(state) => BY_STATE.below::<()>(state).keys(rows, self.from, self.limit + 1)?,
+            None => SAGAS.keys(rows, self.from, self.limit + 1)?,
+        };
+        let (mut page, mut size) = (Vec::new(), 0);
+        for id in ids.iter().take(self.limit) {
+            let Some((saga, plan)) = SAGAS.raw(rows, id)?.zip(PLANS.raw(rows, id)?) else { continue };
+            page.push(Dossier { saga: decode(&saga)?, plan: decode(&plan)?, outputs: Vec::new() }.status());
+            size += saga.len() + plan.len();
+            if size > Self::MAX_READ {
+                break;
+            }
+        }
+        let has_more = page.len() < ids.len();
+        Ok((page, has_more))
+    }
+}
+
+impl Dossier {
+    pub fn status(self) -> SagaStatus {
+        let Saga { id, progress, place, is_paused, started, finished, .. } = self.saga;
+        let mut outputs = self.outputs.into_iter();
+        let status =
+            |(step, (Step { name, .. }, StepProgress { action, compensation, .. })): (usize, (_, _))| {
+                let is_at = |side| matches!(place, Place::Claimed(_, task) if task == Task { step, side });
+                let has_begun = !action.errors.is_empty();
+                StepStatus {
+                    name,
+                    state: match (compensation.end, action.end) {
+                        (Some(End::Succeeded), _) => StepState::Compensated,
+                        (Some(End::Failed), _) => StepState::Stuck,
+                        (Some(End::Skipped), _) => StepState::Skipped,
+                        _ if is_at(Side::Compensation) || compensation.setbacks > 0 => {
+                            StepState::Compensating
+                        }
+                        (_, Some(End::Succeeded)) => StepState::Completed,
+                        _ if is_at(Side::Action) || (has_begun && progress.state == State::Running) => {
+                            StepState::Running
+                        }
+                        _ if has_begun => StepState::Failed,
+                        _ => StepState::Pending,
+                    },
+                    attempts: action.attempts,
+                    errors: action.errors,
+                    output: outputs.next().flatten().unwrap_or_default(),
+                    compensation_attempts: compensation.attempts,
+                    compensation_errors: compensation.errors,
+                }
+            };
+        let steps = self.plan.steps.into_iter().zip(progress.steps).enumerate().map(status).collect();
+        SagaStatus {
+            id,
+            state: progress.state,
+            reason: progress.reason,
+            paused: is_paused,
+            started,
+            finished,
+            steps,
+        }
+    }
+}
+
+pub fn metrics(counts: [u64; 5]) -> Series {
+    let sample = |state: &State| (vec![("state", state.to_string())], counts[*state as usize].cast_signed());
+    Series::gauge("sagas", "Sagas that the store holds", State::VARIANTS.iter().map(sample).collect())
+}

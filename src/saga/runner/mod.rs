@@ -1,0 +1,143 @@
+//! Runs the sagas that this node has claimed, call by call, and claims more as they become ready.
+
+pub mod call;
+
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::sleep;
+
+use super::machine::commands::{Claim, Record, Start};
+use super::machine::plan::{Plan, Side};
+use super::machine::progress::Report;
+use super::machine::records::Claimant;
+use super::query::{AnyReady, Dossier, Load};
+use crate::config;
+use crate::dispatch::Dispatcher;
+use crate::problem::Problem;
+use crate::process::{see_through, vital};
+use crate::store::{RETRY_PAUSE, StoreError};
+
+const MAX_CLAIMED_AT_ONCE: usize = 64;
+
+pub struct Runner {
+    dispatcher: Arc<Dispatcher>,
+    settings: config::Sagas,
+    slots: Arc<Semaphore>,
+}
+
+impl Runner {
+    pub fn start(dispatcher: Arc<Dispatcher>, settings: config::Sagas) -> Arc<Self> {
+        let runner = Arc::new(Self {
+            dispatcher,
+            settings,
+            slots: Semaphore::new(settings.concurrency as usize).into(),
+        });
+        tokio::spawn(runner.clone().keep_claiming());
+        runner
+    }
+
+    /// Checks the plan and stores it. Returns the saga if it is new.
+    pub async fn begin(
+        self: &Arc<Self>,
+        id: String,
+        plan: Plan,
+        trace: Option<String>,
+    ) -> Result<Option<Dossier>, Problem> {
+        plan.check(|call| call::vet(&self.dispatcher, call))?;
+        let slot = self.slots.clone().try_acquire_owned().ok();
+        let claimant = self
+            .dispatcher
+            .lease
+            .live_session()
+            .filter(|_| slot.is_some() && !self.is_stopping())
+            .map(claimant);
+        let (nonce, runner) = (format!("{:032x}", rand::random::<u128>()), self.clone());
+        let start = Start { id, nonce, plan, retain: self.settings.retain.into(), trace, claimant };
+        // A claim that was given must be taken up, even if the caller has gone.
+        see_through(async move {
+            let (written, claim) = (runner.dispatcher.store.write(&start).await, claimant.zip(slot));
+            if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
+                tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
+            }
+            let Some(saga) = written?? else { return Ok(None) };
+            let dossier = Dossier { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
+            if let Some((claimant, slot)) = claim {
+                tokio::spawn(vital("running a saga", runner.run(dossier.clone(), claimant, Some(slot))));
+            }
+            Ok(Some(dossier))
+        })
+        .await
+    }
+
+    async fn keep_claiming(self: Arc<Self>) {
+        let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
+        while !self.is_stopping() {
+            if !store.await_news(&AnyReady).await {
+                continue;
+            }
+            let first = self.slots.clone().acquire_owned().await.ok();
+            let more = std::iter::from_fn(|| self.slots.clone().try_acquire_owned().ok());
+            let slots = first.into_iter().chain(more).take(MAX_CLAIMED_AT_ONCE).collect();
+            let claimant = claimant(lease.await_session().await);
+            if !self.is_stopping() && self.clone().claim(claimant, slots).await == 0 {
+                sleep(RETRY_PAUSE / 10).await;
+            }
+        }
+    }
+
+    /// Claims a saga for each slot, and starts all that the claimant then has. Returns how many.
+    async fn claim(self: Arc<Self>, claimant: Claimant, mut slots: Vec<OwnedSemaphorePermit>) -> usize {
+        let ids =
+            self.dispatcher.store.insist(&Claim { claimant, count: slots.len() }).await.unwrap_or_default();
+        for id in &ids {
+            let (runner, load, slot, acting) =
+                (self.clone(), Load(id.clone()), slots.pop(), self.dispatcher.lease.act());
+            tokio::spawn(async move {
+                let _acting = acting;
+                if let Some(dossier) = runner.dispatcher.store.read_when_available(&load).await {
+                    vital("running a saga", runner.run(dossier, claimant, slot)).await;
+                }
+            });
+        }
+        ids.len()
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        mut dossier: Dossier,
+        claimant: Claimant,
+        _slot: Option<OwnedSemaphorePermit>,
+    ) {
+        let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
+        let (_acting, mut next) = (lease.act(), dossier.saga.assignment(claimant));
+        while let Some(assignment) = next {
+            // A lease that has lapsed may yet be renewed. If the session has closed, the store has taken the saga back.
+            if lease.await_session().await != claimant.session {
+                return;
+            }
+            let task = assignment.task;
+            let report = lease
+                .within(claimant.session, call::attempt(&self.dispatcher, &dossier, task))
+                .await
+                .unwrap_or(Report::Lost);
+            if let (Report::Succeeded(output), Side::Action) = (&report, task.side) {
+                dossier.outputs[task.step] = Some(output.clone());
+            }
+            let (id, turn, goes_on) = (dossier.saga.id.clone(), Some(assignment.turn), !self.is_stopping());
+            next = store
+                .insist(&Record { id, claimant, turn, report, chance: rand::random(), goes_on })
+                .await
+                .ok()
+                .flatten();
+        }
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.dispatcher.membership.view().borrow().me(&self.dispatcher.directory.me).profile.is_stopping
+    }
+}
+
+fn claimant(session: u64) -> Claimant {
+    Claimant { session, token: rand::random_range(0..1 << 53) }
+}

@@ -1,0 +1,205 @@
+//! The data directory: locked, private to its owner, and labelled with its format and whose it is.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Name;
+
+pub const FORMAT: u64 = 4;
+const LABEL: &str = "ringway.json";
+pub const REPLICA: &str = "replica.redb";
+
+pub struct DataDirectory {
+    pub path: PathBuf,
+    /// The directory itself, held open and locked.
+    handle: File,
+    /// As it is on the disk. Reading it never waits for a write.
+    label: ArcSwap<Label>,
+    /// Held while the label is written.
+    relabelling: Mutex<()>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Label {
+    format: u64,
+    cluster: Name,
+    node: Name,
+    /// 0 until the directory has held a replica.
+    store: u64,
+    /// The store that the node has heard of, even as a spare, or 0. A node that knows of one never founds another.
+    #[serde(default)]
+    known_store: u64,
+    #[serde(default)]
+    is_retired: bool,
+}
+
+impl DataDirectory {
+    /// A directory that is refused is left untouched.
+    pub fn open(path: &Path, cluster: &Name, node: &Name) -> Result<Self> {
+        let shown = path.display();
+        let remedy = || {
+            format!(
+                "cannot use the data directory {shown}; choose another with --data-dir, or pass --no-store"
+            )
+        };
+        DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(remedy)?;
+        let handle = File::open(path).with_context(remedy)?;
+        ensure!(
+            handle.try_lock().is_ok(),
+            "another process is using {shown}; give each node its own --data-dir"
+        );
+
+        let fresh = Label {
+            format: FORMAT,
+            cluster: cluster.clone(),
+            node: node.clone(),
+            store: 0,
+            known_store: 0,
+            is_retired: false,
+        };
+        let label = match fs::read(path.join(LABEL)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.join(REPLICA).exists() => fresh,
+            read => {
+                let unreadable = || {
+                    format!("cannot read {shown}/{LABEL}; move the directory away to rejoin as a new replica")
+                };
+                let json: serde_json::Value =
+                    serde_json::from_slice(&read.with_context(unreadable)?).with_context(unreadable)?;
+                let format = json["format"].as_u64().with_context(unreadable)?;
+                ensure!(
+                    format <= FORMAT,
+                    "{shown} is in format {format}, and this version reads up to {FORMAT}; upgrade Ringway"
+                );
+                match Label::deserialize(json).with_context(unreadable)? {
+                    label if label.store != 0 || (&label.cluster, &label.node) == (cluster, node) => label,
+                    // A directory that has never held a replica may pass to a node with another name.
+                    label if label.cluster == *cluster => Label { known_store: label.known_store, ..fresh },
+                    _ => fresh,
+                }
+            }
+        };
+        ensure!(
+            (&label.cluster, &label.node) == (cluster, node),
+            "{shown} belongs to the node `{}` of the cluster `{}`; use that --name and --cluster, or another --data-dir",
+            label.node,
+            label.cluster
+        );
+        // The files are private in any case, so a directory that is shared or is someone else's stays as it is.
+        if fs::read_dir(path).with_context(remedy)?.next().is_none() {
+            let _ = handle.set_permissions(Permissions::from_mode(0o700));
+        }
+        // Before the replica is upgraded, so that no earlier version opens one that is halfway.
+        let label = Label { format: FORMAT, ..label };
+        let directory = Self {
+            path: path.into(),
+            handle,
+            label: ArcSwap::from_pointee(label.clone()),
+            relabelling: Mutex::default(),
+        };
+        directory.save_label(&label).with_context(remedy)?;
+        Ok(directory)
+    }
+
+    /// Locks a directory that is only to be read, and gives its store's id.
+    pub fn borrow(path: &Path) -> Result<(File, u64)> {
+        let handle = File::open(path)?;
+        ensure!(handle.try_lock().is_ok(), "a node is using it; stop that first");
+        let label =
+            fs::read(path.join(LABEL)).ok().and_then(|json| serde_json::from_slice::<Label>(&json).ok());
+        let label = label
+            .filter(|label| label.store != 0 && path.join(REPLICA).exists())
+            .context("it holds no replica")?;
+        ensure!(label.format <= FORMAT, "it is in format {}; upgrade Ringway", label.format);
+        Ok((handle, label.store))
+    }
+
+    /// The store whose replica the directory holds, or 0.
+    pub fn store(&self) -> u64 {
+        self.label.load().store
+    }
+
+    /// The store that this node belongs to, or 0.
+    pub fn known_store(&self) -> u64 {
+        let label = self.label.load();
+        if label.store == 0 { label.known_store } else { label.store }
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.label.load().is_retired
+    }
+
+    /// From now on the directory holds a replica of this store and no other.
+    pub fn bind(&self, store: u64) -> io::Result<()> {
+        self.relabel(|label| label.store = store)
+    }
+
+    pub fn remember_store(&self, store: u64) -> io::Result<()> {
+        self.relabel(|label| label.known_store = store)
+    }
+
+    pub fn remember_retirement(&self, is_retired: bool) -> io::Result<()> {
+        self.relabel(|label| label.is_retired = is_retired)
+    }
+
+    fn relabel(&self, change: impl FnOnce(&mut Label)) -> io::Result<()> {
+        let _alone = self.relabelling.lock();
+        let mut label = Label::clone(&self.label.load());
+        change(&mut label);
+        if label != **self.label.load() {
+            self.save_label(&label)?;
+            self.label.store(label.into());
+        }
+        Ok(())
+    }
+
+    /// Creates the file if there is none.
+    pub fn replica_file(&self) -> io::Result<PathBuf> {
+        let path = self.path.join(REPLICA);
+        File::options()
+            .append(true)
+            .create(true)
+            .open(&path)?
+            .set_permissions(Permissions::from_mode(0o600))?;
+        self.handle.sync_all()?;
+        Ok(path)
+    }
+
+    pub fn set_replica_aside(&self) -> io::Result<PathBuf> {
+        let aside = self.path.join(format!("damaged-{}", crate::process::wall_clock()));
+        DirBuilder::new().mode(0o700).create(&aside)?;
+        // This first, since it holds the replica's id.
+        fs::rename(self.path.join(REPLICA), aside.join(REPLICA))?;
+        for file in
+            fs::read_dir(&self.path)?.flatten().filter(|file| super::journal::is_journal_file(&file.path()))
+        {
+            fs::rename(file.path(), aside.join(file.file_name()))?;
+        }
+        Ok(aside)
+    }
+
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let space = nix::sys::statvfs::fstatvfs(&self.handle)?;
+        Ok(space.blocks_available() as u64 * space.fragment_size() as u64)
+    }
+
+    fn save_label(&self, label: &Label) -> io::Result<()> {
+        let text = serde_json::to_string_pretty(label)? + "\n";
+        // A node must be able to start on a full disk.
+        if fs::read_to_string(self.path.join(LABEL)).is_ok_and(|saved| saved == text) {
+            // An earlier try may have failed at this last step.
+            return self.handle.sync_all();
+        }
+        let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(self.path.join(LABEL))?;
+        self.handle.sync_all()
+    }
+}

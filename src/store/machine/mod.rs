@@ -1,0 +1,222 @@
+//! What the store replicates: commands that change rows, queries that read them, and work that falls due.
+//! A feature's state machine is the commands and queries that it registers.
+
+pub mod apply;
+pub mod notices;
+pub mod retired;
+pub mod rows;
+#[cfg(test)]
+pub mod sandbox;
+pub mod timers;
+
+use std::collections::HashMap;
+use std::io;
+use std::time::Instant;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::raft::records::Order;
+use crate::problem::Problem;
+use rows::{Rows, RowsMut, decode, encode};
+
+pub trait Command: Registered + Serialize + DeserializeOwned + 'static {
+    /// Written in the log, so it never changes.
+    const NAME: &'static str;
+    /// Set for the small commands that leases and handovers wait for. They never queue behind users' data.
+    const IS_URGENT: bool = false;
+    type Reply: Serialize + DeserializeOwned;
+
+    /// Runs on every replica, so it may depend on nothing but its arguments. A refusal is a `Reply`. An error that
+    /// came from the disk stops this replica. Any other error undoes the command's writes, on every replica alike.
+    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply>;
+
+    /// Such a command is refused while a disk is nearly full.
+    fn adds_data(&self) -> bool {
+        false
+    }
+
+    /// The queue, route or actor whose load this command is. Waiting commands are sent in turns by flow, so that
+    /// one busy flow delays no other.
+    fn flow(&self) -> &str {
+        ""
+    }
+}
+
+/// Implemented only by [`register_commands`]. So a command that no replica could apply does not compile, whether it
+/// is written to the log or set as a timer.
+#[diagnostic::on_unimplemented(message = "add `{Self}` to `register_commands!` in its feature's `register`")]
+pub trait Registered {}
+
+/// Adds each of these commands to the [`Machines`].
+macro_rules! register_commands {
+    ($machines:expr, $($command:ty),+ $(,)?) => {$(
+        #[allow(non_local_definitions, reason = "the proof of registration stands where the command is registered")]
+        impl $crate::store::Registered for $command {}
+        $machines.add_command::<$command>();
+    )+};
+}
+pub(crate) use register_commands;
+
+/// It is answered by the leader, once that has confirmed that it leads and has applied its log.
+pub trait Query: Serialize + DeserializeOwned + 'static {
+    const NAME: &'static str;
+    /// It gets a link of its own, where it waits behind no data.
+    const IS_URGENT: bool = false;
+    type Answer: Serialize + DeserializeOwned;
+
+    /// Whether the leader may answer from these rows without confirming, because a command checks what was found.
+    fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// For a query that asks for news while there is none: the row that any news will write.
+    fn awaits(&self, _: &dyn Rows) -> io::Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+/// Why a command or query did not get to its end.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub enum Halt {
+    Disk(#[from] io::Error),
+    Refused(#[from] Problem),
+}
+
+/// A reply that may be a refusal, and then nothing was changed.
+pub type Verdict<T> = Result<T, Problem>;
+
+/// Lets `work` use `?` for refusals too. It must refuse before it writes.
+pub fn refusable<T>(work: impl FnOnce() -> Result<T, Halt>) -> io::Result<Verdict<T>> {
+    match work() {
+        Ok(value) => Ok(Ok(value)),
+        Err(Halt::Refused(problem)) => Ok(Err(problem)),
+        Err(Halt::Disk(error)) => Err(error),
+    }
+}
+
+/// What the leader wrote on a log entry. The commands of one entry share it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stamp {
+    /// Higher for each entry, and below 2^53.
+    pub fence: u64,
+    /// Log time, in milliseconds. It never runs backwards, and stands still while the store is down.
+    pub now: u64,
+    /// Milliseconds since 1970 by the leader's clock. It is for showing to users, and expires nothing.
+    pub wall: u64,
+    /// The least free space on a voter's disk, above `store.min_free`. It is `None` in an entry from before format 4.
+    /// Such an entry was acknowledged under no storage budget, so it must apply under none.
+    pub disk_room: Option<u64>,
+}
+
+/// One unbroken time as the store's leader.
+#[derive(Clone, Copy, Debug)]
+pub struct Reign {
+    pub term: u64,
+    pub now: Instant,
+    /// What an entry would be stamped with now.
+    pub stamp: Stamp,
+}
+
+/// Every command and query that this version knows, by name.
+#[derive(Default)]
+pub struct Machines {
+    commands: HashMap<&'static str, AnyCommand>,
+    queries: HashMap<&'static str, AnyQuery>,
+    due: Vec<Box<Due>>,
+    pub(super) restored: Vec<Adjustment>,
+    pub(super) upgrades: Vec<Upgrade>,
+}
+
+type Due = dyn Fn(&dyn Rows, Reign) -> io::Result<Vec<Order>> + Send + Sync;
+type Adjustment = fn(&mut dyn RowsMut, Stamp) -> io::Result<()>;
+type Upgrade = fn(&mut dyn RowsMut) -> io::Result<()>;
+type Answering = dyn Fn(&[u8], &dyn Rows, Reign) -> io::Result<Bytes> + Send + Sync;
+
+pub(super) struct AnyCommand {
+    pub apply: fn(&[u8], &mut dyn RowsMut, Stamp) -> io::Result<Bytes>,
+    /// Refuses a body that cannot be decoded, and says whether the command adds data.
+    pub vet: fn(&[u8]) -> io::Result<bool>,
+}
+
+pub(super) struct AnyQuery {
+    pub answer: Box<Answering>,
+    pub awaits: fn(&[u8], &dyn Rows) -> io::Result<Option<String>>,
+    pub may_be_stale: fn(&[u8], &dyn Rows) -> io::Result<bool>,
+}
+
+impl Machines {
+    /// Use [`register_commands`].
+    pub fn add_command<C: Command>(&mut self) {
+        let command = AnyCommand {
+            apply: |body, rows, stamp| Ok(encode(&decode::<C>(body)?.apply(rows, stamp)?)),
+            vet: |body| Ok(decode::<C>(body)?.adds_data()),
+        };
+        assert!(self.commands.insert(C::NAME, command).is_none(), "two commands are named {}", C::NAME);
+    }
+
+    pub fn query<Q: Query>(
+        &mut self,
+        answer: impl Fn(Q, &dyn Rows, Reign) -> io::Result<Q::Answer> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let query = AnyQuery {
+            answer: Box::new(move |body, rows, reign| Ok(encode(&answer(decode(body)?, rows, reign)?))),
+            awaits: |body, rows| decode::<Q>(body)?.awaits(rows),
+            may_be_stale: |body, rows| decode::<Q>(body)?.may_be_stale(rows),
+        };
+        assert!(self.queries.insert(Q::NAME, query).is_none(), "two queries are named {}", Q::NAME);
+        self
+    }
+
+    /// The leader asks `due` again and again. What it gives is applied in this reign or not at all.
+    pub fn due<C: Command>(
+        &mut self,
+        due: impl Fn(&dyn Rows, Reign) -> io::Result<Vec<C>> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.due.push(Box::new(move |rows, reign| Ok(due(rows, reign)?.iter().map(Order::of).collect())));
+        self
+    }
+
+    /// `adjust` is run on the rows of a backup, before they become a new store.
+    pub fn on_restore(&mut self, adjust: Adjustment) -> &mut Self {
+        self.restored.push(adjust);
+        self
+    }
+
+    /// `upgrade` is run on the rows of an earlier format, by each replica for itself. Replicas may have applied
+    /// different parts of the log by then, so it may only derive rows that commands keep up to date.
+    pub fn on_upgrade(&mut self, upgrade: Upgrade) -> &mut Self {
+        self.upgrades.push(upgrade);
+        self
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn command_names(&self) -> impl Iterator<Item = &'static str> {
+        self.commands.keys().copied()
+    }
+
+    pub(super) fn command_named(&self, name: &str) -> io::Result<&AnyCommand> {
+        self.commands.get(name).ok_or_else(|| unknown(name))
+    }
+
+    pub(super) fn query_named(&self, name: &str) -> io::Result<&AnyQuery> {
+        self.queries.get(name).ok_or_else(|| unknown(name))
+    }
+
+    /// What is due in each feature. One feature's error keeps no other from its work.
+    pub(super) fn all_due(&self, rows: &dyn Rows, reign: Reign) -> Vec<io::Result<Vec<Order>>> {
+        self.due.iter().map(|due| due(rows, reign)).collect()
+    }
+}
+
+impl Order {
+    pub(super) fn of<C: Command>(command: &C) -> Self {
+        Self { name: C::NAME.into(), body: encode(command) }
+    }
+}
+
+fn unknown(name: &str) -> io::Error {
+    io::Error::other(format!("this version has no {name:?}; upgrade this node"))
+}

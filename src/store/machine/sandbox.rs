@@ -1,0 +1,94 @@
+//! Runs machines with no Raft and no disk, on a clock that the test moves.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::rows::Visit;
+use super::timers;
+use crate::store::raft::records::Order;
+use crate::store::{Command, Machines, Query, Reign, Rows, RowsMut, Stamp, decode, encode};
+
+pub struct Sandbox {
+    pub rows: BTreeMap<String, Bytes>,
+    pub stamp: Stamp,
+    machines: Machines,
+}
+
+impl Sandbox {
+    /// With the machines that these functions register.
+    pub fn with(features: &[fn(&mut Machines)]) -> Self {
+        let mut machines = Machines::default();
+        features.iter().for_each(|register| register(&mut machines));
+        Self {
+            rows: BTreeMap::new(),
+            stamp: Stamp { disk_room: Some(u64::MAX), ..Stamp::default() },
+            machines,
+        }
+    }
+
+    pub fn apply<C: Command>(&mut self, command: C) -> C::Reply {
+        self.stamp.fence += 1;
+        decode(&self.apply_encoded(&Order::of(&command))).unwrap()
+    }
+
+    fn apply_encoded(&mut self, Order { name, body }: &Order) -> Bytes {
+        (self.machines.command_named(name).unwrap().apply)(body, &mut self.rows, self.stamp).unwrap()
+    }
+
+    pub fn answer<Q: Query>(&self, query: Q) -> Q::Answer {
+        decode(
+            &(self.machines.query_named(Q::NAME).unwrap().answer)(&encode(&query), &self.rows, self.reign())
+                .unwrap(),
+        )
+        .unwrap()
+    }
+
+    /// Moves the clock on, and does all that has then fallen due.
+    pub fn pass(&mut self, milliseconds: u64) {
+        self.stamp.now += milliseconds;
+        self.stamp.wall += milliseconds;
+        loop {
+            self.stamp.fence += 1;
+            for key in timers::due(&self.rows, self.stamp.now).unwrap() {
+                if let Some(timer) = timers::take(&mut self.rows, &key).unwrap() {
+                    self.apply_encoded(&timer);
+                }
+            }
+            let due = self.machines.all_due(&self.rows, self.reign());
+            let due: Vec<_> = due.into_iter().flat_map(Result::unwrap).collect();
+            due.iter().for_each(|command| drop(self.apply_encoded(command)));
+            if due.is_empty() && timers::earliest(&self.rows).unwrap().is_none_or(|at| at > self.stamp.now) {
+                return;
+            }
+        }
+    }
+
+    fn reign(&self) -> Reign {
+        Reign { term: 1, now: Instant::now(), stamp: self.stamp }
+    }
+}
+
+impl Rows for BTreeMap<String, Bytes> {
+    fn read(&self, key: &str) -> io::Result<Option<Bytes>> {
+        Ok(self.get(key).cloned())
+    }
+
+    fn scan(&self, prefix: &str, from: &str, visit: Visit<'_>) -> io::Result<()> {
+        for (key, row) in self.range(from.to_string()..) {
+            if !key.starts_with(prefix) || !visit(key, row)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl RowsMut for BTreeMap<String, Bytes> {
+    fn write(&mut self, key: String, value: Option<Bytes>) {
+        self.remove(&key);
+        self.extend(value.map(|value| (key, value)));
+    }
+}

@@ -1,0 +1,132 @@
+//! Brings a replica of an earlier format to the current one.
+//!
+//! | format | what the next one changed |
+//! | --- | --- |
+//! | 1 | It kept the log in the redb file, had one command to an entry, and wrote rows and commands as JSON. |
+//! | 2, 3 | The journal's files had no sync mark, and the rows had no counts for the storage budgets. |
+//!
+//! Each step ends in one transaction, so after a crash the step is either whole or begun again.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use bytes::Bytes;
+use prost::Message;
+use redb::{ReadableTable, TableDefinition};
+use serde_json::Value;
+
+use super::disk::directory::FORMAT;
+use super::disk::health::damaged;
+use super::disk::journal;
+use super::disk::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
+use super::disk::journal::{Files, Journal};
+use super::disk::{Disk, STATE, failure, put, put_meta, unseal};
+use super::machine::apply::{CLIENTS, Client};
+use super::raft::records::{EntryRecord, LogRecord, Order};
+use super::raft::state::State;
+use super::{Machines, Rows, encode};
+
+const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
+
+/// What format 2 no longer reads of an entry.
+#[derive(Message)]
+struct OldEntry {
+    #[prost(message, optional, tag = "2")]
+    command: Option<Order>,
+}
+
+/// Does nothing to a replica that is already of the current format.
+pub fn upgrade(directory: &Path, disk: &Disk, machines: &Arc<Machines>) -> io::Result<()> {
+    if disk.meta::<u64>("format")? == Some(FORMAT) {
+        return Ok(());
+    }
+    add_sync_marks(directory, disk)?;
+    move_log_to_journal(directory, disk)?;
+    let state = State::open(disk, machines.clone(), 0)?;
+    upgrade_rows(&state, machines)?;
+    state.save_blocking()?;
+    disk.write(|tables| put_meta(tables, "format", &FORMAT))
+}
+
+pub fn upgrade_rows(state: &State, machines: &Machines) -> io::Result<()> {
+    machines.upgrades.iter().try_for_each(|upgrade| upgrade(&mut *state.rows()))
+}
+
+/// The marks claim that nothing is synced. Opening the journal then moves the last file's mark.
+fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
+    let Some(Files { first, last }) = disk.meta("journal")? else { return Ok(()) };
+    for number in first..=last {
+        let file = File::options()
+            .write(true)
+            .open(journal::path_of(directory, number))
+            .map_err(journal::missing)?;
+        if file.metadata()?.len() < RECORD_SPACE as u64 {
+            return Err(damaged("a file of the log is cut short"));
+        }
+        file.set_len(FILE_SIZE as u64)?;
+        file.write_all_at(&sync_mark(number, 0), RECORD_SPACE as u64)?;
+        file.sync_all()?;
+    }
+    Ok(())
+}
+
+/// Does nothing unless the replica is of format 1.
+fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
+    let log = match disk.view()?.open_table(LOG) {
+        Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
+        log => log.map_err(failure)?,
+    };
+    let mut journal = Journal::open(directory, disk, |_, _| Ok(()))?;
+    journal.append(&LogRecord { entry: None, void_from: Some(0) });
+    for row in log.iter().map_err(failure)? {
+        let (index, sealed) = row.map_err(failure)?;
+        let bytes = unseal(&index.value().to_le_bytes(), sealed.value())?;
+        let mut entry = EntryRecord::decode(bytes)?;
+        if let Some((proposal, old)) = entry.proposal.as_mut().zip(OldEntry::decode(bytes)?.command) {
+            proposal.commands = vec![Order { body: transcode(&old.body)?, ..old }];
+        }
+        journal.append(&LogRecord { entry: Some(entry), void_from: None });
+    }
+    let (done, synced) = mpsc::channel();
+    journal.sync(move |result| drop(done.send(result)));
+    synced.recv().map_err(io::Error::other)??;
+
+    let (saved, clients) = (disk.saved()?, CLIENTS.key(""));
+    disk.write(|tables| {
+        let mut table = tables.open_table(STATE).map_err(failure)?;
+        saved.scan("", "", &mut |key, json| {
+            let row = match key {
+                _ if key.starts_with("store/version/") => None,
+                _ if key.starts_with(&clients) => Some(client(json)?),
+                _ => Some(transcode(json)?),
+            };
+            put(&mut table, key, row.as_deref()).map(|()| true)
+        })?;
+        tables.delete_table(LOG).map(drop).map_err(failure)
+    })?;
+    tracing::info!("upgraded this node's replica from format 1");
+    Ok(())
+}
+
+fn transcode(json: &[u8]) -> io::Result<Bytes> {
+    Ok(encode(&serde_json::from_slice::<Value>(json)?))
+}
+
+/// Its process has ended, so it matters which commands were applied, and not how they were answered.
+fn client(json: &[u8]) -> io::Result<Bytes> {
+    #[derive(serde::Deserialize)]
+    struct Old {
+        floor: u64,
+        replies: std::collections::BTreeMap<u64, Value>,
+        last_seen: u64,
+    }
+    let Old { floor, replies, last_seen } = serde_json::from_slice(json)?;
+    Ok(encode(&Client {
+        floor,
+        replies: replies.into_keys().map(|number| (number, Vec::new())).collect(),
+        last_seen,
+    }))
+}

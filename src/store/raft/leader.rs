@@ -1,0 +1,200 @@
+//! What only the store's leader does: take commands, answer queries, and run the work that falls due.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
+use tokio::time::{sleep, timeout, timeout_at};
+use tracing::error;
+
+use super::records::{Order, Proposal, Replies};
+use super::replica::Replica;
+use super::wire::{Ask, MAX_ANSWER_SIZE, Read, Told};
+use crate::process::wall_clock;
+use crate::store::client::writes::{ENTRY_COMMANDS, ENTRY_SIZE};
+use crate::store::disk::directory::FORMAT;
+use crate::store::machine::apply::CLOCK;
+use crate::store::machine::timers;
+use crate::store::{Reign, Stamp, StoreError};
+use crate::telemetry::Throttle;
+
+const DUE_INTERVAL: Duration = Duration::from_millis(50);
+/// While a timer is set, log time is written this often, so that a failover loses little of the wait.
+const TICK_MS: u64 = 1000;
+/// Without a majority nothing completes, and the client has long since asked elsewhere.
+const WORK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Log time carries on from the last entry when a reign begins, so no wall clock can move it.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    term: u64,
+    began: Instant,
+    time_then: u64,
+}
+
+impl Replica {
+    pub async fn lead(self: &Arc<Self>, ask: Ask) -> Told {
+        let limit = WORK_TIMEOUT + ask.wait();
+        // `None`, here and below, means that this replica does not lead.
+        let work = async {
+            match ask {
+                _ if !self.raft.is_leader() => None,
+                Ask::Write(write) => self.write(write).await,
+                Ask::Outcome { sender, .. } => self.proposals.outcome(sender).await,
+                Ask::Read(read) => {
+                    self.read(&read).await.unwrap_or_else(|error| self.refuse_failed(&read, &error))
+                }
+                Ask::Retire { name, step } => self.retire(&name, step).await,
+                Ask::Pause { replica } => self.excuse(replica).await,
+                Ask::Depart { replica } => self.answer_departure(replica).await,
+                Ask::Found { .. } => None,
+            }
+        };
+        let told = self.stopped.run_until_cancelled(timeout(limit, work)).await;
+        told.and_then(Result::ok).flatten().unwrap_or_else(|| {
+            let metrics = self.metrics();
+            Told::NotLeader {
+                hint: metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id).cloned()),
+            }
+        })
+    }
+
+    async fn read(&self, read: &Read) -> io::Result<Option<Told>> {
+        let (query, deadline) = (self.context.machines.query_named(&read.name)?, Instant::now() + read.wait);
+        while !read.wait.is_zero() {
+            let written = {
+                let rows = &mut *self.state.rows();
+                let Some(row) = (query.awaits)(&read.query, rows)? else { break };
+                rows.watch(row)
+            };
+            if timeout_at(deadline.into(), written).await.is_err() {
+                break;
+            }
+        }
+        let may_be_stale = (query.may_be_stale)(&read.query, &*self.state.rows())?;
+        let confirmed = if may_be_stale { None } else { Some(self.confirm().await) };
+        let Some(reign) = self.reign()?.filter(|reign| confirmed.is_none_or(|term| term == Some(reign.term)))
+        else {
+            return Ok(None);
+        };
+        let value = (query.answer)(&read.query, &*self.state.rows(), reign)?;
+        if value.len() > MAX_ANSWER_SIZE {
+            return Err(io::Error::other(format!("its answer has {} bytes", value.len())));
+        }
+        Ok(Some(if may_be_stale {
+            Told::Unconfirmed(value)
+        } else {
+            Told::Done { value, shape: read.is_urgent.then(|| self.shape()) }
+        }))
+    }
+
+    /// A query that fails costs only its own caller. If the disk is the cause, another leader can answer it.
+    fn refuse_failed(&self, read: &Read, error: &io::Error) -> Option<Told> {
+        let what = format!("the query `{}`: {error}", read.name);
+        self.state.disk.health.failure().is_none().then(|| {
+            report_failure(&what);
+            Told::Refused(StoreError::Failed(what))
+        })
+    }
+
+    /// Asks a majority whether this replica still leads, and waits until it has applied all that is
+    /// committed. Returns the term.
+    pub async fn confirm(&self) -> Option<u64> {
+        Some(self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?.committed_leader_id().term)
+    }
+
+    fn reign(&self) -> io::Result<Option<Reign>> {
+        let Some(Clock { term, began, time_then }) = self.reign_clock()? else { return Ok(None) };
+        let (now, next) = (Instant::now(), self.applied().map_or(0, |applied| applied.index + 1));
+        let time = time_then + (now - began).as_millis() as u64;
+        let stamp =
+            Stamp { fence: self.state.fence_base + next, now: time, wall: wall_clock(), disk_room: None };
+        Ok(Some(Reign { term, now, stamp }))
+    }
+
+    fn applied(&self) -> Option<super::records::LogId> {
+        self.state.rows().progress.applied.map(Into::into)
+    }
+
+    /// The clock of this reign, once the replica has applied an entry of its own term.
+    fn reign_clock(&self) -> io::Result<Option<Clock>> {
+        let (term, applied) = (self.raft.metrics().borrow_watched().current_term, self.applied());
+        if !self.raft.is_leader() || applied.is_none_or(|applied| applied.leader_id.term != term) {
+            return Ok(None);
+        }
+        let mut clock = self.clock.lock().expect("no holder panics");
+        if clock.is_none_or(|clock| clock.term != term) {
+            *clock = Some(Clock {
+                term,
+                began: Instant::now(),
+                time_then: CLOCK.get(&*self.state.rows(), "")?.unwrap_or(0),
+            });
+        }
+        Ok(*clock)
+    }
+
+    /// Stamps the proposal, and returns its replies once it is applied.
+    pub async fn propose(&self, proposal: Proposal) -> Option<Replies> {
+        let Stamp { now: time, wall, .. } = self.reign().ok()??.stamp;
+        let rooms = [self.context.disk_room(), self.followers.least_disk_room()];
+        let disk_room = rooms.into_iter().flatten().min().unwrap_or(u64::MAX);
+        let proposal = Proposal { time, wall, format: FORMAT, disk_room, ..proposal };
+        self.raft.client_write(proposal).await.ok().map(|written| written.data)
+    }
+
+    /// The one driver of everything that falls due. It returns only if the disk fails.
+    pub async fn run_due_work(&self) -> io::Result<Infallible> {
+        loop {
+            let pause = timeout(WORK_TIMEOUT, self.run_due_once()).await.unwrap_or(Ok(DUE_INTERVAL))?;
+            sleep(pause).await;
+        }
+    }
+
+    /// Returns how long nothing more is due.
+    async fn run_due_once(&self) -> io::Result<Duration> {
+        let Some(reign) = self.reign()? else { return Ok(DUE_INTERVAL) };
+        let (due, timer, written) = {
+            let rows = &*self.state.rows();
+            (
+                self.context.machines.all_due(rows, reign),
+                timers::earliest(rows)?,
+                CLOCK.get(rows, "")?.unwrap_or(0),
+            )
+        };
+        let due = due.into_iter().filter_map(|found| {
+            found.inspect_err(|error| report_failure(&format!("looking for work that is due: {error}"))).ok()
+        });
+        let commands = one_entry_of(due.flatten());
+        let until_timer =
+            timer.map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(reign.stamp.now)));
+        if commands.is_empty() && until_timer != Some(Duration::ZERO) {
+            return Ok(until_timer.unwrap_or(DUE_INTERVAL).min(DUE_INTERVAL));
+        }
+        let is_done = self
+            .propose(Proposal { commands, term: Some(reign.term), ..Proposal::default() })
+            .await
+            .is_some();
+        Ok(if is_done { Duration::from_millis(2) } else { DUE_INTERVAL })
+    }
+}
+
+/// The first commands, as many as an entry takes. The rest are still due in the next round.
+pub fn one_entry_of(commands: impl Iterator<Item = Order>) -> Vec<Order> {
+    let mut size = 0;
+    let has_room = |command: &Order| {
+        let size_before = size;
+        size += command.size();
+        size_before < ENTRY_SIZE
+    };
+    commands.take(ENTRY_COMMANDS).take_while(has_room).collect()
+}
+
+fn report_failure(what: &str) {
+    static THROTTLE: LazyLock<Throttle> = LazyLock::new(Throttle::default);
+    if THROTTLE.allows() {
+        error!("the store's leader failed at {what}");
+    }
+}

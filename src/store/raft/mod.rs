@@ -1,0 +1,14 @@
+//! Raft itself: this node's replica, what it does as the leader, and its calls to other replicas.
+
+pub mod chunks;
+pub mod followers;
+pub mod leader;
+pub mod log;
+pub mod maintenance;
+pub mod network;
+pub mod proposals;
+pub mod records;
+pub mod replica;
+pub mod serve;
+pub mod state;
+pub mod wire;

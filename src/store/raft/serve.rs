@@ -1,0 +1,173 @@
+//! Answers the calls that arrive over a store link.
+
+use std::io::{self, BufReader, Seek, Write};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use tokio::time::timeout;
+
+use super::chunks;
+use super::chunks::{Chunk, Tally};
+use super::network::REPLY_TIMEOUT;
+use super::records::{EntryRecord, LogId, Types};
+use super::replica::Replica;
+use super::wire::{Append, Ask, Ballot, Call, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
+use crate::peer::{Stream, read_frame, write_frame};
+use crate::store::Context;
+use crate::store::disk::health::damaged;
+
+/// While a snapshot is installed, its sender hears this often that the link is alive.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+impl Context {
+    pub async fn serve(self: Arc<Self>, mut link: Stream) -> io::Result<()> {
+        loop {
+            let call: Call = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
+            if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.store_id() {
+                return self.serve_line(link).await;
+            }
+            // A replica whose disk hangs would otherwise hold the link of every call that its sender has given up.
+            let is_stream = matches!(call.kind, Some(Kind::Backup(_) | Kind::Snapshot(_)));
+            let reply =
+                timeout(if is_stream { Duration::MAX } else { REPLY_TIMEOUT }, self.handle(call, &mut link))
+                    .await?;
+            let has_failed = reply.is_err();
+            let reply =
+                reply.unwrap_or_else(|error| Return { error: Some(error.to_string()), ..Return::default() });
+            timeout(IDLE_TIMEOUT, write_frame(&mut link, &reply)).await??;
+            if has_failed {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Answers a client, whether it is another node or this one.
+    pub async fn tell(&self, ask: Ask) -> Told {
+        match (ask, self.replica.load_full()) {
+            (Ask::Found { founders }, _) => Told::Agreed(self.agrees_to_found(&founders)),
+            (ask, Some(replica)) => replica.lead(ask).await,
+            (_, None) => Told::NotLeader { hint: None },
+        }
+    }
+
+    async fn handle(&self, call: Call, link: &mut Stream) -> io::Result<Return> {
+        if call.store != self.store_id() {
+            return Err(io::Error::other("this node does not know that store"));
+        }
+        let replica = || self.replica_for(call.replica);
+        let voted = |reply: VoteResponse<Types>| Return {
+            is_accepted: reply.vote_granted,
+            vote: Some(reply.vote.into()),
+            log_id: reply.last_log_id.map(Into::into),
+            ..Return::default()
+        };
+        match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
+            Kind::Line(_) => Err(io::Error::other("a line is served apart")),
+            Kind::Backup(_) => {
+                let replica = self.replica.load_full().ok_or(io::ErrorKind::NotFound)?;
+                replica
+                    .stopped
+                    .run_until_cancelled(replica.send_backup(link))
+                    .await
+                    .ok_or(io::ErrorKind::Interrupted)?
+            }
+            Kind::Append(append) => self.append(&*replica().await?, append).await,
+            Kind::Vote(ballot) => {
+                replica().await?.raft.vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
+            }
+            Kind::PreVote(ballot) => replica()
+                .await?
+                .raft
+                .pre_vote(vote_request(ballot))
+                .await
+                .map(voted)
+                .map_err(io::Error::other),
+            Kind::Transfer(ballot) => {
+                let request = TransferLeaderRequest::new(
+                    ballot.vote.into(),
+                    ballot.successor,
+                    ballot.last.map(Into::into),
+                );
+                let handled =
+                    replica().await?.raft.handle_transfer_leader(request).await.map_err(io::Error::other)?;
+                handled.map(|()| Return::default()).map_err(io::Error::other)
+            }
+            Kind::Snapshot(head) => self.receive_snapshot(&*replica().await?, head, link).await,
+        }
+    }
+
+    async fn append(&self, replica: &Replica, append: Append) -> io::Result<Return> {
+        let request = AppendEntriesRequest {
+            vote: append.vote.into(),
+            prev_log_id: append.previous.map(LogId::from),
+            entries: append.entries.into_iter().map(EntryRecord::into_entry).collect::<io::Result<_>>()?,
+            leader_commit: append.committed.map(Into::into),
+        };
+        match replica.raft.append_entries(request).await.map_err(io::Error::other)? {
+            Ok(matched) => {
+                let log_id = matched.map(Into::into);
+                Ok(Return { is_accepted: true, log_id, disk_room: self.disk_room(), ..Return::default() })
+            }
+            Err(AppendError::Conflict { log_id, .. }) if Some(log_id.index) <= append.acknowledged => {
+                let error = damaged(
+                    "its log went backwards, and lacks entries that it had acknowledged; was it restored from a copy?",
+                );
+                replica.state.disk.health.record(&error);
+                Err(error)
+            }
+            Err(AppendError::Conflict { log_id, .. }) => {
+                Ok(Return { log_id: Some(log_id.into()), ..Return::default() })
+            }
+            Err(AppendError::HigherVote(vote)) => Ok(Return { vote: Some(vote.into()), ..Return::default() }),
+        }
+    }
+
+    /// The rows wait in a file, so that neither memory nor a write transaction is held while they arrive.
+    async fn receive_snapshot(
+        &self,
+        replica: &Replica,
+        head: SnapshotHead,
+        link: &mut Stream,
+    ) -> io::Result<Return> {
+        let mut spool = self.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
+        let (mut tally, mut is_whole) = (Tally::default(), false);
+        while !is_whole {
+            let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
+            tally.check(&chunk)?;
+            is_whole = chunk.rows.is_empty();
+            spool = tokio::task::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool))
+                .await??;
+        }
+        spool.rewind()?;
+        let (last_log_id, last_membership) = head.progress.into_parts()?;
+        let snapshot = SnapshotOf::<Types, _> {
+            meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
+            snapshot: chunks::read(BufReader::new(spool)),
+        };
+        let mut installing = pin!(replica.raft.install_full_snapshot(head.vote.into(), snapshot));
+        let reply = loop {
+            match timeout(KEEPALIVE_INTERVAL, &mut installing).await {
+                Ok(installed) => break installed.map_err(io::Error::other)?,
+                Err(_) => {
+                    timeout(
+                        REPLY_TIMEOUT,
+                        write_frame(link, &Return { is_keepalive: true, ..Return::default() }),
+                    )
+                    .await??
+                }
+            }
+        };
+        tracing::info!("this node's replica caught up from a snapshot");
+        Ok(Return { vote: Some(reply.vote.into()), ..Return::default() })
+    }
+}
+
+fn vote_request(ballot: Ballot) -> VoteRequest<Types> {
+    let (last_log_id, leadership_transfer_from) =
+        (ballot.last.map(Into::into), ballot.handed_over_by.map(Into::into));
+    VoteRequest { vote: ballot.vote.into(), last_log_id, leadership_transfer_from }
+}

@@ -55,7 +55,7 @@ pub enum Refusal {
 }
 
 /// A request's place in a mailbox. Dropping it lets the next one in.
-pub struct Place {
+pub struct MailboxSlot {
     mailboxes: Arc<Mailboxes>,
     actor: Actor,
     /// `None` only while it is being dropped.
@@ -103,7 +103,7 @@ impl Mailboxes {
         actor: &Actor,
         chain: &[u64],
         has_followed: bool,
-    ) -> Result<Place, Refusal> {
+    ) -> Result<MailboxSlot, Refusal> {
         let position = actor.position();
         let mut shard = self.shard(position);
         let mailbox = shard.entry(actor.clone()).or_insert_with(|| {
@@ -124,7 +124,7 @@ impl Mailboxes {
             return Err(Refusal::Full);
         }
         let (mailboxes, mailbox) = (self.clone(), Some(mailbox.clone()));
-        Ok(Place {
+        Ok(MailboxSlot {
             mailboxes,
             actor: actor.clone(),
             mailbox,
@@ -154,7 +154,7 @@ impl Mailboxes {
     }
 }
 
-impl Place {
+impl MailboxSlot {
     /// Waits for this place's turn. `None` if by then the key is not this node's, or its lease has run out.
     pub async fn turn(&mut self) -> Option<Turn> {
         let mailbox = self.mailbox.as_ref()?;
@@ -182,11 +182,11 @@ impl Place {
         loop {
             {
                 // Under the lock, so that a report either shows this turn or is older than what it read.
-                let (_shard, seating) = (all.shard(mailbox.position), all.roster.seating());
+                let (_shard, assignment) = (all.shard(mailbox.position), all.roster.assignment());
                 let session = all.lease.live_session()?;
-                seating.owner(mailbox.position).filter(|seat| seat.session == session)?;
-                if seating.is_free_for(session, mailbox.position) {
-                    let turn = Turn { fence: seating.fence(), id: rand::random_range(1..=u64::MAX) };
+                assignment.owner(mailbox.position).filter(|seat| seat.session == session)?;
+                if assignment.is_free_for(session, mailbox.position) {
+                    let turn = Turn { fence: assignment.fence(), id: rand::random_range(1..=u64::MAX) };
                     mailbox.fence.store(turn.fence, Relaxed);
                     mailbox.id.store(turn.id, Relaxed);
                     return Some(turn);
@@ -200,13 +200,13 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for MailboxSlot {
     fn drop(&mut self) {
         let Some(mailbox) = self.mailbox.take() else { return };
         let (roster, mut shard) = (&self.mailboxes.roster, self.mailboxes.shard(mailbox.position));
         if self.is_in_front {
             mailbox.id.store(0, Relaxed);
-            if (1..roster.seating().fence()).contains(&mailbox.fence.swap(0, Relaxed)) {
+            if (1..roster.assignment().fence()).contains(&mailbox.fence.swap(0, Relaxed)) {
                 roster.let_go.notify_one();
             }
             mailbox.front.add_permits(1);

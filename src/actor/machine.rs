@@ -16,8 +16,8 @@ use crate::queue::{NewEvent, Publish};
 use crate::ring::Position;
 use crate::roster;
 use crate::store::{
-    Command, Halt, Machines, Query, Rows, RowsMut, Stamp, Table, Verdict, refusable, register_commands,
-    set_timer,
+    ApplyContext, ApplyError, Command, CommandResult, Machines, Query, Rows, RowsMut, Table, refusable,
+    register_commands, set_timer,
 };
 use crate::units::Span;
 
@@ -92,7 +92,7 @@ impl Query for Keys {
 impl Command for Save {
     const NAME: &'static str = "save_actor";
     /// The new version.
-    type Reply = Verdict<u64>;
+    type Reply = CommandResult<u64>;
 
     fn adds_data(&self) -> bool {
         true
@@ -102,14 +102,14 @@ impl Command for Save {
         self.address.actor.as_str()
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, state, send, trace } = self;
         refusable(|| {
             address.check(rows, stamp, Some(state.version), Some(state.fence))?;
             let sends =
                 send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
             let sends: Vec<_> = sends.collect();
-            sends.iter().try_for_each(|send| send.vet(rows, stamp))?;
+            sends.iter().try_for_each(|send| send.validate(rows, stamp))?;
             for send in sends {
                 send.apply(rows, stamp)??;
             }
@@ -130,9 +130,9 @@ impl Command for Save {
 
 impl Command for Erase {
     const NAME: &'static str = "erase_actor";
-    type Reply = Verdict<()>;
+    type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, version, fence } = self;
         refusable(|| {
             let State { version: last, fence: saved, .. } = address.check(rows, stamp, version, fence)?;
@@ -158,7 +158,7 @@ impl Command for Forget {
     const NAME: &'static str = "forget_actor_fence";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<()> {
         if LAST_FENCES.get(rows, &self.0)? == Some(self.1) {
             LAST_FENCES.remove(rows, self.0);
         }
@@ -179,10 +179,10 @@ impl Address {
     fn check(
         &self,
         rows: &dyn Rows,
-        stamp: Stamp,
+        stamp: ApplyContext,
         version: Option<u64>,
         fence: Option<u64>,
-    ) -> Result<State, Halt> {
+    ) -> Result<State, ApplyError> {
         let mut saved = self.load(rows)?;
         if saved.version == 0 {
             saved.fence = LAST_FENCES.get(rows, self.row())?.unwrap_or(0);

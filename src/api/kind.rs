@@ -10,7 +10,7 @@ pub enum Kind {
     /// A change that an app makes at the rate of its own requests.
     Traffic,
     /// Any other change, and a backup.
-    Order,
+    Admin,
     /// Passed on to an outside service.
     Service,
 }
@@ -20,10 +20,10 @@ impl Kind {
         let mut segments = request.uri().path().split('/').skip(1);
         match (request.method(), std::array::from_fn::<_, 4, _>(|_| segments.next().unwrap_or_default())) {
             (_, ["v1", "services", ..]) => Self::Service,
-            (_, ["v1", "backup", ..]) => Self::Order,
+            (_, ["v1", "backup", ..]) => Self::Admin,
             (&Method::POST, ["v1", "queues", _, "events" | "batch"]) => Self::Traffic,
             (&Method::PUT, ["v1", "actors" | "sagas", ..]) => Self::Traffic,
-            (method, _) if !method.is_safe() => Self::Order,
+            (method, _) if !method.is_safe() => Self::Admin,
             (_, ["" | "console" | "docs" | "openapi.json" | "openapi-3.0.json", ..]) => Self::Page,
             _ => Self::Read,
         }

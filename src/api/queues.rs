@@ -23,7 +23,7 @@ use crate::queue::{
 use crate::units::Moment;
 
 /// How long a call waits for what it began, before it answers 202.
-const PATIENCE: Duration = Duration::from_secs(5);
+const WAIT_LIMIT: Duration = Duration::from_secs(5);
 
 type Outcome<T> = Result<(StatusCode, Json<T>), Problem>;
 
@@ -77,7 +77,7 @@ pub async fn put_queue(
     Path(Named { queue }): Path<Named>,
     Body(settings): Body<Settings>,
 ) -> Outcome<QueueStatus> {
-    settings.check(|path| api.dispatcher.guardians(path))?;
+    settings.check(|path| api.dispatcher.actor_and_role(path))?;
     if let Some(role) = &settings.role {
         api.role(role).await.map_err(|problem| match problem.code {
             Code::NotFound => Code::BadRequest.because(format!("there is no role {role}; declare it first")),
@@ -280,9 +280,9 @@ impl Api {
     }
 
     async fn await_end(&self, process: IsOver) -> Result<bool, Problem> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_LIMIT;
         loop {
-            let is_over = self.dispatcher.store.read_news(&process, deadline - Instant::now()).await?;
+            let is_over = self.dispatcher.store.read_or_wait(&process, deadline - Instant::now()).await?;
             if is_over || Instant::now() >= deadline {
                 return Ok(is_over);
             }

@@ -15,7 +15,7 @@ use super::extract::{Answer, Body, Bulk, MAX_WAIT, Nothing, Paging, Path, Query}
 use super::gate::Gated;
 use crate::problem::{Code, Problem};
 use crate::saga;
-use crate::saga::{List, Load, Order, Plan, SagaStatus};
+use crate::saga::{List, Load, OperatorCommand, Plan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
 
@@ -96,7 +96,7 @@ pub async fn cancel_saga(
     Body(Nothing {}): Body<Nothing>,
 ) -> Answer<SagaStatus> {
     let deadline = wait.deadline()?;
-    api.dispatcher.store.write(&Order::Cancel(id.clone())).await??;
+    api.dispatcher.store.write(&OperatorCommand::Cancel(id.clone())).await??;
     api.saga(id, deadline).await
 }
 
@@ -121,7 +121,7 @@ pub async fn resume_saga(
     Body(SagaResumption { skip }): Body<SagaResumption>,
 ) -> Answer<SagaStatus> {
     let deadline = wait.deadline()?;
-    api.dispatcher.store.write(&Order::Resume { id: id.clone(), skips: skip }).await??;
+    api.dispatcher.store.write(&OperatorCommand::Resume { id: id.clone(), skips: skip }).await??;
     api.saga(id, deadline).await
 }
 
@@ -169,7 +169,7 @@ impl Api {
         loop {
             let left = deadline - Instant::now();
             let (found, is_last) = tokio::select! {
-                found = store.read_news(&load, left) => (found, Instant::now() >= deadline),
+                found = store.read_or_wait(&load, left) => (found, Instant::now() >= deadline),
                 () = self.server.closing() => (store.read(&load).await, true),
             };
             match found {

@@ -15,7 +15,7 @@ use crate::config::Name;
 use crate::node;
 use crate::process::print;
 use crate::store;
-use crate::store::Heir;
+use crate::store::RestoreTarget;
 
 #[derive(clap::Args)]
 pub struct Backup {
@@ -72,8 +72,8 @@ pub struct Restore {
 
 pub async fn restore(Restore { source, data_dir, name, cluster, json }: Restore) -> Result<()> {
     let (node, bar) = (name.map_or_else(node::host_name, Ok)?, progress("Restoring"));
-    let heir = Heir { data_dir: &data_dir, cluster: &cluster, node: &node };
-    let label = store::restore(&source, heir, node::machines(), move |size| bar.inc(size)).await?;
+    let target = RestoreTarget { data_dir: &data_dir, cluster: &cluster, node: &node };
+    let label = store::restore(&source, target, node::machines(), move |size| bar.inc(size)).await?;
     let shown = data_dir.display();
     print(match json {
         true => {

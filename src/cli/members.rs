@@ -15,11 +15,11 @@ pub enum Verb {
     /// Show the members
     List(client::Options),
     #[command(flatten)]
-    Order(Order),
+    MemberChange(MemberChange),
 }
 
 #[derive(clap::Subcommand)]
-pub enum Order {
+pub enum MemberChange {
     /// Take a member out of the ring, letting its requests finish
     #[command(after_help = "Example:\n  ringway member drain n2")]
     Drain(Which),
@@ -48,10 +48,12 @@ pub async fn run(verb: Verb) -> Result<()> {
             let client = options.connect()?;
             return client.show(&client.members().await?, |members| print_members(members));
         }
-        Verb::Order(Order::Retire(which)) => return retire(&which.client.connect()?, which.member).await,
-        Verb::Order(Order::Drain(which)) => ("drain", which),
-        Verb::Order(Order::Undrain(which)) => ("undrain", which),
-        Verb::Order(Order::Undamp(which)) => ("undamp", which),
+        Verb::MemberChange(MemberChange::Retire(which)) => {
+            return retire(&which.client.connect()?, which.member).await;
+        }
+        Verb::MemberChange(MemberChange::Drain(which)) => ("drain", which),
+        Verb::MemberChange(MemberChange::Undrain(which)) => ("undrain", which),
+        Verb::MemberChange(MemberChange::Undamp(which)) => ("undamp", which),
     };
     let client = client.connect()?;
     client.show(&client.call(Method::POST, &format!("/v1/members/{member}/{verb}")).await?, |status| {

@@ -103,13 +103,13 @@ Example:
     #[command(after_help = "Example:\n  source <(ringway completions bash)")]
     Completions { shell: clap_complete::Shell },
     #[command(flatten)]
-    MemberOrder(members::Order),
+    MemberChange(members::MemberChange),
     /// The app that `dev` runs by default
     #[command(hide = true)]
     Counter(dev::counter::Options),
     /// Run a command until a deadline, or until Ringway dies
     #[command(hide = true)]
-    Watchdog(process::Orders),
+    Watchdog(process::WatchdogArguments),
 }
 
 pub fn main() -> ExitCode {
@@ -148,7 +148,7 @@ impl Command {
             Self::Status(options) => block_on(status::run(options)),
             Self::Lookup(options) => block_on(inspect::lookup(options)),
             Self::Member(verb) => block_on(members::run(verb)),
-            Self::MemberOrder(order) => block_on(members::run(members::Verb::Order(order))),
+            Self::MemberChange(change) => block_on(members::run(members::Verb::MemberChange(change))),
             Self::Queue(command) => block_on(queues::run(command)),
             Self::Saga(command) => block_on(sagas::run(command)),
             Self::Actor(command) => block_on(keys::run_actor(command)),

@@ -20,7 +20,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 pub use flags::Flags;
-pub use resilience::{Breaker, Damping, Jitter, Mishap, Overload, Policy, RetryBudget, Shutdown};
+pub use resilience::{Breaker, Damping, FailureKind, Jitter, Overload, Policy, RetryBudget, Shutdown};
 pub use roles::{ChosenGates, Gate, Gates, PRIMARY, Role, Store};
 pub use routes::{Actors, Idempotency, KeySource, Mode, Part, PathPattern, Route, Sagas, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret, Tokens};

@@ -27,7 +27,7 @@ pub struct Policy {
     attempt_timeout: Option<Duration>,
     #[serde(deserialize_with = "some_duration")]
     deadline: Option<Duration>,
-    pub retry_on: Vec<Mishap>,
+    pub retry_on: Vec<FailureKind>,
     #[serde(deserialize_with = "error_statuses")]
     pub retry_statuses: Vec<u16>,
     /// A reply that asks for a longer wait is passed to the caller instead.
@@ -46,7 +46,7 @@ pub enum Jitter {
 /// The ways in which an attempt can end with no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Mishap {
+pub enum FailureKind {
     NotSent,
     ConnectionLost,
     Timeout,
@@ -62,7 +62,7 @@ impl Default for Policy {
             jitter: Jitter::Full,
             attempt_timeout: None,
             deadline: None,
-            retry_on: vec![Mishap::NotSent, Mishap::ConnectionLost, Mishap::Timeout],
+            retry_on: vec![FailureKind::NotSent, FailureKind::ConnectionLost, FailureKind::Timeout],
             retry_statuses: vec![502, 503, 504],
             max_retry_after: Duration::from_secs(5),
         }

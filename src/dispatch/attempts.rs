@@ -12,9 +12,9 @@ use http::Response;
 use super::destination::subject;
 use super::holder::{Holder, Vacancy};
 use super::routing::Routing;
-use super::routing::table::Terms;
+use super::routing::table::RoutePolicy;
 use super::{Admission, Destination, Dispatcher, Kind, Service};
-use crate::config::Mishap;
+use crate::config::FailureKind;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -74,7 +74,7 @@ impl<'a> Attempts<'a> {
         dispatcher: &'a Dispatcher,
         request: &'a mut Outbound,
         target: Target<'a>,
-        terms: &'a Terms,
+        route_policy: &'a RoutePolicy,
     ) -> Self {
         let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
         // Another turn may come between two attempts, and a repeated PUT would undo it.
@@ -83,12 +83,12 @@ impl<'a> Attempts<'a> {
         } else {
             request.method.is_idempotent()
         };
-        let is_repeatable = terms.dedupes || (is_harmless && !request.is_keyed);
+        let is_repeatable = route_policy.dedupes || (is_harmless && !request.is_keyed);
         request.is_repeatable = is_repeatable
             && request.fits_replay(dispatcher.limits.replay_size)
-            && terms.policy.max_attempts > 1;
+            && route_policy.policy.max_attempts > 1;
         let now = request.arrived;
-        let retries = Retries::new(&terms.policy, is_repeatable, usual_timeout, now);
+        let retries = Retries::new(&route_policy.policy, is_repeatable, usual_timeout, now);
         Self { dispatcher, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
     }
 
@@ -118,9 +118,9 @@ impl<'a> Attempts<'a> {
         let (request, key) = (&*self.request, self.target.key());
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
-            let patience = self.retries.patience(self.now);
+            let time_limit = self.retries.time_limit(self.now);
             let failure = match destination
-                .send(request, Admission::Ordinary, || subject::of(request, key), patience)
+                .send(request, Admission::Ordinary, || subject::of(request, key), time_limit)
                 .await
             {
                 Ok(reply) => return (Ok((reply, destination)), None),
@@ -168,7 +168,9 @@ impl<'a> Attempts<'a> {
                 Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
                 Err(Vacancy::Passing(failure)) => failure,
                 Ok(found) => {
-                    match holder.send(dispatcher, &found, self.request, self.retries.patience(self.now)).await
+                    match holder
+                        .send(dispatcher, &found, self.request, self.retries.time_limit(self.now))
+                        .await
                     {
                         Err(failure)
                             if matches!(failure.code, NoLeader | NoOwner | Unreachable | BreakerOpen) =>
@@ -203,8 +205,8 @@ impl<'a> Attempts<'a> {
     }
 
     fn may_fail_over(&self) -> bool {
-        let has_time = !self.retries.patience(self.now).is_zero();
-        has_time && self.retries.allows(Ending::Failed(Mishap::NotSent)) && self.request.can_be_sent()
+        let has_time = !self.retries.time_limit(self.now).is_zero();
+        has_time && self.retries.allows(Ending::Failed(FailureKind::NotSent)) && self.request.can_be_sent()
     }
 
     /// The wait before another attempt, if there is to be one.
@@ -216,10 +218,10 @@ impl<'a> Attempts<'a> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
         let is_paid_for = self.budget().take_retry();
-        if ending == Ending::Failed(Mishap::Timeout) && is_paid_for && self.target.key().is_none() {
+        if ending == Ending::Failed(FailureKind::Timeout) && is_paid_for && self.target.key().is_none() {
             tried.clone().and_then(|slow| self.pass_over(slow));
         }
-        let loser = tried.filter(|_| ending == Ending::Failed(Mishap::ConnectionLost));
+        let loser = tried.filter(|_| ending == Ending::Failed(FailureKind::ConnectionLost));
         if !loser.map_or(is_paid_for, |loser| self.route_around(loser, is_paid_for)) {
             self.dispatcher.count_retry("over_budget");
             return None;
@@ -288,9 +290,9 @@ fn ending_of(result: &Result<Answer, Failure>) -> Option<Ending> {
         Ok((reply, from)) if from.kind == Kind::Service && was_retried_there(reply) => None,
         Ok((reply, _)) => Some(Ending::answered(reply.status().as_u16(), reply.headers())),
         Err(failure) => Some(Ending::Failed(match (failure.outcome, failure.code) {
-            (Outcome::NotSent, Code::Unreachable | Code::NoOwner) => Mishap::NotSent,
-            (_, Code::ConnectionLost) => Mishap::ConnectionLost,
-            (_, Code::Timeout) => Mishap::Timeout,
+            (Outcome::NotSent, Code::Unreachable | Code::NoOwner) => FailureKind::NotSent,
+            (_, Code::ConnectionLost) => FailureKind::ConnectionLost,
+            (_, Code::Timeout) => FailureKind::Timeout,
             _ => return None,
         })),
     }

@@ -4,9 +4,9 @@ use http::Response;
 use http::header::HOST;
 
 use super::destination::subject;
-use super::holder::forwarding::{RINGWAY_TURN, RINGWAY_WITHDRAW, Summons};
+use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
 use super::holder::leader::RINGWAY_LEADER_OF;
-use super::{Admission, Dispatcher, Plan, Terms};
+use super::{Admission, Dispatcher, Plan, RoutePolicy};
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply};
@@ -18,19 +18,19 @@ impl Dispatcher {
         if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
             return self.tickets.withdraw(ticket);
         }
-        let summons = request.headers.get(RINGWAY_TURN).and_then(Summons::read);
+        let forwarded_turn = request.headers.get(RINGWAY_TURN).and_then(ForwardedTurn::read);
         let plan = self.plan.load_full();
-        let (role, key, terms) = self.vet_forwarded(&plan, request, summons.as_ref())?;
-        self.reserve_memory(request, terms, self.limits.replay_size).await?;
+        let (role, key, route_policy) = self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
+        self.reserve_memory(request, route_policy, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
-        let (app, patience) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
+        let (app, time_limit) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
         if request.headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "saga") {
             request.headers.insert(HOST, app.upstream.connector.host());
         }
-        let mut reply = match (role, summons) {
-            (Some(role), _) => Box::pin(self.lead(&role, request, patience)).await?,
-            (_, Some(summons)) => Box::pin(self.obey(summons, request)).await?,
-            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), patience).await?,
+        let mut reply = match (role, forwarded_turn) {
+            (Some(role), _) => Box::pin(self.lead(&role, request, time_limit)).await?,
+            (_, Some(forwarded_turn)) => Box::pin(self.handle_forwarded(forwarded_turn, request)).await?,
+            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), time_limit).await?,
         };
         if Reply::is_endless(&reply, request) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
@@ -40,16 +40,17 @@ impl Dispatcher {
 
     /// The role that a forwarded request is for, if any, its key and its terms. It is refused if this node's routes
     /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
-    fn vet_forwarded<'a>(
+    fn validate_forwarded<'a>(
         &self,
         plan: &'a Plan,
         request: &Outbound,
-        summons: Option<&Summons>,
-    ) -> Result<(Option<String>, Option<Position>, &'a Terms), Failure> {
+        forwarded_turn: Option<&ForwardedTurn>,
+    ) -> Result<(Option<String>, Option<Position>, &'a RoutePolicy), Failure> {
         let headers = &request.headers;
         let role =
             headers.get(RINGWAY_LEADER_OF).map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
-        let (source, actor) = (headers.get(RINGWAY_SOURCE), summons.map(|summons| &summons.actor));
+        let (source, actor) =
+            (headers.get(RINGWAY_SOURCE), forwarded_turn.map(|forwarded_turn| &forwarded_turn.actor));
         let is_from = |name: &str| source.is_some_and(|source| source == name);
         let ours = if is_from("saga") {
             plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
@@ -68,8 +69,8 @@ impl Dispatcher {
                 differ("a leader")
             }
             Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
-            Ok(ours) => Ok((role, ours.position, ours.terms)),
-            Err(problem) if problem.code == Code::BadKey => Ok((role, None, &plan.routes.default_terms)),
+            Ok(ours) => Ok((role, ours.position, ours.route_policy)),
+            Err(problem) if problem.code == Code::BadKey => Ok((role, None, &plan.routes.default_policy)),
             Err(problem) => Err(problem.into()),
         }
     }

@@ -26,7 +26,7 @@ use destination::report::Reporter;
 pub use destination::services::Service;
 use destination::services::Services;
 pub use destination::topology::Topology;
-use destination::{Admission, Destination, Kind, Outfitter};
+use destination::{Admission, Destination, DestinationFactory, Kind};
 use futures_util::FutureExt;
 use holder::copies::Copies;
 use holder::forwarding::Tickets;
@@ -36,7 +36,7 @@ pub use own_calls::{Addressee, describe_reply, parse_path};
 #[cfg(any(test, fuzzing))]
 pub use routing::fuzz;
 pub use routing::key;
-use routing::table::Terms;
+use routing::table::RoutePolicy;
 use routing::{Routes, Routing};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -75,7 +75,7 @@ pub struct Dispatcher {
     copies: Copies,
     leader_wait: Duration,
     plan: ArcSwap<Plan>,
-    outfitter: Outfitter,
+    factory: DestinationFactory,
     budget: Budget,
     limits: Limits,
     retries: Counters,
@@ -83,7 +83,7 @@ pub struct Dispatcher {
 }
 
 /// What a dispatcher is built on.
-pub struct Footing {
+pub struct Dependencies {
     pub membership: Membership,
     pub links: Arc<Links>,
     pub store: Store,
@@ -102,12 +102,12 @@ pub struct Plan {
 impl Plan {
     /// Fails as a node would on this config.
     pub fn check(config: &Config) -> Result<()> {
-        let outfitter = Outfitter::new(config, Events::default(), Semaphore::new(0).into());
-        Self::new(config, &outfitter, &Services::new()).map(drop)
+        let factory = DestinationFactory::new(config, Events::default(), Semaphore::new(0).into());
+        Self::new(config, &factory, &Services::new()).map(drop)
     }
 
-    fn new(config: &Config, outfitter: &Outfitter, before: &Services) -> Result<Self> {
-        let services = destination::services::build(config, outfitter, before)?;
+    fn new(config: &Config, factory: &DestinationFactory, before: &Services) -> Result<Self> {
+        let services = destination::services::build(config, factory, before)?;
         Ok(Self { routes: Routes::new(config, &services), services })
     }
 }
@@ -117,14 +117,14 @@ impl Dispatcher {
     pub fn start(
         me: &Name,
         config: &Config,
-        Footing { membership, links, store, lease, roles, descriptors }: Footing,
+        Dependencies { membership, links, store, lease, roles, descriptors }: Dependencies,
         events: Events,
         metrics: &Metrics,
     ) -> Result<Arc<Self>> {
-        let outfitter = Outfitter::new(config, events.clone(), descriptors);
-        let directory = Directory::new(me.clone(), outfitter.app(me, &config.app), outfitter.clone(), links);
+        let factory = DestinationFactory::new(config, events.clone(), descriptors);
+        let directory = Directory::new(me.clone(), factory.app(me, &config.app), factory.clone(), links);
         let dispatcher = Arc::new(Self {
-            plan: ArcSwap::from_pointee(Plan::new(config, &outfitter, &Services::new())?),
+            plan: ArcSwap::from_pointee(Plan::new(config, &factory, &Services::new())?),
             directory,
             mailboxes: Mailboxes::start(me, config.actors.mailbox_size, &store, &lease, membership.view()),
             store,
@@ -137,7 +137,7 @@ impl Dispatcher {
             roles,
             copies: Copies::new(events.clone(), metrics),
             leader_wait: config.store.leader_wait,
-            outfitter,
+            factory,
             budget: Budget::new(config.retry_budget),
             limits: config.limits,
             retries: metrics.register(
@@ -166,7 +166,7 @@ impl Dispatcher {
 
     /// Takes on new routes, services and policies. After an error nothing has changed.
     pub fn reload(&self, config: &Config) -> Result<()> {
-        self.plan.store(Plan::new(config, &self.outfitter, &self.plan.load().services)?.into());
+        self.plan.store(Plan::new(config, &self.factory, &self.plan.load().services)?.into());
         self.publish_routes();
         Ok(())
     }
@@ -208,9 +208,10 @@ impl Dispatcher {
         if let Some(scope) = &routing.scope
             && let Some(key) = scope.key_of(request)?
         {
-            return Box::pin(self.dispatch_once(plan.clone(), scope, routing.terms, key, request)).await;
+            return Box::pin(self.dispatch_once(plan.clone(), scope, routing.route_policy, key, request))
+                .await;
         }
-        self.reserve_memory(request, routing.terms, self.limits.replay_size).await?;
+        self.reserve_memory(request, routing.route_policy, self.limits.replay_size).await?;
         Ok(self.follow(&routing, request).await?)
     }
 
@@ -228,24 +229,24 @@ impl Dispatcher {
     async fn reserve_memory(
         &self,
         request: &Outbound,
-        terms: &Terms,
+        route_policy: &RoutePolicy,
         keep_limit: usize,
     ) -> Result<(), Failure> {
         if !request.body.needs_memory() {
             return Ok(());
         }
-        Box::pin(request.reserve_memory(self.body_memory.account(&terms.memory), keep_limit)).await
+        Box::pin(request.reserve_memory(self.body_memory.account(&route_policy.memory), keep_limit)).await
     }
 
     async fn dispatch_once(
         self: &Arc<Self>,
         plan: Arc<Plan>,
         scope: &Scope<'_>,
-        terms: &Terms,
+        route_policy: &RoutePolicy,
         key: String,
         request: &Outbound,
     ) -> Result<Response<Reply>, Problem> {
-        self.reserve_memory(request, terms, idempotency::MAX_REQUEST_SIZE).await?;
+        self.reserve_memory(request, route_policy, idempotency::MAX_REQUEST_SIZE).await?;
         let find =
             |source| routing::key::at(source, &request.target, &request.headers).map(Vec::from).collect();
         let keyed = scope.read_request(request, scope.settings.caller.0.as_ref().map(find)).await?;
@@ -262,7 +263,14 @@ impl Dispatcher {
                 .await
         };
         scope
-            .run_once(key, keyed, &self.store, &self.lease, self.body_memory.account(&terms.memory), send)
+            .run_once(
+                key,
+                keyed,
+                &self.store,
+                &self.lease,
+                self.body_memory.account(&route_policy.memory),
+                send,
+            )
             .await
     }
 
@@ -279,7 +287,7 @@ impl Dispatcher {
             let detail = "an actor route takes no WebSocket, which would hold its key; use a sticky route";
             return Err(Failure::not_sent(Code::BadRequest, detail));
         }
-        self.send(request, Target::from(routing), routing.terms).await
+        self.send(request, Target::from(routing), routing.route_policy).await
     }
 
     /// Sends an app's request to `below`, a path and query under a service's URL.
@@ -290,18 +298,18 @@ impl Dispatcher {
         request: &mut Outbound,
     ) -> Result<Response<Reply>, Problem> {
         service.address(request, below)?;
-        self.reserve_memory(request, &service.terms, self.limits.replay_size).await?;
-        Ok(self.send(request, Target::Service(service), &service.terms).await?)
+        self.reserve_memory(request, &service.route_policy, self.limits.replay_size).await?;
+        Ok(self.send(request, Target::Service(service), &service.route_policy).await?)
     }
 
     async fn send(
         &self,
         request: &mut Outbound,
         target: Target<'_>,
-        terms: &Terms,
+        route_policy: &RoutePolicy,
     ) -> Result<Response<Reply>, Failure> {
         request.keep_body(self.limits.replay_size);
-        let (mut reply, holder) = Attempts::new(self, &mut *request, target, terms).run().await?;
+        let (mut reply, holder) = Attempts::new(self, &mut *request, target, route_policy).run().await?;
         if Reply::is_endless(&reply, request) {
             let (moved, ending) =
                 (self.directory.moved_from(&holder.name, target.key()), self.ending_streams.child_token());

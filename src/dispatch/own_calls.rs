@@ -9,7 +9,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::destination::subject;
 use super::holder::turns::Arrival;
-use super::{Admission, Dispatcher, Service, Target, Terms};
+use super::{Admission, Dispatcher, RoutePolicy, Service, Target};
 use crate::config::{Name, Policy};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
@@ -27,8 +27,8 @@ pub enum Addressee<'a> {
 
 impl Dispatcher {
     /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
-    pub fn guardians(&self, path: &PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem> {
-        self.plan.load().routes.guardians(&path.clone().into())
+    pub fn actor_and_role(&self, path: &PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem> {
+        self.plan.load().routes.actor_and_role(&path.clone().into())
     }
 
     pub fn post(&self, path: PathAndQuery, source: &'static str, json: Bytes) -> Outbound {
@@ -41,12 +41,12 @@ impl Dispatcher {
         &self,
         request: &mut Outbound,
         actor: Option<&Actor>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         match (actor, &self.directory.app) {
-            (Some(actor), _) => self.take_turn(actor, request, Arrival::Delivered, patience).await,
+            (Some(actor), _) => self.take_turn(actor, request, Arrival::Delivered, time_limit).await,
             (None, Some(app)) => {
-                app.send(request, Admission::Delivery, || subject::of(request, None), patience).await
+                app.send(request, Admission::Delivery, || subject::of(request, None), time_limit).await
             }
             (None, None) => {
                 Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))
@@ -55,7 +55,7 @@ impl Dispatcher {
     }
 
     /// Refuses what [`Self::send_once`] would refuse before sending.
-    pub fn vet(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
+    pub fn validate(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
         match to {
             Addressee::App(key) => self.plan.load().routes.resolve_own(&request.target, key).map(drop),
             Addressee::Service(name) => self.address(name, request).map(drop),
@@ -69,15 +69,19 @@ impl Dispatcher {
         to: Addressee<'_>,
         timeout: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        let (plan, terms) = (self.plan.load_full(), Terms::new(Policy::once(timeout), false));
+        let (plan, route_policy) = (self.plan.load_full(), RoutePolicy::new(Policy::once(timeout), false));
         match to {
             Addressee::App(key) => {
-                self.send(request, Target::from(&plan.routes.resolve_own(&request.target, key)?), &terms)
-                    .await
+                self.send(
+                    request,
+                    Target::from(&plan.routes.resolve_own(&request.target, key)?),
+                    &route_policy,
+                )
+                .await
             }
             Addressee::Service(name) => {
                 let service = self.address(name, request)?;
-                self.send(request, Target::Service(&service), &terms).await
+                self.send(request, Target::Service(&service), &route_policy).await
             }
         }
     }
@@ -88,9 +92,9 @@ impl Dispatcher {
         service.address(request, &request.target.to_string()).map(|()| service)
     }
 
-    pub async fn is_app_ready(&self, path: &PathAndQuery, patience: Duration) -> bool {
+    pub async fn is_app_ready(&self, path: &PathAndQuery, time_limit: Duration) -> bool {
         let Some(app) = self.app() else { return false };
-        let Ok(mut reply) = app.send(&Outbound::get(app.connector.host(), path.clone()), patience).await
+        let Ok(mut reply) = app.send(&Outbound::get(app.connector.host(), path.clone()), time_limit).await
         else {
             return false;
         };

@@ -158,7 +158,7 @@ async fn run(
     let settle = |ending, redirect| {
         let store = store.clone();
         let settle = Settle { row: claim.row.clone(), token: claim.token, ending, redirect };
-        see_through(async move { store.insist(&settle).await })
+        see_through(async move { store.write_until_stored(&settle).await })
     };
     let reply_room = match store.write(&claim).await {
         Ok(Claimed::Granted { reply_room }) => reply_room,

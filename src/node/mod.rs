@@ -30,7 +30,7 @@ use tracing::info;
 
 use crate::api::{Api, ApiMemory, HEALTH_PATHS};
 use crate::config::{Config, Flags, Name, Secret, Tokens};
-use crate::dispatch::{Dispatcher, Footing};
+use crate::dispatch::{Dependencies, Dispatcher};
 use crate::events::Events;
 use crate::gateway::Gateway;
 use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, StoreProfile};
@@ -128,7 +128,7 @@ impl Node {
         let roles =
             Roles::start(&name, config, store.clone(), lease.clone(), membership.view(), events.clone());
         roles.register(&metrics);
-        let footing = Footing {
+        let dependencies = Dependencies {
             membership: membership.clone(),
             links: links.clone(),
             store: store.clone(),
@@ -136,7 +136,7 @@ impl Node {
             roles,
             descriptors: descriptors.for_requests.clone(),
         };
-        let dispatcher = Dispatcher::start(&name, config, footing, events.clone(), &metrics)?;
+        let dispatcher = Dispatcher::start(&name, config, dependencies, events.clone(), &metrics)?;
         let gateway = Gateway::new(config, dispatcher.clone(), &descriptors, &metrics)?;
         let workers = Workers::start(config.workers)?;
         let (main_thread, gossip_thread) = (Handle::current(), threads::start("gossip".into())?);

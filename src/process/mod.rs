@@ -14,7 +14,7 @@ pub use detach::see_through;
 pub use group::{Group, NO_DEADLINE, Reach, Signal, command};
 pub use supervise::{PANICS, catch_panic, end_process_on_panic, exit, spawn_forever, survive_panics, vital};
 use tokio::signal::unix::{self, SignalKind};
-pub use watchdog::{Orders, watch_over};
+pub use watchdog::{WatchdogArguments, watch_over};
 
 /// Requests to stop: SIGTERM, or Ctrl-C.
 pub struct Interrupts([unix::Signal; 2]);

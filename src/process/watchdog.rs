@@ -23,7 +23,7 @@ use super::{Reach, tree, uptime};
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub struct Orders {
+pub struct WatchdogArguments {
     /// Which processes are killed with the command
     reach: Reach,
     /// The first deadline, in milliseconds of uptime
@@ -36,7 +36,7 @@ pub struct Orders {
 }
 
 /// Returns the command's exit code, once every process within its `reach` is dead.
-pub fn watch_over(Orders { reach, until, exec, command }: Orders) -> io::Result<i32> {
+pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArguments) -> io::Result<i32> {
     if exec {
         return become_command(&command, reach);
     }

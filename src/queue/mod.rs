@@ -14,11 +14,11 @@ mod query;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use consumer::Courier;
+use consumer::Consumer;
 pub use machine::dead_letters::{Bury, MAX_SETTLED, Settle, Which};
 pub use machine::lifecycle::{Declare, Delete, Hold, HoldChange, Purge, Replay};
 pub use machine::publish::{NewEvent, Publish, Receipt};
-use machine::records::Control;
+use machine::records::QueueMetadata;
 pub use machine::records::Selection;
 pub use machine::settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
 pub use query::metrics::metrics;
@@ -46,12 +46,12 @@ pub fn register(machines: &mut Machines) {
         Purge,
         Replay,
         Publish,
-        machine::batches::Take,
-        machine::batches::Finish,
+        machine::batches::ClaimBatch,
+        machine::batches::AckBatch,
         Bury,
         Settle,
         machine::index::BuildIndex,
-        machine::maintenance::Chores,
+        machine::maintenance::Maintenance,
         machine::maintenance::Sweep
     );
     machines
@@ -60,7 +60,7 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Reopened, rows, _| query.answer(rows))
         .query(|query: Fetch, rows, _| query.answer(rows))
         .query(|query: Peek, rows, _| query.answer(rows))
-        .query(|query: Inspect, rows, reign| query.answer(rows, reign.stamp))
+        .query(|query: Inspect, rows, leader_term| query.answer(rows, leader_term.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
         .due(|rows, _| machine::batches::orphans(rows))
         .on_upgrade(machine::records::count_id_bytes)
@@ -80,40 +80,45 @@ pub fn running(dispatcher: &Dispatcher) -> Running {
 pub async fn follow_catalog(dispatcher: Arc<Dispatcher>, events: Events, workers: Vec<Handle>) {
     let instance = dispatcher.membership.view().borrow().me(&dispatcher.directory.me).instance;
     let (mut seen, mut workers) = (None, workers.iter().cycle());
-    let mut known = HashMap::<String, watch::Sender<Arc<Control>>>::new();
+    let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::new();
     loop {
-        let (version, Some(controls)) = dispatcher.store.await_news(&Catalog(seen)).await else { continue };
+        let (version, Some(all_metadata)) = dispatcher.store.long_poll(&Catalog(seen)).await else {
+            continue;
+        };
         let is_news = seen.replace(version).is_some();
-        let is_gone = |name: &String, old: &Control| controls.get(name).is_none_or(|new| new.id != old.id);
+        let is_gone =
+            |name: &String, old: &QueueMetadata| all_metadata.get(name).is_none_or(|new| new.id != old.id);
         for (name, _) in known.extract_if(|name, old| is_gone(name, &old.borrow())) {
             events.announce("queue_deleted", &json!({ "name": name }));
         }
         let (running, now) = (running(&dispatcher), Moment(wall_clock()));
-        let unindexed = controls.iter().filter(|(_, control)| !control.is_indexed());
+        let unindexed = all_metadata.iter().filter(|(_, metadata)| !metadata.is_indexed());
         let chosen = unindexed.choose(&mut rand::rng());
         if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
             // It changes the catalog, which brings the next round.
-            let _ =
-                dispatcher.store.insist(&machine::index::BuildIndex { queue, salt: rand::random() }).await;
+            let _ = dispatcher
+                .store
+                .write_until_stored(&machine::index::BuildIndex { queue, salt: rand::random() })
+                .await;
         }
-        for (name, control) in controls {
-            let holds = control.holds(&running, now);
+        for (name, metadata) in all_metadata {
+            let holds = metadata.holds(&running, now);
             if is_news && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {
                 events.announce(
                     "queue",
-                    &json!({ "name": name, "paused": control.paused_since.is_some(), "holds": holds }),
+                    &json!({ "name": name, "paused": metadata.paused_since.is_some(), "holds": holds }),
                 );
             }
             match known.get(&name) {
-                Some(old) if **old.borrow() == control => {}
-                Some(old) => drop(old.send_replace(control.into())),
+                Some(old) if **old.borrow() == metadata => {}
+                Some(old) => drop(old.send_replace(metadata.into())),
                 None => {
-                    let (sender, control) = watch::channel(control.into());
+                    let (sender, metadata) = watch::channel(metadata.into());
                     if let (Some(_), Ok(queue), Some(worker)) =
                         (dispatcher.app(), name.parse(), workers.next())
                     {
-                        let courier = Courier { dispatcher: dispatcher.clone(), queue, instance, control };
-                        worker.spawn(vital("delivering a queue", courier.run()));
+                        let consumer = Consumer { dispatcher: dispatcher.clone(), queue, instance, metadata };
+                        worker.spawn(vital("delivering a queue", consumer.run()));
                     }
                     known.insert(name, sender);
                 }

@@ -6,13 +6,13 @@ use http::HeaderMap;
 use http::header::RETRY_AFTER;
 use tower::retry::budget::{Budget as _, TpsBudget};
 
-use crate::config::{Jitter, Mishap, Policy, RetryBudget};
+use crate::config::{FailureKind, Jitter, Policy, RetryBudget};
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Answered { status: u16, retry_after: Option<Duration> },
-    Failed(Mishap),
+    Failed(FailureKind),
 }
 
 impl Ending {
@@ -52,7 +52,7 @@ impl<'a> Retries<'a> {
     }
 
     /// How long an attempt that starts now may take.
-    pub fn patience(&self, now: Instant) -> Duration {
+    pub fn time_limit(&self, now: Instant) -> Duration {
         self.attempt_timeout.min(self.deadline.saturating_duration_since(now))
     }
 
@@ -62,8 +62,8 @@ impl<'a> Retries<'a> {
             Ending::Answered { status, .. } => {
                 self.is_repeatable && self.policy.retry_statuses.contains(&status)
             }
-            Ending::Failed(mishap) => {
-                (self.is_repeatable || mishap == Mishap::NotSent) && self.policy.retry_on.contains(&mishap)
+            Ending::Failed(kind) => {
+                (self.is_repeatable || kind == FailureKind::NotSent) && self.policy.retry_on.contains(&kind)
             }
         }
     }
@@ -144,13 +144,15 @@ mod tests {
     #[test]
     fn only_what_was_not_sent_is_retried_for_a_request_that_is_not_repeatable() {
         let policy = Policy::default();
-        for ending in [BUSY, Ending::Failed(Mishap::ConnectionLost), Ending::Failed(Mishap::Timeout)] {
+        for ending in
+            [BUSY, Ending::Failed(FailureKind::ConnectionLost), Ending::Failed(FailureKind::Timeout)]
+        {
             assert_eq!(
                 (delays(&policy, false, ending, 1.0).len(), delays(&policy, true, ending, 1.0).len()),
                 (0, 2)
             );
         }
-        assert_eq!(delays(&policy, false, Ending::Failed(Mishap::NotSent), 1.0).len(), 2);
+        assert_eq!(delays(&policy, false, Ending::Failed(FailureKind::NotSent), 1.0).len(), 2);
     }
 
     #[test]
@@ -158,10 +160,10 @@ mod tests {
         let policy = policy("retry_on = ['timeout']\nretry_statuses = [429]");
         let is_retried = |ending| !delays(&policy, true, ending, 1.0).is_empty();
         assert!(
-            is_retried(Ending::Failed(Mishap::Timeout))
+            is_retried(Ending::Failed(FailureKind::Timeout))
                 && is_retried(Ending::answered(429, &HeaderMap::new()))
         );
-        assert!(!is_retried(Ending::Failed(Mishap::NotSent)) && !is_retried(BUSY));
+        assert!(!is_retried(Ending::Failed(FailureKind::NotSent)) && !is_retried(BUSY));
     }
 
     #[test]
@@ -182,7 +184,7 @@ mod tests {
         assert_eq!(delays(&policy, true, BUSY, 1.0), [50, 50]);
         let retries = Retries::new(&policy, true, Duration::from_secs(60), now);
         assert_eq!(
-            [0, 90].map(|ms| retries.patience(now + Duration::from_millis(ms)).as_millis()),
+            [0, 90].map(|ms| retries.time_limit(now + Duration::from_millis(ms)).as_millis()),
             [100, 30]
         );
     }

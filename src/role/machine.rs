@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Gates, PRIMARY};
 use crate::session;
 use crate::store;
-use crate::store::{Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::store::{ApplyContext, LeaderTerm, Machines, Query, Rows, RowsMut, Table, register_commands};
 
 const ROLES: Table<Role> = Table::new("role/");
 /// By session.
@@ -277,7 +277,7 @@ impl store::Command for Command {
         }
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let before = all_roles(rows)?;
         let mut roles = before.clone();
         if let Command::Stand { session, candidacy } = &self {
@@ -327,7 +327,7 @@ impl store::Command for Command {
 }
 
 impl AllRoles {
-    fn answer(self, rows: &dyn Rows, _: Reign) -> io::Result<<Self as Query>::Answer> {
+    fn answer(self, rows: &dyn Rows, _: LeaderTerm) -> io::Result<<Self as Query>::Answer> {
         let (open, _) = candidacies(rows)?;
         let standing = |(name, role): (String, Role)| {
             let candidates = role.candidates(&name, &open).into_iter().map(|(_, node)| node.into()).collect();

@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex, RwLock};
 use machine::Standing;
 pub use machine::{AllRoles, Change, Command, Refusal, is_granted, register};
 pub use status::{RoleState, RoleStatus};
+pub use tenure::LeaderPermit;
 use tenure::Tenure;
-pub use tenure::Turn;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -76,7 +76,7 @@ impl Roles {
     }
 
     /// Leave to act for the role, if this node leads it and its lease is good at this very moment.
-    pub fn admit(&self, role: &str) -> Option<Turn> {
+    pub fn admit(&self, role: &str) -> Option<LeaderPermit> {
         self.tenure(role)?.admit()
     }
 
@@ -110,7 +110,7 @@ impl Roles {
     async fn follow(self: Arc<Self>) {
         let (mut version, mut served) = (None, HashMap::new());
         loop {
-            let (standings, latest) = self.store.await_news(&AllRoles(version)).await;
+            let (standings, latest) = self.store.long_poll(&AllRoles(version)).await;
             version = Some(latest);
             let standings = Arc::new(standings);
             if self.standings.borrow().as_ref() != Some(&standings) {

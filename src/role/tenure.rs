@@ -35,7 +35,7 @@ pub struct Tenure {
 
 /// Leave for one request to reach the leader's app. A handover waits until it is dropped.
 #[derive(Clone)]
-pub struct Turn {
+pub struct LeaderPermit {
     tenure: Arc<Tenure>,
     _open: TaskTrackerToken,
 }
@@ -55,8 +55,8 @@ impl Tenure {
     }
 
     /// Counted before it is checked, so that a handover either waits for the request or refuses it.
-    pub fn admit(self: &Arc<Self>) -> Option<Turn> {
-        Some(Turn { tenure: self.clone(), _open: self.requests.token() })
+    pub fn admit(self: &Arc<Self>) -> Option<LeaderPermit> {
+        Some(LeaderPermit { tenure: self.clone(), _open: self.requests.token() })
             .filter(|_| !self.closing.is_cancelled())
     }
 
@@ -70,7 +70,7 @@ impl Tenure {
     }
 }
 
-impl Turn {
+impl LeaderPermit {
     pub fn fence(&self) -> u64 {
         self.tenure.fence
     }

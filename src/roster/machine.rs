@@ -14,9 +14,9 @@ use crate::ring;
 use crate::ring::{Position, Ring};
 use crate::session;
 use crate::store;
-use crate::store::{Hex, Machines, Query, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::store::{ApplyContext, Hex, Machines, Query, Rows, RowsMut, Table, register_commands};
 
-const ROLL: Table<Roll> = Table::new("roster/roll");
+const ROSTER_STATE: Table<RosterState> = Table::new("roster/roll");
 /// One row: the current version's fence.
 const FENCE: Table<u64> = Table::new("roster/fence");
 /// The latest versions by fence, to tell whether a key has moved since one of them.
@@ -24,7 +24,7 @@ const HISTORY: Table<Version> = Table::new("roster/version/");
 const HISTORY_LENGTH: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Roll {
+pub struct RosterState {
     /// Rises with every change.
     pub revision: u64,
     pub current: Version,
@@ -76,14 +76,14 @@ pub enum Command {
 
 /// It holds the revision that was last seen.
 #[derive(Serialize, Deserialize)]
-pub struct RollCall(pub Option<u64>);
+pub struct WatchRoster(pub Option<u64>);
 
 pub fn register(machines: &mut Machines) {
     let due = |rows: &dyn Rows, _| {
         Ok(closed_sessions(rows, &roll(rows)?)?.first().map(|_| Command::Settle).into_iter().collect())
     };
     register_commands!(machines, Command);
-    machines.query(|_: RollCall, rows, _| roll(rows)).due(due);
+    machines.query(|_: WatchRoster, rows, _| roll(rows)).due(due);
 }
 
 impl Version {
@@ -97,7 +97,7 @@ impl Version {
     }
 }
 
-impl Roll {
+impl RosterState {
     /// Whether the session may yet start turns under this version.
     pub fn still_goes_by(&self, session: u64, version: &Version) -> bool {
         self.members.get(&session).is_some_and(|member| member.adopted <= version.fence)
@@ -118,7 +118,7 @@ impl store::Command for Command {
     const IS_URGENT: bool = true;
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         let mut roll = roll(rows)?;
         let must_rise = matches!(self, Command::Raise { above } if above >= roll.current.fence);
         if let Command::Report { session, member } = self {
@@ -140,17 +140,17 @@ impl store::Command for Command {
         let mut unsettled = std::mem::take(&mut roll.unsettled);
         unsettled
             .retain(|version| version.seats.iter().any(|seat| roll.still_goes_by(seat.session, version)));
-        ROLL.put(rows, "", &Roll { revision: stamp.fence, unsettled, ..roll });
+        ROSTER_STATE.put(rows, "", &RosterState { revision: stamp.fence, unsettled, ..roll });
         Ok(())
     }
 }
 
-impl Query for RollCall {
+impl Query for WatchRoster {
     const NAME: &'static str = "roster";
-    type Answer = Roll;
+    type Answer = RosterState;
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(roll(rows)?.revision)).then(|| ROLL.key("")))
+        Ok((self.0 == Some(roll(rows)?.revision)).then(|| ROSTER_STATE.key("")))
     }
 }
 
@@ -185,11 +185,11 @@ pub fn has_stayed(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool
     Ok(moved_at.is_none_or(|(_, later)| member.adopted < later.fence) || is_running(member))
 }
 
-fn roll(rows: &dyn Rows) -> io::Result<Roll> {
-    Ok(ROLL.get(rows, "")?.unwrap_or_default())
+fn roll(rows: &dyn Rows) -> io::Result<RosterState> {
+    Ok(ROSTER_STATE.get(rows, "")?.unwrap_or_default())
 }
 
-fn closed_sessions(rows: &dyn Rows, roll: &Roll) -> io::Result<Vec<u64>> {
+fn closed_sessions(rows: &dyn Rows, roll: &RosterState) -> io::Result<Vec<u64>> {
     let closed = |session: &u64| {
         session::is_open(rows, *session).map(|is_open| (!is_open).then_some(*session)).transpose()
     };

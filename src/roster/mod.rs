@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
 pub use machine::{Command, Member, current_fence, has_stayed, register, version};
-use machine::{Roll, RollCall, Seat};
+use machine::{RosterState, Seat, WatchRoster};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
@@ -25,7 +25,7 @@ use crate::store::{RETRY_PAUSE, Store};
 
 pub struct Roster {
     store: Store,
-    seating: ArcSwap<Seating>,
+    assignment: ArcSwap<KeyAssignment>,
     changes: watch::Sender<()>,
     /// A turn that held up a move has ended.
     pub let_go: Notify,
@@ -33,8 +33,8 @@ pub struct Roster {
 
 /// The roster as this node last heard it.
 #[derive(Default)]
-pub struct Seating {
-    roll: Roll,
+pub struct KeyAssignment {
+    roll: RosterState,
     ring: Arc<Ring>,
     /// Those of the unsettled versions.
     earlier_rings: Vec<Arc<Ring>>,
@@ -42,8 +42,8 @@ pub struct Seating {
     running: Vec<(u64, HashSet<u32>)>,
 }
 
-impl Seating {
-    fn new(roll: Roll) -> Self {
+impl KeyAssignment {
+    fn new(roll: RosterState) -> Self {
         let busy = roll.members.iter().filter(|(_, member)| !member.running.is_empty());
         Self {
             ring: roll.current.ring(),
@@ -82,15 +82,15 @@ impl Seating {
 
 impl Roster {
     pub fn start(store: &Store) -> Arc<Self> {
-        let (seating, changes, let_go) = Default::default();
-        let roster = Arc::new(Self { store: store.clone(), seating, changes, let_go });
+        let (assignment, changes, let_go) = Default::default();
+        let roster = Arc::new(Self { store: store.clone(), assignment, changes, let_go });
         spawn_forever(&store.thread, "following the roster", roster.clone().follow());
         roster
     }
 
     /// Takes no lock. Hold it only briefly.
-    pub fn seating(&self) -> Guard<Arc<Seating>> {
-        self.seating.load()
+    pub fn assignment(&self) -> Guard<Arc<KeyAssignment>> {
+        self.assignment.load()
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
@@ -98,12 +98,12 @@ impl Roster {
     }
 
     pub async fn until_fence(&self, at_least: u64) {
-        let _ = self.changes().wait_for(|()| self.seating().fence() >= at_least).await;
+        let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
     }
 
     /// Returns once every turn that this node starts has a higher fence than this.
     pub async fn raise(&self, above: u64) {
-        let _ = self.store.insist(&Command::Raise { above }).await;
+        let _ = self.store.write_until_stored(&Command::Raise { above }).await;
         self.until_fence(above + 1).await;
     }
 
@@ -121,7 +121,7 @@ impl Roster {
         }
         let (mut changes, mut renewals, mut told) = (self.changes(), lease.watch(), None);
         loop {
-            let (session, adopted) = (lease.await_session().await, self.seating().fence());
+            let (session, adopted) = (lease.await_session().await, self.assignment().fence());
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))
@@ -148,11 +148,13 @@ impl Roster {
     async fn follow(self: Arc<Self>) {
         let mut seen = None;
         loop {
-            let roll = self.store.await_news(&RollCall(seen)).await;
+            let roll = self.store.long_poll(&WatchRoster(seen)).await;
             if seen.replace(roll.revision) != Some(roll.revision) {
                 // A large ring takes a while to build.
-                let Ok(seating) = tokio::task::spawn_blocking(|| Seating::new(roll)).await else { return };
-                self.seating.store(seating.into());
+                let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(roll)).await else {
+                    return;
+                };
+                self.assignment.store(assignment.into());
                 self.changes.send_replace(());
             }
         }

@@ -10,7 +10,7 @@ const KEYS: [Position; 4] = [Position(1 << 28), Position(5 << 28), Position(9 <<
 /// A node, which hears of the roster and reports to it only when the test says so.
 struct Node {
     session: u64,
-    seating: Seating,
+    assignment: KeyAssignment,
     running: Vec<(u32, u64)>,
 }
 
@@ -24,7 +24,7 @@ proptest! {
         let mut store = Sandbox::with(&[session::register, register]);
         let open = |store: &mut Sandbox| {
             let session = store.apply(session::Command::Open { node: String::new() });
-            Node { session, seating: Seating::default(), running: Vec::new() }
+            Node { session, assignment: KeyAssignment::default(), running: Vec::new() }
         };
         let mut nodes = [(); 3].map(|()| open(&mut store));
         // The session and fence of each key's latest turn.
@@ -33,9 +33,9 @@ proptest! {
             let (key, elsewhere) = (KEYS[which], nodes.iter().any(|node| node.running.iter().any(|turn| turn.0 == KEYS[which].0)));
             let node = &mut nodes[index];
             match action {
-                0..=2 => node.seating = Seating::new(store.answer(RollCall(None))),
+                0..=2 => node.assignment = KeyAssignment::new(store.answer(WatchRoster(None))),
                 3..=5 => {
-                    let (adopted, name) = (node.seating.fence(), format!("n{index}").parse().unwrap());
+                    let (adopted, name) = (node.assignment.fence(), format!("n{index}").parse().unwrap());
                     let running = node.running.iter().copied().filter(|turn| turn.1 < adopted).collect();
                     let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running };
                     store.apply(Command::Report { session: node.session, member });
@@ -46,16 +46,16 @@ proptest! {
                     store.pass(0);
                     *node = open(&mut store);
                 }
-                _ if node.seating.owner(key).is_some_and(|seat| seat.session == node.session)
-                    && node.seating.is_free_for(node.session, key)
+                _ if node.assignment.owner(key).is_some_and(|seat| seat.session == node.session)
+                    && node.assignment.is_free_for(node.session, key)
                     && node.running.iter().all(|turn| turn.0 != key.0) =>
                 {
                     prop_assert!(!elsewhere);
-                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.seating.fence()));
+                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence()));
                     if session != node.session {
-                        prop_assert!(fence < node.seating.fence() && !has_stayed(&store.rows, key, fence).unwrap());
+                        prop_assert!(fence < node.assignment.fence() && !has_stayed(&store.rows, key, fence).unwrap());
                     }
-                    node.running.push((key.0, node.seating.fence()));
+                    node.running.push((key.0, node.assignment.fence()));
                 }
                 _ => {}
             }

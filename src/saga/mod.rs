@@ -11,7 +11,7 @@ mod runner;
 #[cfg(test)]
 mod tests;
 
-pub use machine::commands::{Order, unknown};
+pub use machine::commands::{OperatorCommand, unknown};
 pub use machine::plan::Plan;
 pub use machine::progress::State;
 pub use query::{Counts, List, Load, SagaStatus, metrics};
@@ -26,7 +26,7 @@ pub fn register(machines: &mut Machines) {
         machine::commands::Claim,
         machine::commands::Record,
         machine::commands::Alarm,
-        Order
+        OperatorCommand
     );
     machines.due(|rows, _| machine::commands::orphans(rows)).on_restore(machine::commands::after_restore);
     query::register(machines);

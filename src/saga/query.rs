@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::machine::plan::{Plan, Side, Step};
 use super::machine::progress::{End, State, StepProgress, Task};
-use super::machine::records::{BELL, BY_STATE, COUNTS, PLANS, Place, READY, SAGAS, Saga};
+use super::machine::records::{BELL, BY_STATE, COUNTS, PLANS, READY, RunState, SAGAS, Saga};
 use crate::json::Verbatim;
 use crate::store::{Machines, Query, Rows, decode};
 use crate::telemetry::Series;
@@ -66,7 +66,7 @@ pub enum StepState {
 
 /// All that is stored of one saga.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Dossier {
+pub struct SagaSnapshot {
     pub saga: Saga,
     pub plan: Plan,
     pub outputs: Vec<Option<Verbatim>>,
@@ -91,7 +91,7 @@ pub struct AnyReady;
 
 impl Query for Load {
     const NAME: &'static str = "saga";
-    type Answer = Option<Dossier>;
+    type Answer = Option<SagaSnapshot>;
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         for state in [State::Running, State::Compensating] {
@@ -134,7 +134,7 @@ pub fn register(machines: &mut Machines) {
             let Some((saga, plan)) = SAGAS.get(rows, &id)?.zip(PLANS.get(rows, &id)?) else {
                 return Ok(None);
             };
-            Ok(Some(Dossier { outputs: saga.all_outputs(rows)?, saga, plan }))
+            Ok(Some(SagaSnapshot { outputs: saga.all_outputs(rows)?, saga, plan }))
         })
         .query(|list: List, rows, _| list.answer(rows))
         .query(|Counts, rows, _| Ok(COUNTS.get(rows, "")?.unwrap_or_default()))
@@ -152,7 +152,9 @@ impl List {
         let (mut page, mut size) = (Vec::new(), 0);
         for id in ids.iter().take(self.limit) {
             let Some((saga, plan)) = SAGAS.raw(rows, id)?.zip(PLANS.raw(rows, id)?) else { continue };
-            page.push(Dossier { saga: decode(&saga)?, plan: decode(&plan)?, outputs: Vec::new() }.status());
+            page.push(
+                SagaSnapshot { saga: decode(&saga)?, plan: decode(&plan)?, outputs: Vec::new() }.status(),
+            );
             size += saga.len() + plan.len();
             if size > Self::MAX_READ {
                 break;
@@ -163,13 +165,13 @@ impl List {
     }
 }
 
-impl Dossier {
+impl SagaSnapshot {
     pub fn status(self) -> SagaStatus {
         let Saga { id, progress, place, is_paused, started, finished, .. } = self.saga;
         let mut outputs = self.outputs.into_iter();
         let status =
             |(step, (Step { name, .. }, StepProgress { action, compensation, .. })): (usize, (_, _))| {
-                let is_at = |side| matches!(place, Place::Claimed(_, task) if task == Task { step, side });
+                let is_at = |side| matches!(place, RunState::Claimed(_, task) if task == Task { step, side });
                 let has_begun = !action.errors.is_empty();
                 StepStatus {
                     name,

@@ -165,9 +165,9 @@ fn a_compensation_that_cannot_succeed_is_stuck_until_it_is_retried_or_skipped() 
         rig.run(None, |call| if call == "-1" { error() } else { refusing(&["+2"])(call) }),
         State::Stuck
     );
-    rig.store.apply(Order::Resume { id: ID.into(), skips: false }).unwrap();
+    rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: false }).unwrap();
     assert_eq!(rig.run(None, refusing(&["-1"])), State::Stuck);
-    rig.store.apply(Order::Resume { id: ID.into(), skips: true }).unwrap();
+    rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: true }).unwrap();
     assert_eq!((rig.run(None, refusing(&[])), rig.story()), (State::Compensated, "+0+1+2-1-1-1-0".into()));
     assert_eq!(
         rig.status().steps.iter().map(|step| step.state.to_string()).collect::<Vec<_>>(),
@@ -179,7 +179,7 @@ fn a_compensation_that_cannot_succeed_is_stuck_until_it_is_retried_or_skipped() 
 fn a_finished_saga_expires_and_leaves_nothing() {
     let mut rig = Rig::new(Some("1h"));
     rig.run(None, |_| ok());
-    assert!(rig.store.apply(Order::Cancel(ID.into())).is_err());
+    assert!(rig.store.apply(OperatorCommand::Cancel(ID.into())).is_err());
     rig.store.pass(86_400_000);
     assert_eq!(rig.store.rows.keys().collect::<Vec<_>>(), ["saga/bell", "saga/counts"]);
     assert_eq!(rig.store.answer(Counts), [0; 5]);
@@ -190,7 +190,7 @@ fn a_restored_saga_waits_with_no_deadline_and_undoes_every_step_that_it_may_have
     let mut rig = Rig::new(Some("1s"));
     machine::commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
     assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Running, String::new()));
-    rig.store.apply(Order::Cancel(ID.into())).unwrap();
-    rig.store.apply(Order::Resume { id: ID.into(), skips: false }).unwrap();
+    rig.store.apply(OperatorCommand::Cancel(ID.into())).unwrap();
+    rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: false }).unwrap();
     assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Compensated, "-2-1-0".into()));
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::store;
-use crate::store::{Hex, Machines, Query, Reign, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::store::{ApplyContext, Hex, LeaderTerm, Machines, Query, Rows, RowsMut, Table, register_commands};
 
 /// The leader closes a session that it has not renewed for this long.
 const EXPIRY: Duration = Duration::from_secs(3);
@@ -42,8 +42,8 @@ pub fn register(machines: &mut Machines) {
     let expiring = sessions.clone();
     register_commands!(machines, Command);
     machines
-        .query(move |Renew(session), rows, reign| sessions.renew(rows, reign, session))
-        .due(move |rows, reign| expiring.due(rows, reign))
+        .query(move |Renew(session), rows, leader_term| sessions.renew(rows, leader_term, session))
+        .due(move |rows, leader_term| expiring.due(rows, leader_term))
         .on_restore(|rows, _| {
             OPEN.keys(rows, "", usize::MAX)?.iter().for_each(|session| OPEN.remove(rows, session));
             Ok(())
@@ -75,7 +75,7 @@ impl store::Command for Command {
     /// The session's id.
     type Reply = u64;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<u64> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<u64> {
         match self {
             Command::Open { node } => {
                 OPEN.put(rows, stamp.fence, &node);
@@ -96,34 +96,40 @@ impl Query for Renew {
 }
 
 impl Sessions {
-    fn in_reign<T>(&self, reign: Reign, act: impl FnOnce(&mut HashMap<u64, Option<Instant>>) -> T) -> T {
+    fn in_term<T>(
+        &self,
+        leader_term: LeaderTerm,
+        act: impl FnOnce(&mut HashMap<u64, Option<Instant>>) -> T,
+    ) -> T {
         let mut renewals = self.0.lock().expect("no holder panics");
-        if reign.term > renewals.term {
-            *renewals = Renewals { term: reign.term, latest: HashMap::new() };
+        if leader_term.term > renewals.term {
+            *renewals = Renewals { term: leader_term.term, latest: HashMap::new() };
         }
         act(&mut renewals.latest)
     }
 
-    fn renew(&self, rows: &dyn Rows, reign: Reign, session: u64) -> io::Result<bool> {
+    fn renew(&self, rows: &dyn Rows, leader_term: LeaderTerm, session: u64) -> io::Result<bool> {
         let renew = |latest: &mut HashMap<_, Option<Instant>>| {
             latest
                 .entry(session)
-                .or_insert(Some(reign.now))
+                .or_insert(Some(leader_term.now))
                 .as_mut()
-                .map(|at| *at = reign.now.max(*at))
+                .map(|at| *at = leader_term.now.max(*at))
                 .is_some()
         };
-        Ok(is_open(rows, session)? && self.in_reign(reign, renew))
+        Ok(is_open(rows, session)? && self.in_term(leader_term, renew))
     }
 
     /// A session that this reign has not seen counts as just renewed, since an earlier leader may have done so.
-    fn due(&self, rows: &dyn Rows, reign: Reign) -> io::Result<Vec<Command>> {
+    fn due(&self, rows: &dyn Rows, leader_term: LeaderTerm) -> io::Result<Vec<Command>> {
         let open: Vec<u64> = OPEN.all(rows)?.iter().filter_map(|(session, _)| session.parse().ok()).collect();
-        Ok(self.in_reign(reign, |latest| {
-            let still_counts = |at: &Instant| reign.now.saturating_duration_since(*at) < EXPIRY;
+        Ok(self.in_term(leader_term, |latest| {
+            let still_counts = |at: &Instant| leader_term.now.saturating_duration_since(*at) < EXPIRY;
             *latest = open
                 .iter()
-                .map(|id| (*id, latest.get(id).copied().unwrap_or(Some(reign.now)).filter(still_counts)))
+                .map(|id| {
+                    (*id, latest.get(id).copied().unwrap_or(Some(leader_term.now)).filter(still_counts))
+                })
                 .collect();
             open.into_iter()
                 .filter(|id| latest[id].is_none())
@@ -143,18 +149,22 @@ mod tests {
     #[test]
     fn a_session_expires_unrenewed_and_then_only_a_new_leader_can_save_it() {
         let (sessions, mut rows, start) = (Sessions::default(), BTreeMap::new(), Instant::now());
-        let at = |term, ms| Reign { term, now: start + Duration::from_millis(ms), stamp: Stamp::default() };
+        let at = |term, ms| LeaderTerm {
+            term,
+            now: start + Duration::from_millis(ms),
+            stamp: ApplyContext::default(),
+        };
         let id = Command::Open { node: "n1".into() }
-            .apply(&mut rows, Stamp { fence: 7, ..Stamp::default() })
+            .apply(&mut rows, ApplyContext { fence: 7, ..ApplyContext::default() })
             .unwrap();
-        let is_due = |reign| !sessions.due(&rows, reign).unwrap().is_empty();
+        let is_due = |leader_term| !sessions.due(&rows, leader_term).unwrap().is_empty();
 
         assert!(!is_due(at(1, 0)) && sessions.renew(&rows, at(1, 2000), id).unwrap());
         assert!(!is_due(at(1, 4999)) && is_due(at(1, 5000)));
         assert!(!sessions.renew(&rows, at(1, 5001), id).unwrap(), "closing has been proposed");
         assert!(!is_due(at(2, 9000)) && !is_due(at(2, 11_999)) && is_due(at(2, 12_000)));
 
-        Command::Close { session: id }.apply(&mut rows, Stamp::default()).unwrap();
+        Command::Close { session: id }.apply(&mut rows, ApplyContext::default()).unwrap();
         assert!(!sessions.renew(&rows, at(3, 13_000), id).unwrap());
     }
 }

@@ -7,25 +7,31 @@ use prost::Message;
 use super::backup;
 use super::backup::Label;
 use super::disk::journal::format as journal;
-use super::disk::journal::format::Place;
+use super::disk::journal::format::JournalOffset;
 use super::raft::chunks;
-use super::raft::records::{LogRecord, Order, Progress, Row};
-use super::raft::wire::{Ask, Call, Kind, Return, Told};
+use super::raft::records::{EncodedCommand, LogRecord, Progress, Row};
+use super::raft::wire::{ClientRequest, ClientResponse, Kind, RaftRequest, RaftResponse};
 use super::{Machines, decode, disk, encode};
 
 pub fn frame(bytes: &[u8], machines: &Machines) {
-    match Call::decode(bytes).ok().and_then(|call| call.kind) {
+    match RaftRequest::decode(bytes).ok().and_then(|call| call.kind) {
         Some(Kind::Append(append)) => append.entries.into_iter().for_each(|entry| drop(entry.into_entry())),
         Some(Kind::Snapshot(head)) => drop(head.progress.into_parts()),
         _ => {}
     }
-    let _ = (Return::decode(bytes), decode::<(usize, Told)>(bytes), decode::<(usize, Ask)>(bytes));
+    let _ = (
+        RaftResponse::decode(bytes),
+        decode::<(usize, ClientResponse)>(bytes),
+        decode::<(usize, ClientRequest)>(bytes),
+    );
     if let Some((pick, body)) = bytes.split_first() {
         let mut names: Vec<_> = machines.command_names().collect();
         names.sort_unstable();
-        let order =
-            Order { name: names[usize::from(*pick) % names.len()].into(), body: body.to_vec().into() };
-        let _ = machines.command_named(&order.name).map(|command| (command.vet)(&order.body));
+        let order = EncodedCommand {
+            name: names[usize::from(*pick) % names.len()].into(),
+            body: body.to_vec().into(),
+        };
+        let _ = machines.command_named(&order.name).map(|command| (command.validate)(&order.body));
     }
 }
 
@@ -43,8 +49,11 @@ pub fn record(bytes: &[u8]) {
     };
     replayed(bytes);
     let _ = journal::read_sync_mark(0, bytes);
-    let mut file =
-        [&journal::head_of(Place { size: bytes.len() as u32, ..Place::default() }, bytes), bytes].concat();
+    let mut file = [
+        &journal::head_of(JournalOffset { size: bytes.len() as u32, ..JournalOffset::default() }, bytes),
+        bytes,
+    ]
+    .concat();
     assert_eq!(replayed(&file), [bytes]);
     flip_a_bit(&mut file, bytes);
     assert!(replayed(&file).is_empty());

@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
-pub use backup::restore::{Heir, restore};
+pub use backup::restore::{RestoreTarget, restore};
 pub use backup::verify as verify_backup;
 pub use disk::directory::DataDirectory;
 pub use machine::notices::notify;
@@ -33,11 +33,13 @@ pub use machine::rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use machine::sandbox::Sandbox;
 pub use machine::timers::{cancel_timer, set_timer};
-pub use machine::{Command, Halt, Machines, Query, Registered, Reign, Stamp, Verdict, refusable};
+pub use machine::{
+    ApplyContext, ApplyError, Command, CommandResult, LeaderTerm, Machines, Query, Registered, refusable,
+};
 use serde::de::DeserializeOwned;
 use tokio_util::task::AbortOnDropHandle;
 
-use raft::wire::{Ask, Read, Told};
+use raft::wire::{ClientRequest, ClientResponse, Read};
 pub use raft::wire::{Retirement, Shape};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -180,7 +182,7 @@ impl Store {
     }
 
     /// Tries for as long as the store is unavailable or busy. Applying the command twice must be harmless.
-    pub async fn insist<C: Command>(&self, command: &C) -> Result<C::Reply, StoreError> {
+    pub async fn write_until_stored<C: Command>(&self, command: &C) -> Result<C::Reply, StoreError> {
         loop {
             match self.write(command).await {
                 Err(error) if error.is_transient() => {}
@@ -191,11 +193,11 @@ impl Store {
     }
 
     pub fn read<Q: Query>(&self, query: &Q) -> impl Future<Output = Result<Q::Answer, StoreError>> + use<Q> {
-        self.read_news(query, Duration::ZERO)
+        self.read_or_wait(query, Duration::ZERO)
     }
 
     /// First waits, for at most `wait` or [`LONG_POLL`], while the query [awaits](Query::awaits) something.
-    pub fn read_news<Q: Query>(
+    pub fn read_or_wait<Q: Query>(
         &self,
         query: &Q,
         wait: Duration,
@@ -211,8 +213,8 @@ impl Store {
         self.answer_of(async move { context.read(Q::NAME, read, per_try, now).await })
     }
 
-    /// Like [`Self::read_news`], but tries for as long as the store is unavailable.
-    pub async fn await_news<Q: Query>(&self, query: &Q) -> Q::Answer {
+    /// Like [`Self::read_or_wait`], but tries for as long as the store is unavailable.
+    pub async fn long_poll<Q: Query>(&self, query: &Q) -> Q::Answer {
         self.keep_reading(query, LONG_POLL).await
     }
 
@@ -225,7 +227,7 @@ impl Store {
             self.until_founded().await;
         }
         loop {
-            if let Ok(answer) = self.read_news(query, wait).await {
+            if let Ok(answer) = self.read_or_wait(query, wait).await {
                 return answer;
             }
             tokio::time::sleep(RETRY_PAUSE).await;
@@ -270,7 +272,7 @@ impl Store {
 
     fn ask<T: DeserializeOwned>(
         &self,
-        ask: Ask,
+        ask: ClientRequest,
         per_try: Duration,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
         let (context, now) = (self.context.clone(), tokio::time::Instant::now());
@@ -283,12 +285,14 @@ impl Store {
         asking: F,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T, F>
     where
-        F: Future<Output = Result<Told, StoreError>> + Send + 'static,
+        F: Future<Output = Result<ClientResponse, StoreError>> + Send + 'static,
     {
         let asking = AbortOnDropHandle::new(self.thread.spawn(asking));
         async {
             match unless_stuck(asking).await?.map_err(unavailable)?? {
-                Told::Done { value, .. } | Told::Unconfirmed(value) => decode(&value).map_err(unavailable),
+                ClientResponse::Done { value, .. } | ClientResponse::Unconfirmed(value) => {
+                    decode(&value).map_err(unavailable)
+                }
                 _ => Err(unavailable("the leader's answer makes no sense")),
             }
         }

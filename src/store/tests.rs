@@ -16,7 +16,7 @@ use super::disk::journal::format::{RECORD_SPACE, sync_mark};
 use super::disk::layers::Over;
 use super::disk::{Disk, STATE, failure};
 use super::raft::log::Log;
-use super::raft::records::{Entry, LogId, Order, Proposal, Sender, Types};
+use super::raft::records::{EncodedCommand, Entry, EntryId, LogId, Proposal, Types};
 use super::raft::state::State;
 use super::*;
 
@@ -29,7 +29,7 @@ impl Command for Count {
     const NAME: &'static str = "count";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<()> {
         let count = COUNT.get(rows, "")?.unwrap_or(0);
         COUNT.put(rows, "", &(count + 1));
         Ok(())
@@ -47,7 +47,7 @@ impl Command for Misbehave {
     const NAME: &'static str = "misbehave";
     type Reply = String;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<String> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<String> {
         Count.apply(rows, stamp)?;
         match self {
             Self::Fail => {
@@ -73,14 +73,14 @@ fn open(directory: &TempDir) -> io::Result<(Log, State)> {
     Ok((Log::open(directory.path(), &disk)?, State::open(&disk, Arc::new(machines), 0)?))
 }
 
-fn entry(index: u64, body: bytes::Bytes, sender: Option<Sender>, term: Option<u64>) -> Entry {
-    let commands = vec![Order { name: "count".into(), body }];
+fn entry(index: u64, body: bytes::Bytes, sender: Option<EntryId>, term: Option<u64>) -> Entry {
+    let commands = vec![EncodedCommand { name: "count".into(), body }];
     let payload = EntryPayload::Normal(Proposal { commands, sender, term, ..Proposal::default() });
     Entry { log_id: LogId::new(LeaderId { term: 2, node_id: 1 }, index), payload }
 }
 
 /// Applies a command in term 2, and returns the count.
-async fn count(state: &mut State, sender: Option<Sender>, term: Option<u64>) -> io::Result<u64> {
+async fn count(state: &mut State, sender: Option<EntryId>, term: Option<u64>) -> io::Result<u64> {
     state.apply(futures_util::stream::iter([Ok((entry(1, encode(&Count), sender, term), None))])).await?;
     Ok(COUNT.get(&*state.rows(), "")?.unwrap_or(0))
 }
@@ -102,7 +102,7 @@ async fn a_resent_command_applies_once() {
     for (client, number, floor, expected) in
         [(1, 2, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2), (2, 1, 1, 3), (1, 3, 3, 4), (1, 2, 1, 4)]
     {
-        assert_eq!(count(&mut state, Some(Sender { client, number, floor }), None).await.unwrap(), expected);
+        assert_eq!(count(&mut state, Some(EntryId { client, number, floor }), None).await.unwrap(), expected);
     }
 }
 
@@ -111,7 +111,7 @@ fn apply(state: &State, proposal: Proposal) -> io::Result<raft::records::Replies
     state.apply_entry(Entry { log_id, payload: EntryPayload::Normal(proposal) })
 }
 
-fn proposal(commands: Vec<Order>) -> Proposal {
+fn proposal(commands: Vec<EncodedCommand>) -> Proposal {
     Proposal { commands, format: disk::directory::FORMAT, ..Proposal::default() }
 }
 
@@ -119,9 +119,15 @@ fn proposal(commands: Vec<Order>) -> Proposal {
 fn a_command_or_timer_that_fails_is_undone_and_the_log_goes_on() {
     let (_directory, _, state) = fresh();
     set_timer(&mut *state.rows(), 0, "timer", &Misbehave::Fail);
-    let garbled = Order { name: "misbehave".into(), body: "nonsense".into() };
-    let unknown = Order { name: "no such command".into(), body: "".into() };
-    let commands = vec![Order::of(&Count), Order::of(&Misbehave::Fail), garbled, unknown, Order::of(&Count)];
+    let garbled = EncodedCommand { name: "misbehave".into(), body: "nonsense".into() };
+    let unknown = EncodedCommand { name: "no such command".into(), body: "".into() };
+    let commands = vec![
+        EncodedCommand::of(&Count),
+        EncodedCommand::of(&Misbehave::Fail),
+        garbled,
+        unknown,
+        EncodedCommand::of(&Count),
+    ];
     let replies = apply(&state, proposal(commands)).unwrap();
     assert_eq!(Vec::from_iter(replies.iter().map(Result::is_ok)), [true, false, false, false, true]);
     assert_eq!(COUNT.all(&*state.rows()).unwrap(), [(String::new(), 2)]);
@@ -135,7 +141,7 @@ fn a_command_or_timer_that_fails_is_undone_and_the_log_goes_on() {
 #[test]
 fn an_entry_stops_at_its_limit_on_replies_unless_it_is_of_an_earlier_format() {
     let (_directory, _, state) = fresh();
-    let commands = vec![Order::of(&Misbehave::ReplyAtLength); 5];
+    let commands = vec![EncodedCommand::of(&Misbehave::ReplyAtLength); 5];
     assert_eq!(apply(&state, proposal(commands.clone())).unwrap().len(), 2);
     assert_eq!(COUNT.get(&*state.rows(), "").unwrap(), Some(2));
     assert_eq!(apply(&state, Proposal { commands, ..Proposal::default() }).unwrap().len(), 5);
@@ -144,9 +150,12 @@ fn an_entry_stops_at_its_limit_on_replies_unless_it_is_of_an_earlier_format() {
 #[test]
 fn an_entry_that_was_given_up_cannot_apply_after_a_later_one_of_another_lane() {
     let (_directory, _, state) = fresh();
-    let [given_up, later] = [1, 2].map(|client| Sender { client, number: 7, floor: 7 });
-    let count =
-        |sender, abandoned| Proposal { sender: Some(sender), abandoned, ..proposal(vec![Order::of(&Count)]) };
+    let [given_up, later] = [1, 2].map(|client| EntryId { client, number: 7, floor: 7 });
+    let count = |sender, abandoned| Proposal {
+        sender: Some(sender),
+        abandoned,
+        ..proposal(vec![EncodedCommand::of(&Count)])
+    };
     apply(&state, count(later, vec![given_up])).unwrap();
     apply(&state, count(given_up, Vec::new())).unwrap();
     assert_eq!(COUNT.get(&*state.rows(), "").unwrap(), Some(1));
@@ -154,7 +163,7 @@ fn an_entry_that_was_given_up_cannot_apply_after_a_later_one_of_another_lane() {
 
 #[test]
 fn the_leaders_own_entries_are_limited_by_size_and_by_count() {
-    let command = |size| Order { name: String::new(), body: vec![0; size].into() };
+    let command = |size| EncodedCommand { name: String::new(), body: vec![0; size].into() };
     assert_eq!(raft::leader::one_entry_of(std::iter::repeat(command(1))).len(), 1000);
     assert_eq!(raft::leader::one_entry_of(std::iter::repeat(command(300_000))).len(), 2);
 }

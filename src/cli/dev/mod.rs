@@ -99,7 +99,10 @@ impl Dev {
         while let Some(line) = lines.recv().await {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["quit" | "exit"] => return Ok(()),
-                ref words => self.obey(words).await.unwrap_or_else(|error| print(format_args!("{error:#}"))),
+                ref words => self
+                    .handle_forwarded(words)
+                    .await
+                    .unwrap_or_else(|error| print(format_args!("{error:#}"))),
             }
         }
         // With no terminal, as under `nohup`, the cluster runs until a signal.
@@ -167,7 +170,7 @@ impl Dev {
         print(format_args!("\nThe console is at {api}/ and the API's docs are at {api}/docs\n\n{HELP}"));
     }
 
-    async fn obey(&mut self, words: &[&str]) -> Result<()> {
+    async fn handle_forwarded(&mut self, words: &[&str]) -> Result<()> {
         let (verb, name) = match *words {
             [] => return Ok(()),
             ["status"] => return self.status().await,

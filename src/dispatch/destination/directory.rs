@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::report::Reporter;
 use crate::config::Name;
-use crate::dispatch::{Destination, Outfitter, Topology};
+use crate::dispatch::{Destination, DestinationFactory, Topology};
 use crate::gossip::{AppHealth, Member, View};
 use crate::peer::Links;
 use crate::ring::Position;
@@ -20,7 +20,7 @@ const STAND_IN_TIME: Duration = Duration::from_secs(10);
 pub struct Directory {
     pub me: Name,
     pub app: Option<Arc<Destination>>,
-    outfitter: Outfitter,
+    factory: DestinationFactory,
     links: Arc<Links>,
     current: ArcSwap<Topology>,
     /// Sent with each new topology: whether gossip had settled by then.
@@ -31,13 +31,13 @@ impl Directory {
     pub fn new(
         me: Name,
         app: Option<Arc<Destination>>,
-        outfitter: Outfitter,
+        factory: DestinationFactory,
         links: Arc<Links>,
     ) -> Arc<Self> {
         Arc::new(Self {
             me,
             app,
-            outfitter,
+            factory,
             links,
             current: ArcSwap::default(),
             changes: watch::Sender::new(false),
@@ -111,6 +111,6 @@ impl Directory {
         if member.name == self.me {
             return self.app.clone();
         }
-        (member.profile.app != AppHealth::None).then(|| self.outfitter.peer(member, &self.links))
+        (member.profile.app != AppHealth::None).then(|| self.factory.peer(member, &self.links))
     }
 }

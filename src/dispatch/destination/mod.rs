@@ -88,7 +88,7 @@ impl BreakerStatus {
 
 /// Makes destinations that are guarded alike.
 #[derive(Clone)]
-pub struct Outfitter {
+pub struct DestinationFactory {
     pub breaker: Breaker,
     pub overload: Overload,
     pub limits: Limits,
@@ -96,7 +96,7 @@ pub struct Outfitter {
     pub descriptors: Arc<Semaphore>,
 }
 
-impl Outfitter {
+impl DestinationFactory {
     pub fn new(config: &Config, events: Events, descriptors: Arc<Semaphore>) -> Self {
         Self {
             breaker: config.breaker,
@@ -155,7 +155,7 @@ impl Destination {
         request: &Outbound,
         admission: Admission,
         subject: impl Fn() -> Subject,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let pass = match admission {
             Admission::Ordinary => self.guard.admit(subject, IfUnreachable::Leaves),
@@ -166,7 +166,7 @@ impl Destination {
         if admission != Admission::Mailbox {
             pass.take_place().await.map_err(|refusal| self.explain(refusal))?;
         }
-        let mut sending = pin!(self.upstream.send(request, patience));
+        let mut sending = pin!(self.upstream.send(request, time_limit));
         let mut result = loop {
             if !request.body.is_arriving() {
                 break sending.await;

@@ -13,8 +13,8 @@ use http::header::{HOST, VIA};
 use crate::config;
 use crate::config::{Config, Name, ServiceUrl};
 use crate::dispatch::routing::path;
-use crate::dispatch::routing::table::Terms;
-use crate::dispatch::{Destination, Kind, Outfitter};
+use crate::dispatch::routing::table::RoutePolicy;
+use crate::dispatch::{Destination, DestinationFactory, Kind};
 use crate::problem::{Code, Problem};
 use crate::proxy::{Connector, Outbound, Upstream, headers};
 use crate::resilience::Budget;
@@ -29,7 +29,7 @@ const MAX_FORWARDS: usize = 8;
 pub type Services = BTreeMap<Name, Arc<Service>>;
 
 pub struct Service {
-    pub terms: Terms,
+    pub route_policy: RoutePolicy,
     pub destination: Arc<Destination>,
     pub budget: Arc<Budget>,
     settings: config::Service,
@@ -37,7 +37,7 @@ pub struct Service {
 }
 
 /// A service whose settings and certificates are unchanged keeps its connections, breaker and budget.
-pub fn build(config: &Config, outfitter: &Outfitter, before: &Services) -> Result<Services> {
+pub fn build(config: &Config, factory: &DestinationFactory, before: &Services) -> Result<Services> {
     let build_one = |name: &Name, settings: &config::Service| -> Result<Service> {
         let authorities = crate::proxy::authorities_of(settings)?;
         let unchanged =
@@ -51,22 +51,22 @@ pub fn build(config: &Config, outfitter: &Outfitter, before: &Services) -> Resul
                     connector,
                     CONNECT_TIMEOUT,
                     IDLE_TIMEOUT,
-                    outfitter.limits,
-                    outfitter.descriptors.clone(),
+                    factory.limits,
+                    factory.descriptors.clone(),
                 );
                 let (breaker, overload) = (
-                    settings.breaker.unwrap_or(outfitter.breaker),
-                    settings.overload.unwrap_or(outfitter.overload),
+                    settings.breaker.unwrap_or(factory.breaker),
+                    settings.overload.unwrap_or(factory.overload),
                 );
-                let outfitter = Outfitter { breaker, overload, ..outfitter.clone() };
+                let factory = DestinationFactory { breaker, overload, ..factory.clone() };
                 (
-                    outfitter.destination(Kind::Service, name, upstream).into(),
+                    factory.destination(Kind::Service, name, upstream).into(),
                     Budget::new(config.retry_budget).into(),
                 )
             }
         };
-        let terms = Terms::new(config.policy(settings.policy.as_ref()), settings.dedupes);
-        Ok(Service { terms, destination, budget, settings: settings.clone(), authorities })
+        let route_policy = RoutePolicy::new(config.policy(settings.policy.as_ref()), settings.dedupes);
+        Ok(Service { route_policy, destination, budget, settings: settings.clone(), authorities })
     };
     let entry = |(name, settings): (&Name, _)| {
         let service = build_one(name, settings).with_context(|| format!("the service `{name}`"))?;

@@ -21,7 +21,7 @@ use crate::dispatch::{Directory, Dispatcher};
 use crate::events::Events;
 use crate::proxy::Outbound;
 use crate::proxy::headers::RINGWAY_SOURCE;
-use crate::role::Turn;
+use crate::role::LeaderPermit;
 use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
@@ -47,7 +47,7 @@ struct Queue {
 struct Copy {
     request: Outbound,
     /// Has a handover wait, so that old copies do not land on top of the new leader's requests.
-    turn: Turn,
+    turn: LeaderPermit,
     /// Cancelled once the leader's app has answered, or failed to.
     settled: CancellationToken,
     is_withdrawn: AtomicBool,
@@ -80,7 +80,12 @@ impl Copies {
 }
 
 impl Dispatcher {
-    pub fn copy_to_standbys(&self, role: &str, turn: &Turn, request: &mut Outbound) -> Option<Original> {
+    pub fn copy_to_standbys(
+        &self,
+        role: &str,
+        turn: &LeaderPermit,
+        request: &mut Outbound,
+    ) -> Option<Original> {
         self.roles.gates(role).ok().filter(|gates| gates.input == Gate::Enabled)?;
         let standings = self.roles.standings().borrow().clone()?;
         let standbys = &standings.get(role)?.candidates;

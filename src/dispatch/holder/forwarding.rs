@@ -23,7 +23,7 @@ use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::store::RETRY_PAUSE;
 
-/// Between nodes: a [`Summons`].
+/// Between nodes: a [`ForwardedTurn`].
 pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
 /// Between nodes: the ticket of a request whose caller has gone.
 pub const RINGWAY_WITHDRAW: HeaderName = HeaderName::from_static("ringway-withdraw");
@@ -31,40 +31,40 @@ const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a node waits to hear of the roster that the sender goes by.
 const ROSTER_WAIT: Duration = Duration::from_secs(1);
 
-pub struct Summons {
+pub struct ForwardedTurn {
     /// Of the sender's roster.
     fence: u64,
     /// Whether the request may be passed on if the key has moved.
     may_follow: bool,
     /// How long the sender waits.
-    patience: Duration,
+    time_limit: Duration,
     pub actor: Actor,
     /// For a request that can be withdrawn.
     ticket: Option<u64>,
 }
 
-impl Summons {
+impl ForwardedTurn {
     pub fn read(header: &HeaderValue) -> Option<Self> {
         let mut words = header.to_str().ok()?.split(' ');
         let (fence, may_follow) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-        let patience = Duration::from_millis(words.next()?.parse::<u32>().ok()?.into());
+        let time_limit = Duration::from_millis(words.next()?.parse::<u32>().ok()?.into());
         let actor =
             Actor { name: words.next()?.parse().ok()?, key: percent_decode_str(words.next()?).collect() };
         Some(Self {
             fence,
             may_follow,
-            patience,
+            time_limit,
             actor,
             ticket: words.next().and_then(|word| word.parse().ok()),
         })
     }
 
     fn write(&self) -> HeaderValue {
-        let Self { fence, may_follow, patience, actor: Actor { name, key }, ticket } = self;
-        let (patience, key) =
-            (patience.as_millis().min(u32::MAX.into()), percent_encode(key, NON_ALPHANUMERIC));
+        let Self { fence, may_follow, time_limit, actor: Actor { name, key }, ticket } = self;
+        let (time_limit, key) =
+            (time_limit.as_millis().min(u32::MAX.into()), percent_encode(key, NON_ALPHANUMERIC));
         let ticket = ticket.map(|ticket| format!(" {ticket}")).unwrap_or_default();
-        format!("{fence} {may_follow} {patience} {name} {key}{ticket}").try_into().expect("plain text")
+        format!("{fence} {may_follow} {time_limit} {name} {key}{ticket}").try_into().expect("plain text")
     }
 }
 
@@ -99,24 +99,24 @@ impl Drop for Listed<'_> {
 }
 
 impl Dispatcher {
-    pub async fn summon(
+    pub async fn forward(
         &self,
         owner: &Destination,
         actor: &Actor,
         request: &mut Outbound,
         may_follow: bool,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         request.unless_abandoned(async {}).await?;
         let (fence, ticket) =
-            (self.mailboxes.roster.seating().fence(), request.abandoned.as_ref().map(|_| rand::random()));
-        let summons = Summons { fence, may_follow, patience, actor: actor.clone(), ticket };
-        request.headers.insert(RINGWAY_TURN, summons.write());
+            (self.mailboxes.roster.assignment().fence(), request.abandoned.as_ref().map(|_| rand::random()));
+        let forwarded_turn = ForwardedTurn { fence, may_follow, time_limit, actor: actor.clone(), ticket };
+        request.headers.insert(RINGWAY_TURN, forwarded_turn.write());
         let exchange = owner.send(
             request,
             Admission::Mailbox,
             || subject::of(request, Some(actor.position())),
-            patience,
+            time_limit,
         );
         let result = match ticket.zip(request.abandoned.as_ref()) {
             None => exchange.await,
@@ -130,17 +130,22 @@ impl Dispatcher {
     }
 
     /// For a request that another node forwarded.
-    pub async fn obey(&self, summons: Summons, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
+    pub async fn handle_forwarded(
+        &self,
+        forwarded_turn: ForwardedTurn,
+        request: &mut Outbound,
+    ) -> Result<Response<Reply>, Failure> {
         request.headers.remove(RINGWAY_TURN);
-        let _listed = summons.ticket.map(|ticket| self.tickets.list(ticket, request));
+        let _listed = forwarded_turn.ticket.map(|ticket| self.tickets.list(ticket, request));
         let roster = &self.mailboxes.roster;
-        if roster.seating().fence() < summons.fence {
-            let _ = timeout(ROSTER_WAIT, roster.until_fence(summons.fence)).await;
+        if roster.assignment().fence() < forwarded_turn.fence {
+            let _ = timeout(ROSTER_WAIT, roster.until_fence(forwarded_turn.fence)).await;
         }
         // A little less, so that the sender learns whether the request was sent.
-        let patience = summons.patience - (summons.patience / 10).min(Duration::from_millis(250));
-        let arrival = if summons.may_follow { Arrival::Fresh } else { Arrival::Followed };
-        self.take_turn(&summons.actor, request, arrival, patience).await
+        let time_limit =
+            forwarded_turn.time_limit - (forwarded_turn.time_limit / 10).min(Duration::from_millis(250));
+        let arrival = if forwarded_turn.may_follow { Arrival::Fresh } else { Arrival::Followed };
+        self.take_turn(&forwarded_turn.actor, request, arrival, time_limit).await
     }
 }
 

@@ -19,13 +19,13 @@ impl Dispatcher {
         leader: &Destination,
         role: &str,
         request: &mut Outbound,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         if leader.kind == Kind::App {
-            return self.lead(role, request, patience).await;
+            return self.lead(role, request, time_limit).await;
         }
         request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
-        leader.send(request, Admission::Waiting, || subject::of(request, None), patience).await
+        leader.send(request, Admission::Waiting, || subject::of(request, None), time_limit).await
     }
 
     /// Gives a request to the local app, if this node leads the role at this very moment.
@@ -33,7 +33,7 @@ impl Dispatcher {
         &self,
         role: &str,
         request: &mut Outbound,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let not_leader = || {
             Failure::not_sent(Code::NoLeader, format!("{} does not lead the role {role}", self.directory.me))
@@ -45,7 +45,7 @@ impl Dispatcher {
         let result = tokio::select! {
             biased;
             () = turn.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
-            result = app.send(request, Admission::Waiting, || subject::of(request, None), patience) => result,
+            result = app.send(request, Admission::Waiting, || subject::of(request, None), time_limit) => result,
         };
         request.headers.remove(RINGWAY_FENCE);
         if let Some(copy) =

@@ -53,7 +53,7 @@ impl Holder<'_> {
                 let owner = dispatcher
                     .mailboxes
                     .roster
-                    .seating()
+                    .assignment()
                     .owner(actor.position())
                     .and_then(|seat| reach(seat.node.as_str()));
                 owner.ok_or_else(|| passing("has no owner that this node can reach"))
@@ -70,16 +70,16 @@ impl Holder<'_> {
         dispatcher: &Dispatcher,
         found: &Destination,
         request: &mut Outbound,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         match (self, found.kind) {
             (Self::LeaderOf(role), _) => {
-                Box::pin(dispatcher.send_to_leader(found, role, request, patience)).await
+                Box::pin(dispatcher.send_to_leader(found, role, request, time_limit)).await
             }
             (Self::OwnerOf(actor), Kind::App) => {
-                dispatcher.take_turn(actor, request, Arrival::Fresh, patience).await
+                dispatcher.take_turn(actor, request, Arrival::Fresh, time_limit).await
             }
-            (Self::OwnerOf(actor), _) => dispatcher.summon(found, actor, request, true, patience).await,
+            (Self::OwnerOf(actor), _) => dispatcher.forward(found, actor, request, true, time_limit).await,
         }
     }
 

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::Holder;
 use crate::dispatch::destination::subject;
 use crate::dispatch::{Admission, Destination, Dispatcher, Kind};
-use crate::mailbox::{Actor, Place, Refusal, Turn};
+use crate::mailbox::{Actor, MailboxSlot, Refusal, Turn};
 use crate::problem::{Code, Outcome};
 use crate::process::see_through;
 use crate::proxy::headers;
@@ -50,7 +50,7 @@ impl Dispatcher {
         actor: &Actor,
         request: &mut Outbound,
         arrival: Arrival,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let not_here = || {
             Failure::not_sent(
@@ -63,7 +63,7 @@ impl Dispatcher {
         if !request.is_grpc {
             request.body.read_ahead(self.limits.replay_size).await?;
         }
-        let (chain, deadline) = (chain_of(&request.headers), Instant::now() + patience);
+        let (chain, deadline) = (chain_of(&request.headers), Instant::now() + time_limit);
         let mut place = self
             .mailboxes
             .join(actor, &chain, arrival == Arrival::Followed)
@@ -71,8 +71,8 @@ impl Dispatcher {
         if chain.len() >= MAX_CHAIN {
             return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
         }
-        let wait = if chain.is_empty() { patience } else { patience.min(CHAINED_WAIT) };
-        let waited = |_| match wait < patience {
+        let wait = if chain.is_empty() { time_limit } else { time_limit.min(CHAINED_WAIT) };
+        let waited = |_| match wait < time_limit {
             true => Failure::not_sent(
                 Code::Loop,
                 format!(
@@ -87,13 +87,13 @@ impl Dispatcher {
         };
         let owner_if = |kind| Holder::OwnerOf(actor).find(self).ok().filter(|owner| owner.kind == kind);
         let turn = loop {
-            let turn = request.unless_abandoned(timeout_at(deadline - (patience - wait), place.turn()));
+            let turn = request.unless_abandoned(timeout_at(deadline - (time_limit - wait), place.turn()));
             if let Some(turn) = turn.await?.map_err(waited)? {
                 break turn;
             }
             let owner = owner_if(Kind::Peer).filter(|_| arrival == Arrival::Fresh).ok_or_else(not_here)?;
             let left = deadline.saturating_duration_since(Instant::now());
-            let result = Box::pin(self.summon(&owner, actor, request, false, left)).await;
+            let result = Box::pin(self.forward(&owner, actor, request, false, left)).await;
             // If the key has moved back meanwhile, the request still has its place here.
             let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
             if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
@@ -114,7 +114,7 @@ impl Dispatcher {
         let too_slow = |_| {
             Failure::unknown(
                 Code::Timeout,
-                format!("{} did not answer within {}", self.directory.me, Span::from(patience)),
+                format!("{} did not answer within {}", self.directory.me, Span::from(time_limit)),
             )
         };
         let admission = if arrival == Arrival::Delivered { Admission::Delivery } else { Admission::Waiting };
@@ -125,7 +125,7 @@ impl Dispatcher {
 }
 
 struct Running {
-    _place: Place,
+    _place: MailboxSlot,
     turn: Turn,
     roster: Arc<Roster>,
     limit: Instant,
@@ -140,9 +140,9 @@ impl Running {
         key: crate::ring::Position,
     ) -> Result<Response<Reply>, Failure> {
         let exchange = async {
-            let patience = self.limit.saturating_duration_since(Instant::now());
+            let time_limit = self.limit.saturating_duration_since(Instant::now());
             let mut reply =
-                app.send(&request, admission, || subject::of(&request, Some(key)), patience).await?;
+                app.send(&request, admission, || subject::of(&request, Some(key)), time_limit).await?;
             let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
             if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
                 return Ok((reply, false));

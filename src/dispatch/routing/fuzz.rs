@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Uri, header};
 use super::path;
 use crate::config::Config;
 use crate::dispatch::Routes;
-use crate::dispatch::holder::forwarding::Summons;
+use crate::dispatch::holder::forwarding::ForwardedTurn;
 
 const CONFIG: &str = "
 routes.carts = { path = '/c/{id}', key = 'path:id', mode = 'actor' }
@@ -22,7 +22,7 @@ static ROUTES: LazyLock<Routes> = LazyLock::new(|| {
 
 pub fn route(bytes: &[u8]) {
     let Ok(value) = HeaderValue::from_bytes(bytes) else { return };
-    let _ = Summons::read(&value);
+    let _ = ForwardedTurn::read(&value);
     let headers = HeaderMap::from_iter([(header::COOKIE, value)]);
     let _ = ROUTES.resolve(&http::Method::GET, &Uri::from_static("/a"), &headers);
     let Ok(target) = Uri::try_from([b"/", bytes].concat()) else { return };

@@ -23,12 +23,12 @@ use crate::proxy::headers::RINGWAY_KEY;
 use crate::ring::Position;
 use key::Key;
 use path::Segment;
-use table::{Route, Table, Terms};
+use table::{Route, RoutePolicy, Table};
 
 pub struct Routes {
     table: Table,
     /// For requests that match no route.
-    pub default_terms: Terms,
+    pub default_policy: RoutePolicy,
     max_key_size: usize,
     pub lead_to_a_service: bool,
 }
@@ -40,7 +40,7 @@ pub struct Routing<'a> {
     pub service: Option<&'a Service>,
     pub role: Option<&'a str>,
     pub actor: Option<Actor>,
-    pub terms: &'a Terms,
+    pub route_policy: &'a RoutePolicy,
     /// On a route that honours `Idempotency-Key`.
     pub scope: Option<Scope<'a>>,
     /// The route has `key = "affinity"`, and the request has yet to be given that cookie.
@@ -51,7 +51,7 @@ impl Routes {
     pub fn new(config: &Config, services: &Services) -> Self {
         Self {
             table: Table::new(config, services),
-            default_terms: Terms::usual(config),
+            default_policy: RoutePolicy::usual(config),
             max_key_size: config.limits.key_size,
             lead_to_a_service: config.routes.values().any(|route| route.service.is_some()),
         }
@@ -135,7 +135,7 @@ impl Routes {
     }
 
     /// The actor or role whose turn any request to this path must wait for.
-    pub fn guardians(&self, target: &Uri) -> Result<(Option<Name>, Option<String>), Problem> {
+    pub fn actor_and_role(&self, target: &Uri) -> Result<(Option<Name>, Option<String>), Problem> {
         self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
     }
 
@@ -170,7 +170,7 @@ impl Routes {
             return Err(Code::AmbiguousPath
                 .because("this path has one actor if `%2F` is a slash, and another if it is not"));
         }
-        let terms = route.map_or(&self.default_terms, |route| &route.terms);
+        let route_policy = route.map_or(&self.default_policy, |route| &route.route_policy);
         let has_affinity = route.is_some_and(|route| route.key == Some(KeySource::Affinity));
         Ok(Routing {
             needs_affinity: has_affinity && key.is_none(),
@@ -178,13 +178,13 @@ impl Routes {
             scope: route.and_then(|route| route.idempotency.as_ref()).map(|(route, settings)| Scope {
                 route,
                 settings,
-                dedupes: terms.dedupes,
+                dedupes: route_policy.dedupes,
                 // A caller whose first reply was lost has no cookie yet, and its repeat gets another.
                 routing_key: key.filter(|_| !has_affinity).unwrap_or_default().into(),
             }),
             service: route.and_then(|route| route.service.as_deref()),
             role: route.and_then(|route| route.role.as_deref()),
-            terms,
+            route_policy,
             actor,
         })
     }

@@ -24,7 +24,7 @@ pub struct Table {
 }
 
 /// How a request may be retried, and whose memory its body takes.
-pub struct Terms {
+pub struct RoutePolicy {
     pub policy: Policy,
     pub dedupes: bool,
     pub memory: Arc<Shares>,
@@ -37,7 +37,7 @@ pub struct Route {
     /// Where the key is, if it is in the path.
     pub key_segment: Option<usize>,
     pub is_internal: bool,
-    pub terms: Terms,
+    pub route_policy: RoutePolicy,
     pub service: Option<Arc<Service>>,
     /// For a leader route.
     pub role: Option<String>,
@@ -54,7 +54,7 @@ struct Branch {
     route: Option<Arc<Route>>,
 }
 
-impl Terms {
+impl RoutePolicy {
     pub fn usual(config: &Config) -> Self {
         Self::new(config.policy(None), false)
     }
@@ -113,7 +113,7 @@ impl Route {
         let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
         let service = route.service.as_ref().and_then(|name| services.get(name.get_ref())).cloned();
         let internal = Self::internal(config);
-        let inherited = service.as_ref().map_or(&internal.terms, |service| &service.terms);
+        let inherited = service.as_ref().map_or(&internal.route_policy, |service| &service.route_policy);
         let policy =
             route.policy.as_ref().map_or_else(|| inherited.policy.clone(), |name| config.policy(Some(name)));
         let role = route.role.as_ref().map_or(PRIMARY, |role| role.get_ref().as_str());
@@ -123,7 +123,7 @@ impl Route {
             key_segment: if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None },
             key,
             is_internal: route.internal.unwrap_or(path.shape() == internal.shape),
-            terms: Terms::new(policy, route.dedupes || inherited.dedupes),
+            route_policy: RoutePolicy::new(policy, route.dedupes || inherited.dedupes),
             service,
             role: (route.mode == Mode::Leader).then(|| role.into()),
             actor: (route.mode == Mode::Actor).then(|| actor.clone()),
@@ -138,7 +138,7 @@ impl Route {
             key: None,
             key_segment: None,
             is_internal: true,
-            terms: Terms::usual(config),
+            route_policy: RoutePolicy::usual(config),
             service: None,
             role: None,
             actor: None,
@@ -160,7 +160,7 @@ impl Route {
                 self.shape,
                 key,
                 self.is_internal,
-                self.terms.dedupes,
+                self.route_policy.dedupes,
                 service,
                 self.role,
                 self.actor,

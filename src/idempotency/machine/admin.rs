@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::{Ending, RECORDS, Record, row};
 use crate::config::Name;
-use crate::store::{Command, Query, Rows, RowsMut, Stamp};
+use crate::store::{ApplyContext, Command, Query, Rows, RowsMut};
 use crate::units::{Moment, Span};
 
 /// One key may have been used under many routing keys.
@@ -100,7 +100,7 @@ impl Command for Clear {
     /// How many records.
     type Reply = usize;
 
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<usize> {
+    fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<usize> {
         let records = self.0.find(rows)?;
         records.iter().try_for_each(|record| record.remove(rows))?;
         Ok(records.len())
@@ -112,7 +112,7 @@ impl Command for ClearRoute {
     /// How many records, and the `from` of the next command, unless the route's end was reached.
     type Reply = (usize, Option<String>);
 
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<Self::Reply> {
         let (page, mut count) =
             (RECORDS.below::<Record>(&self.route).page(rows, &self.from, CLEARED_AT_ONCE)?, 0);
         for (_, record) in &page {

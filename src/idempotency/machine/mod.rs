@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use crate::config::Name;
 use crate::session;
 use crate::store::{
-    Command, Machines, Query, Rows, RowsMut, Stamp, Table, cancel_timer, decode, register_commands, set_timer,
+    ApplyContext, Command, Machines, Query, Rows, RowsMut, Table, cancel_timer, decode, register_commands,
+    set_timer,
 };
 use crate::units::{Moment, Span};
 use admin::{Clear, ClearRoute, Lookup};
@@ -135,8 +136,8 @@ pub fn register(machines: &mut Machines) {
     register_commands!(machines, Claim, Settle, Expire, Clear, ClearRoute);
     machines
         .query(|Recall(claim), rows, _| claim.conflict(rows, RECORDS.get(rows, &claim.row)?.as_ref()))
-        .query(|lookup: Lookup, rows, reign| lookup.answer(rows, reign.stamp.now))
-        .query(|AllUsage, rows, reign| AllUsage::answer(rows, reign.stamp.now))
+        .query(|lookup: Lookup, rows, leader_term| lookup.answer(rows, leader_term.stamp.now))
+        .query(|AllUsage, rows, leader_term| AllUsage::answer(rows, leader_term.stamp.now))
         .on_upgrade(count_usage);
 }
 
@@ -259,7 +260,7 @@ impl Command for Claim {
         route_of(&self.row)
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Claimed> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Claimed> {
         let earlier = RECORDS.get(rows, &self.row)?;
         if self.conflict(rows, earlier.as_ref())?.is_some() {
             return Ok(Claimed::Taken);
@@ -299,7 +300,7 @@ impl Command for Settle {
         route_of(&self.row)
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         let Some(record) = RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token)
         else {
             return Ok(());
@@ -346,7 +347,7 @@ impl Command for Expire {
     const NAME: &'static str = "expire_key";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         match RECORDS.get(rows, &self.0)? {
             Some(record) if record.ending(rows)?.is_none() => record.save(rows, stamp.now + 1000),
             Some(record) => record.remove_row(rows)?,

@@ -77,7 +77,7 @@ impl Drop for SlowRequest<'_> {
 }
 
 /// A connection that is in use. It returns to the pool when the reply's body is dropped.
-pub struct Lease {
+pub struct PooledConnection {
     upstream: Arc<Upstream>,
     connection: Option<Connection>,
 }
@@ -124,11 +124,11 @@ impl Upstream {
         self.sickness.notify_waiters();
     }
 
-    /// `patience` is how long the reply may take to begin, not counting time spent on the request's body.
+    /// `time_limit` is how long the reply may take to begin, not counting time spent on the request's body.
     pub async fn send(
         self: &Arc<Self>,
         request: &Outbound,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let protocol = self.protocol_for(request);
         let mut message = request.to_http(protocol, || self.connector.scheme())?;
@@ -137,20 +137,20 @@ impl Upstream {
             let is_reused = pooled.is_some();
             let mut connection = match pooled {
                 Some(connection) => connection,
-                None => Box::pin(self.connect(protocol, patience)).await?,
+                None => Box::pin(self.connect(protocol, time_limit)).await?,
             };
             if let Some(path) =
                 request.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
             {
-                connection = Box::pin(self.ask_whether_ready(connection, path, patience)).await?;
+                connection = Box::pin(self.ask_whether_ready(connection, path, time_limit)).await?;
             }
             let mut exchange = pin!(connection.send(message));
-            let result = match timeout(USUAL_WAIT.min(patience), &mut exchange).await {
+            let result = match timeout(USUAL_WAIT.min(time_limit), &mut exchange).await {
                 Ok(result) => result,
                 Err(_) => tokio::select! {
                     biased;
                     result = exchange => result,
-                    failure = Box::pin(self.give_up(request, patience)) => return Err(failure),
+                    failure = Box::pin(self.give_up(request, time_limit)) => return Err(failure),
                 },
             };
             match result {
@@ -188,7 +188,7 @@ impl Upstream {
         &self,
         mut connection: Connection,
         path: &PathAndQuery,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Connection, Failure> {
         let protocol = connection.protocol();
         let question = Outbound::get(self.connector.host(), path.clone())
@@ -199,13 +199,13 @@ impl Upstream {
             let is_read = Limited::new(reply.into_body(), MAX_READY_REPLY).collect().await.is_ok();
             Some(is_read && connection.stays_open().await)
         };
-        match timeout(patience, ask).await.ok().flatten() {
+        match timeout(time_limit, ask).await.ok().flatten() {
             Some(true) => {
                 connection.ready_for.push(path.clone());
                 Ok(connection)
             }
             // An app that closes each connection after one reply.
-            Some(false) => self.connect(protocol, patience).await,
+            Some(false) => self.connect(protocol, time_limit).await,
             None => Err(Failure::not_sent(
                 Code::NotReady,
                 format!("{} does not answer 200 at {path}", self.title),
@@ -222,7 +222,7 @@ impl Upstream {
         }
     }
 
-    async fn connect(&self, protocol: Protocol, patience: Duration) -> Result<Connection, Failure> {
+    async fn connect(&self, protocol: Protocol, time_limit: Duration) -> Result<Connection, Failure> {
         let take = |permits: &Arc<Semaphore>, limit: &str| {
             let refusal =
                 |_| Failure::not_sent(Code::TooManyConnections, format!("{} has {limit}", self.title));
@@ -237,19 +237,19 @@ impl Upstream {
                 UpstreamSocket::new(self.connector.open(protocol).await?, self.limits.stream_timeout, slot);
             self.connector.handshake(socket, protocol).await
         };
-        match timeout(self.connect_timeout.min(patience), connect).await {
+        match timeout(self.connect_timeout.min(time_limit), connect).await {
             Ok(connection) => connection.map_err(|error| self.unreachable(error)),
             Err(_) => Err(self.unreachable("connecting timed out")),
         }
     }
 
     /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
-    async fn give_up(&self, request: &Outbound, patience: Duration) -> Failure {
+    async fn give_up(&self, request: &Outbound, time_limit: Duration) -> Failure {
         let timed_out = async {
-            let mut deadline = Instant::now() + patience.saturating_sub(USUAL_WAIT);
+            let mut deadline = Instant::now() + time_limit.saturating_sub(USUAL_WAIT);
             loop {
                 sleep_until(deadline).await;
-                deadline = request.body.stalled_since().map_or(deadline, |since| since + patience);
+                deadline = request.body.stalled_since().map_or(deadline, |since| since + time_limit);
                 if deadline <= Instant::now() {
                     break;
                 }
@@ -257,7 +257,7 @@ impl Upstream {
         };
         let title = &self.title;
         let lost = |how| Failure::unknown(Code::ConnectionLost, format!("{title} {how} before it answered"));
-        let waited = Span::from(patience);
+        let waited = Span::from(time_limit);
         tokio::select! {
             () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
             () = self.sickness.notified(), if request.is_repeatable => lost("turned unhealthy"),
@@ -282,7 +282,7 @@ impl Upstream {
         reply: Response<Incoming>,
         connection: Connection,
     ) -> Result<Response<Reply>, Failure> {
-        let lease = Lease { upstream: self.clone(), connection: Some(connection) };
+        let pooled_connection = PooledConnection { upstream: self.clone(), connection: Some(connection) };
         // Reading first keeps threads from taking the cache line from each other on every request.
         if !self.has_responded.load(Relaxed) {
             self.has_responded.store(true, Relaxed);
@@ -320,7 +320,7 @@ impl Upstream {
         if !head.status.is_server_error() && !self.has_answered.load(Relaxed) {
             self.has_answered.store(true, Relaxed);
         }
-        Ok(Response::from_parts(head, Reply::streamed(body, lease, hides_length)))
+        Ok(Response::from_parts(head, Reply::streamed(body, pooled_connection, hides_length)))
     }
 
     fn explain(&self, error: &hyper::Error) -> Failure {
@@ -347,13 +347,13 @@ impl Upstream {
     }
 }
 
-impl Lease {
+impl PooledConnection {
     pub fn upstream_gone(&self) -> impl Future<Output = ()> + use<> {
         self.upstream.gone.clone().cancelled_owned()
     }
 }
 
-impl Drop for Lease {
+impl Drop for PooledConnection {
     fn drop(&mut self) {
         if let Some(connection) = self.connection.take() {
             self.upstream.pool.give_back(connection);

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::{headers, tunnel};
 use crate::proxy::Outbound;
-use crate::proxy::client::Lease;
+use crate::proxy::client::PooledConnection;
 
 /// Ends a body so that the next hop cannot take it for complete. It has no source, since hyper would
 /// pass on an HTTP/2 reset's reason, and some clients read `NO_ERROR` as a proper end.
@@ -42,7 +42,7 @@ pub enum Read {
 
 struct Streamed {
     body: Incoming,
-    lease: Lease,
+    pooled_connection: PooledConnection,
     hides_length: bool,
     /// Cuts the body off when it completes. Made at the first wait, which most replies never have.
     interruption: Option<BoxFuture<'static, ()>>,
@@ -55,8 +55,8 @@ impl From<Bytes> for Reply {
 }
 
 impl Reply {
-    pub fn streamed(body: Incoming, lease: Lease, hides_length: bool) -> Self {
-        Self(Kind::Streamed(Streamed { body, lease, hides_length, interruption: None }))
+    pub fn streamed(body: Incoming, pooled_connection: PooledConnection, hides_length: bool) -> Self {
+        Self(Kind::Streamed(Streamed { body, pooled_connection, hides_length, interruption: None }))
     }
 
     pub async fn read_up_to(&mut self, limit: usize) -> Read {
@@ -139,7 +139,10 @@ impl Reply {
         let Kind::Streamed(streamed) = &mut reply.body_mut().0 else { return };
         let interruption = select(
             stop.boxed(),
-            streamed.interruption.take().unwrap_or_else(|| streamed.lease.upstream_gone().boxed()),
+            streamed
+                .interruption
+                .take()
+                .unwrap_or_else(|| streamed.pooled_connection.upstream_gone().boxed()),
         )
         .map(drop);
         match sides {
@@ -154,7 +157,11 @@ impl Streamed {
         if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
             return Poll::Ready(frame.map(|frame| frame.map_err(|_| CutOff)));
         }
-        ready!(self.interruption.get_or_insert_with(|| self.lease.upstream_gone().boxed()).poll_unpin(cx));
+        ready!(
+            self.interruption
+                .get_or_insert_with(|| self.pooled_connection.upstream_gone().boxed())
+                .poll_unpin(cx)
+        );
         self.interruption = Some(std::future::ready(()).boxed());
         Poll::Ready(Some(Err(CutOff)))
     }

@@ -21,7 +21,7 @@ pub enum Rescan {
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct ScanCursors {
     /// The next sequence number to scan.
     cursor: u64,
     /// That of the keys that are looked for again, until it reaches the other.
@@ -30,7 +30,7 @@ pub struct Survey {
     changes: Vec<Keeps>,
 }
 
-impl Survey {
+impl ScanCursors {
     pub fn cursor(&self) -> u64 {
         self.cursor
     }

@@ -11,7 +11,7 @@ use http::Response;
 use tokio::time::{Instant, timeout_at};
 
 use super::answer::read_failures;
-use super::scheduler::{Batch, Fate, Landing};
+use super::scheduler::{Batch, BatchOutcome, EventOutcome};
 use crate::config::Name;
 use crate::dispatch::{Dispatcher, describe_reply, parse_path};
 use crate::json::excerpt;
@@ -19,8 +19,8 @@ use crate::mailbox::Actor;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
 use crate::proxy::{Failure, Read, Reply};
-use crate::queue::machine::batches::{Finish, Miss, Take};
-use crate::queue::machine::records::{Event, Ticket};
+use crate::queue::machine::batches::{AckBatch, ClaimBatch, Miss};
+use crate::queue::machine::records::{BatchId, Event};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::Fetch;
 use crate::resilience::Ending;
@@ -37,25 +37,25 @@ pub struct Delivery {
     pub settings: Arc<Settings>,
     pub instance: u64,
     pub restored_at: Moment,
-    pub ticket: Ticket,
+    pub ticket: BatchId,
 }
 
 /// An event, with its place in the batch.
-struct Parcel {
+struct BatchEvent {
     place: usize,
     seq: u64,
     event: Event,
 }
 
 /// The app did not answer for each event.
-struct Mishap(Landing, String);
+struct BatchFailure(BatchOutcome, String);
 
 impl Delivery {
-    pub async fn run(self, batch: Batch) -> (Batch, Landing, Vec<Fate>) {
+    pub async fn run(self, batch: Batch) -> (Batch, BatchOutcome, Vec<EventOutcome>) {
         let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
-        let (_acting, mut fates) = (lease.act(), vec![Fate::Untried; batch.items.len()]);
-        let mut finish = Finish { flight: self.ticket.key(), ..Finish::default() };
-        let take = Take {
+        let (_acting, mut fates) = (lease.act(), vec![EventOutcome::Untried; batch.items.len()]);
+        let mut finish = AckBatch { flight: self.ticket.key(), ..AckBatch::default() };
+        let take = ClaimBatch {
             queue: self.queue.clone(),
             node: self.dispatcher.directory.me.clone(),
             instance: self.instance,
@@ -63,42 +63,42 @@ impl Delivery {
             wanted: batch.items.iter().map(|item| (item.seq, item.key.clone())).collect(),
         };
         let parcels = match store.write(&take).await {
-            Ok(None) => return (batch, Landing::Deferred, fates),
+            Ok(None) => return (batch, BatchOutcome::Deferred, fates),
             Ok(Some(misses)) => self.fetch(misses, &mut fates).await,
             // It may have been taken all the same.
             Err(_) => Vec::new(),
         };
-        let mut landing = Landing::Deferred;
+        let mut landing = BatchOutcome::Deferred;
         if !parcels.is_empty() {
-            let lapsed = Mishap(Landing::Interrupted, "the node's lease ran out".into());
+            let lapsed = BatchFailure(BatchOutcome::Interrupted, "the node's lease ran out".into());
             match lease.within(self.ticket.grant.session, self.post(&parcels)).await.unwrap_or(Err(lapsed)) {
                 Ok(failed) => {
-                    landing = Landing::Answered;
+                    landing = BatchOutcome::Answered;
                     sort_out(&self.settings, &parcels, &failed, &mut fates, &mut finish);
                 }
-                Err(Mishap(how, error)) => {
+                Err(BatchFailure(how, error)) => {
                     landing = how;
-                    if matches!(how, Landing::Failed { .. }) {
-                        parcels.iter().for_each(|parcel| fates[parcel.place] = Fate::Failed);
+                    if matches!(how, BatchOutcome::Failed { .. }) {
+                        parcels.iter().for_each(|parcel| fates[parcel.place] = EventOutcome::Failed);
                         finish.charged.extend(batch.is_on_trial.then(|| (parcels[0].seq, error.clone())));
                     }
-                    finish.error = Some(error).filter(|_| how != Landing::Deferred);
+                    finish.error = Some(error).filter(|_| how != BatchOutcome::Deferred);
                 }
             }
         }
-        finish.was_sent = !matches!(landing, Landing::NotSent | Landing::Deferred);
-        let buried = store.insist(&finish).await.unwrap_or_default();
+        finish.was_sent = !matches!(landing, BatchOutcome::NotSent | BatchOutcome::Deferred);
+        let buried = store.write_until_stored(&finish).await.unwrap_or_default();
         for parcel in parcels.iter().filter(|parcel| buried.contains(&parcel.seq)) {
-            fates[parcel.place] = Fate::Gone;
+            fates[parcel.place] = EventOutcome::Gone;
         }
         (batch, landing, fates)
     }
 
-    async fn fetch(&self, misses: Vec<(usize, Miss)>, fates: &mut [Fate]) -> Vec<Parcel> {
+    async fn fetch(&self, misses: Vec<(usize, Miss)>, fates: &mut [EventOutcome]) -> Vec<BatchEvent> {
         let mut is_taken = vec![true; fates.len()];
         for (place, miss) in misses {
             is_taken[place] = false;
-            fates[place] = if miss == Miss::Gone { Fate::Gone } else { Fate::Untried };
+            fates[place] = if miss == Miss::Gone { EventOutcome::Gone } else { EventOutcome::Untried };
         }
         let rows = self.dispatcher.store.read(&Fetch(self.ticket)).await.ok().flatten().unwrap_or_default();
         let mut parcels = Vec::with_capacity(rows.len());
@@ -108,17 +108,17 @@ impl Delivery {
                     if event.time < self.restored_at {
                         event.past.get_or_insert_default();
                     }
-                    parcels.push(Parcel { place, seq, event });
+                    parcels.push(BatchEvent { place, seq, event });
                 }
                 Some(Err(_)) => break,
-                None => fates[place] = Fate::Gone,
+                None => fates[place] = EventOutcome::Gone,
             }
         }
         parcels
     }
 
     /// Returns the errors that the app gave, by event id.
-    async fn post(&self, parcels: &[Parcel]) -> Result<HashMap<String, String>, Mishap> {
+    async fn post(&self, parcels: &[BatchEvent]) -> Result<HashMap<String, String>, BatchFailure> {
         let (settings, first) = (&self.settings, &parcels[0].event);
         let path = |text| parse_path("path", text).map_err(Failure::from);
         let body = write_batch(&self.queue, parcels).expect("memory takes any write");
@@ -148,29 +148,31 @@ impl Delivery {
         let Some(turn) = turn else { return exchange.await };
         tokio::select! {
             biased;
-            () = turn.ended(false) => Err(Mishap(Landing::Interrupted, "the node lost the role".into())),
+            () = turn.ended(false) => Err(BatchFailure(BatchOutcome::Interrupted, "the node lost the role".into())),
             answer = exchange => answer,
         }
     }
 }
 
-impl From<Failure> for Mishap {
+impl From<Failure> for BatchFailure {
     fn from(failure: Failure) -> Self {
         let landing = match (failure.outcome, failure.code) {
-            (Outcome::Unknown, _) => Landing::FAILED,
-            (_, Code::NoLeader | Code::NoOwner | Code::MailboxFull | Code::Overloaded) => Landing::Deferred,
-            _ => Landing::NotSent,
+            (Outcome::Unknown, _) => BatchOutcome::FAILED,
+            (_, Code::NoLeader | Code::NoOwner | Code::MailboxFull | Code::Overloaded) => {
+                BatchOutcome::Deferred
+            }
+            _ => BatchOutcome::NotSent,
         };
         Self(landing, failure.detail)
     }
 }
 
 /// By hand, so that `data` is copied and not parsed again.
-fn write_batch(queue: &Name, parcels: &[Parcel]) -> io::Result<Bytes> {
+fn write_batch(queue: &Name, parcels: &[BatchEvent]) -> io::Result<Bytes> {
     let mut json =
         Vec::with_capacity(parcels.iter().map(|parcel| parcel.event.data.bytes().len() + 192).sum());
     write!(json, r#"{{"queue":"{queue}","events":["#)?;
-    for (index, Parcel { seq, event, .. }) in parcels.iter().enumerate() {
+    for (index, BatchEvent { seq, event, .. }) in parcels.iter().enumerate() {
         json.extend(if index == 0 { r#"{"id":"# } else { r#",{"id":"# }.as_bytes());
         serde_json::to_writer(&mut json, &event.id)?;
         json.extend(br#","key":"#);
@@ -191,12 +193,13 @@ fn write_batch(queue: &Name, parcels: &[Parcel]) -> io::Result<Bytes> {
 fn read_answer(
     reply: &Response<Reply>,
     body: Read,
-    parcels: &[Parcel],
-) -> Result<HashMap<String, String>, Mishap> {
+    parcels: &[BatchEvent],
+) -> Result<HashMap<String, String>, BatchFailure> {
     let retry_after =
         Ending::answered(reply.status().as_u16(), reply.headers()).retry_after().min(MAX_RETRY_AFTER);
-    let fail =
-        |error: String| Mishap(Landing::Failed { retry_after, is_throttled: reply.status() == 429 }, error);
+    let fail = |error: String| {
+        BatchFailure(BatchOutcome::Failed { retry_after, is_throttled: reply.status() == 429 }, error)
+    };
     let body = match body {
         Read::Whole(body) if reply.status().is_success() => body,
         Read::Whole(body) | Read::Beginning(body) if !reply.status().is_success() => {
@@ -220,23 +223,23 @@ fn read_answer(
 /// Acknowledges all but the events that the app named, and the later ones of their lines.
 fn sort_out(
     settings: &Settings,
-    parcels: &[Parcel],
+    parcels: &[BatchEvent],
     failed: &HashMap<String, String>,
-    fates: &mut [Fate],
-    finish: &mut Finish,
+    fates: &mut [EventOutcome],
+    finish: &mut AckBatch,
 ) {
     let mut stopped = HashSet::new();
-    for Parcel { place, seq, event } in parcels {
+    for BatchEvent { place, seq, event } in parcels {
         if stopped.contains(settings.line_of(&event.key)) {
             continue;
         }
         if let Some(error) = failed.get(&event.id) {
             stopped.insert(settings.line_of(&event.key));
-            fates[*place] = Fate::Failed;
+            fates[*place] = EventOutcome::Failed;
             finish.charged.push((*seq, error.clone()));
             finish.error = Some(error.clone());
         } else {
-            fates[*place] = Fate::Acknowledged;
+            fates[*place] = EventOutcome::Acknowledged;
             finish.acknowledged.push(*seq);
         }
     }

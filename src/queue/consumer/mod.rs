@@ -1,4 +1,4 @@
-//! Drives one queue's [`Lane`] on this node, for as long as no hold applies.
+//! Drives one queue's [`Scheduler`] on this node, for as long as no hold applies.
 
 pub mod answer;
 pub mod cursors;
@@ -19,117 +19,120 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until};
 
 use super::machine::lifecycle::{Hold, HoldChange};
-use super::machine::records::{Control, Grant, Ticket};
+use super::machine::records::{BatchId, Grant, QueueMetadata};
 use super::query::scan::{Found, Range, Reopened, Scan};
 use crate::config::Name;
 use crate::dispatch::{Dispatcher, parse_path};
 use crate::ring::Position;
-use crate::roster::Seating;
+use crate::roster::KeyAssignment;
 use crate::store::RETRY_PAUSE;
 use cursors::Rescan;
 use delivery::Delivery;
-use scheduler::{Landing, Lane};
+use scheduler::{BatchOutcome, Scheduler};
 
 const READY_POLL: Duration = Duration::from_millis(250);
 /// Each batch costs two writes, so events that trickle in are gathered this long. A first one is not held.
 const TRICKLE_PACE: Duration = Duration::from_millis(10);
 
 /// Work in the background. It is `Fuse::terminated()` while there is none.
-type Errand<T> = Fuse<BoxFuture<'static, T>>;
+type BackgroundTask<T> = Fuse<BoxFuture<'static, T>>;
 /// A grant, and the roster that it goes by.
-type Standing = (Grant, Arc<Seating>);
+type Standing = (Grant, Arc<KeyAssignment>);
 
 #[derive(Clone)]
-pub struct Courier {
+pub struct Consumer {
     pub dispatcher: Arc<Dispatcher>,
     pub queue: Name,
     /// Tells this start of the node from others.
     pub instance: u64,
-    pub control: watch::Receiver<Arc<Control>>,
+    pub metadata: watch::Receiver<Arc<QueueMetadata>>,
 }
 
-impl Courier {
+impl Consumer {
     /// Returns when the queue is deleted.
     pub async fn run(mut self) {
         let dispatcher = self.dispatcher.clone();
         let (mut roster, mut roles) = (dispatcher.mailboxes.roster.changes(), dispatcher.roles.standings());
-        let mut control = self.control.borrow().clone();
-        let mut settings = Arc::new(control.settings.clone());
-        let mut lane = Lane::new(settings.clone(), rand::random());
+        let mut metadata = self.metadata.borrow().clone();
+        let mut settings = Arc::new(metadata.settings.clone());
+        let mut scheduler = Scheduler::new(settings.clone(), rand::random());
         let [mut ahead, mut again, mut behind] = std::array::from_fn(|_| Fuse::terminated());
         let (mut flights, mut readiness) = (JoinSet::new(), self.await_app());
         let (mut granted, mut scanned_under, mut number, mut next_scan) = (None, None, 0, None);
         loop {
-            let (session, seating) =
-                (dispatcher.lease.live_session(), dispatcher.mailboxes.roster.seating().clone());
+            let (session, assignment) =
+                (dispatcher.lease.live_session(), dispatcher.mailboxes.roster.assignment().clone());
             let grant = session
                 .filter(|_| readiness.is_terminated())
-                .and_then(|session| self.grant(&control, &seating, session));
+                .and_then(|session| self.grant(&metadata, &assignment, session));
             if grant != std::mem::replace(&mut granted, grant) {
-                settings = Arc::new(control.settings.clone());
+                settings = Arc::new(metadata.settings.clone());
                 [ahead, again, behind] = std::array::from_fn(|_| Fuse::terminated());
                 if let Some(grant) = grant {
-                    let rescan = match scanned_under.replace((grant, seating.clone())) {
-                        Some(before) if !settings.is_serial() => self.rescan(before, (grant, seating)).await,
+                    let rescan = match scanned_under.replace((grant, assignment.clone())) {
+                        Some(before) if !settings.is_serial() => {
+                            self.rescan(before, (grant, assignment)).await
+                        }
                         _ => Rescan::Everything,
                     };
-                    lane.renew(settings.clone(), rescan, Instant::now());
+                    scheduler.renew(settings.clone(), rescan, Instant::now());
                 }
             }
             if let Some(grant) = grant {
-                while let Some(batch) = lane.launch(Instant::now()) {
+                while let Some(batch) = scheduler.launch(Instant::now()) {
                     number += 1;
                     let Self { dispatcher, queue, instance, .. } = self.clone();
-                    let ticket = Ticket { grant, number };
+                    let ticket = BatchId { grant, number };
                     flights.spawn(
                         Delivery {
                             dispatcher,
                             queue,
                             settings: settings.clone(),
                             instance,
-                            restored_at: control.restored_at,
+                            restored_at: metadata.restored_at,
                             ticket,
                         }
                         .run(batch),
                     );
                 }
-                if let Some(range) = ahead.is_terminated().then(|| lane.window.scan_ahead()).flatten() {
+                if let Some(range) = ahead.is_terminated().then(|| scheduler.window.scan_ahead()).flatten() {
                     ahead = self.scan(grant, range, next_scan.take());
                 }
-                if let Some(range) = again.is_terminated().then(|| lane.window.scan_again()).flatten() {
+                if let Some(range) = again.is_terminated().then(|| scheduler.window.scan_again()).flatten() {
                     again = self.scan(grant, range, None);
                 }
-                if let Some(range) = behind.is_terminated().then(|| lane.window.scan_behind()).flatten() {
+                if let Some(range) = behind.is_terminated().then(|| scheduler.window.scan_behind()).flatten()
+                {
                     behind = self.scan(grant, range, None);
                 }
             }
-            let wake = grant.and_then(|_| lane.next_wake());
+            let wake = grant.and_then(|_| scheduler.next_wake());
             tokio::select! {
                 Some(landed) = flights.join_next() => {
                     let (batch, landing, fates) = landed.expect("a delivery does not panic");
-                    lane.land(batch, landing, &fates, Instant::now());
-                    if landing == Landing::NotSent && settings.ready_path.is_some() && readiness.is_terminated() {
+                    scheduler.land(batch, landing, &fates, Instant::now());
+                    if landing == BatchOutcome::NotSent && settings.ready_path.is_some() && readiness.is_terminated() {
                         readiness = sleep(READY_POLL).then({ let ready = self.await_app(); |()| ready }).boxed().fuse();
                     }
                 }
                 (range, found) = &mut ahead => {
                     let is_trickle = found.next - range.from < settings.batch_size.into() && settings.batch_wait.0 > 0;
                     next_scan = is_trickle.then(|| Instant::now() + TRICKLE_PACE);
-                    lane.absorb(&range, found, Instant::now());
+                    scheduler.absorb(&range, found, Instant::now());
                 }
-                (range, found) = &mut again => lane.absorb(&range, found, Instant::now()),
-                (range, found) = &mut behind => lane.absorb(&range, found, Instant::now()),
+                (range, found) = &mut again => scheduler.absorb(&range, found, Instant::now()),
+                (range, found) = &mut behind => scheduler.absorb(&range, found, Instant::now()),
                 () = &mut readiness => {}
                 () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
                 _ = dispatcher.lease.await_session(), if session.is_none() => {}
                 _ = roster.changed() => {}
                 _ = roles.changed(), if settings.is_serial() => {}
-                news = self.control.changed() => {
+                news = self.metadata.changed() => {
                     if news.is_err() {
                         return flights.detach_all();
                     }
-                    let before = std::mem::replace(&mut control, self.control.borrow().clone());
-                    if before.settings.ready_path != control.settings.ready_path {
+                    let before = std::mem::replace(&mut metadata, self.metadata.borrow().clone());
+                    if before.settings.ready_path != metadata.settings.ready_path {
                         readiness = self.await_app();
                     }
                 }
@@ -138,13 +141,13 @@ impl Courier {
     }
 
     /// Only a guess, which spares the store: it checks each batch itself.
-    fn grant(&self, control: &Control, seating: &Seating, session: u64) -> Option<Grant> {
-        let fence = match control.settings.leader_of() {
-            _ if !control.lets_deliver(&self.dispatcher.directory.me, self.instance) => return None,
+    fn grant(&self, metadata: &QueueMetadata, assignment: &KeyAssignment, session: u64) -> Option<Grant> {
+        let fence = match metadata.settings.leader_of() {
+            _ if !metadata.lets_deliver(&self.dispatcher.directory.me, self.instance) => return None,
             Some(role) => self.dispatcher.roles.admit(role)?.fence(),
-            None => seating.has_seat(session).then(|| seating.fence())?,
+            None => assignment.has_seat(session).then(|| assignment.fence())?,
         };
-        Some(Grant { queue: control.id, epoch: control.epoch, fence, session })
+        Some(Grant { queue: metadata.id, epoch: metadata.epoch, fence, session })
     }
 
     /// What a new grant may have brought: keys that moved here, and lines whose events came back.
@@ -159,8 +162,9 @@ impl Courier {
             let Ok(Some(lines)) = self.dispatcher.store.read(&query).await else { return Rescan::Everything };
             reopened = lines;
         }
-        let owns =
-            move |seating: &Seating, key| seating.owner(key).is_some_and(|seat| seat.session == new.session);
+        let owns = move |assignment: &KeyAssignment, key| {
+            assignment.owner(key).is_some_and(|seat| seat.session == new.session)
+        };
         reopened.retain(|line| owns(&after, Position(*line)));
         if reopened.is_empty() && old.fence == new.fence {
             return Rescan::Nothing;
@@ -169,14 +173,19 @@ impl Courier {
         Rescan::AllBut(Box::new(move |key| stays(key) && !reopened.contains(&key.0)))
     }
 
-    fn scan(&self, grant: Grant, range: Range, not_before: Option<Instant>) -> Errand<(Range, Found)> {
+    fn scan(
+        &self,
+        grant: Grant,
+        range: Range,
+        not_before: Option<Instant>,
+    ) -> BackgroundTask<(Range, Found)> {
         let (store, scan) = (self.dispatcher.store.clone(), Scan { queue: self.queue.clone(), grant, range });
         let scan = async move {
             if let Some(start) = not_before {
                 sleep_until(start.into()).await;
             }
             loop {
-                if let Some(found) = store.await_news(&scan).await {
+                if let Some(found) = store.long_poll(&scan).await {
                     return (scan.range, found);
                 }
                 sleep(RETRY_PAUSE).await;
@@ -186,21 +195,21 @@ impl Courier {
     }
 
     /// Completes once the app is ready. Meanwhile it tells the store of this node's holds, for `GET` to show.
-    fn await_app(&self) -> Errand<()> {
-        let Self { dispatcher, queue, instance, control } = self.clone();
+    fn await_app(&self) -> BackgroundTask<()> {
+        let Self { dispatcher, queue, instance, metadata } = self.clone();
         let wait = async move {
-            let (me, control) = (&dispatcher.directory.me, control.borrow().clone());
+            let (me, metadata) = (&dispatcher.directory.me, metadata.borrow().clone());
             let report = async |change| {
                 let hold = Hold { queue: queue.clone(), node: Some((me.clone(), instance)), change };
-                let _ = dispatcher.store.insist(&hold).await;
+                let _ = dispatcher.store.write_until_stored(&hold).await;
             };
-            if control.is_new_start(me, instance) {
+            if metadata.is_new_start(me, instance) {
                 report(HoldChange::Started).await;
             }
-            let mut is_reported = control.nodes.get(me).is_some_and(|holds| holds.unready_since.is_some());
-            let path = control.settings.ready_path.as_deref().and_then(|path| parse_path("", path).ok());
+            let mut is_reported = metadata.nodes.get(me).is_some_and(|holds| holds.unready_since.is_some());
+            let path = metadata.settings.ready_path.as_deref().and_then(|path| parse_path("", path).ok());
             while let Some(path) = &path
-                && !dispatcher.is_app_ready(path, control.settings.timeout.duration()).await
+                && !dispatcher.is_app_ready(path, metadata.settings.timeout.duration()).await
             {
                 if !std::mem::replace(&mut is_reported, true) {
                     report(HoldChange::Unready).await;

@@ -22,7 +22,7 @@ const EAGER_PROBES: u32 = 3;
 /// How long a line waits when the store or a mailbox says "not yet".
 const DEFERRAL: Duration = Duration::from_millis(50);
 
-pub struct Lane {
+pub struct Scheduler {
     settings: Arc<Settings>,
     random: SmallRng,
     pub window: Window,
@@ -56,7 +56,7 @@ pub struct Batch {
 
 /// What became of one item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum EventOutcome {
     Acknowledged,
     Gone,
     /// The app named it, or failed its batch.
@@ -66,7 +66,7 @@ pub enum Fate {
 
 /// What became of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Landing {
+pub enum BatchOutcome {
     /// The app answered for each event.
     Answered,
     /// With a 429, `retry_after` is for every key.
@@ -79,11 +79,11 @@ pub enum Landing {
     Interrupted,
 }
 
-impl Landing {
+impl BatchOutcome {
     pub const FAILED: Self = Self::Failed { retry_after: Duration::ZERO, is_throttled: false };
 }
 
-impl Lane {
+impl Scheduler {
     /// It scans nothing until [`Self::renew`].
     pub fn new(settings: Arc<Settings>, seed: u64) -> Self {
         Self {
@@ -149,13 +149,13 @@ impl Lane {
     }
 
     /// `fates` has one for each of the batch's items.
-    pub fn land(&mut self, batch: Batch, landing: Landing, fates: &[Fate], now: Instant) {
+    pub fn land(&mut self, batch: Batch, landing: BatchOutcome, fates: &[EventOutcome], now: Instant) {
         self.tick += 1;
         self.flying -= 1;
         self.flying_retries -= u32::from(batch.is_retry);
-        let failed = fates.iter().filter(|fate| **fate == Fate::Failed).count();
-        let is_split = failed > 1 && landing != Landing::Answered;
-        if fates.contains(&Fate::Acknowledged) {
+        let failed = fates.iter().filter(|fate| **fate == EventOutcome::Failed).count();
+        let is_split = failed > 1 && landing != BatchOutcome::Answered;
+        if fates.contains(&EventOutcome::Acknowledged) {
             self.acknowledged_at = self.acknowledged_at.max(batch.launched_at);
             self.quiet_until.take_if(|_| self.failures >= OUTAGE);
             self.failures = 0;
@@ -166,14 +166,16 @@ impl Lane {
         let mut returns = Vec::with_capacity(batch.lines.len());
         for (name, count) in batch.lines {
             let is_recalled = self.window.is_recalled(&name);
-            let is_left = |fate: &Fate| matches!(fate, Fate::Failed | Fate::Untried) && !is_recalled;
+            let is_left = |fate: &EventOutcome| {
+                matches!(fate, EventOutcome::Failed | EventOutcome::Untried) && !is_recalled
+            };
             let left = items.by_ref().take(count).filter(|(_, fate)| is_left(fate));
-            let (mut left, fates): (Vec<Item>, Vec<Fate>) = left.unzip();
+            let (mut left, fates): (Vec<Item>, Vec<EventOutcome>) = left.unzip();
             left.iter_mut().filter(|_| is_split).for_each(|item| item.share = failed.div_ceil(2));
             self.window.give_back(&name, count, left);
             let to = match fates.first() {
-                Some(Fate::Failed) if is_split => Return::ToFront,
-                Some(Fate::Failed) => {
+                Some(EventOutcome::Failed) if is_split => Return::ToFront,
+                Some(EventOutcome::Failed) => {
                     let failures = self.window.note_trouble(&name, self.tick, batch.is_on_trial);
                     let backoff = self.settings.backoff().after(failures, self.random.random());
                     // The events behind one that expires must not expire unseen.
@@ -183,7 +185,7 @@ impl Lane {
                             .min(self.settings.ttl.map_or(Duration::MAX, |ttl| ttl.duration() / 4)),
                     )
                 }
-                Some(_) if landing != Landing::NotSent => Return::RestUntil(now + DEFERRAL),
+                Some(_) if landing != BatchOutcome::NotSent => Return::RestUntil(now + DEFERRAL),
                 _ => Return::ToBack,
             };
             returns.push((name, to));
@@ -195,16 +197,16 @@ impl Lane {
     }
 
     /// Backs the whole lane off if it is the app that seems to fail. Returns the wait that it asked for.
-    fn judge_app(&mut self, batch: &Batch, landing: Landing, is_split: bool, now: Instant) -> Duration {
+    fn judge_app(&mut self, batch: &Batch, landing: BatchOutcome, is_split: bool, now: Instant) -> Duration {
         let (asked, is_throttled) = match landing {
-            Landing::Failed { retry_after, is_throttled } => (retry_after, is_throttled),
-            Landing::NotSent => (Duration::ZERO, false),
+            BatchOutcome::Failed { retry_after, is_throttled } => (retry_after, is_throttled),
+            BatchOutcome::NotSent => (Duration::ZERO, false),
             _ => return Duration::ZERO,
         };
         self.failures = match landing {
             _ if batch.is_probe && self.is_outage() => self.failures.saturating_add(1),
             _ if self.is_outage() => self.failures,
-            Landing::NotSent => OUTAGE,
+            BatchOutcome::NotSent => OUTAGE,
             // Neither a batch nor an event that is known to fail says anything new about the app.
             _ => self.failures + u32::from(!is_split && !batch.is_retry),
         };
@@ -215,7 +217,7 @@ impl Lane {
                 |probes: u32| self.settings.backoff().after(probes.saturating_add(1), self.random.random());
             // Events that have never been tried do not wait out the delays that other keys have earned.
             let eager_wait =
-                (landing != Landing::NotSent).then(|| backoff(probes.min(EAGER_PROBES)).max(throttle));
+                (landing != BatchOutcome::NotSent).then(|| backoff(probes.min(EAGER_PROBES)).max(throttle));
             wait = eager_wait
                 .filter(|_| !self.window.ready.is_empty())
                 .unwrap_or_else(|| backoff(probes).max(asked));

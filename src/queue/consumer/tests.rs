@@ -8,7 +8,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::cursors::Rescan;
-use super::scheduler::{Batch, Fate, Landing, Lane};
+use super::scheduler::{Batch, BatchOutcome, EventOutcome, Scheduler};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::{Found, Range};
 use crate::ring::Position;
@@ -18,11 +18,11 @@ type Backlog = BTreeMap<u64, Arc<str>>;
 /// Fewer than a line holds, so that a line lags only if the window heeds the cut.
 const PER_KEY: usize = 100;
 
-fn start_lane(settings: &str) -> (Lane, Arc<Settings>) {
+fn start_scheduler(settings: &str) -> (Scheduler, Arc<Settings>) {
     let settings: Arc<Settings> = Arc::new(serde_json::from_str(settings).unwrap());
-    let mut lane = Lane::new(settings.clone(), 1);
-    lane.renew(settings.clone(), Rescan::Everything, Instant::now());
-    (lane, settings)
+    let mut scheduler = Scheduler::new(settings.clone(), 1);
+    scheduler.renew(settings.clone(), Rescan::Everything, Instant::now());
+    (scheduler, settings)
 }
 
 /// Looks at up to `step` sequence numbers below `end`, as the store would.
@@ -45,9 +45,9 @@ fn only(key: &str) -> Rescan {
     Rescan::AllBut(Box::new(move |other| other != position))
 }
 
-fn acknowledge(lane: &mut Lane, batch: Batch, now: Instant) -> Vec<u64> {
+fn acknowledge(scheduler: &mut Scheduler, batch: Batch, now: Instant) -> Vec<u64> {
     let seqs = Vec::from_iter(batch.items.iter().map(|item| item.seq));
-    lane.land(batch, Landing::Answered, &vec![Fate::Acknowledged; seqs.len()], now);
+    scheduler.land(batch, BatchOutcome::Answered, &vec![EventOutcome::Acknowledged; seqs.len()], now);
     seqs
 }
 
@@ -63,22 +63,23 @@ struct Run {
 fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, Duration) -> bool) -> Run {
     let mut backlog: Backlog = (1..).zip(keys.map(|key| key.to_string().into())).collect();
     let (end, start) = (backlog.len() as u64 + 1, Instant::now());
-    let (mut lane, _) = start_lane(r#"{"path": "/"}"#);
+    let (mut scheduler, _) = start_scheduler(r#"{"path": "/"}"#);
     let (mut run, mut flying, mut latest) = (Run::default(), VecDeque::new(), BTreeMap::new());
     let good = (1..end).filter(|seq| !is_bad(*seq, until)).count();
     while run.elapsed < until && run.delivered.len() < good {
         let (now, mut is_idle) = (start + run.elapsed, true);
-        for range in [lane.window.scan_ahead().filter(|range| range.from < end), lane.window.scan_behind()]
-            .into_iter()
-            .flatten()
+        for range in
+            [scheduler.window.scan_ahead().filter(|range| range.from < end), scheduler.window.scan_behind()]
+                .into_iter()
+                .flatten()
         {
-            lane.absorb(&range, scan(&backlog, &range, end, 1000, |_| true), now);
+            scheduler.absorb(&range, scan(&backlog, &range, end, 1000, |_| true), now);
             is_idle = false;
         }
-        flying.extend(std::iter::from_fn(|| lane.launch(now)));
+        flying.extend(std::iter::from_fn(|| scheduler.launch(now)));
         let Some(batch) = flying.pop_front() else {
             if is_idle {
-                run.elapsed = lane.next_wake().expect("events wait, so something must be due") - start;
+                run.elapsed = scheduler.next_wake().expect("events wait, so something must be due") - start;
             }
             continue;
         };
@@ -94,10 +95,13 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
             );
             run.delivered.push(item.seq);
         }
-        let (landing, fate) =
-            if fails { (Landing::FAILED, Fate::Failed) } else { (Landing::Answered, Fate::Acknowledged) };
+        let (landing, fate) = if fails {
+            (BatchOutcome::FAILED, EventOutcome::Failed)
+        } else {
+            (BatchOutcome::Answered, EventOutcome::Acknowledged)
+        };
         let fates = vec![fate; batch.items.len()];
-        lane.land(batch, landing, &fates, now);
+        scheduler.land(batch, landing, &fates, now);
     }
     run
 }
@@ -131,27 +135,27 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 
 #[test]
 fn a_bad_event_is_charged_once_for_a_good_batch_that_outlasts_its_retries() {
-    let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
-    let publish = |lane: &mut Lane, seq: u64, now| {
+    let ((mut scheduler, _), mut now) = (start_scheduler(AT_ONCE), Instant::now());
+    let publish = |scheduler: &mut Scheduler, seq: u64, now| {
         let found =
             Found { events: vec![(seq, seq.to_string().into(), 100)], cut: Vec::new(), next: seq + 1 };
-        lane.absorb(&lane.window.scan_ahead().unwrap(), found, now);
+        scheduler.absorb(&scheduler.window.scan_ahead().unwrap(), found, now);
     };
-    publish(&mut lane, 1, now);
-    let first = lane.launch(now).unwrap();
-    lane.land(first, Landing::FAILED, &[Fate::Failed], now);
-    publish(&mut lane, 2, now);
-    let slow = lane.launch(now).unwrap();
-    let mut fails_on_trial = |lane: &mut Lane| {
+    publish(&mut scheduler, 1, now);
+    let first = scheduler.launch(now).unwrap();
+    scheduler.land(first, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
+    publish(&mut scheduler, 2, now);
+    let slow = scheduler.launch(now).unwrap();
+    let mut fails_on_trial = |scheduler: &mut Scheduler| {
         now += 60 * MINUTE;
-        let retry = lane.launch(now).unwrap();
+        let retry = scheduler.launch(now).unwrap();
         let is_on_trial = retry.is_on_trial;
-        lane.land(retry, Landing::FAILED, &[Fate::Failed], now);
+        scheduler.land(retry, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
         is_on_trial
     };
-    assert!(!fails_on_trial(&mut lane));
-    lane.land(slow, Landing::Answered, &[Fate::Acknowledged], Instant::now());
-    assert!(fails_on_trial(&mut lane) && !fails_on_trial(&mut lane));
+    assert!(!fails_on_trial(&mut scheduler));
+    scheduler.land(slow, BatchOutcome::Answered, &[EventOutcome::Acknowledged], Instant::now());
+    assert!(fails_on_trial(&mut scheduler) && !fails_on_trial(&mut scheduler));
 }
 
 #[test]
@@ -163,39 +167,39 @@ fn an_outage_is_probed_gently_and_charges_nothing() {
 
 #[test]
 fn an_outage_is_still_probed_one_event_at_a_time_under_a_new_grant() {
-    let ((mut lane, settings), mut now) = (start_lane(AT_ONCE), Instant::now());
+    let ((mut scheduler, settings), mut now) = (start_scheduler(AT_ONCE), Instant::now());
     let (backlog, range) =
-        ((1..=30).map(|seq| (seq, seq.to_string().into())), lane.window.scan_ahead().unwrap());
-    lane.absorb(&range, scan(&backlog.collect(), &range, 31, 31, |_| true), now);
+        ((1..=30).map(|seq| (seq, seq.to_string().into())), scheduler.window.scan_ahead().unwrap());
+    scheduler.absorb(&range, scan(&backlog.collect(), &range, 31, 31, |_| true), now);
     for _ in 0..200 {
         now += 60 * MINUTE;
-        let batch = lane.launch(now).unwrap();
-        let fates = vec![Fate::Failed; batch.items.len()];
-        lane.land(batch, Landing::FAILED, &fates, now);
+        let batch = scheduler.launch(now).unwrap();
+        let fates = vec![EventOutcome::Failed; batch.items.len()];
+        scheduler.land(batch, BatchOutcome::FAILED, &fates, now);
     }
-    lane.renew(settings, Rescan::Nothing, now);
-    assert_eq!(std::iter::from_fn(|| lane.launch(now)).count(), 1);
+    scheduler.renew(settings, Rescan::Nothing, now);
+    assert_eq!(std::iter::from_fn(|| scheduler.launch(now)).count(), 1);
 }
 
 #[test]
 fn a_new_key_does_not_wait_out_the_delays_of_keys_that_fail() {
     for (is_throttled, expected_wait) in [(false, Duration::from_millis(800)), (true, MINUTE)] {
-        let ((mut lane, _), mut now) = (start_lane(AT_ONCE), Instant::now());
+        let ((mut scheduler, _), mut now) = (start_scheduler(AT_ONCE), Instant::now());
         let backlog = (1..=31).map(|seq| (seq, seq.to_string().into())).collect();
-        let publish_up_to = |lane: &mut Lane, end, now| {
-            let range = lane.window.scan_ahead().unwrap();
-            lane.absorb(&range, scan(&backlog, &range, end, end, |_| true), now);
+        let publish_up_to = |scheduler: &mut Scheduler, end, now| {
+            let range = scheduler.window.scan_ahead().unwrap();
+            scheduler.absorb(&range, scan(&backlog, &range, end, end, |_| true), now);
         };
-        publish_up_to(&mut lane, 31, now);
+        publish_up_to(&mut scheduler, 31, now);
         for _ in 0..200 {
             now += 60 * MINUTE;
-            let batch = lane.launch(now).unwrap();
-            let fates = vec![Fate::Failed; batch.items.len()];
-            lane.land(batch, Landing::Failed { retry_after: MINUTE, is_throttled }, &fates, now);
+            let batch = scheduler.launch(now).unwrap();
+            let fates = vec![EventOutcome::Failed; batch.items.len()];
+            scheduler.land(batch, BatchOutcome::Failed { retry_after: MINUTE, is_throttled }, &fates, now);
         }
-        publish_up_to(&mut lane, 32, now);
-        assert!(lane.launch(now + expected_wait / 3).is_none());
-        assert_eq!(lane.launch(now + expected_wait).unwrap().items[0].seq, 31);
+        publish_up_to(&mut scheduler, 32, now);
+        assert!(scheduler.launch(now + expected_wait / 3).is_none());
+        assert_eq!(scheduler.launch(now + expected_wait).unwrap().items[0].seq, 31);
     }
 }
 
@@ -218,62 +222,66 @@ fn scattered_bad_events_cost_the_good_ones_no_wait() {
 }
 
 /// A lane that has scanned past a million events of other members, and the backlog's end.
-fn past_a_held_backlog() -> (Lane, Arc<Settings>, u64) {
-    let ((mut lane, settings), end) = (start_lane(AT_ONCE), 1_000_000);
-    lane.absorb(&lane.window.scan_ahead().unwrap(), Found { next: end, ..Found::default() }, Instant::now());
-    (lane, settings, end)
+fn past_a_held_backlog() -> (Scheduler, Arc<Settings>, u64) {
+    let ((mut scheduler, settings), end) = (start_scheduler(AT_ONCE), 1_000_000);
+    scheduler.absorb(
+        &scheduler.window.scan_ahead().unwrap(),
+        Found { next: end, ..Found::default() },
+        Instant::now(),
+    );
+    (scheduler, settings, end)
 }
 
 #[test]
 fn a_key_that_keeps_its_place_does_not_wait_while_another_is_looked_for_again() {
-    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
     let backlog = Backlog::from([(7, "moved".into()), (end, "moved".into()), (end + 1, "kept".into())]);
-    lane.renew(settings, only("moved"), now);
-    let deliver = |lane: &mut Lane, range: Range| {
-        lane.absorb(&range, scan(&backlog, &range, end + 2, end + 2, |_| true), now);
-        let batch = lane.launch(now).unwrap();
-        acknowledge(lane, batch, now)
+    scheduler.renew(settings, only("moved"), now);
+    let deliver = |scheduler: &mut Scheduler, range: Range| {
+        scheduler.absorb(&range, scan(&backlog, &range, end + 2, end + 2, |_| true), now);
+        let batch = scheduler.launch(now).unwrap();
+        acknowledge(scheduler, batch, now)
     };
 
-    let (ahead, again) = (lane.window.scan_ahead().unwrap(), lane.window.scan_again().unwrap());
+    let (ahead, again) = (scheduler.window.scan_ahead().unwrap(), scheduler.window.scan_again().unwrap());
     assert_eq!(ahead.from, end);
-    assert_eq!(deliver(&mut lane, ahead), [end + 1]);
-    assert_eq!(deliver(&mut lane, again), [7, end]);
-    assert!(lane.window.scan_again().is_none());
+    assert_eq!(deliver(&mut scheduler, ahead), [end + 1]);
+    assert_eq!(deliver(&mut scheduler, again), [7, end]);
+    assert!(scheduler.window.scan_again().is_none());
 }
 
 #[test]
 fn a_busy_key_does_not_wait_for_one_that_lags_behind_a_held_backlog() {
-    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
     let events = |from: u64, key: &'static str| (from..from + 300).map(move |seq| (seq, key.into()));
     let mut backlog: Backlog = events(1, "moved").chain(events(end, "busy")).collect();
-    lane.renew(settings, only("moved"), now);
-    let mut trailing = lane.window.scan_again().unwrap();
-    lane.absorb(&trailing, scan(&backlog, &trailing, end, end, |_| true), now);
+    scheduler.renew(settings, only("moved"), now);
+    let mut trailing = scheduler.window.scan_again().unwrap();
+    scheduler.absorb(&trailing, scan(&backlog, &trailing, end, end, |_| true), now);
     trailing.from = end;
-    lane.absorb(&trailing, scan(&backlog, &trailing, end + 300, end, |_| true), now);
+    scheduler.absorb(&trailing, scan(&backlog, &trailing, end + 300, end, |_| true), now);
 
     for _ in 0..4 {
-        while let Some(batch) = lane.launch(now) {
-            acknowledge(&mut lane, batch, now).iter().for_each(|seq| drop(backlog.remove(seq)));
+        while let Some(batch) = scheduler.launch(now) {
+            acknowledge(&mut scheduler, batch, now).iter().for_each(|seq| drop(backlog.remove(seq)));
         }
-        let Some(range) = lane.window.scan_behind() else { break };
-        lane.absorb(&range, scan(&backlog, &range, end + 300, 1000, |_| true), now);
+        let Some(range) = scheduler.window.scan_behind() else { break };
+        scheduler.absorb(&range, scan(&backlog, &range, end + 300, 1000, |_| true), now);
     }
     assert_eq!(backlog, Backlog::new());
 }
 
 #[test]
 fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
-    let ((mut lane, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
     let (backlog, mut delivered): (Backlog, _) =
         ((1..=300).map(|seq| (seq, "moved".into())).collect(), Vec::new());
-    lane.renew(settings, only("moved"), now);
+    scheduler.renew(settings, only("moved"), now);
     for step in [250, end, end] {
-        let range = lane.window.scan_behind().or(lane.window.scan_again()).unwrap();
-        lane.absorb(&range, scan(&backlog, &range, end, step, |_| true), now);
-        while let Some(batch) = lane.launch(now) {
-            delivered.extend(acknowledge(&mut lane, batch, now));
+        let range = scheduler.window.scan_behind().or(scheduler.window.scan_again()).unwrap();
+        scheduler.absorb(&range, scan(&backlog, &range, end, step, |_| true), now);
+        while let Some(batch) = scheduler.launch(now) {
+            delivered.extend(acknowledge(&mut scheduler, batch, now));
         }
     }
     assert_eq!(delivered, Vec::from_iter(1..=300));
@@ -281,21 +289,21 @@ fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
 
 #[test]
 fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
-    let ((mut lane, settings), now) = (start_lane(AT_ONCE), Instant::now());
+    let ((mut scheduler, settings), now) = (start_scheduler(AT_ONCE), Instant::now());
     let (backlog, mut delivered): (Backlog, _) =
         ((1..=160).map(|seq| (seq, "kept".into())).collect(), Vec::new());
-    let absorb = |lane: &mut Lane, range: Range, step| {
-        lane.absorb(&range, scan(&backlog, &range, 161, step, |_| true), now)
+    let absorb = |scheduler: &mut Scheduler, range: Range, step| {
+        scheduler.absorb(&range, scan(&backlog, &range, 161, step, |_| true), now)
     };
     for _ in 0..2 {
-        let ahead = lane.window.scan_ahead().unwrap();
-        absorb(&mut lane, ahead, 75);
+        let ahead = scheduler.window.scan_ahead().unwrap();
+        absorb(&mut scheduler, ahead, 75);
     }
-    lane.renew(settings, only("moved"), now);
-    while let Some(range) = lane.window.scan_again().or(lane.window.scan_behind()) {
-        absorb(&mut lane, range, 161);
-        while let Some(batch) = lane.launch(now) {
-            delivered.extend(acknowledge(&mut lane, batch, now));
+    scheduler.renew(settings, only("moved"), now);
+    while let Some(range) = scheduler.window.scan_again().or(scheduler.window.scan_behind()) {
+        absorb(&mut scheduler, range, 161);
+        while let Some(batch) = scheduler.launch(now) {
+            delivered.extend(acknowledge(&mut scheduler, batch, now));
         }
     }
     assert_eq!(delivered, Vec::from_iter(1..=160));
@@ -305,7 +313,8 @@ fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
 fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() {
     for seed in 0..50 {
         let (mut random, mut now) = (SmallRng::seed_from_u64(seed), Instant::now());
-        let (mut lane, settings) = start_lane(r#"{"path": "/", "batch_wait": "0s", "batch_size": 8}"#);
+        let (mut scheduler, settings) =
+            start_scheduler(r#"{"path": "/", "batch_wait": "0s", "batch_size": 8}"#);
         let keys: [Arc<str>; 6] = std::array::from_fn(|key| key.to_string().into());
         let (mut backlog, mut delivered, mut end) = (Backlog::new(), Backlog::new(), 1);
         let (mut mine, mut flying) = (HashSet::from(keys.clone()), Vec::<Batch>::new());
@@ -334,16 +343,16 @@ fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() 
                     } else if !mine.remove(&key) {
                         mine.insert(key.clone());
                     }
-                    lane.renew(settings.clone(), only(&key), now);
+                    scheduler.renew(settings.clone(), only(&key), now);
                     recalled.extend(flying.iter().flat_map(|batch| &batch.items).map(|item| item.seq));
                     scans = Default::default();
                 }
                 6..24 => {
-                    let (which, window) = (random.random_range(0..3), &lane.window);
+                    let (which, window) = (random.random_range(0..3), &scheduler.window);
                     let range =
                         [window.scan_ahead(), window.scan_again(), window.scan_behind()][which].clone();
                     match scans[which].take() {
-                        Some((range, found)) => lane.absorb(&range, found, now),
+                        Some((range, found)) => scheduler.absorb(&range, found, now),
                         None => {
                             let step = random.random_range(1..400);
                             let find =
@@ -353,7 +362,7 @@ fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() 
                     }
                 }
                 24..32 => {
-                    let Some(batch) = lane.launch(now) else { continue };
+                    let Some(batch) = scheduler.launch(now) else { continue };
                     let is_flying =
                         |key| flying.iter().flat_map(|batch| &batch.items).any(|it| it.key == key);
                     let mut left = backlog.clone();
@@ -369,10 +378,10 @@ fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() 
                 _ => {
                     let batch = flying.swap_remove(random.random_range(0..flying.len()));
                     if !is_calm && random.random_bool(0.3) {
-                        let fates = vec![Fate::Failed; batch.items.len()];
-                        lane.land(batch, Landing::FAILED, &fates, now);
+                        let fates = vec![EventOutcome::Failed; batch.items.len()];
+                        scheduler.land(batch, BatchOutcome::FAILED, &fates, now);
                     } else {
-                        let seqs = acknowledge(&mut lane, batch, now);
+                        let seqs = acknowledge(&mut scheduler, batch, now);
                         delivered.extend(seqs.iter().filter_map(|seq| backlog.remove_entry(seq)));
                     }
                 }

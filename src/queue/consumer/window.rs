@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::cursors::{Rescan, Survey};
+use super::cursors::{Rescan, ScanCursors};
 use crate::queue::machine::settings::{MAX_BATCH_SIZE, Settings};
 use crate::queue::query::scan::{Found, Range};
 
@@ -24,11 +24,11 @@ pub type Key = Arc<str>;
 
 #[derive(Default)]
 pub struct Window {
-    lines: HashMap<Key, Line>,
+    lines: HashMap<Key, KeyFifo>,
     is_serial: bool,
     capacity: usize,
     line_limit: usize,
-    survey: Survey,
+    cursors: ScanCursors,
     /// Items in the lines, or in flight from them.
     size: usize,
     troubled: usize,
@@ -43,16 +43,16 @@ pub struct Window {
 }
 
 #[derive(Default)]
-struct Line {
+struct KeyFifo {
     items: VecDeque<Item>,
     /// Its events from here up to its cursor were passed over.
     lags_from: Option<u64>,
-    place: Place,
+    place: FifoState,
     trouble: Option<Trouble>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum FifoState {
     #[default]
     Nowhere,
     /// In `ready`, `retries` or `resting`.
@@ -100,16 +100,16 @@ impl Window {
         if matches!(rescan, Rescan::Nothing) {
             return;
         }
-        self.survey.rewind(rescan);
-        let is_kept = |name: &Key| self.survey.cursor_of(name) > 0;
+        self.cursors.rewind(rescan);
+        let is_kept = |name: &Key| self.cursors.cursor_of(name) > 0;
         self.lines.retain(|name, line| {
             if is_kept(name) {
                 return true;
             }
-            let old = std::mem::replace(line, Line { place: Place::Recalled, ..Line::default() });
+            let old = std::mem::replace(line, KeyFifo { place: FifoState::Recalled, ..KeyFifo::default() });
             self.size -= old.items.len();
             self.troubled -= usize::from(old.trouble.is_some());
-            matches!(old.place, Place::Flying | Place::Recalled)
+            matches!(old.place, FifoState::Flying | FifoState::Recalled)
         });
         self.ready.retain(is_kept);
         self.retries.retain(is_kept);
@@ -118,11 +118,11 @@ impl Window {
     }
 
     pub fn scan_ahead(&self) -> Option<Range> {
-        self.scan_from(self.survey.cursor())
+        self.scan_from(self.cursors.cursor())
     }
 
     pub fn scan_again(&self) -> Option<Range> {
-        self.scan_from(self.survey.trailing()?)
+        self.scan_from(self.cursors.trailing()?)
     }
 
     fn scan_from(&self, from: u64) -> Option<Range> {
@@ -138,11 +138,11 @@ impl Window {
         let chosen = hungry.filter(|(from, _)| !(only_near && self.is_far(*from)));
         let room = if self.load() < 2 * self.capacity { MAX_CATCHING_UP } else { 0 };
         let (starts, keys): (Vec<_>, _) = chosen.take(room).map(|(from, key)| (from, key.clone())).unzip();
-        Some(Range { from: starts.into_iter().min()?, behind: Some((self.survey.cursor(), keys)) })
+        Some(Range { from: starts.into_iter().min()?, behind: Some((self.cursors.cursor(), keys)) })
     }
 
     fn is_far(&self, seq: u64) -> bool {
-        seq + FAR < self.survey.cursor()
+        seq + FAR < self.cursors.cursor()
     }
 
     pub fn absorb(&mut self, range: &Range, found: Found, now: Instant) {
@@ -153,7 +153,7 @@ impl Window {
         let mut catching_up: HashMap<Key, u64> =
             range.behind.iter().flat_map(|(_, keys)| keys).filter_map(start).collect();
         for (seq, key, size) in found.events {
-            let cursor = self.survey.cursor_of(&key);
+            let cursor = self.cursors.cursor_of(&key);
             let is_next = match range.behind {
                 Some(_) => catching_up.get(&key).is_some_and(|from| (*from..cursor).contains(&seq)),
                 None => (range.from..=seq).contains(&cursor),
@@ -174,14 +174,14 @@ impl Window {
             }
             line.items.push_back(Item { seq, key, size, share: usize::MAX });
             self.size += 1;
-            if line.place == Place::Nowhere {
-                line.place = Place::Listed;
+            if line.place == FifoState::Nowhere {
+                line.place = FifoState::Listed;
                 self.ready.push_back(name);
                 self.ready_since.get_or_insert(now);
             }
         }
         for (seq, key) in found.cut {
-            let cursor = self.survey.cursor_of(&key);
+            let cursor = self.cursors.cursor_of(&key);
             if (range.from..found.next).contains(&cursor) {
                 let line = self.lines.entry(key.clone()).or_default();
                 line.lags_from.get_or_insert(seq.max(cursor));
@@ -190,14 +190,14 @@ impl Window {
         }
         match range.behind {
             Some(_) => self.was_far_behind = self.is_far(range.from),
-            None => self.survey.advance(range.from, found.next),
+            None => self.cursors.advance(range.from, found.next),
         }
         for (key, from) in catching_up {
             let Some(line) = self.lines.get_mut(&key) else { continue };
-            line.lags_from = Some(from.max(found.next)).filter(|from| *from < self.survey.cursor_of(&key));
+            line.lags_from = Some(from.max(found.next)).filter(|from| *from < self.cursors.cursor_of(&key));
             if line.lags_from.is_none() {
                 self.lagging.remove(&key);
-                if line.place == Place::Nowhere {
+                if line.place == FifoState::Nowhere {
                     self.lines.remove(&key);
                 }
             }
@@ -227,7 +227,7 @@ impl Window {
             if items.len() == before {
                 break;
             }
-            line.place = Place::Flying;
+            line.place = FifoState::Flying;
             lines.extend(self.ready.pop_front().map(|name| (name, items.len() - before)));
         }
         self.ready_since.take_if(|_| self.ready.is_empty());
@@ -238,12 +238,12 @@ impl Window {
     pub fn retry(&mut self) -> Option<(Item, Key, Trouble)> {
         let name = self.retries.pop_front()?;
         let line = self.lines.get_mut(&name)?;
-        line.place = Place::Flying;
+        line.place = FifoState::Flying;
         Some((line.items.pop_front()?, name, line.trouble?))
     }
 
     pub fn is_recalled(&self, name: &Key) -> bool {
-        self.lines.get(name).is_some_and(|line| line.place == Place::Recalled)
+        self.lines.get(name).is_some_and(|line| line.place == FifoState::Recalled)
     }
 
     /// Gives a line back what is left of the `taken` items.
@@ -273,7 +273,7 @@ impl Window {
 
     pub fn relist(&mut self, name: Key, to: Return, now: Instant) {
         let Some(line) = self.lines.get_mut(&name) else { return };
-        line.place = if line.items.is_empty() { Place::Nowhere } else { Place::Listed };
+        line.place = if line.items.is_empty() { FifoState::Nowhere } else { FifoState::Listed };
         match to {
             _ if line.items.is_empty() && line.lags_from.is_none() => drop(self.lines.remove(&name)),
             _ if line.items.is_empty() => {}

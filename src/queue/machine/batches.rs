@@ -10,19 +10,19 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::edit::{Queue, edit};
-use super::records::{Event, FLIGHTS, Flight, Gist, Grant, Pile, Ticket};
+use super::records::{BatchId, Event, EventHeader, EventState, Grant, IN_FLIGHT, InFlightBatch};
 use super::settings::MAX_BATCH_SIZE;
 use crate::config::Name;
 use crate::ring::Position;
-use crate::store::{Command, Hex, Rows, RowsMut, Stamp, decode};
+use crate::store::{ApplyContext, Command, Hex, Rows, RowsMut, decode};
 use crate::{role, roster, session};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Take {
+pub struct ClaimBatch {
     pub queue: Name,
     pub node: Name,
     pub instance: u64,
-    pub ticket: Ticket,
+    pub ticket: BatchId,
     /// Sequence numbers and keys, each key's from its first. In a serial queue the store takes as many from
     /// the head instead, and in one that conflates each key's newest.
     pub wanted: Vec<(u64, Arc<str>)>,
@@ -37,7 +37,7 @@ pub enum Miss {
     Later,
 }
 
-impl Command for Take {
+impl Command for ClaimBatch {
     const NAME: &'static str = "take";
     /// The misses by their place in `wanted`, or `None` if the node may not deliver.
     type Reply = Option<Vec<(usize, Miss)>>;
@@ -46,27 +46,27 @@ impl Command for Take {
         self.queue.as_str()
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let take = |queue: &mut Queue<'_>| Ok(if self.is_allowed(queue)? { self.take(queue)? } else { None });
         Ok(edit(rows, stamp, &self.queue, take)?.ok().flatten())
     }
 }
 
-impl Take {
+impl ClaimBatch {
     fn is_allowed(&self, queue: &Queue<'_>) -> io::Result<bool> {
-        let (control, Grant { queue: id, epoch, fence, session }) = (queue.control(), self.ticket.grant);
-        let is_current = match control.settings.leader_of() {
+        let (metadata, Grant { queue: id, epoch, fence, session }) = (queue.metadata(), self.ticket.grant);
+        let is_current = match metadata.settings.leader_of() {
             Some(role) => role::is_granted(queue.rows, role, fence)?,
             None => roster::current_fence(queue.rows)? == fence,
         };
         Ok(is_current
-            && (id, epoch) == (control.id, control.epoch)
-            && control.lets_deliver(&self.node, self.instance)
+            && (id, epoch) == (metadata.id, metadata.epoch)
+            && metadata.lets_deliver(&self.node, self.instance)
             && session::is_open(queue.rows, session)?)
     }
 
     fn take(&self, queue: &mut Queue<'_>) -> io::Result<Option<Vec<(usize, Miss)>>> {
-        let settings = &queue.control().settings;
+        let settings = &queue.metadata().settings;
         let (is_serial, conflates) = (settings.is_serial(), settings.conflate);
         // Otherwise no row need be read: fetching finds out what is gone.
         let must_look = is_serial || conflates || settings.ttl.is_some();
@@ -75,12 +75,16 @@ impl Take {
             return Ok(None);
         }
         let head = if is_serial { queue.head(self.wanted.len())? } else { Vec::new() };
-        let has_more = (head.len() as u64) < queue.tally.count(Pile::Waiting);
-        let mut flight =
-            Flight { queue: self.queue.clone(), node: self.node.clone(), seqs: Vec::new(), keys: Vec::new() };
+        let has_more = (head.len() as u64) < queue.counters.count(EventState::Waiting);
+        let mut flight = InFlightBatch {
+            queue: self.queue.clone(),
+            node: self.node.clone(),
+            seqs: Vec::new(),
+            keys: Vec::new(),
+        };
         let (mut misses, mut size) = (Vec::new(), 0);
         for (place, (seq, key)) in self.wanted.iter().enumerate() {
-            let position = Position::of(queue.control().settings.line_of(key).as_bytes()).0;
+            let position = Position::of(queue.metadata().settings.line_of(key).as_bytes()).0;
             if busy.contains(&position) {
                 misses.push((place, Miss::Later));
                 continue;
@@ -91,11 +95,11 @@ impl Take {
                     continue;
                 }
                 (true, _) => head.get(place).copied(),
-                (_, true) => queue.control().newest().get(queue.rows, key)?,
+                (_, true) => queue.metadata().newest().get(queue.rows, key)?,
                 _ => Some(*seq),
             };
             let miss = match seq {
-                Some(seq) if queue.control().is_blocked(queue.rows, &queue.tally, key, seq)? => {
+                Some(seq) if queue.metadata().is_blocked(queue.rows, &queue.counters, key, seq)? => {
                     Some(Miss::Gone)
                 }
                 Some(seq) if must_look => queue.look_at(seq, &mut size)?,
@@ -113,7 +117,7 @@ impl Take {
         }
         if !flight.seqs.is_empty() {
             flight.keys.dedup();
-            FLIGHTS.put(queue.rows, self.ticket.key(), &flight);
+            IN_FLIGHT.put(queue.rows, self.ticket.key(), &flight);
         }
         Ok(Some(misses))
     }
@@ -121,10 +125,10 @@ impl Take {
     /// Under one fence no two nodes have the same key, so only earlier fences' flights can be in the way.
     fn busy_keys(&self, queue: &Queue<'_>) -> io::Result<HashSet<u32>> {
         let mut busy = HashSet::new();
-        queue.control().flights().scan(queue.rows, "", |key, row| {
+        queue.metadata().flights().scan(queue.rows, "", |key, row| {
             let is_earlier = Hex::split(key)?.0 < self.ticket.grant.fence;
             if is_earlier {
-                busy.extend(decode::<Flight>(row)?.keys);
+                busy.extend(decode::<InFlightBatch>(row)?.keys);
             }
             Ok(is_earlier)
         })?;
@@ -136,7 +140,7 @@ impl Queue<'_> {
     /// Readies the event to join a flight that has `size` bytes so far.
     fn look_at(&mut self, seq: u64, size: &mut usize) -> io::Result<Option<Miss>> {
         let Some(row) = self.waiting_row(seq)? else { return Ok(Some(Miss::Gone)) };
-        let Gist { key, since, .. } = decode(&row)?;
+        let EventHeader { key, since, .. } = decode(&row)?;
         if self.is_expired(since) {
             return self.expire(seq).map(|()| Some(Miss::Gone));
         }
@@ -144,8 +148,8 @@ impl Queue<'_> {
             return Ok(Some(Miss::Later));
         }
         *size += row.len();
-        if self.control().settings.conflate {
-            self.control().newest().remove(self.rows, key);
+        if self.metadata().settings.conflate {
+            self.metadata().newest().remove(self.rows, key);
         }
         Ok(None)
     }
@@ -153,8 +157,8 @@ impl Queue<'_> {
 
 /// Ends a flight. It does nothing if that has already ended, so a late reply acknowledges nothing.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Finish {
-    /// From [`Ticket::key`].
+pub struct AckBatch {
+    /// From [`BatchId::key`].
     pub flight: String,
     pub was_sent: bool,
     pub acknowledged: Vec<u64>,
@@ -163,22 +167,22 @@ pub struct Finish {
     pub error: Option<String>,
 }
 
-impl Command for Finish {
+impl Command for AckBatch {
     const NAME: &'static str = "finish";
     /// The events that became dead letters.
     type Reply = Vec<u64>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Vec<u64>> {
-        let Some(flight) = FLIGHTS.get(rows, &self.flight)? else { return Ok(Vec::new()) };
-        FLIGHTS.remove(rows, &self.flight);
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Vec<u64>> {
+        let Some(flight) = IN_FLIGHT.get(rows, &self.flight)? else { return Ok(Vec::new()) };
+        IN_FLIGHT.remove(rows, &self.flight);
         let (id, _) = Hex::split(&self.flight)?;
         let finish = |queue: &mut Queue<'_>| {
-            if queue.control().id != id {
+            if queue.metadata().id != id {
                 return Ok(Vec::new());
             }
             queue.acknowledge(&self.acknowledged)?;
             if self.error.is_some() || !self.acknowledged.is_empty() {
-                queue.tally.last_error.clone_from(&self.error);
+                queue.counters.last_error.clone_from(&self.error);
             }
             let mut buried = Vec::new();
             for &seq in flight.seqs.iter().filter(|_| flight.seqs.len() > self.acknowledged.len()) {
@@ -194,7 +198,7 @@ impl Command for Finish {
 impl Queue<'_> {
     fn acknowledge(&mut self, seqs: &[u64]) -> io::Result<()> {
         let (retain, conflates, now) =
-            (self.control().settings.retain, self.control().settings.conflate, self.stamp.now);
+            (self.metadata().settings.retain, self.metadata().settings.conflate, self.stamp.now);
         let (mut count, mut kept) = (0, Vec::new());
         for &seq in seqs {
             if retain.is_none() && !conflates {
@@ -202,18 +206,18 @@ impl Queue<'_> {
             } else if let Some(event) = self.withdraw(seq)? {
                 count += 1;
                 if retain.is_some() {
-                    self.add(Pile::Retained, Hex(seq), &Event { since: now, ..event });
+                    self.add(EventState::Retained, Hex(seq), &Event { since: now, ..event });
                     kept.push(seq);
                 }
             }
         }
         if let Some(retain) = retain.filter(|_| !kept.is_empty()) {
             let key = self.key_at(now);
-            self.control().retained_by_time().put(self.rows, key, &kept);
-            self.do_chores_by(now + retain.0);
+            self.metadata().retained_by_time().put(self.rows, key, &kept);
+            self.maintain_by(now + retain.0);
         }
-        self.tally.totals.delivered += count;
-        self.tally.delivering.add(now, count);
+        self.counters.totals.delivered += count;
+        self.counters.delivering.add(now, count);
         Ok(())
     }
 
@@ -224,7 +228,7 @@ impl Queue<'_> {
             let past = event.past.get_or_insert_default();
             if let Some(error) = charge {
                 (past.attempts, past.error) = (past.attempts + 1, Some(error.clone()));
-                if past.attempts >= self.control().settings.max_attempts {
+                if past.attempts >= self.metadata().settings.max_attempts {
                     return self.bury(seq, event).map(|()| true);
                 }
             }
@@ -234,12 +238,12 @@ impl Queue<'_> {
 }
 
 /// Ends the flights of the sessions that have closed.
-pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<Finish>> {
+pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<AckBatch>> {
     let mut orphans = Vec::new();
-    for flight in FLIGHTS.keys(rows, "", usize::MAX)? {
+    for flight in IN_FLIGHT.keys(rows, "", usize::MAX)? {
         let (_, rest) = Hex::split(Hex::split(&flight)?.1)?;
         if !session::is_open(rows, Hex::split(rest)?.0)? {
-            orphans.push(Finish { flight, was_sent: true, ..Finish::default() });
+            orphans.push(AckBatch { flight, was_sent: true, ..AckBatch::default() });
         }
     }
     Ok(orphans)

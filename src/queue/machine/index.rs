@@ -1,7 +1,7 @@
 //! Whose each waiting event is, in ten bytes. A scan goes by this, so it passes over a backlog that waits for
 //! another member or behind a dead letter without reading it.
 //!
-//! Every waiting event below [`Control::indexed_below`] has one entry, and no other event has any.
+//! Every waiting event below [`QueueMetadata::indexed_below`] has one entry, and no other event has any.
 
 use std::collections::{BTreeMap, btree_map};
 use std::io;
@@ -10,10 +10,10 @@ use aws_lc_rs::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::edit::edit;
-use super::records::{Control, Gist, Pile};
+use super::records::{EventHeader, EventState, QueueMetadata};
 use crate::config::Name;
 use crate::ring::Position;
-use crate::store::{Command, Hex, Rows, RowsMut, Stamp, decode};
+use crate::store::{ApplyContext, Command, Hex, Rows, RowsMut, decode};
 
 /// How many sequence numbers one row covers. A full row fits two pages of the file.
 pub const BLOCK: u64 = 800;
@@ -67,16 +67,22 @@ pub struct Blocks(BTreeMap<u64, Vec<Packed>>);
 
 impl Blocks {
     /// The event must have no entry.
-    pub fn insert(&mut self, rows: &dyn Rows, control: &Control, seq: u64, key: &str) -> io::Result<()> {
-        if let Some(entries) = self.open(rows, control, seq)? {
+    pub fn insert(
+        &mut self,
+        rows: &dyn Rows,
+        metadata: &QueueMetadata,
+        seq: u64,
+        key: &str,
+    ) -> io::Result<()> {
+        if let Some(entries) = self.open(rows, metadata, seq)? {
             let place = entries.partition_point(|entry| Entry(*entry).seq(seq / BLOCK) < seq);
-            entries.insert(place, Entry::new(seq, key, control.salt).0);
+            entries.insert(place, Entry::new(seq, key, metadata.salt).0);
         }
         Ok(())
     }
 
-    pub fn remove(&mut self, rows: &dyn Rows, control: &Control, seq: u64) -> io::Result<()> {
-        if let Some(entries) = self.open(rows, control, seq)?
+    pub fn remove(&mut self, rows: &dyn Rows, metadata: &QueueMetadata, seq: u64) -> io::Result<()> {
+        if let Some(entries) = self.open(rows, metadata, seq)?
             && let Ok(place) = entries.binary_search_by_key(&seq, |entry| Entry(*entry).seq(seq / BLOCK))
         {
             entries.remove(place);
@@ -84,25 +90,30 @@ impl Blocks {
         Ok(())
     }
 
-    pub fn save(self, rows: &mut dyn RowsMut, control: &Control) {
+    pub fn save(self, rows: &mut dyn RowsMut, metadata: &QueueMetadata) {
         for (block, entries) in self.0 {
             let row = entries.into_flattened();
             rows.write(
-                control.index().key(Hex(block)),
+                metadata.index().key(Hex(block)),
                 (!row.is_empty()).then(|| row.into_boxed_slice().into()),
             );
         }
     }
 
     /// The event's block, unless the index has yet to reach the event.
-    fn open(&mut self, rows: &dyn Rows, control: &Control, seq: u64) -> io::Result<Option<&mut Vec<Packed>>> {
-        if seq >= control.indexed_below {
+    fn open(
+        &mut self,
+        rows: &dyn Rows,
+        metadata: &QueueMetadata,
+        seq: u64,
+    ) -> io::Result<Option<&mut Vec<Packed>>> {
+        if seq >= metadata.indexed_below {
             return Ok(None);
         }
         Ok(Some(match self.0.entry(seq / BLOCK) {
             btree_map::Entry::Occupied(open) => open.into_mut(),
             btree_map::Entry::Vacant(closed) => {
-                let row = control.index().raw(rows, Hex(seq / BLOCK))?.unwrap_or_default();
+                let row = metadata.index().raw(rows, Hex(seq / BLOCK))?.unwrap_or_default();
                 // With room for a publish.
                 let mut entries = Vec::with_capacity(row.len() / size_of::<Packed>() + 1);
                 entries.extend_from_slice(row.as_chunks().0);
@@ -124,27 +135,27 @@ impl Command for BuildIndex {
     const NAME: &'static str = "index_queue";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         edit(rows, stamp, &self.queue, |queue| {
-            if queue.control().is_indexed() {
+            if queue.metadata().is_indexed() {
                 return Ok(());
             }
             let (from, mut events, mut size, mut next) =
-                (queue.control().indexed_below, Vec::new(), 0, u64::MAX);
-            queue.control().pile(Pile::Waiting).scan(queue.rows, Hex(from), |seq, row| {
+                (queue.metadata().indexed_below, Vec::new(), 0, u64::MAX);
+            queue.metadata().pile(EventState::Waiting).scan(queue.rows, Hex(from), |seq, row| {
                 let (seq, _) = Hex::split(seq)?;
                 if events.len() == ROWS_PER_ROUND || size > BYTES_PER_ROUND {
                     next = seq;
                     return Ok(false);
                 }
-                events.push((seq, decode::<Gist<'_>>(row)?.key.to_owned()));
+                events.push((seq, decode::<EventHeader<'_>>(row)?.key.to_owned()));
                 size += row.len();
                 Ok(true)
             })?;
-            let control = queue.control_mut();
-            control.indexed_below = next;
+            let metadata = queue.metadata_mut();
+            metadata.indexed_below = next;
             if from == 0 {
-                control.salt = self.salt;
+                metadata.salt = self.salt;
             }
             Ok(events.iter().try_for_each(|(seq, key)| queue.index(*seq, key))?)
         })

@@ -6,14 +6,14 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use super::edit::{edit, next_version};
-use super::maintenance::{Chores, sweep};
+use super::maintenance::{Maintenance, sweep};
 use super::records;
-use super::records::{CONTROLS, Control, MAX_QUEUES, Pile, Selection, TALLIES};
+use super::records::{COUNTERS, EventState, MAX_QUEUES, METADATA, QueueMetadata, Selection};
 use super::settings::Settings;
 use crate::config::Name;
 use crate::problem::Code;
 use crate::session;
-use crate::store::{Command, Hex, RowsMut, Stamp, Verdict, cancel_timer, refusable};
+use crate::store::{ApplyContext, Command, CommandResult, Hex, RowsMut, cancel_timer, refusable};
 use crate::units::Moment;
 
 /// Past this many, a queue forgets the nodes that are gone, as pods with new names leave them behind.
@@ -33,18 +33,18 @@ pub struct Declare {
 impl Command for Declare {
     const NAME: &'static str = "declare_queue";
     /// Whether the queue is new.
-    type Reply = Verdict<bool>;
+    type Reply = CommandResult<bool>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let Self { queue: name, settings, running, salt } = self;
-        let is_new = !CONTROLS.has(rows, &name)?;
+        let is_new = !METADATA.has(rows, &name)?;
         if is_new {
-            if CONTROLS.keys(rows, "", MAX_QUEUES)?.len() == MAX_QUEUES {
+            if METADATA.keys(rows, "", MAX_QUEUES)?.len() == MAX_QUEUES {
                 return Ok(Err(
                     Code::Conflict.because(format!("the cluster has its limit of {MAX_QUEUES} queues"))
                 ));
             }
-            let control = Control {
+            let metadata = QueueMetadata {
                 id: next_version(rows, stamp)?,
                 shelf: next_version(rows, stamp)?,
                 epoch: 0,
@@ -56,11 +56,11 @@ impl Command for Declare {
                 replaying_since: None,
                 restored_at: Moment(0),
             };
-            CONTROLS.put(rows, &name, &control);
-            TALLIES.put(rows, Hex(control.id), &Default::default());
+            METADATA.put(rows, &name, &metadata);
+            COUNTERS.put(rows, Hex(metadata.id), &Default::default());
         }
         edit(rows, stamp, &name, |queue| {
-            let old = &queue.control().settings;
+            let old = &queue.metadata().settings;
             if let Some(field) = old.conflict_with(&settings) {
                 let detail =
                     format!("the queue {name} has another `{field}`, which cannot change; delete it first");
@@ -68,14 +68,14 @@ impl Command for Declare {
             }
             if *old != settings {
                 queue.next_epoch((old.on_dead_letter == settings.on_dead_letter).then_some(&[]));
-                let control = queue.control_mut();
-                if control.settings.resume_on_start && !settings.resume_on_start {
+                let metadata = queue.metadata_mut();
+                if metadata.settings.resume_on_start && !settings.resume_on_start {
                     for (node, instance) in running {
-                        control.nodes.entry(node).or_default().instance = instance;
+                        metadata.nodes.entry(node).or_default().instance = instance;
                     }
                 }
-                control.settings = settings;
-                queue.do_chores_by(stamp.now);
+                metadata.settings = settings;
+                queue.maintain_by(stamp.now);
             }
             Ok(is_new)
         })
@@ -105,17 +105,17 @@ impl Command for Hold {
     const NAME: &'static str = "hold_queue";
     const IS_URGENT: bool = true;
     /// Whether it changed anything.
-    type Reply = Verdict<bool>;
+    type Reply = CommandResult<bool>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let (change, now) = (self.change, Moment(stamp.wall));
         edit(rows, stamp, &self.queue, |queue| {
-            let mut control = queue.control().clone();
+            let mut metadata = queue.metadata().clone();
             let since = match self.node {
-                None => &mut control.paused_since,
+                None => &mut metadata.paused_since,
                 Some((node, instance)) => {
-                    let is_new_start = control.is_new_start(&node, instance);
-                    let holds = control.nodes.entry(node).or_default();
+                    let is_new_start = metadata.is_new_start(&node, instance);
+                    let holds = metadata.nodes.entry(node).or_default();
                     holds.instance = instance;
                     if is_new_start {
                         holds.held_since.get_or_insert(now);
@@ -133,15 +133,15 @@ impl Command for Hold {
                 HoldChange::Resume | HoldChange::Ready => since.take().is_some(),
                 HoldChange::Started => false,
             };
-            if control.nodes.len() > MAX_NODES {
+            if metadata.nodes.len() > MAX_NODES {
                 let (open, keeps_holds) =
-                    (session::open_nodes(queue.rows)?, control.settings.resume_on_start);
-                control.nodes.retain(|node, holds| {
+                    (session::open_nodes(queue.rows)?, metadata.settings.resume_on_start);
+                metadata.nodes.retain(|node, holds| {
                     open.contains(node.as_str()) || (keeps_holds && holds.held_since.is_some())
                 });
             }
-            if control != *queue.control() {
-                *queue.control_mut() = control;
+            if metadata != *queue.metadata() {
+                *queue.metadata_mut() = metadata;
             }
             Ok(is_changed)
         })
@@ -155,19 +155,19 @@ pub struct Purge(pub Name);
 impl Command for Purge {
     const NAME: &'static str = "purge_queue";
     /// How many.
-    type Reply = Verdict<u64>;
+    type Reply = CommandResult<u64>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         edit(rows, stamp, &self.0, |queue| {
-            let (old, new) = (queue.control().shelf, next_version(queue.rows, stamp)?);
+            let (old, new) = (queue.metadata().shelf, next_version(queue.rows, stamp)?);
             sweep(queue.rows, stamp, old);
             queue.move_to_shelf(new);
             queue.end_replay();
-            let emptied = [Pile::Waiting, Pile::Delayed]
-                .map(|pile| std::mem::take(&mut queue.tally.piles[pile as usize]));
+            let emptied = [EventState::Waiting, EventState::Delayed]
+                .map(|pile| std::mem::take(&mut queue.counters.piles[pile as usize]));
             let count = emptied.iter().map(|size| size.0).sum();
-            queue.tally.totals.purged += count;
-            queue.tally.last_error = None;
+            queue.counters.totals.purged += count;
+            queue.counters.last_error = None;
             Ok(count)
         })
     }
@@ -182,22 +182,22 @@ pub struct Replay {
 impl Command for Replay {
     const NAME: &'static str = "replay_queue";
     /// The total of replayed events before this one.
-    type Reply = Verdict<u64>;
+    type Reply = CommandResult<u64>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         edit(rows, stamp, &self.queue, |queue| {
-            if queue.control().settings.retain.is_none() {
+            if queue.metadata().settings.retain.is_none() {
                 return Err(Code::Conflict
                     .because("the queue keeps no delivered events; declare it with `retain`")
                     .into());
             }
-            if queue.tally.replay.is_some() {
+            if queue.counters.replay.is_some() {
                 return Err(Code::Conflict.because("an earlier replay is still gathering its events").into());
             }
-            queue.tally.replay = Some(self.selection);
-            queue.control_mut().replaying_since = Some(Moment(stamp.wall));
-            queue.do_chores_by(stamp.now);
-            Ok(queue.tally.totals.replayed)
+            queue.counters.replay = Some(self.selection);
+            queue.metadata_mut().replaying_since = Some(Moment(stamp.wall));
+            queue.maintain_by(stamp.now);
+            Ok(queue.counters.totals.replayed)
         })
     }
 }
@@ -210,25 +210,25 @@ pub struct Delete {
 
 impl Command for Delete {
     const NAME: &'static str = "delete_queue";
-    type Reply = Verdict<()>;
+    type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         refusable(|| {
-            let (control, tally) = records::find(rows, &self.queue)?;
-            let held: u64 = tally.piles.iter().map(|size| size.0).sum();
+            let (metadata, counters) = records::find(rows, &self.queue)?;
+            let held: u64 = counters.piles.iter().map(|size| size.0).sum();
             if held > 0 && !self.is_forced {
                 let detail = format!(
                     "the queue holds events ({held} waiting, dead or retained); `force=true` or `--force` drops them"
                 );
                 return Err(Code::Conflict.because(detail).into());
             }
-            CONTROLS.remove(rows, &self.queue);
-            TALLIES.remove(rows, Hex(control.id));
-            if let Some(planned) = tally.chores_at {
-                cancel_timer::<Chores>(rows, planned, &self.queue);
+            METADATA.remove(rows, &self.queue);
+            COUNTERS.remove(rows, Hex(metadata.id));
+            if let Some(planned) = counters.chores_at {
+                cancel_timer::<Maintenance>(rows, planned, &self.queue);
             }
-            sweep(rows, stamp, control.id);
-            sweep(rows, stamp, control.shelf);
+            sweep(rows, stamp, metadata.id);
+            sweep(rows, stamp, metadata.shelf);
             next_version(rows, stamp)?;
             Ok(())
         })
@@ -236,14 +236,14 @@ impl Command for Delete {
 }
 
 /// Pauses every queue, since it may repeat work.
-pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
-    for name in CONTROLS.keys(rows, "", MAX_QUEUES)?.iter().filter_map(|name| name.parse().ok()) {
+pub fn after_restore(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+    for name in METADATA.keys(rows, "", MAX_QUEUES)?.iter().filter_map(|name| name.parse().ok()) {
         let _ = edit(rows, stamp, &name, |queue| {
-            let control = queue.control_mut();
-            control.restored_at = Moment(stamp.wall);
-            control.paused_since.get_or_insert(control.restored_at);
+            let metadata = queue.metadata_mut();
+            metadata.restored_at = Moment(stamp.wall);
+            metadata.paused_since.get_or_insert(metadata.restored_at);
             // Past those that the old store gave out after the backup.
-            queue.tally.last_seq += 1 << 32;
+            queue.counters.last_seq += 1 << 32;
             Ok(())
         })?;
     }

@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::edit::{Queue, edit};
-use super::records::{CONTENTS, Gist, Pile, id_size};
+use super::records::{CONTENTS, EventHeader, EventState, id_size};
 use crate::config::Name;
-use crate::store::{Command, Hex, RowsMut, Stamp, Table, decode, set_timer};
+use crate::store::{ApplyContext, Command, Hex, RowsMut, Table, decode, set_timer};
 
 const ROWS_PER_ROUND: usize = 1000;
 const BYTES_PER_ROUND: usize = 4 << 20;
@@ -19,15 +19,15 @@ const FLIGHT_POLL: u64 = 50;
 const SLACK: u64 = 250;
 
 #[derive(Serialize, Deserialize)]
-pub struct Chores(pub Name);
+pub struct Maintenance(pub Name);
 
-impl Command for Chores {
+impl Command for Maintenance {
     const NAME: &'static str = "queue_chores";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         let round = |queue: &mut Queue<'_>| {
-            queue.tally.chores_at = None;
+            queue.counters.chores_at = None;
             let next = [
                 queue.admit_delayed()?,
                 queue.expire_waiting()?,
@@ -35,7 +35,7 @@ impl Command for Chores {
                 queue.forget_retained()?,
                 queue.gather_replay()?,
             ];
-            next.into_iter().flatten().for_each(|time| queue.do_chores_by(time));
+            next.into_iter().flatten().for_each(|time| queue.maintain_by(time));
             Ok(())
         };
         edit(rows, stamp, &self.0, round).map(drop)
@@ -45,25 +45,25 @@ impl Command for Chores {
 /// Each chore returns when it next has work.
 impl Queue<'_> {
     fn admit_delayed(&mut self) -> io::Result<Option<u64>> {
-        let keys = self.control().pile(Pile::Delayed).some_keys(self.rows, "", ROWS_PER_ROUND)?;
+        let keys = self.metadata().pile(EventState::Delayed).some_keys(self.rows, "", ROWS_PER_ROUND)?;
         for key in &keys {
             let (due, _) = Hex::split(key)?;
             if due > self.stamp.now {
                 return Ok(Some(due));
             }
-            self.pull(Pile::Delayed, key)?.map(|event| self.append(event)).transpose()?;
+            self.pull(EventState::Delayed, key)?.map(|event| self.append(event)).transpose()?;
         }
         Ok(keys.last().map(|_| self.stamp.now))
     }
 
     fn expire_waiting(&mut self) -> io::Result<Option<u64>> {
-        let Some(ttl) = self.control().settings.ttl else { return Ok(None) };
-        let flights = self.control().flights().all(self.rows)?;
+        let Some(ttl) = self.metadata().settings.ttl else { return Ok(None) };
+        let flights = self.metadata().flights().all(self.rows)?;
         let flying: HashSet<u64> = flights.into_iter().flat_map(|(_, flight)| flight.seqs).collect();
         let (now, mut expired, mut next, mut count, mut size) = (self.stamp.now, Vec::new(), u64::MAX, 0, 0);
         self.head(1)?;
-        self.control().pile(Pile::Waiting).scan(self.rows, Hex(self.tally.floor), |key, row| {
-            let (seq, Gist { since, past, .. }) = (Hex::split(key)?.0, decode(row)?);
+        self.metadata().pile(EventState::Waiting).scan(self.rows, Hex(self.counters.floor), |key, row| {
+            let (seq, EventHeader { since, past, .. }) = (Hex::split(key)?.0, decode(row)?);
             // What is in flight plans its own expiry, if it comes back.
             if flying.contains(&seq) {
                 return Ok(true);
@@ -83,9 +83,9 @@ impl Queue<'_> {
     }
 
     fn forget_ids(&mut self) -> io::Result<Option<u64>> {
-        let (control, seen) = (self.control(), self.control().seen());
-        self.forget(&control.seen_by_time(), control.settings.id_window.0, |queue, at, id| {
-            queue.tally.id_bytes = queue.tally.id_bytes.saturating_sub(id_size(&id));
+        let (metadata, seen) = (self.metadata(), self.metadata().seen());
+        self.forget(&metadata.seen_by_time(), metadata.settings.id_window.0, |queue, at, id| {
+            queue.counters.id_bytes = queue.counters.id_bytes.saturating_sub(id_size(&id));
             if seen.get(queue.rows, &id)?.is_some_and(|(latest, _)| latest == at) {
                 seen.remove(queue.rows, id);
             }
@@ -94,15 +94,15 @@ impl Queue<'_> {
     }
 
     fn forget_retained(&mut self) -> io::Result<Option<u64>> {
-        let (control, retained) = (self.control(), self.control().pile(Pile::Retained));
-        let lifetime = control.settings.retain.unwrap_or_default().0;
-        self.forget(&control.retained_by_time(), lifetime, |queue, at, seq| {
+        let (metadata, retained) = (self.metadata(), self.metadata().pile(EventState::Retained));
+        let lifetime = metadata.settings.retain.unwrap_or_default().0;
+        self.forget(&metadata.retained_by_time(), lifetime, |queue, at, seq| {
             // A replay may have delivered it again since.
             if let Some(row) = retained.raw(queue.rows, Hex(seq))?
-                && decode::<Gist<'_>>(&row)?.since == at
+                && decode::<EventHeader<'_>>(&row)?.since == at
             {
-                queue.remove(Pile::Retained, Hex(seq))?;
-                queue.tally.totals.forgotten += 1;
+                queue.remove(EventState::Retained, Hex(seq))?;
+                queue.counters.totals.forgotten += 1;
             }
             Ok(())
         })
@@ -134,13 +134,13 @@ impl Queue<'_> {
 
     /// Nothing is delivered meanwhile, so each key's events come again in their order.
     fn gather_replay(&mut self) -> io::Result<Option<u64>> {
-        let Some(mut selection) = self.tally.replay.clone() else { return Ok(None) };
-        if !self.control().flights().keys(self.rows, "", 1)?.is_empty() {
+        let Some(mut selection) = self.counters.replay.clone() else { return Ok(None) };
+        if !self.metadata().flights().keys(self.rows, "", 1)?.is_empty() {
             return Ok(Some(self.stamp.now + FLIGHT_POLL));
         }
         let (mut chosen, mut count, mut size) = (Vec::new(), 0, 0);
-        self.control().pile(Pile::Retained).scan(self.rows, Hex(selection.from_seq), |key, row| {
-            let (seq, event) = (Hex::split(key)?.0, decode::<Gist<'_>>(row)?);
+        self.metadata().pile(EventState::Retained).scan(self.rows, Hex(selection.from_seq), |key, row| {
+            let (seq, event) = (Hex::split(key)?.0, decode::<EventHeader<'_>>(row)?);
             if event.time >= selection.from_time && selection.key.as_ref().is_none_or(|key| key == event.key)
             {
                 chosen.push(seq);
@@ -149,23 +149,23 @@ impl Queue<'_> {
             Ok(count < ROWS_PER_ROUND && size < BYTES_PER_ROUND)
         })?;
         for seq in chosen {
-            if let Some(mut event) = self.pull(Pile::Retained, Hex(seq))? {
+            if let Some(mut event) = self.pull(EventState::Retained, Hex(seq))? {
                 event.past.get_or_insert_default();
                 self.revive(seq, event)?;
-                self.tally.totals.replayed += 1;
+                self.counters.totals.replayed += 1;
             }
         }
         if count == 0 {
             self.end_replay();
             return Ok(None);
         }
-        self.tally.replay = Some(selection);
+        self.counters.replay = Some(selection);
         Ok(Some(self.stamp.now))
     }
 
     pub fn end_replay(&mut self) {
-        self.tally.replay = None;
-        self.control_mut().replaying_since = None;
+        self.counters.replay = None;
+        self.metadata_mut().replaying_since = None;
         self.next_epoch(None);
     }
 }
@@ -177,7 +177,7 @@ pub struct Sweep {
     from: String,
 }
 
-pub fn sweep(rows: &mut dyn RowsMut, stamp: Stamp, owner: u64) {
+pub fn sweep(rows: &mut dyn RowsMut, stamp: ApplyContext, owner: u64) {
     set_timer(rows, stamp.now, owner, &Sweep { owner, from: String::new() });
 }
 
@@ -185,7 +185,7 @@ impl Command for Sweep {
     const NAME: &'static str = "queue_sweep";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         let table = CONTENTS.below::<()>(format_args!("{:x}", self.owner));
         let mut keys = table.some_keys(rows, &self.from, ROWS_PER_ROUND)?;
         keys.iter().for_each(|key| table.remove(rows, key));

@@ -8,11 +8,11 @@ use utoipa::ToSchema;
 
 use super::edit::edit;
 use super::records;
-use super::records::{Control, Event, Pile, Tally, id_size};
+use super::records::{Event, EventState, QueueCounters, QueueMetadata, id_size};
 use crate::config::Name;
 use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
 use crate::problem::{Code, Problem};
-use crate::store::{Command, Halt, Rows, RowsMut, Stamp, Verdict};
+use crate::store::{ApplyContext, ApplyError, Command, CommandResult, Rows, RowsMut};
 use crate::units::{Moment, Span};
 
 const MAX_DATA_SIZE: usize = 1 << 20;
@@ -74,48 +74,48 @@ impl NewEvent {
     }
 
     /// The receipt of the event that this one repeats.
-    fn original(&self, rows: &dyn Rows, control: &Control, now: u64) -> io::Result<Option<Receipt>> {
+    fn original(&self, rows: &dyn Rows, metadata: &QueueMetadata, now: u64) -> io::Result<Option<Receipt>> {
         let Some(id) = &self.id else { return Ok(None) };
-        let seen = control.seen().get(rows, id)?.filter(|(at, _)| now < at + control.settings.id_window.0);
+        let seen = metadata.seen().get(rows, id)?.filter(|(at, _)| now < at + metadata.settings.id_window.0);
         Ok(seen.map(|(_, seq)| Receipt { id: id.clone(), seq, duplicate: true }))
     }
 }
 
 impl Publish {
     /// Refuses as applying would, and changes nothing.
-    pub fn vet(&self, rows: &dyn Rows, stamp: Stamp) -> Result<(), Halt> {
-        let (control, tally) = records::find(rows, &self.queue)?;
-        self.check_room(rows, &control, &tally, stamp)
+    pub fn validate(&self, rows: &dyn Rows, stamp: ApplyContext) -> Result<(), ApplyError> {
+        let (metadata, counters) = records::find(rows, &self.queue)?;
+        self.check_room(rows, &metadata, &counters, stamp)
     }
 
     fn check_room(
         &self,
         rows: &dyn Rows,
-        control: &Control,
-        tally: &Tally,
-        stamp: Stamp,
-    ) -> Result<(), Halt> {
+        metadata: &QueueMetadata,
+        counters: &QueueCounters,
+        stamp: ApplyContext,
+    ) -> Result<(), ApplyError> {
         // Before format 4, remembered ids took no room.
         let counts_ids = stamp.disk_room.is_some();
-        let (mut size, held) = (0, tally.bytes() - if counts_ids { 0 } else { tally.id_bytes });
+        let (mut size, held) = (0, counters.bytes() - if counts_ids { 0 } else { counters.id_bytes });
         for event in &self.events {
-            if event.original(rows, control, stamp.now)?.is_none() {
+            if event.original(rows, metadata, stamp.now)?.is_none() {
                 let id = event.id.as_ref().map_or(0, String::len);
                 size += (OVERHEAD + id + event.key.len() + event.data.bytes().len()) as u64;
                 size += event
                     .id
                     .as_deref()
-                    .filter(|_| counts_ids && control.settings.id_window.0 > 0)
+                    .filter(|_| counts_ids && metadata.settings.id_window.0 > 0)
                     .map_or(0, id_size);
             }
         }
-        let (name, limit) = (&self.queue, ByteSize(control.settings.max_bytes));
+        let (name, limit) = (&self.queue, ByteSize(metadata.settings.max_bytes));
         if size > limit.0 {
             let detail = format!("this is larger than the `max_bytes` of the queue {name}, {limit}");
             return Err(Code::BodyTooLarge.because(detail).into());
         }
         if size > 0 && held + size > limit.0 {
-            let ids = match tally.id_bytes {
+            let ids = match counters.id_bytes {
                 0 => String::new(),
                 bytes => {
                     format!(", of which {} are ids that it remembers for its `id_window`", ByteSize(bytes))
@@ -131,7 +131,7 @@ impl Publish {
 
 impl Command for Publish {
     const NAME: &'static str = "publish";
-    type Reply = Verdict<Vec<Receipt>>;
+    type Reply = CommandResult<Vec<Receipt>>;
 
     fn adds_data(&self) -> bool {
         true
@@ -141,21 +141,21 @@ impl Command for Publish {
         self.queue.as_str()
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
-        let Stamp { fence, now, wall, .. } = stamp;
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+        let ApplyContext { fence, now, wall, .. } = stamp;
         edit(rows, stamp, &self.queue.clone(), |queue| {
-            self.check_room(queue.rows, queue.control(), &queue.tally, stamp)?;
+            self.check_room(queue.rows, queue.metadata(), &queue.counters, stamp)?;
             let (mut receipts, mut ids) = (Vec::with_capacity(self.events.len()), Vec::new());
-            let (before, window) = (queue.tally.totals.published, queue.control().settings.id_window.0);
+            let (before, window) = (queue.counters.totals.published, queue.metadata().settings.id_window.0);
             for new in self.events {
-                if let Some(receipt) = new.original(queue.rows, queue.control(), now)? {
-                    queue.tally.totals.duplicates += 1;
+                if let Some(receipt) = new.original(queue.rows, queue.metadata(), now)? {
+                    queue.counters.totals.duplicates += 1;
                     receipts.push(receipt);
                     continue;
                 }
-                queue.tally.totals.published += 1;
+                queue.counters.totals.published += 1;
                 let is_remembered = new.id.is_some() && window > 0;
-                let id = new.id.unwrap_or_else(|| format!("{fence:x}-{}", queue.tally.totals.published));
+                let id = new.id.unwrap_or_else(|| format!("{fence:x}-{}", queue.counters.totals.published));
                 let (time, trace) = (Moment(wall), self.trace.clone());
                 let event = Event {
                     id: id.clone(),
@@ -170,24 +170,24 @@ impl Command for Publish {
                     None | Some(Span(0)) => Some(queue.append(event)?),
                     Some(Span(delay)) => {
                         let key = queue.key_at(now + delay);
-                        queue.add(Pile::Delayed, key, &event);
-                        queue.do_chores_by(now + delay);
+                        queue.add(EventState::Delayed, key, &event);
+                        queue.maintain_by(now + delay);
                         None
                     }
                 };
                 if is_remembered {
-                    queue.control().seen().put(queue.rows, &id, &(now, seq));
-                    queue.tally.id_bytes += id_size(&id);
+                    queue.metadata().seen().put(queue.rows, &id, &(now, seq));
+                    queue.counters.id_bytes += id_size(&id);
                     ids.push(id.clone());
                 }
                 receipts.push(Receipt { id, seq, duplicate: false });
             }
             if !ids.is_empty() {
                 let key = queue.key_at(now);
-                queue.control().seen_by_time().put(queue.rows, key, &ids);
-                queue.do_chores_by(now + window);
+                queue.metadata().seen_by_time().put(queue.rows, key, &ids);
+                queue.maintain_by(now + window);
             }
-            queue.tally.publishing.add(now, queue.tally.totals.published - before);
+            queue.counters.publishing.add(now, queue.counters.totals.published - before);
             Ok(receipts)
         })
     }

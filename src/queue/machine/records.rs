@@ -13,17 +13,17 @@ use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
-use crate::store::{Halt, Hex, Rows, RowsMut, Table, decode};
+use crate::store::{ApplyError, Hex, Rows, RowsMut, Table, decode};
 use crate::units::Moment;
 
 /// By name.
-pub const CONTROLS: Table<Control> = Table::new("queue/");
-/// One row, which changes with any [`Control`].
+pub const METADATA: Table<QueueMetadata> = Table::new("queue/");
+/// One row, which changes with any [`QueueMetadata`].
 pub const CATALOG: Table<u64> = Table::new("queues");
 /// By queue id.
-pub const TALLIES: Table<Tally> = Table::terse("q/tally/");
+pub const COUNTERS: Table<QueueCounters> = Table::terse("q/tally/");
 /// By queue id, fence, session and number.
-pub const FLIGHTS: Table<Flight> = Table::new("q/flight/");
+pub const IN_FLIGHT: Table<InFlightBatch> = Table::new("q/flight/");
 /// By id or shelf: all that grows with the number of events.
 pub const CONTENTS: Table<()> = Table::new("q/");
 
@@ -31,7 +31,7 @@ pub const MAX_QUEUES: usize = 1000;
 
 /// What seldom changes. Every node follows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Control {
+pub struct QueueMetadata {
     /// A queue that is deleted and declared again has another.
     pub id: u64,
     /// Where the waiting events are. A purge moves to an empty shelf, and the old one is swept later.
@@ -62,14 +62,14 @@ pub struct NodeHolds {
 
 /// What changes with every event. It is stored by position, so changing its fields or theirs is a new format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct QueueCounters {
     /// The highest sequence number given out.
     pub last_seq: u64,
     /// No waiting event has a lower one.
     pub floor: u64,
     /// Numbers the rows that have no number of their own.
     pub serial: u64,
-    /// By [`Pile`].
+    /// By [`EventState`].
     pub piles: [Size; 4],
     pub totals: Totals,
     pub publishing: Rate,
@@ -84,7 +84,7 @@ pub struct Tally {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Pile {
+pub enum EventState {
     /// By sequence number. An event stays here while it is in flight.
     Waiting,
     /// By when it falls due.
@@ -154,7 +154,7 @@ pub struct Past {
 
 /// An [`Event`], read without copying it.
 #[derive(Deserialize)]
-pub struct Gist<'a> {
+pub struct EventHeader<'a> {
     pub key: &'a str,
     pub time: Moment,
     pub since: u64,
@@ -163,7 +163,7 @@ pub struct Gist<'a> {
 
 /// A batch that a node may be delivering. It is written before the batch is sent.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Flight {
+pub struct InFlightBatch {
     pub queue: Name,
     pub node: Name,
     pub seqs: Vec<u64>,
@@ -171,9 +171,9 @@ pub struct Flight {
     pub keys: Vec<u32>,
 }
 
-/// Names a [`Flight`].
+/// Names a [`InFlightBatch`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct BatchId {
     pub grant: Grant,
     pub number: u64,
 }
@@ -189,39 +189,39 @@ pub struct Grant {
 }
 
 /// Every command reads this row, and decoding it would cost more than the rest of a publish.
-pub fn control(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<Control>>> {
-    thread_local!(static DECODED: RefCell<HashMap<Name, (Bytes, Rc<Control>)>> = RefCell::default());
-    let Some(row) = CONTROLS.raw(rows, name)? else { return Ok(None) };
+pub fn metadata(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<QueueMetadata>>> {
+    thread_local!(static DECODED: RefCell<HashMap<Name, (Bytes, Rc<QueueMetadata>)>> = RefCell::default());
+    let Some(row) = METADATA.raw(rows, name)? else { return Ok(None) };
     DECODED.with_borrow_mut(|decoded| {
-        if let Some((_, control)) = decoded.get(name).filter(|(known, _)| *known == row) {
-            return Ok(Some(control.clone()));
+        if let Some((_, metadata)) = decoded.get(name).filter(|(known, _)| *known == row) {
+            return Ok(Some(metadata.clone()));
         }
         if decoded.len() > MAX_QUEUES {
             decoded.clear();
         }
-        let control: Rc<Control> = decode(&row)?;
-        decoded.insert(name.clone(), (row, control.clone()));
-        Ok(Some(control))
+        let metadata: Rc<QueueMetadata> = decode(&row)?;
+        decoded.insert(name.clone(), (row, metadata.clone()));
+        Ok(Some(metadata))
     })
 }
 
-pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<Control>, Tally), Halt> {
+pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<QueueMetadata>, QueueCounters), ApplyError> {
     let unknown = || {
         Code::NotFound
             .because(format!("there is no queue {name}; declare it with PUT or `ringway queue create`"))
     };
-    let control = control(rows, name)?.ok_or_else(unknown)?;
-    let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-    Ok((control, tally))
+    let metadata = metadata(rows, name)?.ok_or_else(unknown)?;
+    let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
+    Ok((metadata, counters))
 }
 
-impl Control {
-    pub fn pile(&self, pile: Pile) -> Table<Event> {
+impl QueueMetadata {
+    pub fn pile(&self, pile: EventState) -> Table<Event> {
         match pile {
-            Pile::Waiting => table(self.shelf, "e"),
-            Pile::Delayed => table(self.shelf, "delayed"),
-            Pile::Dead => table(self.id, "dead"),
-            Pile::Retained => table(self.id, "kept"),
+            EventState::Waiting => table(self.shelf, "e"),
+            EventState::Delayed => table(self.shelf, "delayed"),
+            EventState::Dead => table(self.id, "dead"),
+            EventState::Retained => table(self.id, "kept"),
         }
     }
 
@@ -264,12 +264,19 @@ impl Control {
         table(self.id, "kept-at")
     }
 
-    pub fn flights(&self) -> Table<Flight> {
-        FLIGHTS.below(Hex(self.id))
+    pub fn flights(&self) -> Table<InFlightBatch> {
+        IN_FLIGHT.below(Hex(self.id))
     }
 
-    pub fn is_blocked(&self, rows: &dyn Rows, tally: &Tally, key: &str, seq: u64) -> io::Result<bool> {
-        let may_be = tally.count(Pile::Dead) > 0 && self.settings.on_dead_letter == OnDeadLetter::Hold;
+    pub fn is_blocked(
+        &self,
+        rows: &dyn Rows,
+        counters: &QueueCounters,
+        key: &str,
+        seq: u64,
+    ) -> io::Result<bool> {
+        let may_be =
+            counters.count(EventState::Dead) > 0 && self.settings.on_dead_letter == OnDeadLetter::Hold;
         Ok(may_be
             && self
                 .blocked()
@@ -294,21 +301,21 @@ impl Control {
     }
 }
 
-/// About what remembering an id takes, in [`Control::seen`] and [`Control::seen_by_time`] together.
+/// About what remembering an id takes, in [`QueueMetadata::seen`] and [`QueueMetadata::seen_by_time`] together.
 pub fn id_size(id: &str) -> u64 {
     64 + 2 * id.len() as u64
 }
 
 /// Formats before 4 did not count the remembered ids.
 pub fn count_id_bytes(rows: &mut dyn RowsMut) -> io::Result<()> {
-    for (_, control) in CONTROLS.all(rows)? {
+    for (_, metadata) in METADATA.all(rows)? {
         let mut id_bytes = 0;
-        control.seen_by_time().scan(rows, "", |_, ids| {
+        metadata.seen_by_time().scan(rows, "", |_, ids| {
             id_bytes += decode::<Vec<&str>>(ids)?.into_iter().map(id_size).sum::<u64>();
             Ok(true)
         })?;
-        let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-        TALLIES.put(rows, Hex(control.id), &Tally { id_bytes, ..tally });
+        let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
+        COUNTERS.put(rows, Hex(metadata.id), &QueueCounters { id_bytes, ..counters });
     }
     Ok(())
 }
@@ -317,8 +324,8 @@ fn table<T>(owner: u64, name: &str) -> Table<T> {
     CONTENTS.below(format_args!("{owner:x}/{name}"))
 }
 
-impl Tally {
-    pub fn count(&self, pile: Pile) -> u64 {
+impl QueueCounters {
+    pub fn count(&self, pile: EventState) -> u64 {
         self.piles[pile as usize].0
     }
 
@@ -350,7 +357,7 @@ impl Rate {
     }
 }
 
-impl Ticket {
+impl BatchId {
     pub fn key(&self) -> String {
         let Grant { queue, fence, session, .. } = self.grant;
         format!("{}/{}/{}/{}", Hex(queue), Hex(fence), Hex(session), self.number)

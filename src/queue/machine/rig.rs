@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::batches::Take;
+use super::batches::ClaimBatch;
 use super::index::Entry;
-use super::records::{Event, Grant, Ticket};
+use super::records::{BatchId, Event, Grant};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::queue::query::scan::Range;
@@ -61,13 +61,13 @@ impl Rig {
         session
     }
 
-    pub fn control(&self) -> Control {
+    pub fn metadata(&self) -> QueueMetadata {
         self.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap()
     }
 
     pub fn grant(&self, session: u64) -> Grant {
-        let (control, fence) = (self.control(), roster::current_fence(&self.store.rows).unwrap());
-        Grant { queue: control.id, epoch: control.epoch, fence, session }
+        let (metadata, fence) = (self.metadata(), roster::current_fence(&self.store.rows).unwrap());
+        Grant { queue: metadata.id, epoch: metadata.epoch, fence, session }
     }
 
     /// The sequence numbers in the index.
@@ -77,14 +77,14 @@ impl Rig {
             seqs.extend(Entry::all_in(row).map(|entry| entry.seq(Hex::split(block).unwrap().0)));
             Ok(true)
         };
-        self.control().index().scan(&self.store.rows, "", note).unwrap();
+        self.metadata().index().scan(&self.store.rows, "", note).unwrap();
         seqs
     }
 
     pub fn publish(
         &mut self,
         events: &[(&str, Option<String>, Option<Span>)],
-    ) -> crate::store::Verdict<Vec<Receipt>> {
+    ) -> crate::store::CommandResult<Vec<Receipt>> {
         let new = |(key, id, delay): &(&str, Option<String>, _)| NewEvent {
             key: (*key).into(),
             data: Verbatim::default(),
@@ -102,7 +102,7 @@ impl Rig {
     }
 
     /// Takes up to `count` events whose keys are not `busy`, as a courier would.
-    pub fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(Ticket, Vec<(u64, Event)>)> {
+    pub fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(BatchId, Vec<(u64, Event)>)> {
         let grant = self.grant(self.session);
         let found =
             self.store.answer(Scan { queue: name(), grant, range: Range { from: 0, behind: None } }).unwrap();
@@ -112,8 +112,8 @@ impl Rig {
             .filter(|(_, key, _)| !busy.contains(&**key))
             .map(|(seq, key, _)| (seq, key));
         self.number += 1;
-        let ticket = Ticket { grant, number: self.number };
-        self.store.apply(Take {
+        let ticket = BatchId { grant, number: self.number };
+        self.store.apply(ClaimBatch {
             queue: name(),
             node: name(),
             instance: 0,

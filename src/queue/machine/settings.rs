@@ -108,10 +108,10 @@ pub enum OnDeadLetter {
 }
 
 impl Settings {
-    /// `guardians` gives the actor or role that the config puts in front of a path.
+    /// `actor_and_role` gives the actor or role that the config puts in front of a path.
     pub fn check(
         &self,
-        guardians: impl Fn(&PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem>,
+        actor_and_role: impl Fn(&PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem>,
     ) -> Result<(), Problem> {
         let (hour, years) = (Span::seconds(3600), Span::MAX);
         check_range("batch_size", self.batch_size as usize, 1, MAX_BATCH_EVENTS)?;
@@ -124,7 +124,7 @@ impl Settings {
         check_range("retain", self.retain.unwrap_or(hour), Span(1), years)?;
         self.backoff().check()?;
         self.ready_path.as_deref().map(|path| parse_path("ready_path", path)).transpose()?;
-        let fault = match guardians(&parse_path("path", &self.path)?)? {
+        let fault = match actor_and_role(&parse_path("path", &self.path)?)? {
             _ if self.is_serial() && self.actor.is_some() => "a serial queue takes no `actor`".into(),
             _ if !self.is_serial() && self.role.is_some() => "`role` needs `\"order\": \"serial\"`".into(),
             (Some(actor), _) if self.actor.as_ref() != Some(&actor) => {

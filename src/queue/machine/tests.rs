@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::batches::Finish;
-use super::records::{Event, Ticket};
+use super::batches::AckBatch;
+use super::records::{BatchId, Event};
 use super::rig::{Rig, name};
 use crate::config::Name;
 use crate::problem::Code;
@@ -38,7 +38,7 @@ struct Model {
     retained: BTreeMap<u64, Entry>,
     delayed: Vec<String>,
     seen: BTreeMap<String, u64>,
-    flights: Vec<(Ticket, Vec<(u64, String)>)>,
+    flights: Vec<(BatchId, Vec<(u64, String)>)>,
 }
 
 impl Model {
@@ -139,7 +139,7 @@ proptest! {
                     let flight = pick % model.flights.len();
                     let (ticket, events) = model.flights[flight].clone();
                     let count = if step < 15 { events.len() } else { usize::from(step == 15) };
-                    let finish = || Finish {
+                    let finish = || AckBatch {
                         flight: ticket.key(),
                         was_sent: true,
                         acknowledged: events.iter().take(count).map(|(seq, _)| *seq).collect(),
@@ -155,7 +155,7 @@ proptest! {
                     rig.restart_node();
                     for (ticket, events) in flights {
                         let acknowledged = events.iter().map(|(seq, _)| *seq).collect();
-                        rig.store.apply(Finish { flight: ticket.key(), acknowledged, ..Finish::default() });
+                        rig.store.apply(AckBatch { flight: ticket.key(), acknowledged, ..AckBatch::default() });
                         model.land(0, 0, false);
                     }
                 }
@@ -223,12 +223,12 @@ fn a_key_that_moves_waits_for_its_flight_under_the_old_fence() {
     rig.publish(&[("a", None, None), ("a", None, None), ("b", None, None)]).unwrap();
     let (old, _) = rig.take(1, &HashSet::new()).unwrap();
     rig.store.apply(roster::Command::Raise { above: old.grant.fence });
-    let seqs = |taken: Option<(Ticket, Vec<(u64, Event)>)>| {
+    let seqs = |taken: Option<(BatchId, Vec<(u64, Event)>)>| {
         taken.unwrap().1.iter().map(|(seq, _)| *seq).collect::<Vec<_>>()
     };
     assert_eq!(seqs(rig.take(9, &HashSet::new())), [3]);
 
-    rig.store.apply(Finish { flight: old.key(), acknowledged: vec![1], ..Finish::default() });
+    rig.store.apply(AckBatch { flight: old.key(), acknowledged: vec![1], ..AckBatch::default() });
     assert_eq!(seqs(rig.take(9, &["b".into()].into())), [2]);
 }
 
@@ -267,5 +267,5 @@ fn nodes_that_are_gone_are_forgotten_unless_an_operator_held_them() {
     for pod in 0..63 {
         hold(&format!("pod-{pod}"), HoldChange::Unready);
     }
-    assert_eq!(Vec::from_iter(rig.control().nodes.keys().map(Name::as_str)), ["held", "n1"]);
+    assert_eq!(Vec::from_iter(rig.metadata().nodes.keys().map(Name::as_str)), ["held", "n1"]);
 }

@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::queue::machine::records;
-use crate::queue::machine::records::{Event, Gist, Pile};
-use crate::store::{Hex, Query, Rows, Verdict, decode, refusable};
+use crate::queue::machine::records::{Event, EventHeader, EventState};
+use crate::store::{CommandResult, Hex, Query, Rows, decode, refusable};
 use crate::units::Moment;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -40,7 +40,7 @@ pub struct Peek {
 impl Query for Peek {
     const NAME: &'static str = "peek";
     /// The events, and where to go on from if there may be more.
-    type Answer = Verdict<(Vec<StoredEvent>, Option<u64>)>;
+    type Answer = CommandResult<(Vec<StoredEvent>, Option<u64>)>;
 }
 
 impl Peek {
@@ -49,9 +49,9 @@ impl Peek {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
         refusable(|| {
             let pile = records::find(rows, &self.queue)?.0.pile(if self.is_dead {
-                Pile::Dead
+                EventState::Dead
             } else {
-                Pile::Waiting
+                EventState::Waiting
             });
             let (mut events, mut size, mut last, mut next) = (Vec::new(), 0, self.after, None);
             pile.scan(rows, Hex(self.after.saturating_add(1)), |seq, row| {
@@ -60,7 +60,7 @@ impl Peek {
                     return Ok(false);
                 }
                 (last, size) = (Hex::split(seq)?.0, size + row.len());
-                let Gist { key, .. } = decode(row)?;
+                let EventHeader { key, .. } = decode(row)?;
                 if self.key.as_ref().is_none_or(|wanted| wanted == key) {
                     let Event { id, key, time, data, past, .. } = decode(row)?;
                     let records::Past { attempts, error } = past.unwrap_or_default();

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::search::search;
 use crate::config::Name;
 use crate::queue::machine::records;
-use crate::queue::machine::records::{CATALOG, CONTROLS, Control, FLIGHTS, Grant, Pile, TALLIES, Ticket};
+use crate::queue::machine::records::{
+    BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
+};
 use crate::store::{Hex, Query, Rows};
 
 /// It holds the version that was last seen.
@@ -21,7 +23,7 @@ pub struct Catalog(pub Option<u64>);
 impl Query for Catalog {
     const NAME: &'static str = "queues";
     /// The version, and the queues if that is news.
-    type Answer = (u64, Option<BTreeMap<String, Control>>);
+    type Answer = (u64, Option<BTreeMap<String, QueueMetadata>>);
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok((self.0 == Some(CATALOG.get(rows, "")?.unwrap_or(0))).then(|| CATALOG.key("")))
@@ -31,7 +33,7 @@ impl Query for Catalog {
 impl Catalog {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
         let version = CATALOG.get(rows, "")?.unwrap_or(0);
-        let all = (self.0 != Some(version)).then(|| CONTROLS.all(rows)).transpose()?;
+        let all = (self.0 != Some(version)).then(|| METADATA.all(rows)).transpose()?;
         Ok((version, all.map(BTreeMap::from_iter)))
     }
 }
@@ -72,18 +74,23 @@ impl Query for Scan {
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         let id = Hex(self.grant.queue);
-        Ok(TALLIES.get(rows, id)?.filter(|tally| tally.last_seq < self.range.from).map(|_| TALLIES.key(id)))
+        Ok(COUNTERS
+            .get(rows, id)?
+            .filter(|counters| counters.last_seq < self.range.from)
+            .map(|_| COUNTERS.key(id)))
     }
 }
 
 impl Scan {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<Found>> {
         let Self { grant, range, .. } = self;
-        let is_current = |control: &Rc<Control>| {
-            (control.id, control.epoch) == (grant.queue, grant.epoch) && control.is_indexed()
+        let is_current = |metadata: &Rc<QueueMetadata>| {
+            (metadata.id, metadata.epoch) == (grant.queue, grant.epoch) && metadata.is_indexed()
         };
-        let Some(control) = records::control(rows, &self.queue)?.filter(is_current) else { return Ok(None) };
-        search(rows, &control, grant, &range)
+        let Some(metadata) = records::metadata(rows, &self.queue)?.filter(is_current) else {
+            return Ok(None);
+        };
+        search(rows, &metadata, grant, &range)
     }
 }
 
@@ -103,10 +110,10 @@ impl Query for Reopened {
 
 impl Reopened {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
-        let Some(control) = records::control(rows, &self.queue)? else { return Ok(None) };
+        let Some(metadata) = records::metadata(rows, &self.queue)? else { return Ok(None) };
         let mut all = HashSet::new();
         for epoch in self.after + 1..=self.up_to {
-            let Some(lines) = control.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
+            let Some(lines) = metadata.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
             all.extend(lines);
         }
         Ok(Some(all))
@@ -114,7 +121,7 @@ impl Reopened {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Fetch(pub Ticket);
+pub struct Fetch(pub BatchId);
 
 impl Query for Fetch {
     const NAME: &'static str = "fetch";
@@ -129,10 +136,12 @@ impl Query for Fetch {
 
 impl Fetch {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
-        let Some(flight) = FLIGHTS.get(rows, self.0.key())? else { return Ok(None) };
-        let control =
-            records::control(rows, &flight.queue)?.filter(|control| control.id == self.0.grant.queue);
-        let Some(waiting) = control.map(|control| control.pile(Pile::Waiting)) else { return Ok(None) };
+        let Some(flight) = IN_FLIGHT.get(rows, self.0.key())? else { return Ok(None) };
+        let metadata =
+            records::metadata(rows, &flight.queue)?.filter(|metadata| metadata.id == self.0.grant.queue);
+        let Some(waiting) = metadata.map(|metadata| metadata.pile(EventState::Waiting)) else {
+            return Ok(None);
+        };
         flight
             .seqs
             .into_iter()

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::scan::{Found, Range};
 use crate::queue::machine::index::{BLOCK, Entry, Mark};
-use crate::queue::machine::records::{Control, Event, Gist, Grant, Pile, Size, TALLIES, Tally};
+use crate::queue::machine::records::{
+    COUNTERS, Event, EventHeader, EventState, Grant, QueueCounters, QueueMetadata, Size,
+};
 use crate::queue::machine::settings::MAX_BATCH_SIZE;
 use crate::ring::{Position, Ring, Sieve};
 use crate::roster;
@@ -25,19 +27,24 @@ const NEAR: u64 = 4096;
 const FAIR_SHARE: usize = 16;
 
 /// `None` if the grant's roster is forgotten.
-pub fn search(rows: &dyn Rows, control: &Control, grant: Grant, range: &Range) -> io::Result<Option<Found>> {
-    let Some(wanted) = Wanted::by(rows, control, grant, range)? else { return Ok(None) };
-    let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-    let from = range.from.max(tally.floor);
-    let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(tally.last_seq + 1);
+pub fn search(
+    rows: &dyn Rows,
+    metadata: &QueueMetadata,
+    grant: Grant,
+    range: &Range,
+) -> io::Result<Option<Found>> {
+    let Some(wanted) = Wanted::by(rows, metadata, grant, range)? else { return Ok(None) };
+    let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
+    let from = range.from.max(counters.floor);
+    let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(counters.last_seq + 1);
     let sieve = (end > from + SIEVE_PAST).then(|| wanted.sieve()).flatten();
     let passes = |entry: &Entry| sieve.as_ref().is_none_or(|sieve| sieve.passes(entry.position()));
 
     let (found, waiting) =
-        (Found { next: end.max(range.from), ..Found::default() }, &control.pile(Pile::Waiting));
+        (Found { next: end.max(range.from), ..Found::default() }, &metadata.pile(EventState::Waiting));
     let (given, spent) = Default::default();
-    let mut search = Search { rows, control, tally, waiting, range, wanted, given, spent, found };
-    control.index().scan(rows, Hex(from / BLOCK), |block, entries| {
+    let mut search = Search { rows, metadata, counters, waiting, range, wanted, given, spent, found };
+    metadata.index().scan(rows, Hex(from / BLOCK), |block, entries| {
         let (block, _) = Hex::split(block)?;
         if block * BLOCK >= search.found.next || search.spent.blocks == MAX_BLOCKS {
             search.stop_at(from.max(block * BLOCK));
@@ -55,8 +62,8 @@ type Candidate = (u64, Entry);
 
 struct Search<'a> {
     rows: &'a dyn Rows,
-    control: &'a Control,
-    tally: Tally,
+    metadata: &'a QueueMetadata,
+    counters: QueueCounters,
     waiting: &'a Table<Event>,
     range: &'a Range,
     wanted: Wanted,
@@ -77,7 +84,7 @@ struct Spent {
 impl Search<'_> {
     fn read(&mut self, mut candidates: impl Iterator<Item = Candidate>) -> io::Result<()> {
         let (rows, waiting, mut next) = (self.rows, self.waiting, self.choose(&mut candidates));
-        let Size(count, bytes) = self.tally.piles[Pile::Waiting as usize];
+        let Size(count, bytes) = self.counters.piles[EventState::Waiting as usize];
         let reach = 1 + NEAR * count / bytes.max(1);
         while let Some((start, _)) = next {
             waiting.scan(rows, Hex(start), |seq, row| {
@@ -116,11 +123,11 @@ impl Search<'_> {
     }
 
     fn give(&mut self, seq: u64, mark: Mark, row: &[u8]) -> io::Result<()> {
-        let (Gist { key, .. }, settings) = (decode(row)?, &self.control.settings);
+        let (EventHeader { key, .. }, settings) = (decode(row)?, &self.metadata.settings);
         let given = self.given.entry(mark).or_insert(Some(0));
         let count = given.take().unwrap_or(0);
         let is_asked_for = self.range.behind.as_ref().is_none_or(|(_, keys)| keys.contains(key));
-        if !is_asked_for || self.control.is_blocked(self.rows, &self.tally, key, seq)? {
+        if !is_asked_for || self.metadata.is_blocked(self.rows, &self.counters, key, seq)? {
             return Ok(());
         }
         let is_half_full = self.found.events.len() > MAX_FOUND / 2 || self.spent.bytes > MAX_BATCH_SIZE / 2;
@@ -148,8 +155,13 @@ enum Wanted {
 }
 
 impl Wanted {
-    fn by(rows: &dyn Rows, control: &Control, grant: Grant, range: &Range) -> io::Result<Option<Self>> {
-        if control.settings.is_serial() {
+    fn by(
+        rows: &dyn Rows,
+        metadata: &QueueMetadata,
+        grant: Grant,
+        range: &Range,
+    ) -> io::Result<Option<Self>> {
+        if metadata.settings.is_serial() {
             return Ok(Some(Self::All));
         }
         Ok(roster::version(rows, grant.fence)?.map(|version| match &range.behind {

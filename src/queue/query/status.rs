@@ -8,9 +8,11 @@ use utoipa::ToSchema;
 
 use crate::config::Name;
 use crate::queue::machine::records;
-use crate::queue::machine::records::{CATALOG, CONTROLS, Control, Event, Pile, TALLIES, Tally, Totals};
+use crate::queue::machine::records::{
+    CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata, Totals,
+};
 use crate::queue::machine::settings::Settings;
-use crate::store::{Hex, Query, Rows, Stamp, Verdict, refusable};
+use crate::store::{ApplyContext, CommandResult, Hex, Query, Rows, refusable};
 use crate::units::{Moment, Span};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -100,65 +102,65 @@ pub struct Inspect {
 
 impl Query for Inspect {
     const NAME: &'static str = "inspect_queues";
-    type Answer = Verdict<Vec<QueueStatus>>;
+    type Answer = CommandResult<Vec<QueueStatus>>;
 }
 
 impl Inspect {
-    pub fn answer(self, rows: &dyn Rows, stamp: Stamp) -> io::Result<<Self as Query>::Answer> {
+    pub fn answer(self, rows: &dyn Rows, stamp: ApplyContext) -> io::Result<<Self as Query>::Answer> {
         refusable(|| {
             if let Some(name) = &self.queue {
-                let (control, tally) = records::find(rows, name)?;
-                return Ok(vec![self.status(rows, stamp, name.to_string(), &control, tally)?]);
+                let (metadata, counters) = records::find(rows, name)?;
+                return Ok(vec![self.status(rows, stamp, name.to_string(), &metadata, counters)?]);
             }
-            let status = |(name, control): (String, Control)| {
-                let tally = TALLIES.get(rows, Hex(control.id))?.unwrap_or_default();
-                Ok(self.status(rows, stamp, name, &control, tally)?)
+            let status = |(name, metadata): (String, QueueMetadata)| {
+                let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
+                Ok(self.status(rows, stamp, name, &metadata, counters)?)
             };
-            CONTROLS.all(rows)?.into_iter().map(status).collect()
+            METADATA.all(rows)?.into_iter().map(status).collect()
         })
     }
 
     fn status(
         &self,
         rows: &dyn Rows,
-        stamp: Stamp,
+        stamp: ApplyContext,
         name: String,
-        control: &Control,
-        tally: Tally,
+        metadata: &QueueMetadata,
+        counters: QueueCounters,
     ) -> io::Result<QueueStatus> {
-        let flights = control.flights().all(rows)?;
-        let first = control.pile(Pile::Waiting).page(rows, Hex(tally.floor), 1)?.pop();
+        let flights = metadata.flights().all(rows)?;
+        let first = metadata.pile(EventState::Waiting).page(rows, Hex(counters.floor), 1)?.pop();
         let oldest_age = Span(first.as_ref().map_or(0, |(_, event)| stamp.now.saturating_sub(event.since)));
         let head = |(seq, Event { id, key, .. }): (String, Event)| -> io::Result<Head> {
             let (seq, _) = Hex::split(&seq)?;
-            Ok(Head { seq, blocked: control.is_blocked(rows, &tally, &key, seq)?, id, key })
+            Ok(Head { seq, blocked: metadata.is_blocked(rows, &counters, &key, seq)?, id, key })
         };
         Ok(QueueStatus {
             name,
-            state: match control.paused_since {
+            state: match metadata.paused_since {
                 None => State::Running,
                 Some(_) if flights.is_empty() => State::Paused,
                 Some(_) => State::Pausing,
             },
-            depth: tally.count(Pile::Waiting),
+            depth: counters.count(EventState::Waiting),
             in_flight: flights.iter().map(|(_, flight)| flight.seqs.len() as u64).sum(),
-            delayed: tally.count(Pile::Delayed),
-            dead_letters: tally.count(Pile::Dead),
-            retained: tally.count(Pile::Retained),
-            bytes: tally.bytes(),
+            delayed: counters.count(EventState::Delayed),
+            dead_letters: counters.count(EventState::Dead),
+            retained: counters.count(EventState::Retained),
+            bytes: counters.bytes(),
             oldest_age,
             head: first.map(head).transpose()?,
-            holds: control.holds(&self.running, Moment(stamp.wall)),
-            publish_rate: tally.publishing.per_second(stamp.now),
-            delivery_rate: tally.delivering.per_second(stamp.now),
-            last_error: tally.last_error,
-            totals: tally.totals,
-            settings: control.settings.clone(),
+            holds: metadata.holds(&self.running, Moment(stamp.wall)),
+            publish_rate: counters.publishing.per_second(stamp.now),
+            delivery_rate: counters.delivering.per_second(stamp.now),
+            last_error: counters.last_error,
+            totals: counters.totals,
+            settings: metadata.settings.clone(),
         })
     }
 }
 
-impl Control {
+impl QueueMetadata {
     pub fn holds(&self, running: &Running, now: Moment) -> Vec<HoldStatus> {
         let hold = |kind, node: Option<&Name>, since: Option<Moment>| {
             Some(HoldStatus { kind, node: node.cloned(), since: since? })
@@ -197,12 +199,12 @@ impl Query for IsOver {
     type Answer = bool;
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        let Some(control) = CONTROLS.get(rows, &self.0)? else { return Ok(None) };
+        let Some(metadata) = METADATA.get(rows, &self.0)? else { return Ok(None) };
         let Process::Flights(node) = &self.1 else {
-            return Ok(control.replaying_since.map(|_| CATALOG.key("")));
+            return Ok(metadata.replaying_since.map(|_| CATALOG.key("")));
         };
-        let mut flights = control.flights().all(rows)?.into_iter();
+        let mut flights = metadata.flights().all(rows)?.into_iter();
         let flight = flights.find(|(_, flight)| node.as_ref().is_none_or(|node| *node == flight.node));
-        Ok(flight.map(|(key, _)| control.flights().key(key)))
+        Ok(flight.map(|(key, _)| metadata.flights().key(key)))
     }
 }

@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::scan::{Found, Range};
-use crate::queue::machine::batches::Finish;
+use crate::queue::machine::batches::AckBatch;
 use crate::queue::machine::index::{BLOCK, BuildIndex};
 use crate::queue::machine::rig::{Rig, name};
 use crate::queue::*;
@@ -182,21 +182,21 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
                         .unwrap();
                     waiting.extend(is_retry.then_some((seq, key)));
                 }
-                4 if rig.control().is_indexed() => {
+                4 if rig.metadata().is_indexed() => {
                     let Some((ticket, events)) = rig.take(700, &HashSet::new()) else { continue };
                     let acknowledged = Vec::from_iter(events.iter().map(|(seq, _)| *seq).take(600));
                     acknowledged.iter().for_each(|seq| assert!(waiting.remove(seq).is_some()));
-                    rig.store.apply(Finish { flight: ticket.key(), acknowledged, ..Finish::default() });
+                    rig.store.apply(AckBatch { flight: ticket.key(), acknowledged, ..AckBatch::default() });
                 }
                 _ => rig.store.apply(BuildIndex { queue: name(), salt: random.random() }),
             }
-            let control = rig.control();
+            let metadata = rig.metadata();
             assert!(
-                waiting.range(..control.indexed_below).map(|(seq, _)| seq).eq(&rig.indexed()),
+                waiting.range(..metadata.indexed_below).map(|(seq, _)| seq).eq(&rig.indexed()),
                 "seed {seed}"
             );
             let (member, from) = (random.random_range(0..3), random.random_range(0..end));
-            if !control.is_indexed() {
+            if !metadata.is_indexed() {
                 let scan = Scan { queue: name(), grant: rig.grant(rig.session), range: from_the_start() };
                 assert!(rig.store.answer(scan).is_none());
                 continue;
@@ -215,7 +215,7 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
             let (found, _) = scan_all(&rig, sessions[owners[key]], Range { from, behind }, stop);
             assert_eq!(found, search(stop, &|other| other == key), "seed {seed}");
         }
-        assert!(rig.control().is_indexed(), "seed {seed}");
+        assert!(rig.metadata().is_indexed(), "seed {seed}");
     }
 }
 
@@ -226,7 +226,7 @@ fn a_scan_of_more_blocks_than_it_may_read_says_where_to_go_on() {
     for key in 0..600 {
         seqs.extend(publish(&mut rig, [&key.to_string()]));
         let skip = |queue: &mut machine::edit::Queue<'_>| {
-            queue.tally.last_seq += BLOCK;
+            queue.counters.last_seq += BLOCK;
             Ok(())
         };
         machine::edit::edit(&mut rig.store.rows, rig.store.stamp, &name(), skip).unwrap().unwrap();

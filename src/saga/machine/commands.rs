@@ -8,19 +8,21 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, Side};
 use super::progress::{Progress, Report, State};
-use super::records::{Assignment, BY_STATE, CLAIMS, Claimant, PLANS, Place, READY, SAGAS, Saga};
+use super::records::{Assignment, BY_STATE, CLAIMS, Claimant, PLANS, READY, RunState, SAGAS, Saga};
 use crate::problem::{Code, Problem};
 use crate::session;
-use crate::store::{Command, Halt, Hex, Rows, RowsMut, Stamp, Verdict, cancel_timer, refusable};
+use crate::store::{
+    ApplyContext, ApplyError, Command, CommandResult, Hex, Rows, RowsMut, cancel_timer, refusable,
+};
 use crate::units::{Moment, Span};
 
 /// Runs `change` on a saga and saves it, unless that refuses.
 pub fn edit<T>(
     rows: &mut dyn RowsMut,
-    stamp: Stamp,
+    stamp: ApplyContext,
     id: &str,
-    change: impl FnOnce(&mut Saga, &Plan, &mut dyn RowsMut) -> Result<T, Halt>,
-) -> io::Result<Verdict<T>> {
+    change: impl FnOnce(&mut Saga, &Plan, &mut dyn RowsMut) -> Result<T, ApplyError>,
+) -> io::Result<CommandResult<T>> {
     refusable(|| {
         let (mut saga, plan) = SAGAS.get(rows, id)?.zip(PLANS.get(rows, id)?).ok_or_else(unknown)?;
         let before = (saga.progress.state, saga.place);
@@ -53,13 +55,13 @@ pub struct Start {
 impl Command for Start {
     const NAME: &'static str = "start_saga";
     /// The saga, if it is new.
-    type Reply = Verdict<Option<Saga>>;
+    type Reply = CommandResult<Option<Saga>>;
 
     fn adds_data(&self) -> bool {
         true
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let Self { id, nonce, plan, retain, trace, claimant } = self;
         match PLANS.get(rows, &id)? {
             Some(earlier) if earlier == plan => return Ok(Ok(None)),
@@ -74,7 +76,7 @@ impl Command for Start {
             id,
             nonce,
             progress: Progress::new(&plan),
-            place: Place::Nowhere,
+            place: RunState::Nowhere,
             turn: 0,
             is_paused: false,
             started: Moment(stamp.wall),
@@ -102,7 +104,7 @@ impl Command for Claim {
     /// The ids of all that it has.
     type Reply = Vec<String>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Vec<String>> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Vec<String>> {
         let Some(claimant) = if_open(rows, Some(self.claimant))? else { return Ok(Vec::new()) };
         let held = claimant.claims().keys(rows, "", usize::MAX)?.len();
         for key in READY.keys(rows, "", self.count.saturating_sub(held))? {
@@ -133,7 +135,7 @@ impl Command for Record {
     const NAME: &'static str = "record_saga";
     type Reply = Option<Assignment>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         let record = |saga: &mut Saga, plan: &Plan, rows: &mut dyn RowsMut| {
             let current = saga
                 .assignment(self.claimant)
@@ -177,11 +179,11 @@ pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<Record>> {
 }
 
 /// Pauses every saga that has calls to make, since it may have made them after the backup was taken.
-pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+pub fn after_restore(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
     for state in [State::Running, State::Compensating] {
         for id in BY_STATE.below::<()>(state).keys(rows, "", usize::MAX)? {
             let _ = edit(rows, stamp, &id, |saga, plan, rows| {
-                if let Place::Claimed(_, task) = saga.place {
+                if let RunState::Claimed(_, task) = saga.place {
                     saga.progress.record(plan, task, &Report::Lost, stamp.now, 0.0);
                 }
                 saga.progress.doubt_the_rest(stamp.now);
@@ -200,16 +202,16 @@ pub fn after_restore(rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
 /// What an operator asks of a saga.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Order {
+pub enum OperatorCommand {
     Cancel(String),
     Resume { id: String, skips: bool },
 }
 
-impl Command for Order {
+impl Command for OperatorCommand {
     const NAME: &'static str = "order_saga";
-    type Reply = Verdict<()>;
+    type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
         match self {
             Self::Cancel(id) => edit(rows, stamp, &id, |saga, plan, _| {
                 if saga.progress.state == State::Completed {
@@ -251,7 +253,7 @@ impl Command for Alarm {
     const NAME: &'static str = "saga_alarm";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
         let id = match &self {
             Self::Forget(id) => return SAGAS.get(rows, id)?.map_or(Ok(()), |saga| saga.remove(rows)),
             Self::Wake(id) | Self::Deadline(id) => id,
@@ -278,7 +280,7 @@ impl Saga {
     fn turn_back(&mut self, plan: &Plan, now: u64, reason: &str) {
         if self.progress.state == State::Running {
             self.progress.turn_back(reason.into());
-            if !matches!(self.place, Place::Claimed(..)) {
+            if !matches!(self.place, RunState::Claimed(..)) {
                 self.go_on(plan, now, 0, None);
             }
         }

@@ -94,8 +94,8 @@ pub enum Side {
 }
 
 impl Plan {
-    /// `vet` refuses a call that could never be sent.
-    pub fn check(&self, vet: impl Fn(&Call) -> Result<(), Problem>) -> Result<(), Problem> {
+    /// `validate` refuses a call that could never be sent.
+    pub fn check(&self, validate: impl Fn(&Call) -> Result<(), Problem>) -> Result<(), Problem> {
         if !(1..=MAX_STEPS).contains(&self.steps.len()) {
             return Err(Code::BadRequest.because(format!("`steps` must have from 1 to {MAX_STEPS} steps")));
         }
@@ -112,7 +112,7 @@ impl Plan {
                 )));
             }
             for side in [Side::Action, Side::Compensation] {
-                step.check(side, &vet)
+                step.check(side, &validate)
                     .map_err(|problem| problem.within(format_args!("the {side} of {:?}", step.name)))?;
             }
         }
@@ -135,7 +135,7 @@ impl Step {
         (retry.max_attempts.unwrap_or(attempts), Backoff { initial_delay, max_delay })
     }
 
-    fn check(&self, side: Side, vet: impl Fn(&Call) -> Result<(), Problem>) -> Result<(), Problem> {
+    fn check(&self, side: Side, validate: impl Fn(&Call) -> Result<(), Problem>) -> Result<(), Problem> {
         let (attempts, backoff) = self.policy(side);
         check_range("timeout", self.timeout, Span(1), Span::seconds(3600))?;
         check_range("max_attempts", attempts, 1, 1_000_000)?;
@@ -144,7 +144,7 @@ impl Step {
             Some(Call { key: Some(_), service: Some(_), .. }) => {
                 Err(Code::BadRequest.because("a call has a `key` or a `service`, not both"))
             }
-            call => call.map_or(Ok(()), vet),
+            call => call.map_or(Ok(()), validate),
         }
     }
 }

@@ -9,7 +9,7 @@ use super::commands::Alarm;
 use super::plan::Plan;
 use super::progress::{Next, Progress, State, Task};
 use crate::json::Verbatim;
-use crate::store::{Hex, Rows, RowsMut, Stamp, Table, cancel_timer, notify, set_timer};
+use crate::store::{ApplyContext, Hex, Rows, RowsMut, Table, cancel_timer, notify, set_timer};
 use crate::units::{Moment, Span};
 
 pub const PLANS: Table<Plan> = Table::new("saga/plan/");
@@ -33,7 +33,7 @@ pub struct Saga {
     /// Makes its idempotency keys unlike those of any other saga, even one with this id.
     pub nonce: String,
     pub progress: Progress,
-    pub place: Place,
+    pub place: RunState,
     /// Counts the tasks handed out, so that a report is recorded once.
     pub turn: u64,
     /// By a restore, until `resume`.
@@ -47,7 +47,7 @@ pub struct Saga {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Place {
+pub enum RunState {
     Nowhere,
     /// That node may be making this call.
     Claimed(Claimant, Task),
@@ -89,7 +89,7 @@ impl Saga {
 
     pub fn assignment(&self, to: Claimant) -> Option<Assignment> {
         match self.place {
-            Place::Claimed(claimant, task) if claimant == to => Some(Assignment { task, turn: self.turn }),
+            RunState::Claimed(claimant, task) if claimant == to => Some(Assignment { task, turn: self.turn }),
             _ => None,
         }
     }
@@ -97,11 +97,11 @@ impl Saga {
     /// Moves on to the next call, which is not made before `not_before`. It goes to `claimant` if it is due.
     pub fn go_on(&mut self, plan: &Plan, now: u64, not_before: u64, claimant: Option<Claimant>) {
         self.place = match (self.progress.advance(plan), claimant) {
-            (Next::Nothing, _) => Place::Nowhere,
-            _ if self.is_paused => Place::Nowhere,
-            (Next::Call(_, due), _) if due.max(not_before) > now => Place::Asleep(due.max(not_before)),
-            (Next::Call(task, _), Some(claimant)) => Place::Claimed(claimant, task),
-            (Next::Call(..), None) => Place::Ready(now),
+            (Next::Nothing, _) => RunState::Nowhere,
+            _ if self.is_paused => RunState::Nowhere,
+            (Next::Call(_, due), _) if due.max(not_before) > now => RunState::Asleep(due.max(not_before)),
+            (Next::Call(task, _), Some(claimant)) => RunState::Claimed(claimant, task),
+            (Next::Call(..), None) => RunState::Ready(now),
         };
         self.turn += 1;
     }
@@ -110,14 +110,14 @@ impl Saga {
     pub fn save(
         &mut self,
         rows: &mut dyn RowsMut,
-        stamp: Stamp,
-        before: Option<(State, Place)>,
+        stamp: ApplyContext,
+        before: Option<(State, RunState)>,
     ) -> io::Result<()> {
         let (id, state) = (&self.id, self.progress.state);
         let (old_state, old_place) = before.unzip();
         let listing = |place| match place {
-            Place::Claimed(claimant, _) => Some(claimant.claims().key(id)),
-            Place::Ready(since) => Some(READY.key(format_args!("{}/{id}", Hex(since)))),
+            RunState::Claimed(claimant, _) => Some(claimant.claims().key(id)),
+            RunState::Ready(since) => Some(READY.key(format_args!("{}/{id}", Hex(since)))),
             _ => None,
         };
         let (old_listing, new_listing) = (old_place.and_then(listing), listing(self.place));
@@ -125,12 +125,12 @@ impl Saga {
             old_listing.into_iter().for_each(|key| rows.write(key, None));
             new_listing.into_iter().for_each(|key| rows.write(key, Some(Default::default())));
         }
-        if let Some(Place::Asleep(until)) = old_place {
+        if let Some(RunState::Asleep(until)) = old_place {
             cancel_timer::<Alarm>(rows, until, Alarm::Wake(id.clone()));
         }
         match self.place {
-            Place::Asleep(until) => Alarm::Wake(id.clone()).set(rows, until),
-            Place::Ready(_) => BELL.put(rows, "", &()),
+            RunState::Asleep(until) => Alarm::Wake(id.clone()).set(rows, until),
+            RunState::Ready(_) => BELL.put(rows, "", &()),
             _ => {}
         }
         if old_state != Some(state) {

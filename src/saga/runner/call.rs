@@ -16,7 +16,7 @@ use crate::proxy::{Failure, Outbound, Read};
 use crate::resilience::Ending;
 use crate::saga::machine::plan::{Call, Side};
 use crate::saga::machine::progress::{Report, Task};
-use crate::saga::query::Dossier;
+use crate::saga::query::SagaSnapshot;
 use crate::telemetry::TRACEPARENT;
 use crate::units::Span;
 
@@ -37,13 +37,15 @@ struct Body<'a> {
     compensates: Option<&'a str>,
 }
 
-pub fn vet(dispatcher: &Dispatcher, call: &Call) -> Result<(), Problem> {
-    dispatcher
-        .vet(&mut dispatcher.post(parse_path("path", &call.path)?, "saga", Bytes::new()), call.addressee())
+pub fn validate(dispatcher: &Dispatcher, call: &Call) -> Result<(), Problem> {
+    dispatcher.validate(
+        &mut dispatcher.post(parse_path("path", &call.path)?, "saga", Bytes::new()),
+        call.addressee(),
+    )
 }
 
-pub async fn attempt(dispatcher: &Dispatcher, dossier: &Dossier, task: Task) -> Report {
-    let (step, started) = (&dossier.plan.steps[task.step], Instant::now());
+pub async fn attempt(dispatcher: &Dispatcher, snapshot: &SagaSnapshot, task: Task) -> Report {
+    let (step, started) = (&snapshot.plan.steps[task.step], Instant::now());
     let failed = |error, retry_after: Duration| Report::Failed {
         error,
         elapsed: Span(started.elapsed().as_millis() as u64),
@@ -53,7 +55,7 @@ pub async fn attempt(dispatcher: &Dispatcher, dossier: &Dossier, task: Task) -> 
     let send = async {
         dispatcher
             .send_once(
-                &mut request(dispatcher, dossier, task, call)?,
+                &mut request(dispatcher, snapshot, task, call)?,
                 call.addressee(),
                 step.timeout.duration(),
             )
@@ -91,7 +93,7 @@ pub async fn attempt(dispatcher: &Dispatcher, dossier: &Dossier, task: Task) -> 
 
 fn request(
     dispatcher: &Dispatcher,
-    Dossier { saga, plan, outputs }: &Dossier,
+    SagaSnapshot { saga, plan, outputs }: &SagaSnapshot,
     task: Task,
     call: &Call,
 ) -> Result<Outbound, Failure> {

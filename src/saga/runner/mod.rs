@@ -11,7 +11,7 @@ use super::machine::commands::{Claim, Record, Start};
 use super::machine::plan::{Plan, Side};
 use super::machine::progress::Report;
 use super::machine::records::Claimant;
-use super::query::{AnyReady, Dossier, Load};
+use super::query::{AnyReady, Load, SagaSnapshot};
 use crate::config;
 use crate::dispatch::Dispatcher;
 use crate::problem::Problem;
@@ -43,8 +43,8 @@ impl Runner {
         id: String,
         plan: Plan,
         trace: Option<String>,
-    ) -> Result<Option<Dossier>, Problem> {
-        plan.check(|call| call::vet(&self.dispatcher, call))?;
+    ) -> Result<Option<SagaSnapshot>, Problem> {
+        plan.check(|call| call::validate(&self.dispatcher, call))?;
         let slot = self.slots.clone().try_acquire_owned().ok();
         let claimant = self
             .dispatcher
@@ -61,11 +61,12 @@ impl Runner {
                 tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
             let Some(saga) = written?? else { return Ok(None) };
-            let dossier = Dossier { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
+            let snapshot =
+                SagaSnapshot { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
             if let Some((claimant, slot)) = claim {
-                tokio::spawn(vital("running a saga", runner.run(dossier.clone(), claimant, Some(slot))));
+                tokio::spawn(vital("running a saga", runner.run(snapshot.clone(), claimant, Some(slot))));
             }
-            Ok(Some(dossier))
+            Ok(Some(snapshot))
         })
         .await
     }
@@ -73,7 +74,7 @@ impl Runner {
     async fn keep_claiming(self: Arc<Self>) {
         let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
         while !self.is_stopping() {
-            if !store.await_news(&AnyReady).await {
+            if !store.long_poll(&AnyReady).await {
                 continue;
             }
             let first = self.slots.clone().acquire_owned().await.ok();
@@ -88,15 +89,19 @@ impl Runner {
 
     /// Claims a saga for each slot, and starts all that the claimant then has. Returns how many.
     async fn claim(self: Arc<Self>, claimant: Claimant, mut slots: Vec<OwnedSemaphorePermit>) -> usize {
-        let ids =
-            self.dispatcher.store.insist(&Claim { claimant, count: slots.len() }).await.unwrap_or_default();
+        let ids = self
+            .dispatcher
+            .store
+            .write_until_stored(&Claim { claimant, count: slots.len() })
+            .await
+            .unwrap_or_default();
         for id in &ids {
             let (runner, load, slot, acting) =
                 (self.clone(), Load(id.clone()), slots.pop(), self.dispatcher.lease.act());
             tokio::spawn(async move {
                 let _acting = acting;
-                if let Some(dossier) = runner.dispatcher.store.read_when_available(&load).await {
-                    vital("running a saga", runner.run(dossier, claimant, slot)).await;
+                if let Some(snapshot) = runner.dispatcher.store.read_when_available(&load).await {
+                    vital("running a saga", runner.run(snapshot, claimant, slot)).await;
                 }
             });
         }
@@ -105,12 +110,12 @@ impl Runner {
 
     async fn run(
         self: Arc<Self>,
-        mut dossier: Dossier,
+        mut snapshot: SagaSnapshot,
         claimant: Claimant,
         _slot: Option<OwnedSemaphorePermit>,
     ) {
         let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
-        let (_acting, mut next) = (lease.act(), dossier.saga.assignment(claimant));
+        let (_acting, mut next) = (lease.act(), snapshot.saga.assignment(claimant));
         while let Some(assignment) = next {
             // A lease that has lapsed may yet be renewed. If the session has closed, the store has taken the saga back.
             if lease.await_session().await != claimant.session {
@@ -118,15 +123,15 @@ impl Runner {
             }
             let task = assignment.task;
             let report = lease
-                .within(claimant.session, call::attempt(&self.dispatcher, &dossier, task))
+                .within(claimant.session, call::attempt(&self.dispatcher, &snapshot, task))
                 .await
                 .unwrap_or(Report::Lost);
             if let (Report::Succeeded(output), Side::Action) = (&report, task.side) {
-                dossier.outputs[task.step] = Some(output.clone());
+                snapshot.outputs[task.step] = Some(output.clone());
             }
-            let (id, turn, goes_on) = (dossier.saga.id.clone(), Some(assignment.turn), !self.is_stopping());
+            let (id, turn, goes_on) = (snapshot.saga.id.clone(), Some(assignment.turn), !self.is_stopping());
             next = store
-                .insist(&Record { id, claimant, turn, report, chance: rand::random(), goes_on })
+                .write_until_stored(&Record { id, claimant, turn, report, chance: rand::random(), goes_on })
                 .await
                 .ok()
                 .flatten();

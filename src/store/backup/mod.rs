@@ -22,7 +22,7 @@ use super::raft::records::Row;
 use super::raft::replica::Replica;
 use super::raft::serve::IDLE_TIMEOUT;
 use super::raft::state::{SnapshotRows, State, snapshot};
-use super::raft::wire::{Call, Kind, MAX_FRAME_SIZE, Return, exchange};
+use super::raft::wire::{Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse, exchange};
 use super::{Context, Store, StoreError, decode, encode, unavailable};
 use crate::peer;
 use crate::peer::{read_frame, write_frame};
@@ -58,26 +58,26 @@ impl Context {
     async fn open_backup(self: &Arc<Self>) -> io::Result<peer::Stream> {
         let leader = self.client.leader().ok_or_else(|| io::Error::other("it has just lost its leader"))?;
         let mut link = self.connect(&leader).await?;
-        let call = Call { store: self.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
+        let call = RaftRequest { store: self.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
         timeout(IDLE_TIMEOUT, exchange(&mut link, &call)).await??;
         Ok(link)
     }
 }
 
 impl Replica {
-    pub(super) async fn send_backup(&self, link: &mut peer::Stream) -> io::Result<Return> {
+    pub(super) async fn send_backup(&self, link: &mut peer::Stream) -> io::Result<RaftResponse> {
         timeout(IDLE_TIMEOUT, self.confirm())
             .await?
             .ok_or_else(|| io::Error::other("it has just lost its leader"))?;
         self.state.save().await?;
         let (rows, (sender, mut sealed)) = (labelled_rows(&self.state)?, mpsc::channel(2));
         spawn_blocking(move || chunks::seal(rows).try_for_each(|chunk| sender.blocking_send(chunk)));
-        write_frame(link, &Return::default()).await?;
-        // An error must end the link, since the other side would take a `Return` for a chunk.
+        write_frame(link, &RaftResponse::default()).await?;
+        // An error must end the link, since the other side would take a `RaftResponse` for a chunk.
         while let Some(Ok(chunk)) = sealed.recv().await {
             timeout(IDLE_TIMEOUT, write_frame(link, &chunk)).await??;
         }
-        tokio::io::AsyncWriteExt::shutdown(link).await.map(|()| Return::default())
+        tokio::io::AsyncWriteExt::shutdown(link).await.map(|()| RaftResponse::default())
     }
 }
 

@@ -24,10 +24,10 @@ use crate::store::machine::apply::CLOCK;
 use crate::store::raft::log::Log;
 use crate::store::raft::records::{LogId, LogIdRecord, Membership, Progress};
 use crate::store::raft::state::{SnapshotRows, State, replace_rows};
-use crate::store::{Machines, Stamp, migrate};
+use crate::store::{ApplyContext, Machines, migrate};
 
 /// Who the new data directory is for.
-pub struct Heir<'a> {
+pub struct RestoreTarget<'a> {
     pub data_dir: &'a Path,
     pub cluster: &'a Name,
     pub node: &'a Name,
@@ -36,17 +36,17 @@ pub struct Heir<'a> {
 /// `progress` is told the size of each piece that has been written.
 pub async fn restore(
     source: &Path,
-    heir: Heir<'_>,
+    target: RestoreTarget<'_>,
     machines: Machines,
     progress: impl Fn(u64) + Send + 'static,
 ) -> Result<Label> {
-    let (machines, shown) = (Arc::new(machines), heir.data_dir.display());
-    let is_empty = fs::read_dir(heir.data_dir)
+    let (machines, shown) = (Arc::new(machines), target.data_dir.display());
+    let is_empty = fs::read_dir(target.data_dir)
         .map_or(true, |files| files.flatten().all(|file| file.file_name() == "lost+found"));
     ensure!(is_empty, "{shown} is not empty; restore into a new directory");
     // On the same disk as the result, and gone again whatever happens.
     let nearest =
-        std::path::absolute(heir.data_dir)?.ancestors().find(|path| path.is_dir()).map(Path::to_owned);
+        std::path::absolute(target.data_dir)?.ancestors().find(|path| path.is_dir()).map(Path::to_owned);
     let scratch = tempfile::Builder::new().prefix(".restoring-").tempdir_in(nearest.unwrap_or_default());
     let scratch = scratch.with_context(|| format!("cannot write to {shown}"))?;
     let file = scratch.path().join("restored.redb");
@@ -60,15 +60,15 @@ pub async fn restore(
         };
         let rows = Box::new(rows.inspect(move |chunk| progress(chunk.as_ref().map_or(0, size))));
         let store = new_store_id().max(label.fence + 1);
-        found(&file, heir.node, store, label.format, rows, machines).await?;
+        found(&file, target.node, store, label.format, rows, machines).await?;
         anyhow::Ok((label, store))
     };
     let (label, store) = build
         .await
         .with_context(|| format!("cannot restore from {}, so nothing was changed", source.display()))?;
-    let directory = DataDirectory::open(heir.data_dir, heir.cluster, heir.node)?;
+    let directory = DataDirectory::open(target.data_dir, target.cluster, target.node)?;
     directory.bind(store)?;
-    fs::rename(file, heir.data_dir.join(REPLICA))?;
+    fs::rename(file, target.data_dir.join(REPLICA))?;
     directory.replica_file()?;
     Ok(label)
 }
@@ -135,7 +135,7 @@ async fn found(
     }
     {
         let rows = &mut *state.rows();
-        let stamp = Stamp {
+        let stamp = ApplyContext {
             fence: store,
             now: CLOCK.get(rows, "")?.unwrap_or(0),
             wall: wall_clock(),

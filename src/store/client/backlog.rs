@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::store::StoreError;
-use crate::store::raft::records::Order;
+use crate::store::raft::records::EncodedCommand;
 
 /// A flow is refused once its own bytes and the whole backlog's add up to this. So one flow can take half, and
 /// there is always room for a flow that has nothing waiting.
@@ -21,7 +21,7 @@ const OVERHEAD: usize = 256;
 pub type FlowId = (&'static str, u32);
 
 pub struct Waiting {
-    pub command: Order,
+    pub command: EncodedCommand,
     pub flow: FlowId,
     pub since: Instant,
     pub reply: oneshot::Sender<Result<Bytes, StoreError>>,
@@ -131,7 +131,7 @@ mod tests {
         body: &Bytes,
     ) -> oneshot::Receiver<Result<Bytes, StoreError>> {
         let (reply, replied) = oneshot::channel();
-        let command = Order { name: name.into(), body: body.clone() };
+        let command = EncodedCommand { name: name.into(), body: body.clone() };
         backlog.push(Waiting { command, flow: ("", flow), since: Instant::now(), reply });
         replied
     }

@@ -12,21 +12,21 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::peer::{Stream, write_frame};
 use crate::store::raft::serve::IDLE_TIMEOUT;
-use crate::store::raft::wire::{Ask, Call, Kind, MAX_FRAME_SIZE, Told};
+use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest};
 use crate::store::{Context, decode, encode};
 
 /// Asks that one line has a replica work on at once. Most of them only wait for news.
 const MAX_OPEN_ASKS: usize = 65_536;
 
-type Question = (Ask, oneshot::Sender<Told>);
+type PendingRequest = (ClientRequest, oneshot::Sender<ClientResponse>);
 
 /// Dropping it fails every ask that is open on it.
-pub struct Line {
-    questions: mpsc::UnboundedSender<Question>,
+pub struct Connection {
+    questions: mpsc::UnboundedSender<PendingRequest>,
     _carrier: AbortOnDropHandle<io::Result<()>>,
 }
 
-impl Line {
+impl Connection {
     pub fn open(context: Arc<Context>, name: String) -> Self {
         let (questions, queue) = mpsc::unbounded_channel();
         Self { questions, _carrier: AbortOnDropHandle::new(tokio::spawn(carry(context, name, queue))) }
@@ -36,22 +36,25 @@ impl Line {
         self.questions.is_closed()
     }
 
-    pub fn ask(&self, ask: Ask) -> oneshot::Receiver<Told> {
-        let (tell, told) = oneshot::channel();
+    pub fn ask(&self, ask: ClientRequest) -> oneshot::Receiver<ClientResponse> {
+        let (tell, response) = oneshot::channel();
         // On a broken line the receiver fails.
         let _ = self.questions.send((ask, tell));
-        told
+        response
     }
 }
 
 async fn carry(
     context: Arc<Context>,
     name: String,
-    mut queue: mpsc::UnboundedReceiver<Question>,
+    mut queue: mpsc::UnboundedReceiver<PendingRequest>,
 ) -> io::Result<()> {
     let mut link = context.connect(&name).await?;
-    write_frame(&mut link, &Call { store: context.store_id(), replica: 0, kind: Some(Kind::Line(true)) })
-        .await?;
+    write_frame(
+        &mut link,
+        &RaftRequest { store: context.store_id(), replica: 0, kind: Some(Kind::Line(true)) },
+    )
+    .await?;
     let ((output, input), open) = (framed(link).split(), Mutex::new(HashMap::new()));
     let open = || open.lock().expect("no holder panics");
     let asks = stream::poll_fn(|cx| queue.poll_recv(cx)).enumerate().map(|(number, (ask, tell))| {
@@ -59,9 +62,9 @@ async fn carry(
         Ok(encode(&(number, ask)))
     });
     let answers = input.try_for_each(|frame| {
-        future::ready(decode(&frame).map(|(number, told): (usize, Told)| {
+        future::ready(decode(&frame).map(|(number, response): (usize, ClientResponse)| {
             if let Some(tell) = open().remove(&number) {
-                let _ = tell.send(told);
+                let _ = tell.send(response);
             }
         }))
     });
@@ -72,12 +75,12 @@ async fn carry(
 }
 
 impl Context {
-    pub async fn serve_line(&self, link: Stream) -> io::Result<()> {
+    pub async fn serve_client(&self, link: Stream) -> io::Result<()> {
         let (output, input) = framed(link).split();
         let asks = stream::try_unfold(input, |mut input| async {
             let frame = timeout(IDLE_TIMEOUT, input.try_next()).await??;
             io::Result::Ok(Some((
-                decode::<(usize, Ask)>(&frame.ok_or(io::ErrorKind::UnexpectedEof)?)?,
+                decode::<(usize, ClientRequest)>(&frame.ok_or(io::ErrorKind::UnexpectedEof)?)?,
                 input,
             )))
         });

@@ -14,9 +14,9 @@ use rand::seq::SliceRandom;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::raft::wire::{Ask, Lane, Read, Shape, Told};
+use super::raft::wire::{ClientRequest, ClientResponse, Lane, Read, Shape};
 use super::{Context, StoreError};
-use connection::Line;
+use connection::Connection;
 
 /// How long a request waits for the store to have a leader. It is long enough to span an election.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -35,15 +35,15 @@ const READ_QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Client {
     /// The member that last answered as the leader, until it fails to.
     leader: watch::Sender<Option<String>>,
-    memory: Mutex<Memory>,
+    memory: Mutex<ClientState>,
 }
 
 #[derive(Default)]
-struct Memory {
+struct ClientState {
     shape: Option<Shape>,
     last_answer: Option<Instant>,
     /// By member and lane.
-    lines: HashMap<(String, Lane), Line>,
+    lines: HashMap<(String, Lane), Connection>,
     /// By the query's name, and by whether the read is a long poll.
     read_places: HashMap<(&'static str, bool), Arc<Semaphore>>,
 }
@@ -61,7 +61,7 @@ impl Client {
         self.memory().last_answer.is_some_and(|at| at.elapsed() < ANSWER_COUNTS_FOR)
     }
 
-    fn memory(&self) -> MutexGuard<'_, Memory> {
+    fn memory(&self) -> MutexGuard<'_, ClientState> {
         self.memory.lock().expect("no holder panics")
     }
 
@@ -80,14 +80,14 @@ impl Context {
         read: Read,
         per_try: Duration,
         since: Instant,
-    ) -> Result<Told, StoreError> {
+    ) -> Result<ClientResponse, StoreError> {
         let is_long_poll = !read.wait.is_zero();
         let new_places = || Semaphore::new(if is_long_poll { MAX_LONG_POLLS } else { MAX_READS }).into();
         let places =
             self.client.memory().read_places.entry((name, is_long_poll)).or_insert_with(new_places).clone();
         let _place =
             timeout_at(since + READ_QUEUE_TIMEOUT, places.acquire()).await.map_err(|_| self.refusal())?;
-        self.ask_leader(&Ask::Read(read), per_try, since).await
+        self.ask_leader(&ClientRequest::Read(read), per_try, since).await
     }
 
     /// The error for work that has waited too long on this node, and was never sent.
@@ -103,13 +103,13 @@ impl Context {
     /// the caller began to wait.
     pub(super) async fn ask_leader(
         self: &Arc<Self>,
-        ask: &Ask,
+        ask: &ClientRequest,
         per_try: Duration,
         since: Instant,
-    ) -> Result<Told, StoreError> {
+    ) -> Result<ClientResponse, StoreError> {
         let first_try = Instant::now();
         let deadline = || match ask {
-            Ask::Write(_) if self.client.is_store_working() => first_try + COMMIT_TIMEOUT,
+            ClientRequest::Write(_) if self.client.is_store_working() => first_try + COMMIT_TIMEOUT,
             _ => since + LEADER_TIMEOUT,
         };
         let mut is_first_try = true;
@@ -122,18 +122,18 @@ impl Context {
                 }
                 let was_first_try = std::mem::take(&mut is_first_try);
                 let mut leader = self.client.leader.subscribe();
-                let told = tokio::select! {
+                let response = tokio::select! {
                     biased;
-                    told = self.try_member(&name, ask, per_try, &deadline) => told,
+                    response = self.try_member(&name, ask, per_try, &deadline) => response,
                     _ = leader.wait_for(|leader| leader.as_ref().is_some_and(|leader| *leader != name)) => break,
                 };
-                match told {
+                match response {
                     // An earlier try may have reached a log, so a refusal would no longer prove that nothing is stored.
-                    Some(Told::Refused(StoreError::Busy)) if !was_first_try => break,
-                    Some(Told::Refused(error)) => return Err(error),
-                    Some(Told::NotLeader { hint }) => to_ask.extend(hint),
-                    Some(Told::Pending) => break,
-                    Some(told) => return Ok(self.learn_from(&name, told)),
+                    Some(ClientResponse::Refused(StoreError::Busy)) if !was_first_try => break,
+                    Some(ClientResponse::Refused(error)) => return Err(error),
+                    Some(ClientResponse::NotLeader { hint }) => to_ask.extend(hint),
+                    Some(ClientResponse::Pending) => break,
+                    Some(response) => return Ok(self.learn_from(&name, response)),
                     None => {}
                 }
                 self.client
@@ -157,35 +157,36 @@ impl Context {
     async fn try_member(
         self: &Arc<Self>,
         name: &str,
-        ask: &Ask,
+        ask: &ClientRequest,
         per_try: Duration,
         deadline: &impl Fn() -> Instant,
-    ) -> Option<Told> {
-        let exchange = async |ask: &Ask| {
+    ) -> Option<ClientResponse> {
+        let exchange = async |ask: &ClientRequest| {
             let limit = per_try.min(deadline().saturating_duration_since(Instant::now())) + ask.wait();
-            let told = timeout(limit, self.ask(name, ask)).await;
-            told.inspect_err(|_| drop(self.client.memory().lines.remove(&(name.into(), ask.lane()))))
+            let response = timeout(limit, self.ask(name, ask)).await;
+            response
+                .inspect_err(|_| drop(self.client.memory().lines.remove(&(name.into(), ask.lane()))))
                 .ok()?
                 .ok()
         };
-        let mut told = exchange(ask).await?;
-        while let (Told::Pending, Ask::Write(write)) = (&told, ask)
+        let mut response = exchange(ask).await?;
+        while let (ClientResponse::Pending, ClientRequest::Write(write)) = (&response, ask)
             && Instant::now() < deadline()
         {
-            told = exchange(&Ask::Outcome { sender: write.sender, lane: write.lane }).await?;
+            response = exchange(&ClientRequest::Outcome { sender: write.sender, lane: write.lane }).await?;
         }
-        Some(told)
+        Some(response)
     }
 
-    fn learn_from(&self, leader: &str, mut told: Told) -> Told {
-        if let Told::Done { shape: shape @ Some(_), .. } = &mut told {
+    fn learn_from(&self, leader: &str, mut response: ClientResponse) -> ClientResponse {
+        if let ClientResponse::Done { shape: shape @ Some(_), .. } = &mut response {
             self.client.memory().shape = shape.take();
         }
         // A leader that has been deposed may not know it.
-        if !matches!(told, Told::Unconfirmed(_)) {
+        if !matches!(response, ClientResponse::Unconfirmed(_)) {
             self.client.note_leader(leader);
         }
-        told
+        response
     }
 
     /// The voters that gossip knows of, the likeliest last.
@@ -206,16 +207,16 @@ impl Context {
         voters.iter().map(|member| member.name.to_string()).collect()
     }
 
-    pub(super) async fn ask(self: &Arc<Self>, name: &str, ask: &Ask) -> io::Result<Told> {
+    pub(super) async fn ask(self: &Arc<Self>, name: &str, ask: &ClientRequest) -> io::Result<ClientResponse> {
         if name == self.me.as_str() {
             return Ok(self.tell(ask.clone()).boxed().await);
         }
-        let told = {
+        let response = {
             let lines = &mut self.client.memory().lines;
             lines.retain(|_, line| !line.is_broken());
             let line = lines.entry((name.into(), ask.lane()));
-            line.or_insert_with(|| Line::open(self.clone(), name.into())).ask(ask.clone())
+            line.or_insert_with(|| Connection::open(self.clone(), name.into())).ask(ask.clone())
         };
-        told.await.map_err(io::Error::other)
+        response.await.map_err(io::Error::other)
     }
 }

@@ -18,8 +18,8 @@ use super::LEADER_TIMEOUT;
 use super::backlog::{Backlog, Waiting};
 use crate::process::spawn_forever;
 use crate::ring::fingerprint32;
-use crate::store::raft::records::{Order, Replies, Sender};
-use crate::store::raft::wire::{Ask, Lane, Told, Write};
+use crate::store::raft::records::{EncodedCommand, EntryId, Replies};
+use crate::store::raft::wire::{ClientRequest, ClientResponse, Lane, Write};
 use crate::store::{Command, Context, StoreError, unavailable};
 
 /// A command or an entry that is larger than this is bulk data.
@@ -46,7 +46,7 @@ struct LaneSender {
     context: Arc<Context>,
     lane: Lane,
     /// The last entry of each lane that was given up, until an entry that names it has been applied.
-    abandoned: Arc<Mutex<Vec<Sender>>>,
+    abandoned: Arc<Mutex<Vec<EntryId>>>,
 }
 
 impl Writes {
@@ -67,7 +67,7 @@ impl Writes {
 
     pub fn submit<C: Command>(&self, command: &C) -> oneshot::Receiver<Result<Bytes, StoreError>> {
         let flow = (C::NAME, fingerprint32(command.flow().as_bytes()));
-        let command = Order::of(command);
+        let command = EncodedCommand::of(command);
         let lane = match command.size() {
             _ if C::IS_URGENT => &self.urgent,
             ..=BULK_SIZE => &self.small,
@@ -92,7 +92,7 @@ impl LaneSender {
             self.review(&mut backlog, &mut arrivals);
             let entry = backlog.take_entry(ENTRY_SIZE, max_commands);
             let result = {
-                let mut sending = pin!(self.send(&entry, Sender { client, number, floor: number }));
+                let mut sending = pin!(self.send(&entry, EntryId { client, number, floor: number }));
                 loop {
                     tokio::select! {
                         biased;
@@ -122,14 +122,14 @@ impl LaneSender {
         }
     }
 
-    async fn send(&self, entry: &[Waiting], sender: Sender) -> Result<Replies, StoreError> {
+    async fn send(&self, entry: &[Waiting], sender: EntryId) -> Result<Replies, StoreError> {
         let Some(since) = entry.iter().map(|waiting| waiting.since).max() else { return Ok(Replies::new()) };
         let abandoned = self.abandoned().clone();
         let commands = entry.iter().map(|waiting| waiting.command.clone()).collect();
         let write = Write { commands, sender, lane: self.lane, abandoned: abandoned.clone() };
         let per_try = WRITE_TIMEOUT + TIMEOUT_PER_MIB * (write.size() >> 20) as u32;
-        match self.context.ask_leader(&Ask::Write(write), per_try, since).await {
-            Ok(Told::Written(replies)) if !replies.is_empty() => {
+        match self.context.ask_leader(&ClientRequest::Write(write), per_try, since).await {
+            Ok(ClientResponse::Written(replies)) if !replies.is_empty() => {
                 self.abandoned().retain(|earlier| !abandoned.contains(earlier));
                 Ok(replies)
             }
@@ -142,7 +142,7 @@ impl LaneSender {
         }
     }
 
-    fn abandoned(&self) -> MutexGuard<'_, Vec<Sender>> {
+    fn abandoned(&self) -> MutexGuard<'_, Vec<EntryId>> {
         self.abandoned.lock().expect("no holder panics")
     }
 }

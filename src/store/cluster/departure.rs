@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use crate::gossip::Member;
 use crate::store::machine::retired::{ChangeRetirement, RetiredNode, RetirementOf};
-use crate::store::raft::wire::{Ask, Retirement};
+use crate::store::raft::wire::{ClientRequest, Retirement};
 use crate::store::{RETRY_PAUSE, Store, StoreError};
 use crate::telemetry::Throttle;
 
@@ -55,12 +55,12 @@ impl Store {
             return false;
         }
         // With no leader there is no majority left to save.
-        matches!(self.ask(Ask::Depart { replica }, ASK_TIMEOUT).await, Ok(false))
+        matches!(self.ask(ClientRequest::Depart { replica }, ASK_TIMEOUT).await, Ok(false))
     }
 
     /// Returns the id of the member's replica, if that was a voter.
     pub async fn retire(&self, name: &str, step: Retirement) -> Result<Option<u64>, StoreError> {
-        self.ask(Ask::Retire { name: name.into(), step }, ASK_TIMEOUT).await
+        self.ask(ClientRequest::Retire { name: name.into(), step }, ASK_TIMEOUT).await
     }
 
     pub async fn remember_retired(&self, name: &str, replica: u64) -> Result<(), StoreError> {
@@ -90,7 +90,7 @@ impl Store {
                     warn!(%error, "cannot note this node's retirement in its data directory");
                 }
             }
-            entry = self.await_news(&RetirementOf { name: name.clone(), seen: entry }).await;
+            entry = self.long_poll(&RetirementOf { name: name.clone(), seen: entry }).await;
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::store::Context;
 use crate::store::disk::Disk;
 use crate::store::raft::records::{Membership, MembershipRecord};
-use crate::store::raft::wire::{Ask, Told};
+use crate::store::raft::wire::{ClientRequest, ClientResponse};
 use crate::telemetry::Throttle;
 
 const STEADY_FOR: Duration = Duration::from_secs(1);
@@ -96,11 +96,12 @@ impl Context {
     }
 
     async fn all_agree(self: &Arc<Self>, founders: &Founders) -> bool {
-        let (started, ask) = (Instant::now(), Ask::Found { founders: founders.clone() });
+        let (started, ask) = (Instant::now(), ClientRequest::Found { founders: founders.clone() });
         let round = join_all(founders.iter().map(|(name, _)| self.ask(name, &ask)));
         let answers = timeout(ROUND_TIMEOUT, round).await;
-        answers.is_ok_and(|answers| answers.iter().all(|told| matches!(told, Ok(Told::Agreed(true)))))
-            && self.agrees_to_found(founders)
+        answers.is_ok_and(|answers| {
+            answers.iter().all(|response| matches!(response, Ok(ClientResponse::Agreed(true))))
+        }) && self.agrees_to_found(founders)
             && started.elapsed() < ROUND_TIMEOUT
     }
 

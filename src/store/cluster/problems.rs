@@ -54,7 +54,7 @@ impl Store {
 impl Context {
     /// Measures the free space, and tells the other nodes when the disk is low or slow.
     pub async fn watch_disk(self: Arc<Self>) {
-        let (warning, mut last_stall, mut told) = (Throttle::default(), None, (false, false));
+        let (warning, mut last_stall, mut response) = (Throttle::default(), None, (false, false));
         loop {
             let free_bytes = self.directory.as_ref().and_then(|directory| directory.free_bytes().ok());
             *self.free_bytes.lock().expect("no holder panics") = free_bytes;
@@ -65,7 +65,7 @@ impl Context {
                 }
             }
             let state = (self.disk_room() == Some(0), last_stall.is_some_and(|at| at.elapsed() < SLOW_FOR));
-            if std::mem::replace(&mut told, state) != state {
+            if std::mem::replace(&mut response, state) != state {
                 self.membership.describe(move |me| (me.store.is_disk_low, me.store.is_disk_slow) = state);
             }
             sleep(WATCH_INTERVAL).await;

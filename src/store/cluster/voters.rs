@@ -16,7 +16,7 @@ use crate::store::machine::retired;
 use crate::store::raft::followers::Delay;
 use crate::store::raft::records::Types;
 use crate::store::raft::replica::Replica;
-use crate::store::raft::wire::{Ask, Retirement, Shape, Told};
+use crate::store::raft::wire::{ClientRequest, ClientResponse, Retirement, Shape};
 use crate::store::{StoreError, encode};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -122,12 +122,12 @@ impl Replica {
     }
 
     /// Takes a member's replica out of the store, unless the rest would have no working majority.
-    pub async fn retire(&self, name: &str, step: Retirement) -> Option<Told> {
+    pub async fn retire(&self, name: &str, step: Retirement) -> Option<ClientResponse> {
         let _one_at_a_time = self.reshaping.lock().await;
         self.confirm().await?;
         let seats = self.seats();
         if !seats.works_without(|voter| voter.name == name) {
-            return Some(Told::Refused(StoreError::Refused(format!(
+            return Some(ClientResponse::Refused(StoreError::Refused(format!(
                 "without {name}, most of the store's voters would not be working; bring one back or add a node first"
             ))));
         }
@@ -136,11 +136,11 @@ impl Replica {
         let is_done = theirs.is_none()
             || step == Retirement::Check
             || self.reshape(Change::ReplaceAllVoters(rest)).await;
-        is_done.then(|| Told::Done { value: encode(&theirs), shape: Some(self.shape()) })
+        is_done.then(|| ClientResponse::Done { value: encode(&theirs), shape: Some(self.shape()) })
     }
 
     /// Tells a replica whether its node may stop now. If not, the leader begins to hand over seats.
-    pub async fn answer_departure(&self, replica: u64) -> Option<Told> {
+    pub async fn answer_departure(&self, replica: u64) -> Option<ClientResponse> {
         self.confirm().await?;
         let now = Instant::now();
         self.absences().stopping.insert(replica, (self.instance_holding(replica), now));
@@ -153,7 +153,7 @@ impl Replica {
         if is_needed {
             self.absences().waiting.get_or_insert((now, now)).1 = now;
         }
-        Some(Told::Done { value: encode(&!(is_changing || is_needed)), shape: None })
+        Some(ClientResponse::Done { value: encode(&!(is_changing || is_needed)), shape: None })
     }
 
     /// Whether this replica may pause. The leader allows one at a time, and only if the store goes on.
@@ -161,14 +161,14 @@ impl Replica {
         if self.raft.is_leader() && self.seats().can_spare(self.id) {
             self.hand_over().await;
         }
-        let ask = Ask::Pause { replica: self.id };
+        let ask = ClientRequest::Pause { replica: self.id };
         matches!(
             self.context.ask_leader(&ask, RESPONSIVE, Instant::now().into()).await,
-            Ok(Told::Done { .. })
+            Ok(ClientResponse::Done { .. })
         )
     }
 
-    pub async fn excuse(&self, replica: u64) -> Option<Told> {
+    pub async fn excuse(&self, replica: u64) -> Option<ClientResponse> {
         self.confirm().await?;
         let can_spare = replica != self.id && self.seats().can_spare(replica);
         let paused = &mut self.absences().paused;
@@ -178,9 +178,9 @@ impl Replica {
         let is_alone = self.raft.voter_ids().eq([replica]);
         Some(if is_alone || (can_spare && !is_other_away) {
             *paused = Some((replica, Instant::now()));
-            Told::Done { value: Default::default(), shape: None }
+            ClientResponse::Done { value: Default::default(), shape: None }
         } else {
-            Told::Refused(StoreError::Refused("the store needs it just now".into()))
+            ClientResponse::Refused(StoreError::Refused("the store needs it just now".into()))
         })
     }
 

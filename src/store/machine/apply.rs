@@ -16,12 +16,12 @@ use super::timers;
 use crate::store::disk::directory::FORMAT;
 use crate::store::disk::health::DiskHealth;
 use crate::store::disk::layers::{Layers, Written};
-use crate::store::raft::records::{LogId, Order, Proposal, Replies, Sender};
-use crate::store::{Machines, Stamp, StoreError, Table, decode, notify};
+use crate::store::raft::records::{EncodedCommand, EntryId, LogId, Proposal, Replies};
+use crate::store::{ApplyContext, Machines, StoreError, Table, decode, notify};
 
 /// One row, with an empty key: the latest log time.
 pub const CLOCK: Table<u64> = Table::new("store/clock");
-pub const CLIENTS: Table<Client> = Table::new("store/client/");
+pub const CLIENTS: Table<ClientRecord> = Table::new("store/client/");
 /// In log time. A client resends for a few seconds.
 const REMEMBER_CLIENTS_MS: u64 = 3600 * 1000;
 /// An entry applies no further command once its replies, or the rows that it has written, are this large.
@@ -32,7 +32,7 @@ const MAX_TIMER_WRITES: usize = 2000;
 
 /// The replies that a client may still ask for again.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Client {
+pub struct ClientRecord {
     /// No entry with a lower number applies any more.
     pub floor: u64,
     pub replies: BTreeMap<u64, Replies>,
@@ -68,18 +68,18 @@ impl<'a> Applier<'a> {
         let now = CLOCK.get(self.rows, "")?.unwrap_or(0).max(proposal.time);
         CLOCK.put(self.rows, "", &now);
         let disk_room = (proposal.format > 0).then_some(proposal.disk_room);
-        let stamp = Stamp { fence: self.fence_base + id.index, now, wall: proposal.wall, disk_room };
+        let stamp = ApplyContext { fence: self.fence_base + id.index, now, wall: proposal.wall, disk_room };
         let Some(sender) = proposal.sender else {
             self.ring_timers(stamp)?;
             let is_void = proposal.term.is_some_and(|term| term != id.leader_id.term);
             return if is_void { Ok(Replies::new()) } else { self.apply_commands(proposal, stamp) };
         };
-        for Sender { client: id, number, .. } in &proposal.abandoned {
+        for EntryId { client: id, number, .. } in &proposal.abandoned {
             let client = self.client(*id, now)?;
             CLIENTS.put(
                 self.rows,
                 id,
-                &Client { floor: client.floor.max(number + 1), last_seen: now, ..client },
+                &ClientRecord { floor: client.floor.max(number + 1), last_seen: now, ..client },
             );
         }
         let mut client = self.client(sender.client, now)?;
@@ -94,7 +94,7 @@ impl<'a> Applier<'a> {
     }
 
     /// A new client is also the occasion to forget those that have gone.
-    fn client(&mut self, id: u64, now: u64) -> io::Result<Client> {
+    fn client(&mut self, id: u64, now: u64) -> io::Result<ClientRecord> {
         if let Some(known) = CLIENTS.get(self.rows, id)? {
             return Ok(known);
         }
@@ -103,10 +103,10 @@ impl<'a> Applier<'a> {
                 CLIENTS.remove(self.rows, other);
             }
         }
-        Ok(Client::default())
+        Ok(ClientRecord::default())
     }
 
-    fn ring_timers(&mut self, stamp: Stamp) -> io::Result<()> {
+    fn ring_timers(&mut self, stamp: ApplyContext) -> io::Result<()> {
         let rows_before = self.rows.written.rows;
         for key in timers::due(self.rows, stamp.now)? {
             if self.rows.written.rows - rows_before >= MAX_TIMER_WRITES || self.is_full(stamp, 0) {
@@ -119,7 +119,7 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn apply_commands(&mut self, proposal: &Proposal, stamp: Stamp) -> io::Result<Replies> {
+    fn apply_commands(&mut self, proposal: &Proposal, stamp: ApplyContext) -> io::Result<Replies> {
         let (mut replies, mut reply_bytes) = (Replies::with_capacity(proposal.commands.len()), 0);
         for command in &proposal.commands {
             let reply = self.apply_command(command, stamp)?;
@@ -132,7 +132,7 @@ impl<'a> Applier<'a> {
         Ok(replies)
     }
 
-    fn is_full(&self, stamp: Stamp, reply_bytes: usize) -> bool {
+    fn is_full(&self, stamp: ApplyContext, reply_bytes: usize) -> bool {
         let written_bytes = self.rows.written.bytes - self.written_before.bytes;
         // An entry of an earlier format was acknowledged as a whole.
         stamp.disk_room.is_some() && (reply_bytes >= MAX_REPLY_BYTES || written_bytes >= MAX_WRITTEN_BYTES)
@@ -141,12 +141,12 @@ impl<'a> Applier<'a> {
     /// The outer error is this replica's own, and the inner one is the command's reply on every replica.
     fn apply_command(
         &mut self,
-        Order { name, body }: &Order,
-        stamp: Stamp,
+        EncodedCommand { name, body }: &EncodedCommand,
+        stamp: ApplyContext,
     ) -> io::Result<Result<Bytes, StoreError>> {
         self.rows.checkpoint();
         let applied = match name.as_str() {
-            Order::REFUSED => decode(body).map(Err),
+            EncodedCommand::REFUSED => decode(body).map(Err),
             name => {
                 self.machines.command_named(name).and_then(|it| (it.apply)(body, self.rows, stamp)).map(Ok)
             }

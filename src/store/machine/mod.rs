@@ -17,7 +17,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::raft::records::Order;
+use super::raft::records::EncodedCommand;
 use crate::problem::Problem;
 use rows::{Rows, RowsMut, decode, encode};
 
@@ -30,7 +30,7 @@ pub trait Command: Registered + Serialize + DeserializeOwned + 'static {
 
     /// Runs on every replica, so it may depend on nothing but its arguments. A refusal is a `Reply`. An error that
     /// came from the disk stops this replica. Any other error undoes the command's writes, on every replica alike.
-    fn apply(self, rows: &mut dyn RowsMut, stamp: Stamp) -> io::Result<Self::Reply>;
+    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply>;
 
     /// Such a command is refused while a disk is nearly full.
     fn adds_data(&self) -> bool {
@@ -80,26 +80,26 @@ pub trait Query: Serialize + DeserializeOwned + 'static {
 /// Why a command or query did not get to its end.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub enum Halt {
+pub enum ApplyError {
     Disk(#[from] io::Error),
     Refused(#[from] Problem),
 }
 
 /// A reply that may be a refusal, and then nothing was changed.
-pub type Verdict<T> = Result<T, Problem>;
+pub type CommandResult<T> = Result<T, Problem>;
 
 /// Lets `work` use `?` for refusals too. It must refuse before it writes.
-pub fn refusable<T>(work: impl FnOnce() -> Result<T, Halt>) -> io::Result<Verdict<T>> {
+pub fn refusable<T>(work: impl FnOnce() -> Result<T, ApplyError>) -> io::Result<CommandResult<T>> {
     match work() {
         Ok(value) => Ok(Ok(value)),
-        Err(Halt::Refused(problem)) => Ok(Err(problem)),
-        Err(Halt::Disk(error)) => Err(error),
+        Err(ApplyError::Refused(problem)) => Ok(Err(problem)),
+        Err(ApplyError::Disk(error)) => Err(error),
     }
 }
 
 /// What the leader wrote on a log entry. The commands of one entry share it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Stamp {
+pub struct ApplyContext {
     /// Higher for each entry, and below 2^53.
     pub fence: u64,
     /// Log time, in milliseconds. It never runs backwards, and stands still while the store is down.
@@ -113,11 +113,11 @@ pub struct Stamp {
 
 /// One unbroken time as the store's leader.
 #[derive(Clone, Copy, Debug)]
-pub struct Reign {
+pub struct LeaderTerm {
     pub term: u64,
     pub now: Instant,
     /// What an entry would be stamped with now.
-    pub stamp: Stamp,
+    pub stamp: ApplyContext,
 }
 
 /// Every command and query that this version knows, by name.
@@ -130,15 +130,15 @@ pub struct Machines {
     pub(super) upgrades: Vec<Upgrade>,
 }
 
-type Due = dyn Fn(&dyn Rows, Reign) -> io::Result<Vec<Order>> + Send + Sync;
-type Adjustment = fn(&mut dyn RowsMut, Stamp) -> io::Result<()>;
+type Due = dyn Fn(&dyn Rows, LeaderTerm) -> io::Result<Vec<EncodedCommand>> + Send + Sync;
+type Adjustment = fn(&mut dyn RowsMut, ApplyContext) -> io::Result<()>;
 type Upgrade = fn(&mut dyn RowsMut) -> io::Result<()>;
-type Answering = dyn Fn(&[u8], &dyn Rows, Reign) -> io::Result<Bytes> + Send + Sync;
+type Answering = dyn Fn(&[u8], &dyn Rows, LeaderTerm) -> io::Result<Bytes> + Send + Sync;
 
 pub(super) struct AnyCommand {
-    pub apply: fn(&[u8], &mut dyn RowsMut, Stamp) -> io::Result<Bytes>,
+    pub apply: fn(&[u8], &mut dyn RowsMut, ApplyContext) -> io::Result<Bytes>,
     /// Refuses a body that cannot be decoded, and says whether the command adds data.
-    pub vet: fn(&[u8]) -> io::Result<bool>,
+    pub validate: fn(&[u8]) -> io::Result<bool>,
 }
 
 pub(super) struct AnyQuery {
@@ -152,17 +152,19 @@ impl Machines {
     pub fn add_command<C: Command>(&mut self) {
         let command = AnyCommand {
             apply: |body, rows, stamp| Ok(encode(&decode::<C>(body)?.apply(rows, stamp)?)),
-            vet: |body| Ok(decode::<C>(body)?.adds_data()),
+            validate: |body| Ok(decode::<C>(body)?.adds_data()),
         };
         assert!(self.commands.insert(C::NAME, command).is_none(), "two commands are named {}", C::NAME);
     }
 
     pub fn query<Q: Query>(
         &mut self,
-        answer: impl Fn(Q, &dyn Rows, Reign) -> io::Result<Q::Answer> + Send + Sync + 'static,
+        answer: impl Fn(Q, &dyn Rows, LeaderTerm) -> io::Result<Q::Answer> + Send + Sync + 'static,
     ) -> &mut Self {
         let query = AnyQuery {
-            answer: Box::new(move |body, rows, reign| Ok(encode(&answer(decode(body)?, rows, reign)?))),
+            answer: Box::new(move |body, rows, leader_term| {
+                Ok(encode(&answer(decode(body)?, rows, leader_term)?))
+            }),
             awaits: |body, rows| decode::<Q>(body)?.awaits(rows),
             may_be_stale: |body, rows| decode::<Q>(body)?.may_be_stale(rows),
         };
@@ -173,9 +175,11 @@ impl Machines {
     /// The leader asks `due` again and again. What it gives is applied in this reign or not at all.
     pub fn due<C: Command>(
         &mut self,
-        due: impl Fn(&dyn Rows, Reign) -> io::Result<Vec<C>> + Send + Sync + 'static,
+        due: impl Fn(&dyn Rows, LeaderTerm) -> io::Result<Vec<C>> + Send + Sync + 'static,
     ) -> &mut Self {
-        self.due.push(Box::new(move |rows, reign| Ok(due(rows, reign)?.iter().map(Order::of).collect())));
+        self.due.push(Box::new(move |rows, leader_term| {
+            Ok(due(rows, leader_term)?.iter().map(EncodedCommand::of).collect())
+        }));
         self
     }
 
@@ -206,12 +210,16 @@ impl Machines {
     }
 
     /// What is due in each feature. One feature's error keeps no other from its work.
-    pub(super) fn all_due(&self, rows: &dyn Rows, reign: Reign) -> Vec<io::Result<Vec<Order>>> {
-        self.due.iter().map(|due| due(rows, reign)).collect()
+    pub(super) fn all_due(
+        &self,
+        rows: &dyn Rows,
+        leader_term: LeaderTerm,
+    ) -> Vec<io::Result<Vec<EncodedCommand>>> {
+        self.due.iter().map(|due| due(rows, leader_term)).collect()
     }
 }
 
-impl Order {
+impl EncodedCommand {
     pub(super) fn of<C: Command>(command: &C) -> Self {
         Self { name: C::NAME.into(), body: encode(command) }
     }

@@ -51,7 +51,7 @@ impl Store {
     pub async fn announce_notices(self, events: Events) {
         let mut seen = None;
         loop {
-            let (count, notices) = self.await_news(&Since(seen)).await;
+            let (count, notices) = self.long_poll(&Since(seen)).await;
             seen = Some(count);
             for (kind, data) in notices {
                 // An error quotes an app's reply, which may hold a secret.

@@ -4,7 +4,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Command, Machines, Query, Rows, RowsMut, Stamp, Table, register_commands};
+use crate::store::{ApplyContext, Command, Machines, Query, Rows, RowsMut, Table, register_commands};
 
 /// One row, with the most recent retirement last.
 const RETIRED: Table<Vec<RetiredNode>> = Table::new("store/retired");
@@ -51,7 +51,7 @@ impl Command for ChangeRetirement {
     const NAME: &'static str = "change_retirement";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, _: Stamp) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<()> {
         let (Self::Retire(RetiredNode { name, .. }) | Self::Reinstate { name }) = &self;
         let mut nodes = all(rows)?;
         nodes.retain(|node| node.name != *name);

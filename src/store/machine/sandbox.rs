@@ -8,12 +8,12 @@ use bytes::Bytes;
 
 use super::rows::Visit;
 use super::timers;
-use crate::store::raft::records::Order;
-use crate::store::{Command, Machines, Query, Reign, Rows, RowsMut, Stamp, decode, encode};
+use crate::store::raft::records::EncodedCommand;
+use crate::store::{ApplyContext, Command, LeaderTerm, Machines, Query, Rows, RowsMut, decode, encode};
 
 pub struct Sandbox {
     pub rows: BTreeMap<String, Bytes>,
-    pub stamp: Stamp,
+    pub stamp: ApplyContext,
     machines: Machines,
 }
 
@@ -24,24 +24,28 @@ impl Sandbox {
         features.iter().for_each(|register| register(&mut machines));
         Self {
             rows: BTreeMap::new(),
-            stamp: Stamp { disk_room: Some(u64::MAX), ..Stamp::default() },
+            stamp: ApplyContext { disk_room: Some(u64::MAX), ..ApplyContext::default() },
             machines,
         }
     }
 
     pub fn apply<C: Command>(&mut self, command: C) -> C::Reply {
         self.stamp.fence += 1;
-        decode(&self.apply_encoded(&Order::of(&command))).unwrap()
+        decode(&self.apply_encoded(&EncodedCommand::of(&command))).unwrap()
     }
 
-    fn apply_encoded(&mut self, Order { name, body }: &Order) -> Bytes {
+    fn apply_encoded(&mut self, EncodedCommand { name, body }: &EncodedCommand) -> Bytes {
         (self.machines.command_named(name).unwrap().apply)(body, &mut self.rows, self.stamp).unwrap()
     }
 
     pub fn answer<Q: Query>(&self, query: Q) -> Q::Answer {
         decode(
-            &(self.machines.query_named(Q::NAME).unwrap().answer)(&encode(&query), &self.rows, self.reign())
-                .unwrap(),
+            &(self.machines.query_named(Q::NAME).unwrap().answer)(
+                &encode(&query),
+                &self.rows,
+                self.leader_term(),
+            )
+            .unwrap(),
         )
         .unwrap()
     }
@@ -57,7 +61,7 @@ impl Sandbox {
                     self.apply_encoded(&timer);
                 }
             }
-            let due = self.machines.all_due(&self.rows, self.reign());
+            let due = self.machines.all_due(&self.rows, self.leader_term());
             let due: Vec<_> = due.into_iter().flat_map(Result::unwrap).collect();
             due.iter().for_each(|command| drop(self.apply_encoded(command)));
             if due.is_empty() && timers::earliest(&self.rows).unwrap().is_none_or(|at| at > self.stamp.now) {
@@ -66,8 +70,8 @@ impl Sandbox {
         }
     }
 
-    fn reign(&self) -> Reign {
-        Reign { term: 1, now: Instant::now(), stamp: self.stamp }
+    fn leader_term(&self) -> LeaderTerm {
+        LeaderTerm { term: 1, now: Instant::now(), stamp: self.stamp }
     }
 }
 

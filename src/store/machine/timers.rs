@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use crate::store::raft::records::Order;
+use crate::store::raft::records::EncodedCommand;
 use crate::store::{Command, Hex, Rows, RowsMut, Table, encode};
 
 /// By time, command and id.
@@ -36,9 +36,9 @@ pub fn due(rows: &dyn Rows, now: u64) -> io::Result<Vec<String>> {
 }
 
 /// Removes a timer and returns its command, unless an earlier timer has cancelled it.
-pub fn take(rows: &mut dyn RowsMut, key: &str) -> io::Result<Option<Order>> {
+pub fn take(rows: &mut dyn RowsMut, key: &str) -> io::Result<Option<EncodedCommand>> {
     let Some(body) = TIMERS.raw(rows, key)? else { return Ok(None) };
     TIMERS.remove(rows, key);
     let name = Hex::split(key)?.1.split('/').next().unwrap_or_default();
-    Ok(Some(Order { name: name.into(), body }))
+    Ok(Some(EncodedCommand { name: name.into(), body }))
 }

@@ -24,8 +24,8 @@ use super::disk::journal;
 use super::disk::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
 use super::disk::journal::{Files, Journal};
 use super::disk::{Disk, STATE, failure, put, put_meta, unseal};
-use super::machine::apply::{CLIENTS, Client};
-use super::raft::records::{EntryRecord, LogRecord, Order};
+use super::machine::apply::{CLIENTS, ClientRecord};
+use super::raft::records::{EncodedCommand, EntryRecord, LogRecord};
 use super::raft::state::State;
 use super::{Machines, Rows, encode};
 
@@ -35,7 +35,7 @@ const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 #[derive(Message)]
 struct OldEntry {
     #[prost(message, optional, tag = "2")]
-    command: Option<Order>,
+    command: Option<EncodedCommand>,
 }
 
 /// Does nothing to a replica that is already of the current format.
@@ -86,7 +86,7 @@ fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
         let bytes = unseal(&index.value().to_le_bytes(), sealed.value())?;
         let mut entry = EntryRecord::decode(bytes)?;
         if let Some((proposal, old)) = entry.proposal.as_mut().zip(OldEntry::decode(bytes)?.command) {
-            proposal.commands = vec![Order { body: transcode(&old.body)?, ..old }];
+            proposal.commands = vec![EncodedCommand { body: transcode(&old.body)?, ..old }];
         }
         journal.append(&LogRecord { entry: Some(entry), void_from: None });
     }
@@ -124,7 +124,7 @@ fn client(json: &[u8]) -> io::Result<Bytes> {
         last_seen: u64,
     }
     let Old { floor, replies, last_seen } = serde_json::from_slice(json)?;
-    Ok(encode(&Client {
+    Ok(encode(&ClientRecord {
         floor,
         replies: replies.into_keys().map(|number| (number, Vec::new())).collect(),
         last_seen,

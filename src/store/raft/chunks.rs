@@ -27,9 +27,9 @@ impl Chunk {
 
 /// The checksum so far.
 #[derive(Default)]
-pub struct Tally(crc32fast::Hasher);
+pub struct ChunkChecksum(crc32fast::Hasher);
 
-impl Tally {
+impl ChunkChecksum {
     pub fn seal(&mut self, rows: Vec<Row>) -> Chunk {
         Chunk { checksum: self.add(&rows), rows }
     }
@@ -52,13 +52,13 @@ impl Tally {
 }
 
 pub fn seal(rows: SnapshotRows) -> impl Iterator<Item = io::Result<Chunk>> + Send {
-    let mut tally = Tally::default();
+    let mut tally = ChunkChecksum::default();
     rows.chain([Ok(Vec::new())]).map(move |rows| Ok(tally.seal(rows?)))
 }
 
 /// Reads [framed](Chunk::framed) chunks, up to the empty one.
 pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
-    let mut tally = Tally::default();
+    let mut tally = ChunkChecksum::default();
     let mut next = move || {
         let (mut size, mut bytes) = ([0; 4], Vec::new());
         let cut_off = || io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut off");

@@ -10,15 +10,15 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::time::{sleep, timeout, timeout_at};
 use tracing::error;
 
-use super::records::{Order, Proposal, Replies};
+use super::records::{EncodedCommand, Proposal, Replies};
 use super::replica::Replica;
-use super::wire::{Ask, MAX_ANSWER_SIZE, Read, Told};
+use super::wire::{ClientRequest, ClientResponse, MAX_ANSWER_SIZE, Read};
 use crate::process::wall_clock;
 use crate::store::client::writes::{ENTRY_COMMANDS, ENTRY_SIZE};
 use crate::store::disk::directory::FORMAT;
 use crate::store::machine::apply::CLOCK;
 use crate::store::machine::timers;
-use crate::store::{Reign, Stamp, StoreError};
+use crate::store::{ApplyContext, LeaderTerm, StoreError};
 use crate::telemetry::Throttle;
 
 const DUE_INTERVAL: Duration = Duration::from_millis(50);
@@ -36,33 +36,33 @@ pub struct Clock {
 }
 
 impl Replica {
-    pub async fn lead(self: &Arc<Self>, ask: Ask) -> Told {
+    pub async fn lead(self: &Arc<Self>, ask: ClientRequest) -> ClientResponse {
         let limit = WORK_TIMEOUT + ask.wait();
         // `None`, here and below, means that this replica does not lead.
         let work = async {
             match ask {
                 _ if !self.raft.is_leader() => None,
-                Ask::Write(write) => self.write(write).await,
-                Ask::Outcome { sender, .. } => self.proposals.outcome(sender).await,
-                Ask::Read(read) => {
+                ClientRequest::Write(write) => self.write(write).await,
+                ClientRequest::Outcome { sender, .. } => self.proposals.outcome(sender).await,
+                ClientRequest::Read(read) => {
                     self.read(&read).await.unwrap_or_else(|error| self.refuse_failed(&read, &error))
                 }
-                Ask::Retire { name, step } => self.retire(&name, step).await,
-                Ask::Pause { replica } => self.excuse(replica).await,
-                Ask::Depart { replica } => self.answer_departure(replica).await,
-                Ask::Found { .. } => None,
+                ClientRequest::Retire { name, step } => self.retire(&name, step).await,
+                ClientRequest::Pause { replica } => self.excuse(replica).await,
+                ClientRequest::Depart { replica } => self.answer_departure(replica).await,
+                ClientRequest::Found { .. } => None,
             }
         };
-        let told = self.stopped.run_until_cancelled(timeout(limit, work)).await;
-        told.and_then(Result::ok).flatten().unwrap_or_else(|| {
+        let response = self.stopped.run_until_cancelled(timeout(limit, work)).await;
+        response.and_then(Result::ok).flatten().unwrap_or_else(|| {
             let metrics = self.metrics();
-            Told::NotLeader {
+            ClientResponse::NotLeader {
                 hint: metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id).cloned()),
             }
         })
     }
 
-    async fn read(&self, read: &Read) -> io::Result<Option<Told>> {
+    async fn read(&self, read: &Read) -> io::Result<Option<ClientResponse>> {
         let (query, deadline) = (self.context.machines.query_named(&read.name)?, Instant::now() + read.wait);
         while !read.wait.is_zero() {
             let written = {
@@ -76,27 +76,29 @@ impl Replica {
         }
         let may_be_stale = (query.may_be_stale)(&read.query, &*self.state.rows())?;
         let confirmed = if may_be_stale { None } else { Some(self.confirm().await) };
-        let Some(reign) = self.reign()?.filter(|reign| confirmed.is_none_or(|term| term == Some(reign.term)))
+        let Some(leader_term) = self
+            .leader_term()?
+            .filter(|leader_term| confirmed.is_none_or(|term| term == Some(leader_term.term)))
         else {
             return Ok(None);
         };
-        let value = (query.answer)(&read.query, &*self.state.rows(), reign)?;
+        let value = (query.answer)(&read.query, &*self.state.rows(), leader_term)?;
         if value.len() > MAX_ANSWER_SIZE {
             return Err(io::Error::other(format!("its answer has {} bytes", value.len())));
         }
         Ok(Some(if may_be_stale {
-            Told::Unconfirmed(value)
+            ClientResponse::Unconfirmed(value)
         } else {
-            Told::Done { value, shape: read.is_urgent.then(|| self.shape()) }
+            ClientResponse::Done { value, shape: read.is_urgent.then(|| self.shape()) }
         }))
     }
 
     /// A query that fails costs only its own caller. If the disk is the cause, another leader can answer it.
-    fn refuse_failed(&self, read: &Read, error: &io::Error) -> Option<Told> {
+    fn refuse_failed(&self, read: &Read, error: &io::Error) -> Option<ClientResponse> {
         let what = format!("the query `{}`: {error}", read.name);
         self.state.disk.health.failure().is_none().then(|| {
             report_failure(&what);
-            Told::Refused(StoreError::Failed(what))
+            ClientResponse::Refused(StoreError::Failed(what))
         })
     }
 
@@ -106,13 +108,17 @@ impl Replica {
         Some(self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?.committed_leader_id().term)
     }
 
-    fn reign(&self) -> io::Result<Option<Reign>> {
+    fn leader_term(&self) -> io::Result<Option<LeaderTerm>> {
         let Some(Clock { term, began, time_then }) = self.reign_clock()? else { return Ok(None) };
         let (now, next) = (Instant::now(), self.applied().map_or(0, |applied| applied.index + 1));
         let time = time_then + (now - began).as_millis() as u64;
-        let stamp =
-            Stamp { fence: self.state.fence_base + next, now: time, wall: wall_clock(), disk_room: None };
-        Ok(Some(Reign { term, now, stamp }))
+        let stamp = ApplyContext {
+            fence: self.state.fence_base + next,
+            now: time,
+            wall: wall_clock(),
+            disk_room: None,
+        };
+        Ok(Some(LeaderTerm { term, now, stamp }))
     }
 
     fn applied(&self) -> Option<super::records::LogId> {
@@ -138,7 +144,7 @@ impl Replica {
 
     /// Stamps the proposal, and returns its replies once it is applied.
     pub async fn propose(&self, proposal: Proposal) -> Option<Replies> {
-        let Stamp { now: time, wall, .. } = self.reign().ok()??.stamp;
+        let ApplyContext { now: time, wall, .. } = self.leader_term().ok()??.stamp;
         let rooms = [self.context.disk_room(), self.followers.least_disk_room()];
         let disk_room = rooms.into_iter().flatten().min().unwrap_or(u64::MAX);
         let proposal = Proposal { time, wall, format: FORMAT, disk_room, ..proposal };
@@ -155,11 +161,11 @@ impl Replica {
 
     /// Returns how long nothing more is due.
     async fn run_due_once(&self) -> io::Result<Duration> {
-        let Some(reign) = self.reign()? else { return Ok(DUE_INTERVAL) };
+        let Some(leader_term) = self.leader_term()? else { return Ok(DUE_INTERVAL) };
         let (due, timer, written) = {
             let rows = &*self.state.rows();
             (
-                self.context.machines.all_due(rows, reign),
+                self.context.machines.all_due(rows, leader_term),
                 timers::earliest(rows)?,
                 CLOCK.get(rows, "")?.unwrap_or(0),
             )
@@ -168,13 +174,13 @@ impl Replica {
             found.inspect_err(|error| report_failure(&format!("looking for work that is due: {error}"))).ok()
         });
         let commands = one_entry_of(due.flatten());
-        let until_timer =
-            timer.map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(reign.stamp.now)));
+        let until_timer = timer
+            .map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(leader_term.stamp.now)));
         if commands.is_empty() && until_timer != Some(Duration::ZERO) {
             return Ok(until_timer.unwrap_or(DUE_INTERVAL).min(DUE_INTERVAL));
         }
         let is_done = self
-            .propose(Proposal { commands, term: Some(reign.term), ..Proposal::default() })
+            .propose(Proposal { commands, term: Some(leader_term.term), ..Proposal::default() })
             .await
             .is_some();
         Ok(if is_done { Duration::from_millis(2) } else { DUE_INTERVAL })
@@ -182,9 +188,9 @@ impl Replica {
 }
 
 /// The first commands, as many as an entry takes. The rest are still due in the next round.
-pub fn one_entry_of(commands: impl Iterator<Item = Order>) -> Vec<Order> {
+pub fn one_entry_of(commands: impl Iterator<Item = EncodedCommand>) -> Vec<EncodedCommand> {
     let mut size = 0;
-    let has_room = |command: &Order| {
+    let has_room = |command: &EncodedCommand| {
         let size_before = size;
         size += command.size();
         size_before < ENTRY_SIZE

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::records::{Entry, LogId, LogIdRecord, LogRecord, Types, Vote, VoteRecord};
 use crate::store::disk::Disk;
 use crate::store::disk::health::damaged;
-use crate::store::disk::journal::{Journal, Place};
+use crate::store::disk::journal::{Journal, JournalOffset};
 
 /// The latest entries stay in memory, since they are about to be sent and applied.
 const RECENT_SIZE: usize = 4 << 20;
@@ -30,10 +30,10 @@ pub struct Log {
 
 struct Index {
     journal: Journal,
-    places: BTreeMap<u64, Place>,
-    recent: BTreeMap<u64, (Place, Entry)>,
+    places: BTreeMap<u64, JournalOffset>,
+    recent: BTreeMap<u64, (JournalOffset, Entry)>,
     recent_size: usize,
-    synced: Place,
+    synced: JournalOffset,
     vote: Option<Vote>,
     purged: Option<LogId>,
 }
@@ -55,7 +55,8 @@ impl Log {
             return Err(damaged("the log has a hole"));
         }
         let (vote, recent) = (disk.meta::<VoteRecord>("vote")?.map(Into::into), BTreeMap::new());
-        let index = Index { journal, places, recent, recent_size: 0, synced: Place::default(), vote, purged };
+        let index =
+            Index { journal, places, recent, recent_size: 0, synced: JournalOffset::default(), vote, purged };
         Ok(Self { disk: disk.clone(), index: Arc::new(Mutex::new(index)) })
     }
 
@@ -108,7 +109,7 @@ impl Index {
     }
 }
 
-fn cost(place: Place) -> usize {
+fn cost(place: JournalOffset) -> usize {
     place.size as usize + 512
 }
 
@@ -175,7 +176,7 @@ impl RaftLogStorage<Types> for Log {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let (index, mut last) = (&mut *self.index(), Place::default());
+        let (index, mut last) = (&mut *self.index(), JournalOffset::default());
         for entry in entries {
             last = index.journal.append(&LogRecord { entry: Some(entry.clone().into()), void_from: None });
             index.places.insert(entry.log_id.index, last);

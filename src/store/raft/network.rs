@@ -21,7 +21,7 @@ use super::chunks;
 use super::followers::Followers;
 use super::records::{LogId, Progress, Types, Vote, VoteRecord};
 use super::state::SnapshotRows;
-use super::wire::{Append, Ballot, Call, Kind, Return, SnapshotHead, exchange, read_return};
+use super::wire::{Append, Ballot, Kind, RaftRequest, RaftResponse, SnapshotHead, exchange, read_response};
 use crate::peer;
 use crate::peer::write_frame;
 use crate::store::Context;
@@ -62,8 +62,8 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 impl Remote {
-    fn call(&self, kind: Kind) -> Call {
-        Call { store: self.context.store_id(), replica: self.replica, kind: Some(kind) }
+    fn call(&self, kind: Kind) -> RaftRequest {
+        RaftRequest { store: self.context.store_id(), replica: self.replica, kind: Some(kind) }
     }
 
     async fn take_link(&mut self) -> io::Result<peer::Stream> {
@@ -73,7 +73,7 @@ impl Remote {
         }
     }
 
-    async fn exchange(&mut self, kind: Kind) -> io::Result<Return> {
+    async fn exchange(&mut self, kind: Kind) -> io::Result<RaftResponse> {
         let mut link = self.take_link().await?;
         let reply = timeout(REPLY_TIMEOUT, exchange(&mut link, &self.call(kind))).await??;
         self.link = Some(link);
@@ -99,7 +99,7 @@ impl Remote {
         &mut self,
         vote: Vote,
         snapshot: SnapshotOf<Types, SnapshotRows>,
-    ) -> io::Result<Return> {
+    ) -> io::Result<RaftResponse> {
         let mut link = self.take_link().await?;
         let progress = Progress::new(snapshot.meta.last_log_id, &snapshot.meta.last_membership);
         write_frame(&mut link, &self.call(Kind::Snapshot(SnapshotHead { vote: vote.into(), progress })))
@@ -110,7 +110,7 @@ impl Remote {
             tokio::task::yield_now().await;
         }
         loop {
-            let reply = timeout(REPLY_TIMEOUT, read_return(&mut link)).await??;
+            let reply = timeout(REPLY_TIMEOUT, read_response(&mut link)).await??;
             if !reply.is_keepalive {
                 return Ok(reply);
             }
@@ -128,7 +128,7 @@ impl Remote {
     }
 
     /// `vote` is the leader's, as the append carried it.
-    fn appended(&self, vote: Vote, reply: Return) -> AppendResult<Types> {
+    fn appended(&self, vote: Vote, reply: RaftResponse) -> AppendResult<Types> {
         let log_id = reply.log_id.map(LogId::from);
         match reply.vote {
             _ if reply.is_accepted => {
@@ -168,7 +168,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             count += 1;
             next = if count < PIPELINE { self.requests.next().now_or_never().flatten() } else { None };
         }
-        let reply = timeout(REPLY_TIMEOUT, read_return(&mut link)).await??;
+        let reply = timeout(REPLY_TIMEOUT, read_response(&mut link)).await??;
         if count == 1 {
             self.remote.link = Some(link);
         } else {

@@ -16,9 +16,9 @@ use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::records::{Order, Proposal, Sender};
+use super::records::{EncodedCommand, EntryId, Proposal};
 use super::replica::Replica;
-use super::wire::{Lane, Told, Write};
+use super::wire::{ClientResponse, Lane, Write};
 use crate::store::client::COMMIT_TIMEOUT;
 use crate::store::client::writes::BULK_SIZE;
 use crate::store::{StoreError, encode};
@@ -45,7 +45,7 @@ struct Proposed {
     number: u64,
     began: Instant,
     /// `None` if this replica did not lead, or stopped leading before the write was applied.
-    outcome: Shared<BoxFuture<'static, Option<Told>>>,
+    outcome: Shared<BoxFuture<'static, Option<ClientResponse>>>,
 }
 
 impl Default for Proposals {
@@ -65,10 +65,10 @@ impl Proposals {
     }
 
     /// `None` if this replica knows of no such write.
-    pub async fn outcome(&self, sender: Sender) -> Option<Told> {
+    pub async fn outcome(&self, sender: EntryId) -> Option<ClientResponse> {
         let outcome =
             self.latest().get(&sender.client).filter(|it| it.number == sender.number)?.outcome.clone();
-        timeout(PENDING_AFTER, outcome).await.unwrap_or(Some(Told::Pending))
+        timeout(PENDING_AFTER, outcome).await.unwrap_or(Some(ClientResponse::Pending))
     }
 
     fn latest(&self) -> MutexGuard<'_, HashMap<u64, Proposed>> {
@@ -79,14 +79,14 @@ impl Proposals {
 impl Proposed {
     /// Whether a write with this number needs no new proposal.
     fn covers(&self, number: u64) -> bool {
-        let may_be_written = matches!(self.outcome.peek(), None | Some(Some(Told::Written(_))));
+        let may_be_written = matches!(self.outcome.peek(), None | Some(Some(ClientResponse::Written(_))));
         self.number > number || (self.number == number && may_be_written)
     }
 }
 
 impl Replica {
     /// `None` if this replica does not lead.
-    pub async fn write(self: &Arc<Self>, write: Write) -> Option<Told> {
+    pub async fn write(self: &Arc<Self>, write: Write) -> Option<ClientResponse> {
         let sender = write.sender;
         if !self.proposals.latest().get(&sender.client).is_some_and(|earlier| earlier.covers(sender.number)) {
             // A task of its own carries the write on when the client's link breaks.
@@ -99,7 +99,7 @@ impl Replica {
         self.proposals.outcome(sender).await
     }
 
-    async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<Told> {
+    async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<ClientResponse> {
         let (size, Proposals { bulk, small_writes, .. }) = (write.size(), &self.proposals);
         if write.lane == Lane::Urgent || size <= BULK_SIZE {
             small_writes.fetch_add(1, Relaxed);
@@ -111,32 +111,32 @@ impl Replica {
             permit
         };
         let Ok(permit) = timeout(ADMISSION_TIMEOUT, admission).await else {
-            return Some(Told::Refused(StoreError::Busy));
+            return Some(ClientResponse::Refused(StoreError::Busy));
         };
         let (began, small_writes_before) = (Instant::now(), small_writes.load(Relaxed));
-        let told = self.propose_write(write).await;
+        let response = self.propose_write(write).await;
         if small_writes.load(Relaxed) > small_writes_before {
             // A small write has waited behind this entry, so the entry keeps its place for as long again.
             tokio::spawn(sleep(began.elapsed().min(MAX_REST)).map(|()| drop(permit)));
         }
-        told
+        response
     }
 
-    async fn propose_write(&self, write: Write) -> Option<Told> {
+    async fn propose_write(&self, write: Write) -> Option<ClientResponse> {
         let Write { mut commands, sender, abandoned, .. } = write;
         let low_on_disk = self.voter_low_on_disk();
         for command in &mut commands {
             if let Some(refusal) = self.refusal_of(command, low_on_disk.as_deref()) {
-                *command = Order { name: Order::REFUSED.into(), body: encode(&refusal) };
+                *command = EncodedCommand { name: EncodedCommand::REFUSED.into(), body: encode(&refusal) };
             }
         }
         let proposal = Proposal { commands, sender: Some(sender), abandoned, ..Proposal::default() };
-        self.propose(proposal).await.map(Told::Written)
+        self.propose(proposal).await.map(ClientResponse::Written)
     }
 
     /// `low_on_disk` names a voter that has too little free space.
-    fn refusal_of(&self, command: &Order, low_on_disk: Option<&str>) -> Option<StoreError> {
-        match self.context.machines.command_named(&command.name).and_then(|it| (it.vet)(&command.body)) {
+    fn refusal_of(&self, command: &EncodedCommand, low_on_disk: Option<&str>) -> Option<StoreError> {
+        match self.context.machines.command_named(&command.name).and_then(|it| (it.validate)(&command.body)) {
             Err(error) => {
                 Some(StoreError::Refused(format!("the store's leader does not know this command: {error}")))
             }

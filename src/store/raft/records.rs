@@ -28,13 +28,13 @@ pub type Replies = Vec<Result<Bytes, StoreError>>;
 #[derive(Clone, PartialEq, Message)]
 pub struct Proposal {
     #[prost(message, repeated, tag = "6")]
-    pub commands: Vec<Order>,
+    pub commands: Vec<EncodedCommand>,
     /// Log time in milliseconds. It advances by the leader's monotonic clock.
     #[prost(uint64, tag = "3")]
     pub time: u64,
     /// For a client's command, which may be resent.
     #[prost(message, optional, tag = "4")]
-    pub sender: Option<Sender>,
+    pub sender: Option<EntryId>,
     /// For the leader's own command, which is void in any other term.
     #[prost(uint64, optional, tag = "5")]
     pub term: Option<u64>,
@@ -42,7 +42,7 @@ pub struct Proposal {
     pub wall: u64,
     /// The entries that the sender's process has given up on. None of them applies after this one.
     #[prost(message, repeated, tag = "8")]
-    pub abandoned: Vec<Sender>,
+    pub abandoned: Vec<EntryId>,
     /// The data format of the leader, whose rules the entry applies by. It is 0 before format 4.
     #[prost(uint64, tag = "9")]
     pub format: u64,
@@ -52,14 +52,14 @@ pub struct Proposal {
 }
 
 #[derive(Clone, PartialEq, Message, serde::Serialize, serde::Deserialize)]
-pub struct Order {
+pub struct EncodedCommand {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(bytes = "bytes", tag = "2")]
     pub body: Bytes,
 }
 
-impl Order {
+impl EncodedCommand {
     /// In place of a machine, for a command that the leader turned away. The body is the error, so that
     /// a client that resends is told the same.
     pub const REFUSED: &str = "";
@@ -71,7 +71,7 @@ impl Order {
 }
 
 #[derive(Clone, Copy, PartialEq, Message, serde::Serialize, serde::Deserialize)]
-pub struct Sender {
+pub struct EntryId {
     #[prost(fixed64, tag = "1")]
     pub client: u64,
     #[prost(uint64, tag = "2")]

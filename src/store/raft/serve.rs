@@ -10,11 +10,14 @@ use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use tokio::time::timeout;
 
 use super::chunks;
-use super::chunks::{Chunk, Tally};
+use super::chunks::{Chunk, ChunkChecksum};
 use super::network::REPLY_TIMEOUT;
 use super::records::{EntryRecord, LogId, Types};
 use super::replica::Replica;
-use super::wire::{Append, Ask, Ballot, Call, Kind, MAX_FRAME_SIZE, Return, SnapshotHead, Told};
+use super::wire::{
+    Append, Ballot, ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse,
+    SnapshotHead,
+};
 use crate::peer::{Stream, read_frame, write_frame};
 use crate::store::Context;
 use crate::store::disk::health::damaged;
@@ -26,9 +29,9 @@ pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 impl Context {
     pub async fn serve(self: Arc<Self>, mut link: Stream) -> io::Result<()> {
         loop {
-            let call: Call = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
+            let call: RaftRequest = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
             if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.store_id() {
-                return self.serve_line(link).await;
+                return self.serve_client(link).await;
             }
             // A replica whose disk hangs would otherwise hold the link of every call that its sender has given up.
             let is_stream = matches!(call.kind, Some(Kind::Backup(_) | Kind::Snapshot(_)));
@@ -36,8 +39,10 @@ impl Context {
                 timeout(if is_stream { Duration::MAX } else { REPLY_TIMEOUT }, self.handle(call, &mut link))
                     .await?;
             let has_failed = reply.is_err();
-            let reply =
-                reply.unwrap_or_else(|error| Return { error: Some(error.to_string()), ..Return::default() });
+            let reply = reply.unwrap_or_else(|error| RaftResponse {
+                error: Some(error.to_string()),
+                ..RaftResponse::default()
+            });
             timeout(IDLE_TIMEOUT, write_frame(&mut link, &reply)).await??;
             if has_failed {
                 return Ok(());
@@ -46,24 +51,24 @@ impl Context {
     }
 
     /// Answers a client, whether it is another node or this one.
-    pub async fn tell(&self, ask: Ask) -> Told {
+    pub async fn tell(&self, ask: ClientRequest) -> ClientResponse {
         match (ask, self.replica.load_full()) {
-            (Ask::Found { founders }, _) => Told::Agreed(self.agrees_to_found(&founders)),
+            (ClientRequest::Found { founders }, _) => ClientResponse::Agreed(self.agrees_to_found(&founders)),
             (ask, Some(replica)) => replica.lead(ask).await,
-            (_, None) => Told::NotLeader { hint: None },
+            (_, None) => ClientResponse::NotLeader { hint: None },
         }
     }
 
-    async fn handle(&self, call: Call, link: &mut Stream) -> io::Result<Return> {
+    async fn handle(&self, call: RaftRequest, link: &mut Stream) -> io::Result<RaftResponse> {
         if call.store != self.store_id() {
             return Err(io::Error::other("this node does not know that store"));
         }
         let replica = || self.replica_for(call.replica);
-        let voted = |reply: VoteResponse<Types>| Return {
+        let voted = |reply: VoteResponse<Types>| RaftResponse {
             is_accepted: reply.vote_granted,
             vote: Some(reply.vote.into()),
             log_id: reply.last_log_id.map(Into::into),
-            ..Return::default()
+            ..RaftResponse::default()
         };
         match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
             Kind::Line(_) => Err(io::Error::other("a line is served apart")),
@@ -94,13 +99,13 @@ impl Context {
                 );
                 let handled =
                     replica().await?.raft.handle_transfer_leader(request).await.map_err(io::Error::other)?;
-                handled.map(|()| Return::default()).map_err(io::Error::other)
+                handled.map(|()| RaftResponse::default()).map_err(io::Error::other)
             }
             Kind::Snapshot(head) => self.receive_snapshot(&*replica().await?, head, link).await,
         }
     }
 
-    async fn append(&self, replica: &Replica, append: Append) -> io::Result<Return> {
+    async fn append(&self, replica: &Replica, append: Append) -> io::Result<RaftResponse> {
         let request = AppendEntriesRequest {
             vote: append.vote.into(),
             prev_log_id: append.previous.map(LogId::from),
@@ -110,7 +115,12 @@ impl Context {
         match replica.raft.append_entries(request).await.map_err(io::Error::other)? {
             Ok(matched) => {
                 let log_id = matched.map(Into::into);
-                Ok(Return { is_accepted: true, log_id, disk_room: self.disk_room(), ..Return::default() })
+                Ok(RaftResponse {
+                    is_accepted: true,
+                    log_id,
+                    disk_room: self.disk_room(),
+                    ..RaftResponse::default()
+                })
             }
             Err(AppendError::Conflict { log_id, .. }) if Some(log_id.index) <= append.acknowledged => {
                 let error = damaged(
@@ -120,9 +130,11 @@ impl Context {
                 Err(error)
             }
             Err(AppendError::Conflict { log_id, .. }) => {
-                Ok(Return { log_id: Some(log_id.into()), ..Return::default() })
+                Ok(RaftResponse { log_id: Some(log_id.into()), ..RaftResponse::default() })
             }
-            Err(AppendError::HigherVote(vote)) => Ok(Return { vote: Some(vote.into()), ..Return::default() }),
+            Err(AppendError::HigherVote(vote)) => {
+                Ok(RaftResponse { vote: Some(vote.into()), ..RaftResponse::default() })
+            }
         }
     }
 
@@ -132,9 +144,9 @@ impl Context {
         replica: &Replica,
         head: SnapshotHead,
         link: &mut Stream,
-    ) -> io::Result<Return> {
+    ) -> io::Result<RaftResponse> {
         let mut spool = self.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
-        let (mut tally, mut is_whole) = (Tally::default(), false);
+        let (mut tally, mut is_whole) = (ChunkChecksum::default(), false);
         while !is_whole {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
             tally.check(&chunk)?;
@@ -155,14 +167,14 @@ impl Context {
                 Err(_) => {
                     timeout(
                         REPLY_TIMEOUT,
-                        write_frame(link, &Return { is_keepalive: true, ..Return::default() }),
+                        write_frame(link, &RaftResponse { is_keepalive: true, ..RaftResponse::default() }),
                     )
                     .await??
                 }
             }
         };
         tracing::info!("this node's replica caught up from a snapshot");
-        Ok(Return { vote: Some(reply.vote.into()), ..Return::default() })
+        Ok(RaftResponse { vote: Some(reply.vote.into()), ..RaftResponse::default() })
     }
 }
 

@@ -1,4 +1,4 @@
-//! What travels over a store link: a [`Call`], answered by a [`Return`], again and again.
+//! What travels over a store link: a [`RaftRequest`], answered by a [`RaftResponse`], again and again.
 
 use std::io;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prost::{Message, Oneof};
 use serde::{Deserialize, Serialize};
 
-use super::records::{EntryRecord, LogIdRecord, Order, Progress, Replies, Sender, VoteRecord};
+use super::records::{EncodedCommand, EntryId, EntryRecord, LogIdRecord, Progress, Replies, VoteRecord};
 use crate::peer::{Stream, read_frame, write_frame};
 use crate::store::StoreError;
 
@@ -16,7 +16,7 @@ pub const MAX_FRAME_SIZE: u32 = 64 << 20;
 pub const MAX_ANSWER_SIZE: usize = 32 << 20;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Call {
+pub struct RaftRequest {
     #[prost(uint64, tag = "1")]
     pub store: u64,
     /// Raft's calls are for one replica, so a wiped node can never answer for its past self.
@@ -85,7 +85,7 @@ pub struct SnapshotHead {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Return {
+pub struct RaftResponse {
     /// Set if the call could not be handled, and then nothing else is.
     #[prost(string, optional, tag = "1")]
     pub error: Option<String>,
@@ -98,18 +98,18 @@ pub struct Return {
     /// With an accepted append: the free space on the follower's disk, above `store.min_free`.
     #[prost(uint64, optional, tag = "5")]
     pub disk_room: Option<u64>,
-    /// The call is still being handled, and another `Return` follows.
+    /// The call is still being handled, and another `RaftResponse` follows.
     #[prost(bool, tag = "6")]
     pub is_keepalive: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ask {
+pub enum ClientRequest {
     Write(Write),
-    /// "What became of this write?" It follows [`Told::Pending`].
+    /// "What became of this write?" It follows [`ClientResponse::Pending`].
     Outcome {
-        sender: Sender,
+        sender: EntryId,
         lane: Lane,
     },
     Read(Read),
@@ -144,14 +144,14 @@ pub enum Lane {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Write {
-    pub commands: Vec<Order>,
-    pub sender: Sender,
+    pub commands: Vec<EncodedCommand>,
+    pub sender: EntryId,
     pub lane: Lane,
     /// See [`Proposal::abandoned`](super::records::Proposal::abandoned).
-    pub abandoned: Vec<Sender>,
+    pub abandoned: Vec<EntryId>,
 }
 
-impl Ask {
+impl ClientRequest {
     pub fn lane(&self) -> Lane {
         match self {
             Self::Write(Write { lane, .. }) | Self::Outcome { lane, .. } => *lane,
@@ -168,7 +168,7 @@ impl Ask {
 
 impl Write {
     pub fn size(&self) -> usize {
-        self.commands.iter().map(Order::size).sum()
+        self.commands.iter().map(EncodedCommand::size).sum()
     }
 }
 
@@ -192,7 +192,7 @@ pub enum Retirement {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Told {
+pub enum ClientResponse {
     Written(Replies),
     /// The leader has the write, and has yet to apply it.
     Pending,
@@ -219,12 +219,12 @@ pub struct Shape {
     pub warning: Option<String>,
 }
 
-pub async fn read_return(link: &mut Stream) -> io::Result<Return> {
-    let reply: Return = read_frame(link, MAX_FRAME_SIZE).await?;
+pub async fn read_response(link: &mut Stream) -> io::Result<RaftResponse> {
+    let reply: RaftResponse = read_frame(link, MAX_FRAME_SIZE).await?;
     reply.error.clone().map_or(Ok(reply), |error| Err(io::Error::other(error)))
 }
 
-pub async fn exchange(link: &mut Stream, call: &Call) -> io::Result<Return> {
+pub async fn exchange(link: &mut Stream, call: &RaftRequest) -> io::Result<RaftResponse> {
     write_frame(link, call).await?;
-    read_return(link).await
+    read_response(link).await
 }

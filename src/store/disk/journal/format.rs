@@ -23,18 +23,18 @@ pub const HEAD: usize = 16;
 
 /// Where a record lies. Later records have higher places.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct JournalOffset {
     pub file: u32,
     pub offset: u32,
     pub size: u32,
 }
 
-pub fn head_of(place: Place, record: &[u8]) -> [u8; HEAD] {
+pub fn head_of(place: JournalOffset, record: &[u8]) -> [u8; HEAD] {
     head_from(place, crc32fast::hash(record))
 }
 
 /// The head covers the place too, so that a sound record in the wrong file is noticed.
-fn head_from(place: Place, checksum: u32) -> [u8; HEAD] {
+fn head_from(place: JournalOffset, checksum: u32) -> [u8; HEAD] {
     let covered = [place.file, place.offset, place.size, checksum].map(u32::to_le_bytes);
     let words = [place.size, checksum, crc32fast::hash(covered.as_flattened()), u32::MAX];
     words.map(u32::to_le_bytes).as_flattened().try_into().expect("four words")
@@ -42,7 +42,7 @@ fn head_from(place: Place, checksum: u32) -> [u8; HEAD] {
 
 /// The mark has the form of a head, with the synced offset in place of a length.
 pub fn sync_mark(file: u32, synced: usize) -> [u8; HEAD] {
-    head_from(Place { file, offset: RECORD_SPACE as u32, size: synced as u32 }, 0)
+    head_from(JournalOffset { file, offset: RECORD_SPACE as u32, size: synced as u32 }, 0)
 }
 
 pub fn read_sync_mark(file: u32, page: &[u8]) -> io::Result<usize> {
@@ -57,12 +57,12 @@ pub fn replay_records(
     bytes: &[u8],
     file: u32,
     synced: usize,
-    replay: &mut impl FnMut(Place, &[u8]) -> io::Result<()>,
+    replay: &mut impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
 ) -> io::Result<usize> {
     let mut offset = 0;
     while let Some(head) = bytes[offset..].first_chunk::<HEAD>().filter(|head| !is_blank(*head)) {
         let word = |index: usize| u32::from_le_bytes(head.as_chunks().0[index]);
-        let (place, start) = (Place { file, offset: offset as u32, size: word(0) }, offset + HEAD);
+        let (place, start) = (JournalOffset { file, offset: offset as u32, size: word(0) }, offset + HEAD);
         let record = bytes[start..].get(..place.size as usize).filter(|_| *head == head_from(place, word(1)));
         let record = record.ok_or_else(|| damaged("a log entry's head fails its checksum"))?;
         if crc32fast::hash(record) != word(1) {

@@ -11,7 +11,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-pub use format::Place;
+pub use format::JournalOffset;
 use format::{FILE_SIZE, HEAD, RECORD_SPACE, head_of, read_sync_mark, replay_records, used_length};
 use prost::Message;
 use writer::{Job, Writer};
@@ -35,7 +35,7 @@ pub struct Journal {
     directory: PathBuf,
     health: DiskHealth,
     /// Where the next record goes, if it fits.
-    end: Place,
+    end: JournalOffset,
     jobs: mpsc::Sender<Job>,
 }
 
@@ -44,7 +44,7 @@ impl Journal {
     pub fn open(
         directory: &Path,
         disk: &Disk,
-        mut replay: impl FnMut(Place, &[u8]) -> io::Result<()>,
+        mut replay: impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
     ) -> io::Result<Self> {
         let mut writer = match disk.meta::<Files>("journal")? {
             None => Writer::begin_file(directory, disk, Files { first: 0, last: 0 })?,
@@ -58,13 +58,13 @@ impl Journal {
     }
 
     /// The record can be read back once a later [`Self::sync`] is done. It must be smaller than a file.
-    pub fn append(&mut self, record: &impl Message) -> Place {
+    pub fn append(&mut self, record: &impl Message) -> JournalOffset {
         let size = record.encoded_len();
         let room = HEAD + size.next_multiple_of(HEAD);
         if self.end.offset as usize + room > RECORD_SPACE {
-            self.end = Place { file: self.end.file + 1, ..Place::default() };
+            self.end = JournalOffset { file: self.end.file + 1, ..JournalOffset::default() };
         }
-        let place = Place { size: size as u32, ..self.end };
+        let place = JournalOffset { size: size as u32, ..self.end };
         self.end.offset += room as u32;
         let mut bytes = Vec::with_capacity(room);
         bytes.resize(HEAD, 0);
@@ -89,7 +89,7 @@ impl Journal {
         }
     }
 
-    pub fn read(&self, place: Place) -> io::Result<Vec<u8>> {
+    pub fn read(&self, place: JournalOffset) -> io::Result<Vec<u8>> {
         self.health.watch(|| {
             let mut bytes = vec![0; HEAD + place.size as usize];
             let file = File::open(path_of(&self.directory, place.file)).map_err(missing)?;
@@ -130,7 +130,7 @@ fn recover(
     directory: &Path,
     disk: &Disk,
     files: Files,
-    replay: &mut impl FnMut(Place, &[u8]) -> io::Result<()>,
+    replay: &mut impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
 ) -> io::Result<Writer> {
     let mut bytes = vec![0; FILE_SIZE];
     let (mut synced, mut end) = (0, 0);

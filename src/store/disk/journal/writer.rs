@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use super::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
-use super::{Files, Place, is_journal_file, path_of};
+use super::{Files, JournalOffset, is_journal_file, path_of};
 use crate::store::disk::{Disk, put_meta};
 use crate::store::raft::records::LogIdRecord;
 
@@ -17,7 +17,7 @@ const MARK_DELAY: Duration = Duration::from_millis(250);
 const JOBS_PER_SYNC: usize = 4096;
 
 pub enum Job {
-    Write(Place, Vec<u8>),
+    Write(JournalOffset, Vec<u8>),
     Sync(Box<dyn FnOnce(io::Result<()>) + Send>),
     Purge { purged: LogIdRecord, first_file: u32 },
 }
@@ -81,8 +81,8 @@ impl Writer {
         }
     }
 
-    pub fn end(&self) -> Place {
-        Place { file: self.files.last, offset: self.written as u32, size: 0 }
+    pub fn end(&self) -> JournalOffset {
+        JournalOffset { file: self.files.last, offset: self.written as u32, size: 0 }
     }
 
     /// After a failure nothing more is written, since a later record must not land where an earlier one did not.
@@ -130,7 +130,7 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, place: Place, bytes: &[u8]) -> io::Result<()> {
+    fn write(&mut self, place: JournalOffset, bytes: &[u8]) -> io::Result<()> {
         if place.file != self.files.last {
             while self.marked < self.written || !self.is_mark_synced {
                 self.sync()?;

@@ -63,6 +63,8 @@ pub mod config;
 
 mod units;
 
+mod path;
+
 mod json;
 
 mod problem;

@@ -28,7 +28,7 @@ pub struct Actor {
 }
 
 pub struct Mailboxes {
-    pub roster: Arc<Roster>,
+    roster: Arc<Roster>,
     lease: Lease,
     /// How many may wait behind the one that runs.
     capacity: usize,
@@ -80,20 +80,15 @@ impl Actor {
 }
 
 impl Mailboxes {
-    pub fn start(
-        me: &Name,
-        capacity: u32,
-        store: &crate::store::Store,
-        lease: &Lease,
-        view: watch::Receiver<View>,
-    ) -> Arc<Self> {
-        let (roster, shards) = (Roster::start(store), std::array::from_fn(|_| Mutex::default()));
-        let mailboxes = Arc::new(Self { roster, lease: lease.clone(), capacity: capacity as usize, shards });
-        let (me, all) = (me.clone(), mailboxes.clone());
-        crate::process::spawn_forever(&store.thread, "reporting to the roster", async move {
-            all.roster.keep_reporting(&me, &all.lease, view, |fence| all.running_below(fence)).await
-        });
-        mailboxes
+    /// `capacity` is how many requests may wait for one key.
+    pub fn new(capacity: u32, roster: Arc<Roster>, lease: Lease) -> Arc<Self> {
+        let shards = std::array::from_fn(|_| Mutex::default());
+        Arc::new(Self { roster, lease, capacity: capacity as usize, shards })
+    }
+
+    /// Keeps the roster told which turns still run under its earlier versions.
+    pub async fn keep_reporting(self: Arc<Self>, me: Name, view: watch::Receiver<View>) {
+        self.roster.keep_reporting(&me, &self.lease, view, |fence| self.running_below(fence)).await
     }
 
     /// `chain` holds the ids of the turns that wait on this request. One that `has_followed` its key here has

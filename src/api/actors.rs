@@ -80,7 +80,7 @@ pub struct ActorSaved {
 #[utoipa::path(get, path = "/v1/actors/{actor}/{key}", tag = "actors", params(Named),
     responses((status = OK, description = "The state, or null at version 0", body = actor::State)))]
 pub async fn get_actor(State(api): State<Arc<Api>>, Path(named): Path<Named>) -> Answer<actor::State> {
-    Ok(Json(api.dispatcher.store.read(&api.address(named)?).await?))
+    Ok(Json(api.store.read(&api.address(named)?).await?))
 }
 
 /// Save an actor's state, and publish its events
@@ -111,7 +111,7 @@ pub async fn save_actor(
     messages.into_iter().for_each(|(queue, event)| send.entry(queue).or_default().push(event));
     let save =
         Save { address, state: actor::State { state, version, fence }, send, trace: traceparent(&headers) };
-    Ok((StatusCode::OK, None, Json(ActorSaved { version: api.dispatcher.store.write(&save).await??, fence })))
+    Ok((StatusCode::OK, None, Json(ActorSaved { version: api.store.write(&save).await??, fence })))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -134,7 +134,7 @@ pub async fn delete_actor(
     Path(named): Path<Named>,
     Query(Conditions { version, fence }): Query<Conditions>,
 ) -> Result<StatusCode, Problem> {
-    api.dispatcher.store.write(&Erase { address: api.address(named)?, version, fence }).await??;
+    api.store.write(&Erase { address: api.address(named)?, version, fence }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -156,8 +156,7 @@ pub async fn list_actors(
     Path(actor): Path<Name>,
     Query(paging): Query<Paging>,
 ) -> Answer<ActorPage> {
-    let keys =
-        api.dispatcher.store.read(&Keys { actor, from: paging.first(), limit: paging.limit()? + 1 }).await?;
+    let keys = api.store.read(&Keys { actor, from: paging.first(), limit: paging.limit()? + 1 }).await?;
     let (page, next) = paging.cut(&keys, |key| key)?;
     Ok(Json(ActorPage { keys: page.to_vec(), next }))
 }

@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::Query;
-use crate::dispatch::{Dispatcher, Topology, key};
+use crate::dispatch::{Topology, key};
 use crate::problem::{Code, Problem};
 use crate::ring::Position;
 use crate::store::Shape;
@@ -53,7 +53,7 @@ pub struct Store {
 
 impl Api {
     fn store(&self) -> Store {
-        let Dispatcher { lease, store, .. } = &*self.dispatcher;
+        let Self { lease, store, .. } = self;
         let (available, Shape { leader, voters, learners, warning }) =
             (lease.live_session().is_some(), store.shape().unwrap_or_default());
         let problems = store.warnings().into_iter().chain(if available { warning } else { None });
@@ -65,7 +65,7 @@ impl Api {
     pub(super) fn cluster(&self, topology: &Topology) -> Cluster {
         Cluster {
             name: self.cluster.to_string(),
-            node: self.dispatcher.directory.me.to_string(),
+            node: self.directory.me.to_string(),
             ring_checksum: topology.ring_checksum(),
             live_members: topology.members.iter().filter(|member| member.state.is_live()).count(),
             ring_members: topology.ring.members().len(),
@@ -79,7 +79,7 @@ impl Api {
     (status = OK, description = "The cluster, as this node sees it", body = Cluster),
 ))]
 pub async fn get_cluster(State(api): State<Arc<Api>>) -> Json<Cluster> {
-    Json(api.cluster(&api.dispatcher.directory.topology()))
+    Json(api.cluster(&api.directory.topology()))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -122,7 +122,7 @@ pub async fn get_owners(
     let keys = key::in_query(query.as_deref(), "key");
     let position =
         Position::of(&key::only(keys, &"the query parameter `key`", api.server.limits().key_size)?);
-    let topology = api.dispatcher.directory.topology();
+    let topology = api.directory.topology();
     let owners = topology.ring.owners(position).take(count).map(ToString::to_string).collect();
     Ok(Json(Owners { owners, position: position.0, ring_checksum: topology.ring_checksum() }))
 }
@@ -147,7 +147,7 @@ pub struct RingMember {
 /// Describe the ring
 #[utoipa::path(get, path = "/v1/ring", tag = "cluster", responses((status = OK, description = "The ring, as this node sees it", body = Ring)))]
 pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
-    let ring = &api.dispatcher.directory.topology().ring;
+    let ring = &api.directory.topology().ring;
     let members = ring.members().iter().zip(ring.shares());
     Json(Ring {
         members: members.map(|((name, _), share)| RingMember { name: name.to_string(), share }).collect(),
@@ -169,8 +169,5 @@ struct BackupFile(Vec<u8>);
     (status = SERVICE_UNAVAILABLE, description = "The store is unavailable"),
 ))]
 pub async fn get_backup(State(api): State<Arc<Api>>) -> Result<impl IntoResponse, Problem> {
-    Ok((
-        [(CONTENT_TYPE, "application/octet-stream")],
-        Body::from_stream(api.dispatcher.store.back_up().await?),
-    ))
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(api.store.back_up().await?)))
 }

@@ -126,7 +126,7 @@ pub async fn bury_event(
     Path(Named { queue }): Path<Named>,
     Body(Burial { seq }): Body<Burial>,
 ) -> Answer<DeadLetterCount> {
-    api.dispatcher.store.write(&Bury { queue, seq }).await??;
+    api.store.write(&Bury { queue, seq }).await??;
     Ok(Json(DeadLetterCount { count: 1 }))
 }
 
@@ -200,7 +200,7 @@ impl Api {
                 |event: NewEvent| Receipt { id: event.id.unwrap_or_default(), seq: None, duplicate: false };
             return Ok((Some(marks), events.into_iter().map(receipt).collect()));
         }
-        let written = self.dispatcher.store.write(&Publish { queue, events, trace: traceparent(headers) });
+        let written = self.store.write(&Publish { queue, events, trace: traceparent(headers) });
         Ok((None, written.await??))
     }
 
@@ -212,14 +212,13 @@ impl Api {
         paging: Paging,
     ) -> Answer<EventPage> {
         let peek = Peek { queue, is_dead, key, after: paging.after_number()?, limit: paging.limit()? };
-        let (events, next) = self.dispatcher.store.read(&peek).await??;
+        let (events, next) = self.store.read(&peek).await??;
         Ok(Json(EventPage { events, next: next.map(|seq| seq.to_string()) }))
     }
 
     async fn settle(&self, queue: Name, is_retry: bool, choice: DeadLetterChoice) -> Answer<DeadLetterCount> {
-        let settle = async |which| {
-            self.dispatcher.store.write(&Settle { queue: queue.clone(), is_retry, which }).await?
-        };
+        let settle =
+            async |which| self.store.write(&Settle { queue: queue.clone(), is_retry, which }).await?;
         if let Some(seqs) = choice.seqs {
             if seqs.is_empty() {
                 return Err(Code::BadRequest

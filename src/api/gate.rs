@@ -26,7 +26,7 @@ impl Api {
     pub(super) fn dropped(&self, headers: &HeaderMap) -> Result<Option<Marks>, Problem> {
         let Some(role) = headers.get(RINGWAY_ROLE) else { return Ok(None) };
         let source = headers.get(RINGWAY_SOURCE).map(HeaderValue::as_bytes);
-        if !self.dispatcher.roles.drops_output(role.to_str().unwrap_or_default(), source)? {
+        if !self.roles.drops_output(role.to_str().unwrap_or_default(), source)? {
             return Ok(None);
         }
         self.dropped_calls.inc();

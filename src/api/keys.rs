@@ -57,7 +57,7 @@ pub async fn list_idempotency_usage(
     State(api): State<Arc<Api>>,
     Query(paging): Query<Paging>,
 ) -> Answer<IdempotencyUsagePage> {
-    let routes = api.dispatcher.store.read(&AllUsage).await?;
+    let routes = api.store.read(&AllUsage).await?;
     let (page, next) = paging.cut(&routes, |usage| &usage.route)?;
     Ok(Json(IdempotencyUsagePage { routes: page.to_vec(), next }))
 }
@@ -75,7 +75,7 @@ pub async fn get_idempotency_usage(
 }
 
 async fn usage_of(api: &Api, route: &Name) -> Result<UsageStatus, Problem> {
-    let mut routes = api.dispatcher.store.read(&AllUsage).await?.into_iter();
+    let mut routes = api.store.read(&AllUsage).await?.into_iter();
     let usage = routes.find(|usage| usage.route == route.as_str());
     usage.ok_or_else(|| Code::NotFound.because(format!("no route named {route} has idempotency keys")))
 }
@@ -102,7 +102,7 @@ pub async fn clear_idempotency_route(
     usage_of(&api, &route).await?;
     let (mut cleared, mut next) = (0, Some(String::new()));
     while let Some(from) = next {
-        let (count, rest) = api.dispatcher.store.write(&ClearRoute { route: route.clone(), from }).await?;
+        let (count, rest) = api.store.write(&ClearRoute { route: route.clone(), from }).await?;
         (cleared, next) = (cleared + count, rest);
     }
     Ok(Json(ClearedKeys { cleared }))
@@ -116,7 +116,7 @@ pub async fn get_idempotency_key(
     Path(Named { route, key }): Path<Named>,
     Query(Narrowed { routing_key }): Query<Narrowed>,
 ) -> Answer<IdempotencyRecords> {
-    let records = api.dispatcher.store.read(&Lookup { route, key, routing_key }).await?;
+    let records = api.store.read(&Lookup { route, key, routing_key }).await?;
     if records.is_empty() { Err(unknown()) } else { Ok(Json(IdempotencyRecords { records })) }
 }
 
@@ -130,7 +130,7 @@ pub async fn clear_idempotency_key(
     Path(Named { route, key }): Path<Named>,
     Query(Narrowed { routing_key }): Query<Narrowed>,
 ) -> Result<StatusCode, Problem> {
-    let count = api.dispatcher.store.write(&Clear(Lookup { route, key, routing_key })).await?;
+    let count = api.store.write(&Clear(Lookup { route, key, routing_key })).await?;
     if count == 0 { Err(unknown()) } else { Ok(StatusCode::NO_CONTENT) }
 }
 

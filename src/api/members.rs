@@ -39,7 +39,7 @@ pub async fn list_members(
     State(api): State<Arc<Api>>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<MemberPage>, Problem> {
-    let topology = api.dispatcher.directory.topology();
+    let topology = api.directory.topology();
     let (page, next) = paging.cut(&topology.members, |member| member.name.as_str())?;
     Ok(Json(MemberPage { members: page.iter().map(|member| topology.status_of(member)).collect(), next }))
 }
@@ -70,7 +70,7 @@ pub async fn retire_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
-    let (store, listed) = (&api.dispatcher.store, api.member(&name));
+    let (store, listed) = (&api.store, api.member(&name));
     // Drained first, so that the store does not take it straight back as a spare.
     let mut undo_drain = false;
     if listed.as_ref().is_ok_and(|(member, _)| member.state.is_live() && !member.profile.is_drained) {
@@ -92,14 +92,14 @@ pub async fn retire_member(
         store.remember_retired(&name, replica).await?;
     }
     if let Some((member, _)) = listed.ok().filter(|(member, _)| !member.state.is_live()) {
-        api.dispatcher.membership.forget(&member.name).await;
+        api.membership.forget(&member.name).await;
     }
     let is_shown = |topology: &Topology| {
         topology
             .member(&name)
             .is_none_or(|member| member.state.is_live() && (member.profile.is_retired || !store.is_founded()))
     };
-    let _ = timeout(SHOW_TIMEOUT, api.dispatcher.directory.until(is_shown)).await;
+    let _ = timeout(SHOW_TIMEOUT, api.directory.until(is_shown)).await;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -131,7 +131,7 @@ pub async fn undrain_member(
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
     if api.member(&name)?.0.profile.is_retired {
-        api.dispatcher.store.reinstate(&name).await?;
+        api.store.reinstate(&name).await?;
     }
     api.set_drained(&name, false).await
 }
@@ -148,13 +148,13 @@ pub async fn undamp_member(
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
     let (member, _) = api.member(&name)?;
-    api.dispatcher.membership.undamp(&member.name).await;
+    api.membership.undamp(&member.name).await;
     api.status_once(&name, |topology, member| !topology.status_of(member).damped).await
 }
 
 impl Api {
     pub(super) fn member(&self, name: &str) -> Result<(Arc<Member>, MemberStatus), Problem> {
-        let topology = self.dispatcher.directory.topology();
+        let topology = self.directory.topology();
         let member = topology
             .member(name)
             .ok_or_else(|| Code::NotFound.because(format!("no member is named {name:?}")))?;
@@ -168,7 +168,7 @@ impl Api {
                 Code::Unreachable.because(format!("{name} is {}, so it takes no orders", member.state))
             );
         }
-        let ordered = self.dispatcher.membership.drain(&member, is_drained).await;
+        let ordered = self.membership.drain(&member, is_drained).await;
         ordered.map_err(|error| Code::Unreachable.because(format!("cannot reach {name}: {error}")))?;
         self.status_once(name, |_, member| member.profile.is_drained == is_drained).await
     }
@@ -180,7 +180,6 @@ impl Api {
         shows: impl Fn(&Topology, &Member) -> bool,
     ) -> Result<Json<MemberStatus>, Problem> {
         let shown = self
-            .dispatcher
             .directory
             .until(|topology| topology.member(name).is_none_or(|member| shows(topology, member)));
         let _ = timeout(SHOW_TIMEOUT, shown).await;

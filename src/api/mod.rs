@@ -45,11 +45,15 @@ use utoipa_axum::routes;
 use utoipa_swagger_ui::SwaggerUi;
 
 use crate::config::{Name, Tokens};
-use crate::dispatch::Dispatcher;
+use crate::dispatch::{Breakers, CurrentPlan, Directory, Dispatcher, OwnCalls};
 use crate::events::Events;
+use crate::gossip::Membership;
 use crate::problem::Code;
 use crate::proxy::{Server, Slot};
+use crate::role::Roles;
 use crate::saga;
+use crate::session::Lease;
+use crate::store::Store;
 use crate::telemetry::Metrics;
 
 /// The calls that say how the node is. They are answered even when the API has its limit of connections.
@@ -61,7 +65,15 @@ pub struct Api {
     pub tokens: ArcSwap<Tokens>,
     pub certificate: ArcSwapOption<ServerConfig>,
     pub logs_access: bool,
+    pub store: Store,
+    pub lease: Lease,
+    pub membership: Membership,
+    pub directory: Arc<Directory>,
+    pub roles: Arc<Roles>,
+    pub plan: Arc<CurrentPlan>,
+    pub breakers: Breakers,
     pub dispatcher: Arc<Dispatcher>,
+    pub own_calls: Arc<OwnCalls>,
     pub sagas: Arc<saga::Runner>,
     pub events: Events,
     pub metrics: Metrics,

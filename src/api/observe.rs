@@ -19,7 +19,7 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::extract::{Paging, Query};
-use crate::dispatch::{BreakerStatus, Dispatcher};
+use crate::dispatch::BreakerStatus;
 use crate::events::Event;
 use crate::problem::Problem;
 use crate::telemetry::{Series, lost_log_lines};
@@ -54,11 +54,11 @@ pub async fn follow_events(State(api): State<Arc<Api>>) -> impl IntoResponse {
 }
 
 fn state(api: &Api) -> Event {
-    let topology = api.dispatcher.directory.topology();
+    let topology = api.directory.topology();
     let members: Vec<_> = topology.members.iter().map(|member| topology.status_of(member)).collect();
     Event::new(
         "state",
-        &json!({ "cluster": api.cluster(&topology), "members": members, "breakers": api.dispatcher.breakers(), "roles": api.dispatcher.roles.statuses() }),
+        &json!({ "cluster": api.cluster(&topology), "members": members, "breakers": api.breakers.statuses(), "roles": api.roles.statuses() }),
     )
 }
 
@@ -81,7 +81,7 @@ pub async fn list_breakers(
     State(api): State<Arc<Api>>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<BreakerPage>, Problem> {
-    let breakers = api.dispatcher.breakers();
+    let breakers = api.breakers.statuses();
     let (page, next) = paging.cut(&breakers, |breaker| &breaker.id)?;
     Ok(Json(BreakerPage { breakers: page.to_vec(), next }))
 }
@@ -91,7 +91,7 @@ pub async fn list_breakers(
     (status = OK, description = "For Prometheus", content_type = "text/plain", body = String, example = "ringway_ring_members 3\n"),
 ))]
 pub async fn get_metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
-    let Dispatcher { store, lease, .. } = &*api.dispatcher;
+    let Api { store, lease, .. } = &*api;
     let one = |name, help, value: Option<u64>| {
         Series::gauge(name, help, value.map(|value| (Vec::new(), value.cast_signed())).into_iter().collect())
     };

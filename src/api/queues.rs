@@ -77,7 +77,7 @@ pub async fn put_queue(
     Path(Named { queue }): Path<Named>,
     Body(settings): Body<Settings>,
 ) -> Outcome<QueueStatus> {
-    settings.check(|path| api.dispatcher.actor_and_role(path))?;
+    settings.check(|path| api.own_calls.actor_and_role(path))?;
     if let Some(role) = &settings.role {
         api.role(role).await.map_err(|problem| match problem.code {
             Code::NotFound => Code::BadRequest.because(format!("there is no role {role}; declare it first")),
@@ -87,10 +87,10 @@ pub async fn put_queue(
     let declare = Declare {
         queue: queue.clone(),
         settings,
-        running: queue::running(&api.dispatcher),
+        running: queue::running(&api.directory),
         salt: Some(rand::random()),
     };
-    let is_new = api.dispatcher.store.write(&declare).await??;
+    let is_new = api.store.write(&declare).await??;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(api.queue(&queue).await?)))
 }
 
@@ -113,7 +113,7 @@ pub async fn delete_queue(
     Path(Named { queue }): Path<Named>,
     Query(Force { force }): Query<Force>,
 ) -> Result<StatusCode, Problem> {
-    api.dispatcher.store.write(&Delete { queue, is_forced: force }).await??;
+    api.store.write(&Delete { queue, is_forced: force }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -154,7 +154,7 @@ pub async fn pause_queue(
     let is_held =
         |hold: &HoldStatus| hold.node == node && matches!(hold.kind, HoldKind::Cluster | HoldKind::Node);
     if !queue.holds.iter().any(is_held)
-        && node.as_ref().is_none_or(|node| queue::running(&api.dispatcher).contains_key(node))
+        && node.as_ref().is_none_or(|node| queue::running(&api.directory).contains_key(node))
     {
         return Err(Code::Conflict.because("the queue was paused, and has been resumed again meanwhile"));
     }
@@ -197,7 +197,7 @@ pub async fn purge_queue(
     Query(Nothing {}): Query<Nothing>,
     Body(Nothing {}): Body<Nothing>,
 ) -> Answer<Purged> {
-    Ok(Json(Purged { purged: api.dispatcher.store.write(&Purge(queue)).await?? }))
+    Ok(Json(Purged { purged: api.store.write(&Purge(queue)).await?? }))
 }
 
 /// Which retained events to deliver again. With nothing set, all of them.
@@ -241,7 +241,7 @@ pub async fn replay_queue(
 ) -> Outcome<Replayed> {
     let selection =
         Selection { from_seq: from_seq.unwrap_or(0), from_time: from_time.unwrap_or_default(), key };
-    let before = api.dispatcher.store.write(&Replay { queue: queue.clone(), selection }).await??;
+    let before = api.store.write(&Replay { queue: queue.clone(), selection }).await??;
     let is_done = api.await_end(IsOver(queue.clone(), Process::Replay)).await?;
     let replayed = api.queue(&queue).await?.totals.replayed.saturating_sub(before);
     Ok((if is_done { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(Replayed { replayed })))
@@ -249,7 +249,7 @@ pub async fn replay_queue(
 
 impl Api {
     pub(super) async fn queues(&self, queue: Option<Name>) -> Result<Vec<QueueStatus>, Problem> {
-        self.dispatcher.store.read(&Inspect { queue, running: queue::running(&self.dispatcher) }).await?
+        self.store.read(&Inspect { queue, running: queue::running(&self.directory) }).await?
     }
 
     pub(super) async fn queue(&self, name: &Name) -> Result<QueueStatus, Problem> {
@@ -264,8 +264,7 @@ impl Api {
         node: Option<Name>,
         change: HoldChange,
     ) -> Result<(Option<Name>, bool), Problem> {
-        let node = node
-            .map(|node| if node.as_str() == "self" { self.dispatcher.directory.me.clone() } else { node });
+        let node = node.map(|node| if node.as_str() == "self" { self.directory.me.clone() } else { node });
         let member = match node.as_ref().map(|node| (node, self.member(node.as_str()))) {
             None => None,
             Some((node, Ok((member, _)))) => Some((node.clone(), member.instance)),
@@ -276,13 +275,13 @@ impl Api {
                 Some(has_hold.then(|| (node.clone(), 0)).ok_or(unknown)?)
             }
         };
-        Ok((node, self.dispatcher.store.write(&Hold { queue: queue.clone(), node: member, change }).await??))
+        Ok((node, self.store.write(&Hold { queue: queue.clone(), node: member, change }).await??))
     }
 
     async fn await_end(&self, process: IsOver) -> Result<bool, Problem> {
         let deadline = Instant::now() + WAIT_LIMIT;
         loop {
-            let is_over = self.dispatcher.store.read_or_wait(&process, deadline - Instant::now()).await?;
+            let is_over = self.store.read_or_wait(&process, deadline - Instant::now()).await?;
             if is_over || Instant::now() >= deadline {
                 return Ok(is_over);
             }

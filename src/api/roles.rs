@@ -62,8 +62,8 @@ pub struct Transfer {
 /// List the roles
 #[utoipa::path(get, path = "/v1/roles", tag = "roles", params(Paging), responses((status = OK, description = "One page of roles", body = RolePage)))]
 pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> Answer<RolePage> {
-    let (standings, _) = api.dispatcher.store.read(&AllRoles(None)).await?;
-    let all: Vec<_> = standings.iter().map(|(name, role)| api.dispatcher.roles.status(name, role)).collect();
+    let (standings, _) = api.store.read(&AllRoles(None)).await?;
+    let all: Vec<_> = standings.iter().map(|(name, role)| api.roles.status(name, role)).collect();
     let (page, next) = paging.cut(&all, |role| &role.name)?;
     Ok(Json(RolePage { roles: page.to_vec(), next }))
 }
@@ -187,11 +187,8 @@ fn has_moved_on(role: &RoleStatus, fence: u64) -> bool {
 
 impl Api {
     pub(super) async fn role(&self, name: &Name) -> Result<RoleStatus, Problem> {
-        let (standings, _) = self.dispatcher.store.read(&AllRoles(None)).await?;
-        Ok(self
-            .dispatcher
-            .roles
-            .status(name.as_str(), standings.get(name.as_str()).ok_or(Refusal::NoSuchRole)?))
+        let (standings, _) = self.store.read(&AllRoles(None)).await?;
+        Ok(self.roles.status(name.as_str(), standings.get(name.as_str()).ok_or(Refusal::NoSuchRole)?))
     }
 
     /// Waits until this node has seen the role as `is_done` wants it, and then reads it from the store.
@@ -201,7 +198,7 @@ impl Api {
         limit: Duration,
         is_done: impl Fn(&RoleStatus) -> bool,
     ) -> Answer<RoleStatus> {
-        let (roles, mut standings) = (&self.dispatcher.roles, self.dispatcher.roles.standings());
+        let (roles, mut standings) = (&self.roles, self.roles.standings());
         let seen = async {
             loop {
                 let seen = standings
@@ -234,6 +231,6 @@ impl Api {
     }
 
     async fn order(&self, command: Command) -> Result<u64, Problem> {
-        Ok(self.dispatcher.store.write(&command).await??)
+        Ok(self.store.write(&command).await??)
     }
 }

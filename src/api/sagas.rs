@@ -96,7 +96,7 @@ pub async fn cancel_saga(
     Body(Nothing {}): Body<Nothing>,
 ) -> Answer<SagaStatus> {
     let deadline = wait.deadline()?;
-    api.dispatcher.store.write(&OperatorCommand::Cancel(id.clone())).await??;
+    api.store.write(&OperatorCommand::Cancel(id.clone())).await??;
     api.saga(id, deadline).await
 }
 
@@ -121,7 +121,7 @@ pub async fn resume_saga(
     Body(SagaResumption { skip }): Body<SagaResumption>,
 ) -> Answer<SagaStatus> {
     let deadline = wait.deadline()?;
-    api.dispatcher.store.write(&OperatorCommand::Resume { id: id.clone(), skips: skip }).await??;
+    api.store.write(&OperatorCommand::Resume { id: id.clone(), skips: skip }).await??;
     api.saga(id, deadline).await
 }
 
@@ -152,7 +152,7 @@ pub async fn list_sagas(
     Query(paging): Query<Paging>,
 ) -> Answer<SagaPage> {
     let (sagas, has_more) =
-        api.dispatcher.store.read(&List { state, from: paging.first(), limit: paging.limit()? }).await?;
+        api.store.read(&List { state, from: paging.first(), limit: paging.limit()? }).await?;
     Ok(Json(SagaPage { next: sagas.last().filter(|_| has_more).map(|last| last.id.clone()), sagas }))
 }
 
@@ -165,7 +165,7 @@ impl Wait {
 
 impl Api {
     async fn saga(&self, id: String, deadline: Instant) -> Answer<SagaStatus> {
-        let (store, load) = (&self.dispatcher.store, Load(id));
+        let (store, load) = (&self.store, Load(id));
         loop {
             let left = deadline - Instant::now();
             let (found, is_last) = tokio::select! {

@@ -16,7 +16,7 @@ use utoipa::openapi::{self, Content, HttpMethod, Paths};
 
 use super::Api;
 use crate::config::ServiceUrl;
-use crate::dispatch::parse_path;
+use crate::path::parse_path;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Outbound, headers};
 
@@ -35,7 +35,7 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     let in_header = request.headers.remove(RINGWAY_PATH);
     let below = in_header.as_ref().map_or(Ok(below), |header| read_path_header(header, below))?;
     let unknown = || Code::NotFound.because(format!("the config names no service {name:?}"));
-    let service = api.dispatcher.service(name).ok_or_else(unknown)?;
+    let service = api.plan.service(name).ok_or_else(unknown)?;
 
     if let Some(marks) = api.dropped(&request.headers)? {
         return Ok((StatusCode::ACCEPTED, marks).into_response());
@@ -48,7 +48,7 @@ pub async fn call_service(State(api): State<Arc<Api>>, request: Request) -> Resu
     }
     headers::remove_where(&mut request.headers, headers::is_reserved);
 
-    let mut reply = api.dispatcher.call(&service, below, &mut request).await?;
+    let mut reply = api.dispatcher.call_service(&service, below, &mut request).await?;
     // A service's page must not run with the API's origin.
     reply.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     if let Some(location) = reply.headers_mut().remove(LOCATION) {

@@ -1,4 +1,4 @@
-//! Tries a request until it is answered, or must not be tried again. Only the first node does this.
+//! Tries a request until it is answered, or must not be tried again. Only the entry node does this.
 //!
 //! One attempt walks down the key's preference list past members that cannot be reached. That is free:
 //! nothing was sent, so it is safe for any method and adds no load. Only further attempts wait, and
@@ -7,30 +7,32 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::Response;
+use futures_util::FutureExt;
+use http::{Method, Response};
+use tokio_util::sync::CancellationToken;
 
-use super::destination::subject;
-use super::holder::{Holder, Vacancy};
+use super::destination::directory::Directory;
+use super::destination::services::Service;
+use super::destination::{Admission, Destination, Kind, subject};
+use super::holder::{Holder, Holders, Vacancy};
 use super::routing::Routing;
-use super::routing::table::RoutePolicy;
-use super::{Admission, Destination, Dispatcher, Kind, Service};
-use crate::config::FailureKind;
+use crate::config::{Config, FailureKind, Limits, Policy};
+use crate::gossip::Membership;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
-use crate::proxy::{Failure, Outbound, Reply};
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::resilience::{Budget, Ending, Retries};
 use crate::ring::Position;
+use crate::telemetry::{Counters, Metrics};
 
 /// The most members that one attempt tries to connect to.
 const MAX_CONNECTS: usize = 3;
 /// How often a leader or owner that refused is tried again, while nothing shows a change.
 const HOLDER_POLL: Duration = Duration::from_millis(50);
-/// How long a request for an actor waits for this node to have a lease.
-const LEASE_WAIT: Duration = Duration::from_secs(1);
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A reply, and who gave it.
-pub type Answer = (Response<Reply>, Arc<Destination>);
+type Answer = (Response<Reply>, Arc<Destination>);
 
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
@@ -54,10 +56,80 @@ impl Target<'_> {
     pub fn key(self) -> Option<Position> {
         if let Self::Apps(key) = self { key } else { None }
     }
+
+    pub fn is_harmless_to_repeat(self, method: &Method) -> bool {
+        match self {
+            // Another turn may come between two attempts, and a repeated PUT would undo it.
+            Self::Holder(Holder::OwnerOf(_)) => method.is_safe(),
+            _ => method.is_idempotent(),
+        }
+    }
 }
 
-pub struct Attempts<'a> {
-    dispatcher: &'a Dispatcher,
+/// Sends requests to their targets, with stand-ins and retries.
+pub struct Sender {
+    directory: Arc<Directory>,
+    /// Gossip is told when a peer fails to answer, so that it probes that peer at once.
+    membership: Membership,
+    holders: Arc<Holders>,
+    /// The retry budget that all apps share.
+    budget: Budget,
+    limits: Limits,
+    retry_counts: Counters,
+    /// Cancelled when the node stops, to cut the WebSockets and event streams that it carries.
+    ending_streams: CancellationToken,
+}
+
+impl Sender {
+    pub fn new(
+        config: &Config,
+        directory: Arc<Directory>,
+        membership: Membership,
+        holders: Arc<Holders>,
+        ending_streams: CancellationToken,
+        metrics: &Metrics,
+    ) -> Arc<Self> {
+        let help = "Further tries of a request, and those that the budget refused";
+        Arc::new(Self {
+            directory,
+            membership,
+            holders,
+            budget: Budget::new(config.retry_budget),
+            limits: config.limits,
+            retry_counts: metrics.register("retries", help, Counters::default()),
+            ending_streams,
+        })
+    }
+
+    /// `is_repeatable` says that the request may be sent again even after an app has seen it.
+    pub(super) async fn send(
+        &self,
+        request: &mut Outbound,
+        target: Target<'_>,
+        policy: &Policy,
+        is_repeatable: bool,
+    ) -> Result<Response<Reply>, Failure> {
+        request.keep_body(self.limits.replay_size);
+        let (mut reply, answered_by) =
+            Attempts::new(self, request, target, policy, is_repeatable).run().await?;
+        if Reply::is_endless(&reply, request) {
+            let key_moved = self.directory.moved_from(&answered_by.name, target.key());
+            let stop = self.ending_streams.child_token().run_until_cancelled_owned(key_moved).map(drop);
+            Reply::flow_until(&mut reply, request, stop);
+        }
+        Ok(reply)
+    }
+
+    fn count_retry(&self, kind: &'static str) {
+        self.retry_counts.get_or_create(&[("kind", kind)]).inc();
+    }
+}
+
+/// The attempts of one request.
+struct Attempts<'a> {
+    sender: &'a Sender,
+    /// Whether the request can be sent again after an app has seen it, with its whole body.
+    can_repeat: bool,
     request: &'a mut Outbound,
     target: Target<'a>,
     retries: Retries<'a>,
@@ -70,29 +142,30 @@ pub struct Attempts<'a> {
 }
 
 impl<'a> Attempts<'a> {
-    pub fn new(
-        dispatcher: &'a Dispatcher,
+    fn new(
+        sender: &'a Sender,
         request: &'a mut Outbound,
         target: Target<'a>,
-        route_policy: &'a RoutePolicy,
+        policy: &'a Policy,
+        is_repeatable: bool,
     ) -> Self {
-        let usual_timeout = if request.is_grpc { dispatcher.limits.stream_timeout } else { USUAL_TIMEOUT };
-        // Another turn may come between two attempts, and a repeated PUT would undo it.
-        let is_harmless = if matches!(target, Target::Holder(Holder::OwnerOf(_))) {
-            request.method.is_safe()
-        } else {
-            request.method.is_idempotent()
-        };
-        let is_repeatable = route_policy.dedupes || (is_harmless && !request.is_keyed);
-        request.is_repeatable = is_repeatable
-            && request.fits_replay(dispatcher.limits.replay_size)
-            && route_policy.policy.max_attempts > 1;
+        let usual_timeout = if request.is_grpc { sender.limits.stream_timeout } else { USUAL_TIMEOUT };
+        let can_repeat =
+            is_repeatable && request.fits_replay(sender.limits.replay_size) && policy.max_attempts > 1;
         let now = request.arrived;
-        let retries = Retries::new(&route_policy.policy, is_repeatable, usual_timeout, now);
-        Self { dispatcher, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
+        let retries = Retries::new(policy, is_repeatable, usual_timeout, now);
+        Self { sender, can_repeat, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
     }
 
-    pub async fn run(mut self) -> Result<Answer, Failure> {
+    /// The options of an attempt that starts now.
+    fn options(&self) -> SendOptions {
+        SendOptions {
+            is_repeatable: self.can_repeat,
+            ..SendOptions::within(self.retries.time_limit(self.now))
+        }
+    }
+
+    async fn run(mut self) -> Result<Answer, Failure> {
         self.budget().note_request();
         // Once the request has been sent, a later failure to send it must not tell the caller "not sent".
         let mut last_sent = None;
@@ -118,9 +191,9 @@ impl<'a> Attempts<'a> {
         let (request, key) = (&*self.request, self.target.key());
         let (mut unreachable, mut connects) = (None, 0);
         while let Some(destination) = self.choose() {
-            let time_limit = self.retries.time_limit(self.now);
+            let options = self.options();
             let failure = match destination
-                .send(request, Admission::Ordinary, || subject::of(request, key), time_limit)
+                .send(request, Admission::Ordinary, || subject::of(request, key), &options)
                 .await
             {
                 Ok(reply) => return (Ok((reply, destination)), None),
@@ -130,7 +203,7 @@ impl<'a> Attempts<'a> {
             if destination.kind == Kind::Peer
                 && matches!(failure.code, Code::Unreachable | Code::ConnectionLost | Code::Timeout)
             {
-                self.dispatcher.membership.doubt(&destination.name);
+                self.sender.membership.doubt(&destination.name);
             }
             let may_go_elsewhere =
                 failure.is_unreachable || (key.is_none() && failure.code == Code::BreakerOpen);
@@ -146,7 +219,7 @@ impl<'a> Attempts<'a> {
                 break;
             }
             if self.choose().is_some() {
-                self.dispatcher.count_retry("failover");
+                self.sender.count_retry("failover");
             }
         }
         if self.choose().is_none() {
@@ -162,43 +235,33 @@ impl<'a> Attempts<'a> {
         holder: Holder<'_>,
     ) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
         use Code::{BreakerOpen, NoLeader, NoOwner, Unreachable};
-        let (dispatcher, began) = (self.dispatcher, self.now);
+        let holders = &self.sender.holders;
+        let began = self.now;
         loop {
-            let failure = match holder.find(dispatcher) {
+            let failure = match holders.find(holder) {
                 Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
                 Err(Vacancy::Passing(failure)) => failure,
-                Ok(found) => {
-                    match holder
-                        .send(dispatcher, &found, self.request, self.retries.time_limit(self.now))
-                        .await
+                Ok(found) => match holders.send(holder, &found, self.request, &self.options()).await {
+                    Err(failure)
+                        if matches!(failure.code, NoLeader | NoOwner | Unreachable | BreakerOpen) =>
                     {
-                        Err(failure)
-                            if matches!(failure.code, NoLeader | NoOwner | Unreachable | BreakerOpen) =>
-                        {
-                            failure
-                        }
-                        result => return (result.map(|reply| (reply, found.clone())), Some(found)),
+                        failure
                     }
-                }
+                    result => return (result.map(|reply| (reply, found.clone())), Some(found)),
+                },
             };
-            let (mut roles, mut roster) =
-                (dispatcher.roles.standings(), dispatcher.mailboxes.roster.changes());
-            let change = async {
-                tokio::select! { _ = roles.changed() => {} _ = roster.changed() => {} }
-            };
-            if let Err(gone) = self.request.unless_abandoned(tokio::time::timeout(HOLDER_POLL, change)).await
-            {
+            let change = tokio::time::timeout(HOLDER_POLL, holders.next_change());
+            if let Err(gone) = self.request.unless_abandoned(change).await {
                 return (Err(gone), None);
             }
             self.now = Instant::now();
-            let (waited, is_actors) = (self.now - began, matches!(holder, Holder::OwnerOf(_)));
-            if is_actors && waited >= LEASE_WAIT && dispatcher.lease.live_session().is_none() {
-                let detail = format!("actors need the store, and {}", dispatcher.store.trouble());
-                return (Err(Failure::not_sent(Code::StoreUnavailable, detail)), None);
+            let waited = self.now - began;
+            if let Err(no_store) = holders.check_lease(holder, waited) {
+                return (Err(no_store), None);
             }
-            if waited >= dispatcher.leader_wait || !self.may_fail_over() {
-                // It has had its wait, so this code is one that no policy retries.
-                let code = if is_actors { Code::NotReady } else { NoLeader };
+            if waited >= holders.max_wait || !self.may_fail_over() {
+                // The request has had its wait, so it gets a code that no policy retries.
+                let code = if matches!(holder, Holder::OwnerOf(_)) { Code::NotReady } else { NoLeader };
                 return (Err(Failure::not_sent(code, failure.detail)), None);
             }
         }
@@ -223,10 +286,10 @@ impl<'a> Attempts<'a> {
         }
         let loser = tried.filter(|_| ending == Ending::Failed(FailureKind::ConnectionLost));
         if !loser.map_or(is_paid_for, |loser| self.route_around(loser, is_paid_for)) {
-            self.dispatcher.count_retry("over_budget");
+            self.sender.count_retry("over_budget");
             return None;
         }
-        self.request.can_be_sent().then(|| self.dispatcher.count_retry("retried")).map(|()| delay)
+        self.request.can_be_sent().then(|| self.sender.count_retry("retried")).map(|()| delay)
     }
 
     /// Whether to try again after a lost connection. The first such retry needs no budget, so that a crash during a
@@ -267,7 +330,7 @@ impl<'a> Attempts<'a> {
             Target::Apps(key) => key,
             Target::Holder(_) => return None,
         };
-        let directory = &self.dispatcher.directory;
+        let directory = &self.sender.directory;
         let topology = directory.topology();
         let local = if key.is_none() { topology.owner_named(&directory.me).filter(is_open) } else { None };
         local
@@ -277,7 +340,7 @@ impl<'a> Attempts<'a> {
 
     fn budget(&self) -> &Budget {
         match self.target {
-            Target::Apps(_) | Target::Holder(_) => &self.dispatcher.budget,
+            Target::Apps(_) | Target::Holder(_) => &self.sender.budget,
             Target::Service(service) => &service.budget,
         }
     }

@@ -7,16 +7,19 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode};
 
-use super::destination::subject;
+use super::app_errors::AppErrors;
+use super::attempts::{Sender, Target};
+use super::destination::directory::Directory;
+use super::destination::services::Service;
+use super::destination::{Admission, subject};
+use super::holder::Holders;
 use super::holder::turns::Arrival;
-use super::{Admission, Dispatcher, RoutePolicy, Service, Target};
+use super::plan::CurrentPlan;
 use crate::config::{Name, Policy};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
-use crate::proxy::{Failure, Outbound, Reply};
-
-const MAX_PATH_SIZE: usize = 2048;
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 
 #[derive(Clone, Copy)]
 pub enum Addressee<'a> {
@@ -25,14 +28,25 @@ pub enum Addressee<'a> {
     Service(&'a Name),
 }
 
-impl Dispatcher {
+pub struct OwnCalls {
+    pub plan: Arc<CurrentPlan>,
+    pub directory: Arc<Directory>,
+    pub sender: Arc<Sender>,
+    pub holders: Arc<Holders>,
+    pub app_errors: Arc<AppErrors>,
+}
+
+impl OwnCalls {
     /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
     pub fn actor_and_role(&self, path: &PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem> {
-        self.plan.load().routes.actor_and_role(&path.clone().into())
+        self.plan.get().routes.actor_and_role(&path.clone().into())
     }
 
     pub fn post(&self, path: PathAndQuery, source: &'static str, json: Bytes) -> Outbound {
-        let host = self.app().map_or(HeaderValue::from_static("localhost"), |app| app.connector.host());
+        let host = self
+            .directory
+            .app_upstream()
+            .map_or(HeaderValue::from_static("localhost"), |app| app.connector.host());
         Outbound::post(host, path, source, json)
     }
 
@@ -41,12 +55,14 @@ impl Dispatcher {
         &self,
         request: &mut Outbound,
         actor: Option<&Actor>,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         match (actor, &self.directory.app) {
-            (Some(actor), _) => self.take_turn(actor, request, Arrival::Delivered, time_limit).await,
+            (Some(actor), _) => {
+                self.holders.actors.take_turn(actor, request, Arrival::Delivered, options).await
+            }
             (None, Some(app)) => {
-                app.send(request, Admission::Delivery, || subject::of(request, None), time_limit).await
+                app.send(request, Admission::Delivery, || subject::of(request, None), options).await
             }
             (None, None) => {
                 Err(Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me)))
@@ -57,7 +73,7 @@ impl Dispatcher {
     /// Refuses what [`Self::send_once`] would refuse before sending.
     pub fn validate(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
         match to {
-            Addressee::App(key) => self.plan.load().routes.resolve_own(&request.target, key).map(drop),
+            Addressee::App(key) => self.plan.get().routes.resolve_own(&request.target, key).map(drop),
             Addressee::Service(name) => self.address(name, request).map(drop),
         }
     }
@@ -69,32 +85,36 @@ impl Dispatcher {
         to: Addressee<'_>,
         timeout: Duration,
     ) -> Result<Response<Reply>, Failure> {
-        let (plan, route_policy) = (self.plan.load_full(), RoutePolicy::new(Policy::once(timeout), false));
+        let policy = Policy::once(timeout);
         match to {
             Addressee::App(key) => {
-                self.send(
-                    request,
-                    Target::from(&plan.routes.resolve_own(&request.target, key)?),
-                    &route_policy,
-                )
-                .await
+                let plan = self.plan.get();
+                let routing = plan.routes.resolve_own(&request.target, key)?;
+                self.sender.send(request, Target::from(&routing), &policy, false).await
             }
             Addressee::Service(name) => {
                 let service = self.address(name, request)?;
-                self.send(request, Target::Service(&service), &route_policy).await
+                self.sender.send(request, Target::Service(&service), &policy, false).await
             }
         }
     }
 
+    /// Takes note of the app's answer to one of these calls, so that `status` can quote a refusal.
+    pub fn note_answer(&self, path: &str, status: StatusCode, body: &[u8]) {
+        self.app_errors.note_answer(path, status, body);
+    }
+
     fn address(&self, name: &Name, request: &mut Outbound) -> Result<Arc<Service>, Problem> {
         let unknown = || Code::BadRequest.because(format!("the config names no service {name}"));
-        let service = self.service(name.as_str()).ok_or_else(unknown)?;
+        let service = self.plan.service(name.as_str()).ok_or_else(unknown)?;
         service.address(request, &request.target.to_string()).map(|()| service)
     }
 
     pub async fn is_app_ready(&self, path: &PathAndQuery, time_limit: Duration) -> bool {
-        let Some(app) = self.app() else { return false };
-        let Ok(mut reply) = app.send(&Outbound::get(app.connector.host(), path.clone()), time_limit).await
+        let Some(app) = self.directory.app_upstream() else { return false };
+        let Ok(mut reply) = app
+            .send(&Outbound::get(app.connector.host(), path.clone()), &SendOptions::within(time_limit))
+            .await
         else {
             return false;
         };
@@ -106,17 +126,6 @@ impl Dispatcher {
         self.app_errors.note_answer(path.path(), reply.status(), &body);
         reply.status() == StatusCode::OK
     }
-}
-
-/// A path, perhaps with a query, that a user gave as `field`.
-pub fn parse_path(field: &str, text: &str) -> Result<PathAndQuery, Problem> {
-    let is_plain =
-        text.starts_with('/') && text.is_ascii() && !text.contains('#') && text.len() <= MAX_PATH_SIZE;
-    text.parse().ok().filter(|_| is_plain).ok_or_else(|| {
-        Code::BadRequest.because(format!(
-            "`{field}` must start with `/`, be percent-encoded, and have at most {MAX_PATH_SIZE} bytes"
-        ))
-    })
 }
 
 /// For the record of an attempt that failed.

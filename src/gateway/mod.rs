@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
+pub use checks::HealthChecks;
 use forwarded::Caller;
 use futures_util::future::Either;
 use http::{Request, Response, Version};
@@ -23,7 +24,8 @@ use tokio::net::TcpStream;
 use untrusted::UntrustedProxies;
 
 use crate::config::{Config, Network};
-use crate::dispatch::Dispatcher;
+use crate::dispatch::{Dispatcher, PeerRequests};
+use crate::gossip::Membership;
 use crate::peer::Stream;
 use crate::problem::Problem;
 use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, grpc, load_certificate};
@@ -33,6 +35,8 @@ pub struct Gateway {
     pub callers: Server,
     pub peers: Server,
     dispatcher: Arc<Dispatcher>,
+    peer_requests: Arc<PeerRequests>,
+    checks: HealthChecks,
     pub certificate: ArcSwapOption<ServerConfig>,
     trusted_proxies: Vec<Network>,
     untrusted_proxies: UntrustedProxies,
@@ -44,6 +48,9 @@ impl Gateway {
     pub fn new(
         config: &Config,
         dispatcher: Arc<Dispatcher>,
+        peer_requests: Arc<PeerRequests>,
+        checks: HealthChecks,
+        membership: Membership,
         descriptors: &Descriptors,
         metrics: &Metrics,
     ) -> anyhow::Result<Arc<Self>> {
@@ -51,8 +58,10 @@ impl Gateway {
             callers: Server::for_gateway(config.limits, descriptors, metrics)
                 .with_health_paths(&["/_ringway/live"]),
             peers: Server::for_peers(config.limits, descriptors, metrics),
-            untrusted_proxies: UntrustedProxies::new(dispatcher.membership.clone()),
+            untrusted_proxies: UntrustedProxies::new(membership),
             dispatcher,
+            peer_requests,
+            checks,
             certificate: config.tls.as_ref().map(load_certificate).transpose()?.into(),
             trusted_proxies: config.trusted_proxies.clone(),
             meter: Meter::new(metrics),
@@ -94,7 +103,7 @@ fn handle_caller(
     mut request: Request<CallerBody>,
 ) -> impl Future<Output = Response<Reply>> {
     let ((gateway, caller), arrived) = (&*connection, Instant::now());
-    if let Some(reply) = gateway.answer_check(request.uri().path()) {
+    if let Some(reply) = gateway.checks.answer(request.uri().path()) {
         return Either::Left(std::future::ready(reply));
     }
     let id = request_id(request.headers_mut());
@@ -127,7 +136,7 @@ fn handle_peer(gateway: Arc<Gateway>, request: Request<CallerBody>) -> impl Futu
     let mut request = Outbound::new(request, gateway.peers.limits(), Instant::now());
     Box::pin(async move {
         let reply = match &mut request {
-            Ok(request) => gateway.dispatcher.deliver(request).await.unwrap_or_else(Failure::for_peer),
+            Ok(request) => gateway.peer_requests.deliver(request).await.unwrap_or_else(Failure::for_peer),
             Err(problem) => Failure::from(problem.clone()).for_peer(),
         };
         entry.inspect(|entry| entry.end("forwarded request", &reply));

@@ -82,29 +82,41 @@ impl Scope<'_> {
         }
         Ok(KeyedRequest::new(request, caller.unwrap_or_default()))
     }
+}
+
+/// Claims keys and stores their replies, for the requests that enter at this node.
+pub struct IdempotencyKeys {
+    store: Store,
+    lease: Lease,
+}
+
+impl IdempotencyKeys {
+    pub fn new(store: Store, lease: Lease) -> Self {
+        Self { store, lease }
+    }
 
     /// Runs `send` unless the key has been used.
     pub async fn run_once(
         &self,
+        scope: &Scope<'_>,
         key: String,
         request: KeyedRequest,
-        store: &Store,
-        lease: &Lease,
         memory: Account,
         send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
     ) -> Result<Response<Reply>, Problem> {
+        let Self { store, lease } = self;
         let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
         let mut claim = Claim {
-            row: machine::row(self.route, &key, Some(&self.routing_key)),
-            routing_key: String::from_utf8_lossy(&self.routing_key).into(),
+            row: machine::row(scope.route, &key, Some(&scope.routing_key)),
+            routing_key: String::from_utf8_lossy(&scope.routing_key).into(),
             fingerprint: request.fingerprint(),
             session: timeout(SESSION_WAIT, lease.await_session()).await.map_err(|_| no_store())?,
             token: rand::random(),
-            expiry: self.settings.expiry.into(),
-            dedupes: self.dedupes,
+            expiry: scope.settings.expiry.into(),
+            dedupes: scope.dedupes,
             budget: Some(Budget {
-                max_bytes: self.settings.max_bytes as u64,
-                max_keys: self.settings.max_keys.into(),
+                max_bytes: scope.settings.max_bytes as u64,
+                max_keys: scope.settings.max_keys.into(),
             }),
         };
         if let Some(earlier) = recall_along_redirects(&mut claim, &request, store).await? {

@@ -36,7 +36,7 @@ impl Node {
         let certificate = config.tls.as_ref().map(load_certificate).transpose()?;
         let (api_certificate, tokens) =
             (config.api_tls.as_ref().map(load_certificate).transpose()?, Tokens::read()?);
-        self.api.dispatcher.reload(&config)?;
+        self.dispatch.plan.reload(&config)?;
         self.gateway.certificate.store(certificate);
         self.api.certificate.store(api_certificate);
         self.api.tokens.store(tokens.into());
@@ -49,21 +49,23 @@ impl Node {
     }
 
     pub(super) async fn stop(&self) {
-        let (gateway, dispatcher, settings) = (&self.gateway, &self.api.dispatcher, self.config.shutdown);
+        let Self { gateway, cluster, .. } = self;
+        let settings = self.config.shutdown;
         // The keys move and the load balancer notices, while everything that still arrives is served.
-        dispatcher.membership.describe(|me| me.is_stopping = true);
+        self.stopping.cancel();
+        cluster.membership.describe(|me| me.is_stopping = true);
         gateway.callers.stop_keeping_alive();
         let leave_store = async || {
-            dispatcher.store.hand_over().await;
-            dispatcher.store.until_dispensable().await;
+            cluster.store.hand_over().await;
+            cluster.store.until_dispensable().await;
         };
         tokio::join!(sleep(settings.grace), leave_store());
 
-        dispatcher.end_streams();
+        self.dispatch.ending_streams.cancel();
         let finished = async {
             // The API closes last, since the app may call services until its last request is done.
             tokio::join!(gateway.callers.close(), gateway.peers.close());
-            dispatcher.lease.close().await;
+            cluster.lease.close().await;
             self.api.server.close().await;
         };
         if timeout(settings.timeout, finished).await.is_err() {
@@ -71,6 +73,6 @@ impl Node {
         }
         // Another voter may have gone in the meantime.
         leave_store().await;
-        dispatcher.membership.leave().await;
+        cluster.membership.leave().await;
     }
 }

@@ -6,6 +6,7 @@
 mod accept;
 mod lifecycle;
 mod monitor;
+mod parts;
 mod ports;
 mod threads;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 use accept::PeerPort;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use parts::{Cluster, Dispatch};
 use ports::Ports;
 use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
@@ -26,19 +28,21 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::api::{Api, ApiMemory, HEALTH_PATHS};
 use crate::config::{Config, Flags, Name, Secret, Tokens};
-use crate::dispatch::{Dependencies, Dispatcher};
 use crate::events::Events;
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, HealthChecks};
 use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, StoreProfile};
 use crate::peer::{Keys, Links};
 use crate::process::{Interrupts, PANICS, spawn_forever};
-use crate::proxy::{Descriptors, Server, load_certificate, watch_for_hang, watch_health};
+use crate::proxy::{Descriptors, Server, load_certificate};
+use crate::queue::ConsumerContext;
 use crate::role;
 use crate::role::Roles;
+use crate::roster::Roster;
 use crate::session;
 use crate::session::Lease;
 use crate::store;
@@ -62,6 +66,10 @@ struct Node {
     /// As it was at the start.
     config: Config,
     reload_failed: Gauge,
+    cluster: Cluster,
+    dispatch: Dispatch,
+    /// Cancelled when the node begins to stop.
+    stopping: CancellationToken,
     gateway: Arc<Gateway>,
     api: Arc<Api>,
 }
@@ -100,7 +108,8 @@ impl Node {
         let directory = (!config.no_store)
             .then(|| DataDirectory::open(&config.data_dir, &config.cluster, &name))
             .transpose()?;
-        let mut me = Member::new(name.clone(), rand::random(), profile(config, &announcement)?);
+        let instance = rand::random();
+        let mut me = Member::new(name.clone(), instance, profile(config, &announcement)?);
         me.profile.store = StoreProfile {
             id: directory.as_ref().map_or(0, DataDirectory::known_store),
             expect: config.expect.unwrap_or(0),
@@ -128,22 +137,56 @@ impl Node {
         let roles =
             Roles::start(&name, config, store.clone(), lease.clone(), membership.view(), events.clone());
         roles.register(&metrics);
-        let dependencies = Dependencies {
+        let cluster = Cluster {
+            me: name.clone(),
             membership: membership.clone(),
             links: links.clone(),
+            roster: Roster::start(&store),
             store: store.clone(),
-            lease,
-            roles,
-            descriptors: descriptors.for_requests.clone(),
+            lease: lease.clone(),
+            roles: roles.clone(),
         };
-        let dispatcher = Dispatcher::start(&name, config, dependencies, events.clone(), &metrics)?;
-        let gateway = Gateway::new(config, dispatcher.clone(), &descriptors, &metrics)?;
+        let dispatch =
+            Dispatch::start(config, &cluster, descriptors.for_requests.clone(), &events, &metrics)?;
+        let stopping = CancellationToken::new();
+        let checks = HealthChecks {
+            directory: dispatch.directory.clone(),
+            plan: dispatch.plan.clone(),
+            roles: roles.clone(),
+            is_stuck: is_stuck.clone(),
+            stopping: stopping.clone(),
+        };
+        let gateway = Gateway::new(
+            config,
+            dispatch.dispatcher.clone(),
+            dispatch.peer_requests.clone(),
+            checks,
+            membership.clone(),
+            &descriptors,
+            &metrics,
+        )?;
         let workers = Workers::start(config.workers)?;
         let (main_thread, gossip_thread) = (Handle::current(), threads::start("gossip".into())?);
         spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
-        let following_queues = queue::follow_catalog(dispatcher.clone(), events.clone(), workers.handles());
+        let consumers = Arc::new(ConsumerContext {
+            me: name.clone(),
+            instance,
+            store: store.clone(),
+            lease: lease.clone(),
+            roster: cluster.roster.clone(),
+            roles: roles.clone(),
+            calls: dispatch.own_calls.clone(),
+        });
+        let following_queues =
+            queue::follow_catalog(consumers, dispatch.directory.clone(), events.clone(), workers.handles());
         spawn_forever(&main_thread, "following the queues", following_queues);
-        let sagas = saga::Runner::start(dispatcher.clone(), config.sagas);
+        let sagas = saga::Runner::start(
+            config.sagas,
+            store.clone(),
+            lease.clone(),
+            dispatch.own_calls.clone(),
+            stopping.clone(),
+        );
         let peer_port = PeerPort::new(
             links,
             membership.clone(),
@@ -155,7 +198,7 @@ impl Node {
         let others =
             [("main", main_thread), ("store", store.thread.clone()), ("gossip", gossip_thread.clone())];
         let threads = workers.named().chain(others.map(|(name, thread)| (name.into(), thread)));
-        watch_threads(threads.collect(), is_stuck, membership, &metrics)?;
+        watch_threads(threads.collect(), is_stuck, membership.clone(), &metrics)?;
         let reload_failed =
             metrics.register("config_reload_failed", "1 if the last reload was refused", Gauge::default());
         let server = Server::for_api(config.limits, &descriptors, &metrics).with_health_paths(HEALTH_PATHS);
@@ -163,20 +206,27 @@ impl Node {
             metrics.register("calls_dropped", "Calls that an output gate dropped", Default::default());
         let api = Arc::new(Api {
             dropped_calls,
-            memory: ApiMemory::new(&dispatcher.body_memory),
+            memory: ApiMemory::new(&dispatch.body_memory),
             server,
             cluster: config.cluster.clone(),
             tokens: Arc::new(tokens).into(),
             certificate: config.api_tls.as_ref().map(load_certificate).transpose()?.into(),
             logs_access: config.access_log,
-            dispatcher,
+            store,
+            lease,
+            membership,
+            roles,
+            directory: dispatch.directory.clone(),
+            plan: dispatch.plan.clone(),
+            breakers: dispatch.breakers.clone(),
+            dispatcher: dispatch.dispatcher.clone(),
+            own_calls: dispatch.own_calls.clone(),
             sagas,
             events,
             metrics,
         });
-        let node = Self { config: config.clone(), reload_failed, gateway, api };
+        let node = Self { config: config.clone(), reload_failed, cluster, dispatch, stopping, gateway, api };
 
-        node.watch_app();
         let (peer, datagrams) = {
             let _on_that_thread = gossip_thread.enter();
             (TcpListener::from_std(ports.peer)?, UdpSocket::from_std(ports.gossip)?)
@@ -186,7 +236,7 @@ impl Node {
         // Until the seeds have answered, this node would take every key for its own.
         tokio::select! {
             stopped = &mut gossip => stopped.context("gossip stopped")??,
-            _ = timeout(JOIN_WAIT, node.api.dispatcher.directory.settled()) => {}
+            _ = timeout(JOIN_WAIT, node.dispatch.directory.settled()) => {}
         }
 
         tokio::spawn(accept::callers(
@@ -200,25 +250,6 @@ impl Node {
         let line = serde_json::to_string(&announcement)?;
         tokio::task::spawn_blocking(|| crate::process::print(line));
         Ok((node, gossip))
-    }
-
-    fn watch_app(&self) {
-        let (Some(app), settings) = (self.api.dispatcher.app(), &self.config.app) else { return };
-        let membership = self.api.dispatcher.membership.clone();
-        let (app_errors, has_health_path) =
-            (self.api.dispatcher.app_errors.clone(), settings.health_path.is_some());
-        let checking = watch_health(app.clone(), settings.clone(), move |error| {
-            let health = if error.is_none() { AppHealth::Healthy } else { AppHealth::Unhealthy };
-            app_errors.note_health(error, has_health_path);
-            membership.describe(move |me| me.app = health);
-        });
-        spawn_forever(&Handle::current(), "checking the app's health", checking);
-        if let Some(hung_after) = settings.hung_after.filter(|_| settings.health_path.is_none()) {
-            let membership = self.api.dispatcher.membership.clone();
-            let report = move |is_hung| membership.describe(move |me| me.is_app_hung = is_hung);
-            let watching = watch_for_hang(app.clone(), settings.clone(), hung_after, report);
-            spawn_forever(&Handle::current(), "watching for a hung app", watching);
-        }
     }
 }
 

@@ -13,10 +13,10 @@ mod message;
 mod server;
 mod tls;
 
-pub use client::Upstream;
 pub use client::connect::Connector;
 pub use client::hang::watch_for_hang;
 pub use client::health::{describe_refusal, may_refuse_host, watch_health};
+pub use client::{SendOptions, Upstream};
 pub use descriptors::Descriptors;
 pub use message::failure::Failure;
 pub use message::reply::{Read, Reply};

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 use crate::config::Name;
-use crate::gossip::{AppHealth, View};
+use crate::gossip::View;
 use crate::process::spawn_forever;
 use crate::ring::{Position, Ring};
 use crate::session::Lease;
@@ -116,9 +116,6 @@ impl Roster {
         mut view: watch::Receiver<View>,
         running: impl Fn(u64) -> Vec<(u32, u64)>,
     ) {
-        if view.borrow().me(me).profile.app == AppHealth::None {
-            return std::future::pending().await;
-        }
         let (mut changes, mut renewals, mut told) = (self.changes(), lease.watch(), None);
         loop {
             let (session, adopted) = (lease.await_session().await, self.assignment().fence());

@@ -4,15 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::report::Reporter;
-use crate::config::Name;
-use crate::dispatch::{Destination, DestinationFactory, Topology};
+use super::topology::Topology;
+use super::{Destination, DestinationFactory};
+use crate::config::{self, Name};
 use crate::gossip::{AppHealth, Member, View};
 use crate::peer::Links;
+use crate::process::spawn_forever;
+use crate::proxy::Upstream;
 use crate::ring::Position;
+use crate::telemetry::Metrics;
 
 /// A member that took a stream because its owner was unreachable has this long to inherit the key.
 const STAND_IN_TIME: Duration = Duration::from_secs(10);
@@ -28,20 +33,31 @@ pub struct Directory {
 }
 
 impl Directory {
-    pub fn new(
-        me: Name,
-        app: Option<Arc<Destination>>,
+    /// Starts to follow the membership.
+    pub fn start(
+        me: &Name,
+        app: &config::App,
         factory: DestinationFactory,
         links: Arc<Links>,
+        views: watch::Receiver<View>,
+        metrics: &Metrics,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            me,
-            app,
+        let reporter = Reporter::new(factory.events.clone(), metrics);
+        let directory = Arc::new(Self {
+            me: me.clone(),
+            app: factory.app(me, app),
             factory,
             links,
             current: ArcSwap::default(),
             changes: watch::Sender::new(false),
-        })
+        });
+        spawn_forever(&Handle::current(), "following the members", directory.clone().follow(views, reporter));
+        directory
+    }
+
+    /// The connections to this node's own app, if it has one.
+    pub fn app_upstream(&self) -> Option<&Arc<Upstream>> {
+        self.app.as_ref().map(|app| &app.upstream)
     }
 
     /// Takes no lock. Hold it only briefly.
@@ -84,7 +100,7 @@ impl Directory {
 
     /// A large ring takes a while to build, so that happens on a thread of its own, and skips views
     /// that were overtaken meanwhile.
-    pub async fn follow(self: Arc<Self>, mut views: watch::Receiver<View>, reporter: Reporter) {
+    async fn follow(self: Arc<Self>, mut views: watch::Receiver<View>, reporter: Reporter) {
         loop {
             let view = views.borrow_and_update().clone();
             let is_settled = view.is_settled;

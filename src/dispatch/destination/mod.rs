@@ -22,7 +22,7 @@ use crate::gossip::Member;
 use crate::peer::Links;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_OWNER;
-use crate::proxy::{Connector, Failure, Outbound, Reply, Upstream};
+use crate::proxy::{Connector, Failure, Outbound, Reply, SendOptions, Upstream};
 use crate::resilience::{BreakerState, Cause, Guard, IfUnreachable, Reading, Refusal, Subject, Verdict};
 
 /// For TCP, TLS and the greeting together. A frozen node still completes the first.
@@ -155,7 +155,7 @@ impl Destination {
         request: &Outbound,
         admission: Admission,
         subject: impl Fn() -> Subject,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         let pass = match admission {
             Admission::Ordinary => self.guard.admit(subject, IfUnreachable::Leaves),
@@ -166,7 +166,7 @@ impl Destination {
         if admission != Admission::Mailbox {
             pass.take_place().await.map_err(|refusal| self.explain(refusal))?;
         }
-        let mut sending = pin!(self.upstream.send(request, time_limit));
+        let mut sending = pin!(self.upstream.send(request, options));
         let mut result = loop {
             if !request.body.is_arriving() {
                 break sending.await;

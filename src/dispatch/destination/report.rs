@@ -1,7 +1,6 @@
-//! Tells users about members and upstreams: in the API, the log, the control stream and the metrics.
+//! Tells users about members: in the API, the log, the control stream and the metrics.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -10,8 +9,8 @@ use serde_json::json;
 use tracing::{info, warn};
 use utoipa::ToSchema;
 
+use super::topology::Topology;
 use crate::config::Name;
-use crate::dispatch::{Destination, Dispatcher, Topology};
 use crate::events::Events;
 use crate::gossip::{AppHealth, Member, State};
 use crate::telemetry::{Gauges, Metrics, Seconds};
@@ -175,18 +174,4 @@ impl Reporter {
         self.ring_members.set(new.ring.members().len() as i64);
         self.ring_checksum.set(new.ring.checksum().into());
     }
-}
-
-pub fn register_upstreams(dispatcher: &Arc<Dispatcher>, metrics: &Metrics) {
-    let register = |name, help, read: fn(&Destination) -> i64| {
-        let dispatcher = dispatcher.clone();
-        let sample = move |to: &Arc<Destination>| {
-            (vec![("kind", to.kind.to_string()), ("name", to.name.to_string())], read(to))
-        };
-        metrics.register_reader(name, help, move || dispatcher.destinations().iter().map(sample).collect());
-    };
-    register("breaker_state", "0 when closed, 1 when half-open and 2 when open", |to| {
-        to.guard.read().state as i64
-    });
-    register("upstream_in_flight", "Requests whose replies have not begun", |to| to.guard.in_flight() as i64);
 }

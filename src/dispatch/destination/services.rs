@@ -10,11 +10,11 @@ use anyhow::{Context, Result};
 use http::HeaderValue;
 use http::header::{HOST, VIA};
 
+use super::{Destination, DestinationFactory, Kind};
 use crate::config;
 use crate::config::{Config, Name, ServiceUrl};
 use crate::dispatch::routing::path;
 use crate::dispatch::routing::table::RoutePolicy;
-use crate::dispatch::{Destination, DestinationFactory, Kind};
 use crate::problem::{Code, Problem};
 use crate::proxy::{Connector, Outbound, Upstream, headers};
 use crate::resilience::Budget;

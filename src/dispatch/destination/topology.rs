@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::Destination;
 use crate::config::Name;
-use crate::dispatch::Destination;
 use crate::gossip::{AppHealth, Contact, Member, State, View};
 use crate::ring::{Position, Ring};
 

@@ -17,11 +17,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::config::Gate;
-use crate::dispatch::{Directory, Dispatcher};
+use crate::dispatch::destination::directory::Directory;
 use crate::events::Events;
-use crate::proxy::Outbound;
 use crate::proxy::headers::RINGWAY_SOURCE;
-use crate::role::LeaderPermit;
+use crate::proxy::{Outbound, Reply, SendOptions};
+use crate::role::{LeaderPermit, Roles};
 use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
@@ -33,6 +33,9 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Copies {
+    directory: Arc<Directory>,
+    roles: Arc<Roles>,
+    replay_size: usize,
     /// By role and standby.
     queues: Mutex<HashMap<(String, String), Queue>>,
     lost: Counter,
@@ -47,7 +50,7 @@ struct Queue {
 struct Copy {
     request: Outbound,
     /// Has a handover wait, so that old copies do not land on top of the new leader's requests.
-    turn: LeaderPermit,
+    permit: LeaderPermit,
     /// Cancelled once the leader's app has answered, or failed to.
     settled: CancellationToken,
     is_withdrawn: AtomicBool,
@@ -73,32 +76,36 @@ struct Losses {
 }
 
 impl Copies {
-    pub fn new(events: Events, metrics: &Metrics) -> Self {
+    pub fn new(
+        directory: Arc<Directory>,
+        roles: Arc<Roles>,
+        replay_size: usize,
+        events: Events,
+        metrics: &Metrics,
+    ) -> Self {
         let lost = metrics.register("copies_lost", "Copies that a standby did not get", Counter::default());
-        Self { queues: Mutex::default(), lost, events }
+        Self { directory, roles, replay_size, queues: Mutex::default(), lost, events }
     }
-}
 
-impl Dispatcher {
-    pub fn copy_to_standbys(
+    pub fn send_to_standbys(
         &self,
         role: &str,
-        turn: &LeaderPermit,
+        permit: &LeaderPermit,
         request: &mut Outbound,
     ) -> Option<Original> {
         self.roles.gates(role).ok().filter(|gates| gates.input == Gate::Enabled)?;
         let standings = self.roles.standings().borrow().clone()?;
         let standbys = &standings.get(role)?.candidates;
-        request.keep_body(self.limits.replay_size);
+        request.keep_body(self.replay_size);
         let copy = Arc::new(Copy {
             request: request.duplicate(),
-            turn: turn.clone(),
+            permit: permit.clone(),
             settled: CancellationToken::new(),
             is_withdrawn: false.into(),
         });
 
         // One lock for all standbys gives them one order.
-        let mut queues = self.copies.queues.lock().expect("no holder panics");
+        let mut queues = self.queues.lock().expect("no holder panics");
         queues.retain(|(of_role, standby), _| of_role != role || standbys.contains(standby));
         for standby in standbys.iter().filter(|standby| *standby != self.directory.me.as_str()) {
             let queue = queues
@@ -112,7 +119,7 @@ impl Dispatcher {
     }
 
     fn open_queue(&self, role: &str, standby: &str) -> Queue {
-        let (all, events) = (self.copies.lost.clone(), self.copies.events.clone());
+        let (all, events) = (self.lost.clone(), self.events.clone());
         let losses = Arc::new(Losses {
             role: role.into(),
             standby: standby.into(),
@@ -129,7 +136,7 @@ impl Dispatcher {
                 let sent = tokio::select! {
                     biased;
                     () = async {}, if !is_open => Err("the input gate was closed".into()),
-                    () = copy.turn.handed_over(HANDOVER_GRACE) => Err("the role moved on".into()),
+                    () = copy.permit.handed_over(HANDOVER_GRACE) => Err("the role moved on".into()),
                     sent = copy.send(&directory, &theirs.standby) => sent,
                 };
                 if let Err(cause) = sent {
@@ -155,8 +162,12 @@ impl Copy {
             self.request.with_own_body().ok_or("the body was too large, or did not arrive whole")?;
         request.headers.insert(RINGWAY_SOURCE, HeaderValue::from_static("copy"));
         let to = directory.topology().destination(standby).cloned().ok_or("the standby is gone")?;
-        let mut reply = to.upstream.send(&request, COPY_TIMEOUT).await.map_err(|failure| failure.detail)?;
-        if !crate::proxy::Reply::is_endless(&reply, &request) {
+        let mut reply = to
+            .upstream
+            .send(&request, &SendOptions::within(COPY_TIMEOUT))
+            .await
+            .map_err(|failure| failure.detail)?;
+        if !Reply::is_endless(&reply, &request) {
             // The app may not be done until its reply is, and the next copy must come after.
             let _ = timeout(COPY_TIMEOUT, async { while let Some(Ok(_)) = reply.frame().await {} }).await;
         }

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,12 +15,11 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::turns::Arrival;
-use crate::dispatch::destination::subject;
-use crate::dispatch::{Admission, Destination, Dispatcher};
+use crate::dispatch::destination::{Admission, Destination, subject};
 use crate::mailbox::Actor;
 use crate::problem::Code;
-use crate::proxy::{Failure, Outbound, Reply};
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
+use crate::roster::Roster;
 use crate::store::RETRY_PAUSE;
 
 /// Between nodes: a [`ForwardedTurn`].
@@ -35,7 +34,7 @@ pub struct ForwardedTurn {
     /// Of the sender's roster.
     fence: u64,
     /// Whether the request may be passed on if the key has moved.
-    may_follow: bool,
+    pub may_follow: bool,
     /// How long the sender waits.
     time_limit: Duration,
     pub actor: Actor,
@@ -59,6 +58,11 @@ impl ForwardedTurn {
         })
     }
 
+    /// A little less than the sender waits, so that the sender learns whether the request was sent.
+    pub fn time_limit_on_owner(&self) -> Duration {
+        self.time_limit - (self.time_limit / 10).min(Duration::from_millis(250))
+    }
+
     fn write(&self) -> HeaderValue {
         let Self { fence, may_follow, time_limit, actor: Actor { name, key }, ticket } = self;
         let (time_limit, key) =
@@ -68,56 +72,50 @@ impl ForwardedTurn {
     }
 }
 
-/// The requests that other nodes may withdraw from this one.
-#[derive(Default)]
-pub struct Tickets(Mutex<HashMap<u64, CancellationToken>>);
-
-/// Takes a ticket off the list when it is dropped.
-struct Listed<'a>(&'a Tickets, u64);
-
-impl Tickets {
-    pub fn withdraw(&self, ticket: &HeaderValue) -> Result<Response<Reply>, Failure> {
-        let request = ticket.to_str().ok().and_then(|ticket| self.open().remove(&ticket.parse().ok()?));
-        request.ok_or_else(|| Failure::not_sent(Code::NotFound, "that request is not here"))?.cancel();
-        Ok(Response::new(Bytes::new().into()))
-    }
-
-    fn list(&self, ticket: u64, request: &mut Outbound) -> Listed<'_> {
-        self.open().insert(ticket, request.abandoned.get_or_insert_default().clone());
-        Listed(self, ticket)
-    }
-
-    fn open(&self) -> MutexGuard<'_, HashMap<u64, CancellationToken>> {
-        self.0.lock().expect("no holder panics")
-    }
+/// Both ends of forwarding: it sends requests to their owners, and receives those that other nodes send here.
+pub struct Forwarder {
+    roster: Arc<Roster>,
+    /// The requests that other nodes may withdraw from this one, by ticket.
+    withdrawable: Mutex<HashMap<u64, CancellationToken>>,
 }
 
-impl Drop for Listed<'_> {
+/// A request can be withdrawn until this is dropped.
+pub struct Withdrawable<'a> {
+    forwarder: &'a Forwarder,
+    ticket: u64,
+}
+
+impl Drop for Withdrawable<'_> {
     fn drop(&mut self) {
-        self.0.open().remove(&self.1);
+        self.forwarder.withdrawable().remove(&self.ticket);
     }
 }
 
-impl Dispatcher {
-    pub async fn forward(
+impl Forwarder {
+    pub fn new(roster: Arc<Roster>) -> Self {
+        Self { roster, withdrawable: Mutex::default() }
+    }
+
+    pub async fn send(
         &self,
         owner: &Destination,
         actor: &Actor,
         request: &mut Outbound,
         may_follow: bool,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         request.unless_abandoned(async {}).await?;
-        let (fence, ticket) =
-            (self.mailboxes.roster.assignment().fence(), request.abandoned.as_ref().map(|_| rand::random()));
-        let forwarded_turn = ForwardedTurn { fence, may_follow, time_limit, actor: actor.clone(), ticket };
+        let ticket = request.abandoned.as_ref().map(|_| rand::random());
+        let forwarded_turn = ForwardedTurn {
+            fence: self.roster.assignment().fence(),
+            may_follow,
+            time_limit: options.time_limit,
+            actor: actor.clone(),
+            ticket,
+        };
         request.headers.insert(RINGWAY_TURN, forwarded_turn.write());
-        let exchange = owner.send(
-            request,
-            Admission::Mailbox,
-            || subject::of(request, Some(actor.position())),
-            time_limit,
-        );
+        let exchange =
+            owner.send(request, Admission::Mailbox, || subject::of(request, Some(actor.position())), options);
         let result = match ticket.zip(request.abandoned.as_ref()) {
             None => exchange.await,
             Some((ticket, abandoned)) => tokio::select! {
@@ -129,23 +127,33 @@ impl Dispatcher {
         result
     }
 
-    /// For a request that another node forwarded.
-    pub async fn handle_forwarded(
+    /// Prepares a forwarded request for its turn. It waits briefly if the sender knows a later roster than this node.
+    pub async fn receive(
         &self,
-        forwarded_turn: ForwardedTurn,
+        forwarded: &ForwardedTurn,
         request: &mut Outbound,
-    ) -> Result<Response<Reply>, Failure> {
+    ) -> Option<Withdrawable<'_>> {
         request.headers.remove(RINGWAY_TURN);
-        let _listed = forwarded_turn.ticket.map(|ticket| self.tickets.list(ticket, request));
-        let roster = &self.mailboxes.roster;
-        if roster.assignment().fence() < forwarded_turn.fence {
-            let _ = timeout(ROSTER_WAIT, roster.until_fence(forwarded_turn.fence)).await;
+        let withdrawable = forwarded.ticket.map(|ticket| {
+            self.withdrawable().insert(ticket, request.abandoned.get_or_insert_default().clone());
+            Withdrawable { forwarder: self, ticket }
+        });
+        if self.roster.assignment().fence() < forwarded.fence {
+            let _ = timeout(ROSTER_WAIT, self.roster.until_fence(forwarded.fence)).await;
         }
-        // A little less, so that the sender learns whether the request was sent.
-        let time_limit =
-            forwarded_turn.time_limit - (forwarded_turn.time_limit / 10).min(Duration::from_millis(250));
-        let arrival = if forwarded_turn.may_follow { Arrival::Fresh } else { Arrival::Followed };
-        self.take_turn(&forwarded_turn.actor, request, arrival, time_limit).await
+        withdrawable
+    }
+
+    /// Takes a forwarded request out of its mailbox, because its caller has gone.
+    pub fn withdraw(&self, ticket: &HeaderValue) -> Result<Response<Reply>, Failure> {
+        let request =
+            ticket.to_str().ok().and_then(|ticket| self.withdrawable().remove(&ticket.parse().ok()?));
+        request.ok_or_else(|| Failure::not_sent(Code::NotFound, "that request is not here"))?.cancel();
+        Ok(Response::new(Bytes::new().into()))
+    }
+
+    fn withdrawable(&self) -> MutexGuard<'_, HashMap<u64, CancellationToken>> {
+        self.withdrawable.lock().expect("no holder panics")
     }
 }
 
@@ -154,7 +162,7 @@ async fn withdraw(owner: &Destination, ticket: u64, abandoned: &CancellationToke
     let mut notice = Outbound::get(owner.upstream.connector.host(), PathAndQuery::from_static("/_ringway"));
     notice.headers.insert(RINGWAY_WITHDRAW, ticket.into());
     // It may overtake the request.
-    while owner.upstream.send(&notice, WITHDRAW_TIMEOUT).await.is_err() {
+    while owner.upstream.send(&notice, &SendOptions::within(WITHDRAW_TIMEOUT)).await.is_err() {
         sleep(RETRY_PAUSE).await;
     }
     std::future::pending().await

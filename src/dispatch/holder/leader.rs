@@ -1,31 +1,53 @@
-//! Requests for a role's leader. The first node finds it, and the node beside the app checks its lease.
+//! Requests for a role's leader. The entry node finds it, and the node beside the app checks its lease.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use http::{HeaderName, Response};
 
-use crate::dispatch::destination::subject;
-use crate::dispatch::{Admission, Destination, Dispatcher, Kind};
+use super::copies::Copies;
+use crate::dispatch::destination::directory::Directory;
+use crate::dispatch::destination::{Admission, Destination, Kind, subject};
+use crate::events::Events;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
-use crate::proxy::{Failure, Outbound, Reply};
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
+use crate::role::Roles;
+use crate::telemetry::Metrics;
 
 /// Between nodes: the role whose leader a request is for.
 pub const RINGWAY_LEADER_OF: HeaderName = HeaderName::from_static("ringway-leader-of");
 
-impl Dispatcher {
-    pub async fn send_to_leader(
+pub struct Leaders {
+    directory: Arc<Directory>,
+    pub(super) roles: Arc<Roles>,
+    copies: Copies,
+}
+
+impl Leaders {
+    /// A standby gets no copy of a request whose body is larger than `replay_size`.
+    pub fn new(
+        directory: Arc<Directory>,
+        roles: Arc<Roles>,
+        replay_size: usize,
+        events: Events,
+        metrics: &Metrics,
+    ) -> Self {
+        let copies = Copies::new(directory.clone(), roles.clone(), replay_size, events, metrics);
+        Self { directory, roles, copies }
+    }
+
+    pub(super) async fn send(
         &self,
         leader: &Destination,
         role: &str,
         request: &mut Outbound,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         if leader.kind == Kind::App {
-            return self.lead(role, request, time_limit).await;
+            return self.lead(role, request, options).await;
         }
         request.headers.insert(RINGWAY_LEADER_OF, role.try_into().expect("a checked name"));
-        leader.send(request, Admission::Waiting, || subject::of(request, None), time_limit).await
+        leader.send(request, Admission::Waiting, || subject::of(request, None), options).await
     }
 
     /// Gives a request to the local app, if this node leads the role at this very moment.
@@ -33,19 +55,19 @@ impl Dispatcher {
         &self,
         role: &str,
         request: &mut Outbound,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         let not_leader = || {
             Failure::not_sent(Code::NoLeader, format!("{} does not lead the role {role}", self.directory.me))
         };
-        let (turn, app) = self.roles.admit(role).zip(self.directory.app.as_ref()).ok_or_else(not_leader)?;
+        let (permit, app) = self.roles.admit(role).zip(self.directory.app.as_ref()).ok_or_else(not_leader)?;
         request.headers.remove(RINGWAY_LEADER_OF);
-        let copy = self.copy_to_standbys(role, &turn, request);
-        request.headers.insert(RINGWAY_FENCE, turn.fence().into());
+        let copy = self.copies.send_to_standbys(role, &permit, request);
+        request.headers.insert(RINGWAY_FENCE, permit.fence().into());
         let result = tokio::select! {
             biased;
-            () = turn.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
-            result = app.send(request, Admission::Waiting, || subject::of(request, None), time_limit) => result,
+            () = permit.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
+            result = app.send(request, Admission::Waiting, || subject::of(request, None), options) => result,
         };
         request.headers.remove(RINGWAY_FENCE);
         if let Some(copy) =
@@ -55,7 +77,7 @@ impl Dispatcher {
         }
         let mut reply = result?;
         let is_endless = Reply::is_endless(&reply, request);
-        Reply::flow_until(&mut reply, request, async move { turn.ended(is_endless).await });
+        Reply::flow_until(&mut reply, request, async move { permit.ended(is_endless).await });
         Ok(reply)
     }
 }

@@ -1,6 +1,7 @@
-//! The one member that may take a request: a role's leader, or an actor's owner. Nobody stands in for it.
+//! Requests that only one member may take: a role's leader, or an actor's owner. That member is the request's *holder*,
+//! and no other member stands in for it.
 
-pub mod copies;
+mod copies;
 pub mod forwarding;
 pub mod leader;
 pub mod turns;
@@ -9,12 +10,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Response;
+use leader::Leaders;
+use turns::{Actors, Arrival};
 
-use super::{Destination, Dispatcher, Kind};
+use super::destination::directory::Directory;
+use super::destination::{Destination, Kind};
 use crate::mailbox::Actor;
 use crate::problem::Code;
-use crate::proxy::{Failure, Outbound, Reply};
-use turns::Arrival;
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
+use crate::session::Lease;
+use crate::store::Store;
+
+/// How long a request for an actor waits for this node to have a lease.
+const LEASE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub enum Holder<'a> {
@@ -24,65 +32,88 @@ pub enum Holder<'a> {
 
 /// Why there is nowhere to send the request.
 pub enum Vacancy {
-    /// A failover may end it.
+    /// A failover may end the vacancy, so the request should wait.
     Passing(Failure),
     Lasting(Failure),
 }
 
-impl Holder<'_> {
-    pub fn find(self, dispatcher: &Dispatcher) -> Result<Arc<Destination>, Vacancy> {
-        let passing = |why: &str| Vacancy::Passing(self.vacant(why));
-        let no_store = || self.vacant(&format!("needs the store, and {}", dispatcher.store.trouble()));
-        let reach = |name: &str| dispatcher.directory.topology().destination(name).cloned();
-        let found = match self {
-            Self::LeaderOf(role) => {
-                match dispatcher.roles.standings().borrow().as_ref().map(|all| all.get(role)) {
+pub struct Holders {
+    pub directory: Arc<Directory>,
+    pub leaders: Leaders,
+    pub actors: Actors,
+    pub store: Store,
+    pub lease: Lease,
+    /// How long a request waits for its holder: `store.leader_wait`.
+    pub max_wait: Duration,
+}
+
+impl Holders {
+    pub(super) fn find(&self, holder: Holder<'_>) -> Result<Arc<Destination>, Vacancy> {
+        let passing = |why: &str| Vacancy::Passing(holder.vacant(why));
+        let no_store = || holder.vacant(&format!("needs the store, and {}", self.store.trouble()));
+        let found = match holder {
+            Holder::LeaderOf(role) => {
+                match self.leaders.roles.standings().borrow().as_ref().map(|all| all.get(role)) {
                     None => Err(Vacancy::Passing(no_store())),
                     Some(None) => Err(passing("does not exist; add it to the config, or PUT it")),
                     Some(Some(standing)) if standing.role.is_stopped => {
-                        Err(Vacancy::Lasting(self.vacant("is stopped")))
+                        Err(Vacancy::Lasting(holder.vacant("is stopped")))
                     }
                     Some(Some(standing)) => standing
                         .role
                         .leader()
-                        .and_then(reach)
+                        .and_then(|leader| self.directory.topology().destination(leader).cloned())
                         .ok_or_else(|| passing("has no leader that this node can reach")),
                 }
             }
-            Self::OwnerOf(actor) => {
-                let owner = dispatcher
-                    .mailboxes
-                    .roster
-                    .assignment()
-                    .owner(actor.position())
-                    .and_then(|seat| reach(seat.node.as_str()));
-                owner.ok_or_else(|| passing("has no owner that this node can reach"))
+            Holder::OwnerOf(actor) => {
+                self.actors.owner_of(actor).ok_or_else(|| passing("has no owner that this node can reach"))
             }
         };
-        found.map_err(
-            |vacancy| if dispatcher.store.is_founded() { vacancy } else { Vacancy::Lasting(no_store()) },
-        )
+        found.map_err(|vacancy| if self.store.is_founded() { vacancy } else { Vacancy::Lasting(no_store()) })
     }
 
     /// `found` is what [`Self::find`] gave.
-    pub async fn send(
-        self,
-        dispatcher: &Dispatcher,
+    pub(super) async fn send(
+        &self,
+        holder: Holder<'_>,
         found: &Destination,
         request: &mut Outbound,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
-        match (self, found.kind) {
-            (Self::LeaderOf(role), _) => {
-                Box::pin(dispatcher.send_to_leader(found, role, request, time_limit)).await
+        match (holder, found.kind) {
+            (Holder::LeaderOf(role), _) => Box::pin(self.leaders.send(found, role, request, options)).await,
+            (Holder::OwnerOf(actor), Kind::App) => {
+                self.actors.take_turn(actor, request, Arrival::Fresh, options).await
             }
-            (Self::OwnerOf(actor), Kind::App) => {
-                dispatcher.take_turn(actor, request, Arrival::Fresh, time_limit).await
+            (Holder::OwnerOf(actor), _) => {
+                self.actors.forwarder.send(found, actor, request, true, options).await
             }
-            (Self::OwnerOf(actor), _) => dispatcher.forward(found, actor, request, true, time_limit).await,
         }
     }
 
+    /// Completes when a role or a key may have a new holder.
+    pub(super) async fn next_change(&self) {
+        let mut roles = self.leaders.roles.standings();
+        let mut roster = self.actors.roster.changes();
+        tokio::select! {
+            _ = roles.changed() => {}
+            _ = roster.changed() => {}
+        }
+    }
+
+    /// Ends the wait for an actor's owner early if this node has no lease, since the store is then likely down.
+    pub(super) fn check_lease(&self, holder: Holder<'_>, waited: Duration) -> Result<(), Failure> {
+        if matches!(holder, Holder::OwnerOf(_)) && waited >= LEASE_WAIT && self.lease.live_session().is_none()
+        {
+            let detail = format!("actors need the store, and {}", self.store.trouble());
+            return Err(Failure::not_sent(Code::StoreUnavailable, detail));
+        }
+        Ok(())
+    }
+}
+
+impl Holder<'_> {
     fn vacant(self, why: &str) -> Failure {
         match self {
             Self::LeaderOf(role) => Failure::not_sent(Code::NoLeader, format!("the role {role} {why}")),

@@ -11,15 +11,16 @@ use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::Holder;
-use crate::dispatch::destination::subject;
-use crate::dispatch::{Admission, Destination, Dispatcher, Kind};
-use crate::mailbox::{Actor, MailboxSlot, Refusal, Turn};
+use super::forwarding::{ForwardedTurn, Forwarder};
+use crate::config::Config;
+use crate::dispatch::destination::directory::Directory;
+use crate::dispatch::destination::{Admission, Destination, Kind, subject};
+use crate::mailbox::{Actor, MailboxSlot, Mailboxes, Refusal, Turn};
 use crate::problem::{Code, Outcome};
 use crate::process::see_through;
 use crate::proxy::headers;
 use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
-use crate::proxy::{Failure, Outbound, Read, Reply};
+use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions};
 use crate::roster::Roster;
 use crate::units::Span;
 
@@ -42,7 +43,58 @@ pub enum Arrival {
     Delivered,
 }
 
-impl Dispatcher {
+pub struct Actors {
+    directory: Arc<Directory>,
+    pub(super) roster: Arc<Roster>,
+    mailboxes: Arc<Mailboxes>,
+    pub forwarder: Forwarder,
+    /// `actors.turn_limit`.
+    turn_limit: Duration,
+    /// A body of up to this size is read before its turn.
+    replay_size: usize,
+}
+
+impl Actors {
+    pub fn new(
+        config: &Config,
+        directory: Arc<Directory>,
+        roster: Arc<Roster>,
+        mailboxes: Arc<Mailboxes>,
+    ) -> Self {
+        Self {
+            directory,
+            forwarder: Forwarder::new(roster.clone()),
+            roster,
+            mailboxes,
+            turn_limit: config.actors.turn_limit,
+            replay_size: config.limits.replay_size,
+        }
+    }
+
+    /// The actor's owner by the roster, if this node can reach it.
+    pub(super) fn owner_of(&self, actor: &Actor) -> Option<Arc<Destination>> {
+        let assignment = self.roster.assignment();
+        let owner = assignment.owner(actor.position())?;
+        self.directory.topology().destination(owner.node.as_str()).cloned()
+    }
+
+    /// Gives a turn to a request that another node has forwarded.
+    pub async fn take_forwarded_turn(
+        &self,
+        forwarded: ForwardedTurn,
+        request: &mut Outbound,
+    ) -> Result<Response<Reply>, Failure> {
+        let _withdrawable = self.forwarder.receive(&forwarded, request).await;
+        let arrival = if forwarded.may_follow { Arrival::Fresh } else { Arrival::Followed };
+        self.take_turn(
+            &forwarded.actor,
+            request,
+            arrival,
+            &SendOptions::within(forwarded.time_limit_on_owner()),
+        )
+        .await
+    }
+
     /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
     /// for its reply, and so keep their order.
     pub async fn take_turn(
@@ -50,8 +102,9 @@ impl Dispatcher {
         actor: &Actor,
         request: &mut Outbound,
         arrival: Arrival,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
+        let time_limit = options.time_limit;
         let not_here = || {
             Failure::not_sent(
                 Code::NoOwner,
@@ -61,7 +114,7 @@ impl Dispatcher {
         let app = self.directory.app.clone().ok_or_else(not_here)?;
         // So that a caller who is slow to send holds up nobody. A gRPC caller may wait for a reply before it sends more.
         if !request.is_grpc {
-            request.body.read_ahead(self.limits.replay_size).await?;
+            request.body.read_ahead(self.replay_size).await?;
         }
         let (chain, deadline) = (chain_of(&request.headers), Instant::now() + time_limit);
         let mut place = self
@@ -85,15 +138,18 @@ impl Dispatcher {
                 format!("its turn did not come within {}", Span::from(wait)),
             ),
         };
-        let owner_if = |kind| Holder::OwnerOf(actor).find(self).ok().filter(|owner| owner.kind == kind);
+        let owner_if = |kind| self.owner_of(actor).filter(|owner| owner.kind == kind);
         let turn = loop {
             let turn = request.unless_abandoned(timeout_at(deadline - (time_limit - wait), place.turn()));
             if let Some(turn) = turn.await?.map_err(waited)? {
                 break turn;
             }
             let owner = owner_if(Kind::Peer).filter(|_| arrival == Arrival::Fresh).ok_or_else(not_here)?;
-            let left = deadline.saturating_duration_since(Instant::now());
-            let result = Box::pin(self.forward(&owner, actor, request, false, left)).await;
+            let options = SendOptions {
+                time_limit: deadline.saturating_duration_since(Instant::now()),
+                ..options.clone()
+            };
+            let result = Box::pin(self.forwarder.send(&owner, actor, request, false, &options)).await;
             // If the key has moved back meanwhile, the request still has its place here.
             let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
             if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
@@ -108,7 +164,7 @@ impl Dispatcher {
         let running = Running {
             _place: place,
             turn,
-            roster: self.mailboxes.roster.clone(),
+            roster: self.roster.clone(),
             limit: Instant::now() + self.turn_limit,
         };
         let too_slow = |_| {
@@ -118,7 +174,10 @@ impl Dispatcher {
             )
         };
         let admission = if arrival == Arrival::Delivered { Admission::Delivery } else { Admission::Waiting };
-        timeout_at(deadline, see_through(running.run(app, own, admission, actor.position())))
+        // The turn lasts until the app replies, even if the app turns unhealthy or the caller's time runs out.
+        let options =
+            SendOptions { ready_path: options.ready_path.clone(), ..SendOptions::within(self.turn_limit) };
+        timeout_at(deadline, see_through(running.run(app, own, admission, options, actor.position())))
             .await
             .map_err(too_slow)?
     }
@@ -137,12 +196,12 @@ impl Running {
         app: Arc<Destination>,
         request: Outbound,
         admission: Admission,
+        options: SendOptions,
         key: crate::ring::Position,
     ) -> Result<Response<Reply>, Failure> {
         let exchange = async {
-            let time_limit = self.limit.saturating_duration_since(Instant::now());
             let mut reply =
-                app.send(&request, admission, || subject::of(&request, Some(key)), time_limit).await?;
+                app.send(&request, admission, || subject::of(&request, Some(key)), &options).await?;
             let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
             if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
                 return Ok((reply, false));

@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderValue, Uri, header};
 
+use super::Routes;
 use super::path;
 use crate::config::Config;
-use crate::dispatch::Routes;
 use crate::dispatch::holder::forwarding::ForwardedTurn;
 
 const CONFIG: &str = "

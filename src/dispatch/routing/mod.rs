@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use http::header::ACCESS_CONTROL_REQUEST_METHOD;
 use http::{HeaderMap, Method, Uri};
 
-use super::{Service, Services};
+use super::destination::services::{Service, Services};
 use crate::config::{Config, KeySource, Name};
 use crate::idempotency::Scope;
 use crate::mailbox::Actor;

@@ -12,8 +12,9 @@ use serde_json::json;
 use super::path::Segment;
 use crate::config;
 use crate::config::{Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
-use crate::dispatch::{Service, Services};
-use crate::resilience::Shares;
+use crate::dispatch::destination::services::{Service, Services};
+use crate::proxy::{Failure, Outbound};
+use crate::resilience::{BodyMemory, Shares};
 use crate::ring::fingerprint32;
 
 #[derive(Default)]
@@ -61,6 +62,19 @@ impl RoutePolicy {
 
     pub fn new(policy: Policy, dedupes: bool) -> Self {
         Self { policy, dedupes, memory: Arc::default() }
+    }
+
+    /// Charges the request's body to this route's share of `memory`. Up to `keep_limit` bytes of the body may be kept.
+    pub async fn reserve_memory(
+        &self,
+        request: &Outbound,
+        memory: &Arc<BodyMemory>,
+        keep_limit: usize,
+    ) -> Result<(), Failure> {
+        if !request.body.needs_memory() {
+            return Ok(());
+        }
+        Box::pin(request.reserve_memory(memory.account(&self.memory), keep_limit)).await
     }
 }
 

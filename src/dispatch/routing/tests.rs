@@ -2,8 +2,8 @@ use std::path::Path;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::Routes;
 use crate::config::Config;
-use crate::dispatch::Routes;
 use crate::problem::Code;
 use crate::ring::Position;
 

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::config::App;
-use crate::proxy::{Outbound, Upstream};
+use crate::proxy::{Outbound, SendOptions, Upstream};
 
 /// A port forwarder accepts connections even while the app behind it is down, and closes them within this time.
 const FORWARDER_DELAY: Duration = Duration::from_millis(20);
@@ -80,8 +80,10 @@ async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
         };
     };
     let request = Outbound::get(app.connector.host(), path.clone());
-    let mut reply =
-        app.send(&request, settings.health_timeout).await.map_err(|failure| silence(failure.detail))?;
+    let mut reply = app
+        .send(&request, &SendOptions::within(settings.health_timeout))
+        .await
+        .map_err(|failure| silence(failure.detail))?;
     if reply.status().is_success() {
         return Ok(());
     }

@@ -61,6 +61,23 @@ pub struct Upstream {
     pub(super) had_slow_request: AtomicBool,
 }
 
+/// How one attempt to send a request is made.
+#[derive(Clone)]
+pub struct SendOptions {
+    /// How long the reply may take to begin, not counting the time spent on the request's body.
+    pub time_limit: Duration,
+    /// The sender could send the request again elsewhere, so the attempt ends if the upstream turns unhealthy.
+    pub is_repeatable: bool,
+    /// The request goes only over a connection on which this path has answered 200.
+    pub ready_path: Option<PathAndQuery>,
+}
+
+impl SendOptions {
+    pub fn within(time_limit: Duration) -> Self {
+        Self { time_limit, is_repeatable: false, ready_path: None }
+    }
+}
+
 struct SlowRequest<'a>(&'a AtomicUsize);
 
 impl<'a> SlowRequest<'a> {
@@ -124,12 +141,12 @@ impl Upstream {
         self.sickness.notify_waiters();
     }
 
-    /// `time_limit` is how long the reply may take to begin, not counting time spent on the request's body.
     pub async fn send(
         self: &Arc<Self>,
         request: &Outbound,
-        time_limit: Duration,
+        options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
+        let time_limit = options.time_limit;
         let protocol = self.protocol_for(request);
         let mut message = request.to_http(protocol, || self.connector.scheme())?;
         loop {
@@ -140,7 +157,7 @@ impl Upstream {
                 None => Box::pin(self.connect(protocol, time_limit)).await?,
             };
             if let Some(path) =
-                request.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
+                options.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
             {
                 connection = Box::pin(self.ask_whether_ready(connection, path, time_limit)).await?;
             }
@@ -150,7 +167,7 @@ impl Upstream {
                 Err(_) => tokio::select! {
                     biased;
                     result = exchange => result,
-                    failure = Box::pin(self.give_up(request, time_limit)) => return Err(failure),
+                    failure = Box::pin(self.give_up(request, options)) => return Err(failure),
                 },
             };
             match result {
@@ -244,7 +261,8 @@ impl Upstream {
     }
 
     /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
-    async fn give_up(&self, request: &Outbound, time_limit: Duration) -> Failure {
+    async fn give_up(&self, request: &Outbound, options: &SendOptions) -> Failure {
+        let time_limit = options.time_limit;
         let timed_out = async {
             let mut deadline = Instant::now() + time_limit.saturating_sub(USUAL_WAIT);
             loop {
@@ -260,7 +278,7 @@ impl Upstream {
         let waited = Span::from(time_limit);
         tokio::select! {
             () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
-            () = self.sickness.notified(), if request.is_repeatable => lost("turned unhealthy"),
+            () = self.sickness.notified(), if options.is_repeatable => lost("turned unhealthy"),
             () = self.gone.cancelled() => lost("went away"),
             never = self.count_as_slow(request) => match never {},
         }

@@ -38,14 +38,8 @@ pub struct Outbound {
     accepts_trailers: bool,
     /// Its messages may be far apart, and its clients set deadlines of their own.
     pub is_grpc: bool,
-    /// Set by the node that would send it again.
-    pub is_repeatable: bool,
-    /// It has claimed an `Idempotency-Key`, so not even its method makes a repeat harmless.
-    pub is_keyed: bool,
     /// For a request that outlives its caller: cancelled when the caller has gone.
     pub abandoned: Option<CancellationToken>,
-    /// The request goes only over a connection on which this path has answered 200.
-    pub ready_path: Option<PathAndQuery>,
 }
 
 impl Outbound {
@@ -100,10 +94,7 @@ impl Outbound {
             upgrade,
             accepts_trailers,
             is_grpc,
-            is_repeatable: false,
-            is_keyed: false,
             abandoned: None,
-            ready_path: None,
         })
     }
 
@@ -119,10 +110,7 @@ impl Outbound {
             upgrade: None,
             accepts_trailers: false,
             is_grpc: false,
-            is_repeatable: false,
-            is_keyed: false,
             abandoned: None,
-            ready_path: None,
         }
     }
 
@@ -172,9 +160,7 @@ impl Outbound {
             headers,
             body: self.body.clone(),
             upgrade: None,
-            is_repeatable: false,
             abandoned: self.abandoned.clone(),
-            ready_path: self.ready_path.clone(),
             ..*self
         }
     }

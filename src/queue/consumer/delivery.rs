@@ -13,29 +13,44 @@ use tokio::time::{Instant, timeout_at};
 use super::answer::read_failures;
 use super::scheduler::{Batch, BatchOutcome, EventOutcome};
 use crate::config::Name;
-use crate::dispatch::{Dispatcher, describe_reply, parse_path};
+use crate::dispatch::{OwnCalls, describe_reply};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
+use crate::path::parse_path;
 use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
-use crate::proxy::{Failure, Read, Reply};
+use crate::proxy::{Failure, Read, Reply, SendOptions};
 use crate::queue::machine::batches::{AckBatch, ClaimBatch, Miss};
 use crate::queue::machine::records::{BatchId, Event};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::Fetch;
 use crate::resilience::Ending;
-use crate::store::decode;
+use crate::role::Roles;
+use crate::roster::Roster;
+use crate::session::Lease;
+use crate::store::{Store, decode};
 use crate::telemetry::TRACEPARENT;
 use crate::units::Moment;
 
 const MAX_REPLY_SIZE: usize = 2 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
+/// The parts of the node that consumers use.
+pub struct ConsumerContext {
+    pub me: Name,
+    /// Tells this start of the node from its other starts.
+    pub instance: u64,
+    pub store: Store,
+    pub lease: Lease,
+    pub roster: Arc<Roster>,
+    pub roles: Arc<Roles>,
+    pub calls: Arc<OwnCalls>,
+}
+
 pub struct Delivery {
-    pub dispatcher: Arc<Dispatcher>,
+    pub context: Arc<ConsumerContext>,
     pub queue: Name,
     pub settings: Arc<Settings>,
-    pub instance: u64,
     pub restored_at: Moment,
     pub ticket: BatchId,
 }
@@ -52,13 +67,13 @@ struct BatchFailure(BatchOutcome, String);
 
 impl Delivery {
     pub async fn run(self, batch: Batch) -> (Batch, BatchOutcome, Vec<EventOutcome>) {
-        let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
+        let (store, lease) = (&self.context.store, &self.context.lease);
         let (_acting, mut fates) = (lease.act(), vec![EventOutcome::Untried; batch.items.len()]);
         let mut finish = AckBatch { flight: self.ticket.key(), ..AckBatch::default() };
         let take = ClaimBatch {
             queue: self.queue.clone(),
-            node: self.dispatcher.directory.me.clone(),
-            instance: self.instance,
+            node: self.context.me.clone(),
+            instance: self.context.instance,
             ticket: self.ticket,
             wanted: batch.items.iter().map(|item| (item.seq, item.key.clone())).collect(),
         };
@@ -100,7 +115,7 @@ impl Delivery {
             is_taken[place] = false;
             fates[place] = if miss == Miss::Gone { EventOutcome::Gone } else { EventOutcome::Untried };
         }
-        let rows = self.dispatcher.store.read(&Fetch(self.ticket)).await.ok().flatten().unwrap_or_default();
+        let rows = self.context.store.read(&Fetch(self.ticket)).await.ok().flatten().unwrap_or_default();
         let mut parcels = Vec::with_capacity(rows.len());
         for (place, (seq, row)) in (0..fates.len()).filter(|place| is_taken[*place]).zip(rows) {
             match row.map(|row| decode::<Event>(&row)) {
@@ -122,33 +137,33 @@ impl Delivery {
         let (settings, first) = (&self.settings, &parcels[0].event);
         let path = |text| parse_path("path", text).map_err(Failure::from);
         let body = write_batch(&self.queue, parcels).expect("memory takes any write");
-        let mut request = self.dispatcher.post(path(&settings.path)?, "queue", body);
-        request.ready_path = settings.ready_path.as_deref().map(path).transpose()?;
+        let mut request = self.context.calls.post(path(&settings.path)?, "queue", body);
+        let ready_path = settings.ready_path.as_deref().map(path).transpose()?;
+        let options = SendOptions { ready_path, ..SendOptions::within(settings.timeout.duration()) };
         if let Some(trace) = first.trace.as_ref().and_then(|trace| trace.try_into().ok()) {
             request.headers.insert(TRACEPARENT, trace);
         }
         let actor = settings.actor.clone().map(|name| Actor { name, key: first.key.as_bytes().into() });
         let deadline = Instant::now() + settings.timeout.duration();
         let not_leader = || Failure::not_sent(Code::NoLeader, "this node no longer leads");
-        let turn = settings
+        let permit = settings
             .leader_of()
-            .map(|role| self.dispatcher.roles.admit(role).ok_or_else(not_leader))
+            .map(|role| self.context.roles.admit(role).ok_or_else(not_leader))
             .transpose()?;
-        request.headers.extend(turn.as_ref().map(|turn| (RINGWAY_FENCE, turn.fence().into())));
+        request.headers.extend(permit.as_ref().map(|permit| (RINGWAY_FENCE, permit.fence().into())));
         let exchange = async {
-            let mut reply =
-                self.dispatcher.send_here(&mut request, actor.as_ref(), settings.timeout.duration()).await?;
+            let mut reply = self.context.calls.send_here(&mut request, actor.as_ref(), &options).await?;
             let body = timeout_at(deadline, reply.body_mut().read_up_to(MAX_REPLY_SIZE)).await;
             let body = body.unwrap_or(Read::CutOff);
             if let Read::Whole(body) | Read::Beginning(body) = &body {
-                self.dispatcher.app_errors.note_answer(&settings.path, reply.status(), body);
+                self.context.calls.note_answer(&settings.path, reply.status(), body);
             }
             read_answer(&reply, body, parcels)
         };
-        let Some(turn) = turn else { return exchange.await };
+        let Some(permit) = permit else { return exchange.await };
         tokio::select! {
             biased;
-            () = turn.ended(false) => Err(BatchFailure(BatchOutcome::Interrupted, "the node lost the role".into())),
+            () = permit.ended(false) => Err(BatchFailure(BatchOutcome::Interrupted, "the node lost the role".into())),
             answer = exchange => answer,
         }
     }

@@ -1,6 +1,7 @@
 //! Drives one queue's [`Scheduler`] on this node, for as long as no hold applies.
 
 pub mod answer;
+pub mod catalog;
 pub mod cursors;
 pub mod delivery;
 pub mod scheduler;
@@ -22,11 +23,12 @@ use super::machine::lifecycle::{Hold, HoldChange};
 use super::machine::records::{BatchId, Grant, QueueMetadata};
 use super::query::scan::{Found, Range, Reopened, Scan};
 use crate::config::Name;
-use crate::dispatch::{Dispatcher, parse_path};
+use crate::path::parse_path;
 use crate::ring::Position;
 use crate::roster::KeyAssignment;
 use crate::store::RETRY_PAUSE;
 use cursors::Rescan;
+pub use delivery::ConsumerContext;
 use delivery::Delivery;
 use scheduler::{BatchOutcome, Scheduler};
 
@@ -41,18 +43,16 @@ type Standing = (Grant, Arc<KeyAssignment>);
 
 #[derive(Clone)]
 pub struct Consumer {
-    pub dispatcher: Arc<Dispatcher>,
+    pub context: Arc<ConsumerContext>,
     pub queue: Name,
-    /// Tells this start of the node from others.
-    pub instance: u64,
     pub metadata: watch::Receiver<Arc<QueueMetadata>>,
 }
 
 impl Consumer {
     /// Returns when the queue is deleted.
     pub async fn run(mut self) {
-        let dispatcher = self.dispatcher.clone();
-        let (mut roster, mut roles) = (dispatcher.mailboxes.roster.changes(), dispatcher.roles.standings());
+        let context = self.context.clone();
+        let (mut roster, mut roles) = (context.roster.changes(), context.roles.standings());
         let mut metadata = self.metadata.borrow().clone();
         let mut settings = Arc::new(metadata.settings.clone());
         let mut scheduler = Scheduler::new(settings.clone(), rand::random());
@@ -60,8 +60,7 @@ impl Consumer {
         let (mut flights, mut readiness) = (JoinSet::new(), self.await_app());
         let (mut granted, mut scanned_under, mut number, mut next_scan) = (None, None, 0, None);
         loop {
-            let (session, assignment) =
-                (dispatcher.lease.live_session(), dispatcher.mailboxes.roster.assignment().clone());
+            let (session, assignment) = (context.lease.live_session(), context.roster.assignment().clone());
             let grant = session
                 .filter(|_| readiness.is_terminated())
                 .and_then(|session| self.grant(&metadata, &assignment, session));
@@ -81,14 +80,13 @@ impl Consumer {
             if let Some(grant) = grant {
                 while let Some(batch) = scheduler.launch(Instant::now()) {
                     number += 1;
-                    let Self { dispatcher, queue, instance, .. } = self.clone();
+                    let Self { context, queue, .. } = self.clone();
                     let ticket = BatchId { grant, number };
                     flights.spawn(
                         Delivery {
-                            dispatcher,
+                            context,
                             queue,
                             settings: settings.clone(),
-                            instance,
                             restored_at: metadata.restored_at,
                             ticket,
                         }
@@ -124,7 +122,7 @@ impl Consumer {
                 (range, found) = &mut behind => scheduler.absorb(&range, found, Instant::now()),
                 () = &mut readiness => {}
                 () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
-                _ = dispatcher.lease.await_session(), if session.is_none() => {}
+                _ = context.lease.await_session(), if session.is_none() => {}
                 _ = roster.changed() => {}
                 _ = roles.changed(), if settings.is_serial() => {}
                 news = self.metadata.changed() => {
@@ -143,8 +141,8 @@ impl Consumer {
     /// Only a guess, which spares the store: it checks each batch itself.
     fn grant(&self, metadata: &QueueMetadata, assignment: &KeyAssignment, session: u64) -> Option<Grant> {
         let fence = match metadata.settings.leader_of() {
-            _ if !metadata.lets_deliver(&self.dispatcher.directory.me, self.instance) => return None,
-            Some(role) => self.dispatcher.roles.admit(role)?.fence(),
+            _ if !metadata.lets_deliver(&self.context.me, self.context.instance) => return None,
+            Some(role) => self.context.roles.admit(role)?.fence(),
             None => assignment.has_seat(session).then(|| assignment.fence())?,
         };
         Some(Grant { queue: metadata.id, epoch: metadata.epoch, fence, session })
@@ -159,7 +157,7 @@ impl Consumer {
         let mut reopened = HashSet::new();
         if old.epoch != new.epoch {
             let query = Reopened { queue: self.queue.clone(), after: old.epoch, up_to: new.epoch };
-            let Ok(Some(lines)) = self.dispatcher.store.read(&query).await else { return Rescan::Everything };
+            let Ok(Some(lines)) = self.context.store.read(&query).await else { return Rescan::Everything };
             reopened = lines;
         }
         let owns = move |assignment: &KeyAssignment, key| {
@@ -179,7 +177,7 @@ impl Consumer {
         range: Range,
         not_before: Option<Instant>,
     ) -> BackgroundTask<(Range, Found)> {
-        let (store, scan) = (self.dispatcher.store.clone(), Scan { queue: self.queue.clone(), grant, range });
+        let (store, scan) = (self.context.store.clone(), Scan { queue: self.queue.clone(), grant, range });
         let scan = async move {
             if let Some(start) = not_before {
                 sleep_until(start.into()).await;
@@ -196,12 +194,13 @@ impl Consumer {
 
     /// Completes once the app is ready. Meanwhile it tells the store of this node's holds, for `GET` to show.
     fn await_app(&self) -> BackgroundTask<()> {
-        let Self { dispatcher, queue, instance, metadata } = self.clone();
+        let Self { context, queue, metadata } = self.clone();
+        let instance = context.instance;
         let wait = async move {
-            let (me, metadata) = (&dispatcher.directory.me, metadata.borrow().clone());
+            let (me, metadata) = (&context.me, metadata.borrow().clone());
             let report = async |change| {
                 let hold = Hold { queue: queue.clone(), node: Some((me.clone(), instance)), change };
-                let _ = dispatcher.store.write_until_stored(&hold).await;
+                let _ = context.store.write_until_stored(&hold).await;
             };
             if metadata.is_new_start(me, instance) {
                 report(HoldChange::Started).await;
@@ -209,7 +208,7 @@ impl Consumer {
             let mut is_reported = metadata.nodes.get(me).is_some_and(|holds| holds.unready_since.is_some());
             let path = metadata.settings.ready_path.as_deref().and_then(|path| parse_path("", path).ok());
             while let Some(path) = &path
-                && !dispatcher.is_app_ready(path, metadata.settings.timeout.duration()).await
+                && !context.calls.is_app_ready(path, metadata.settings.timeout.duration()).await
             {
                 if !std::mem::replace(&mut is_reported, true) {
                     report(HoldChange::Unready).await;

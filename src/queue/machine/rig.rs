@@ -4,10 +4,12 @@ use std::collections::HashSet;
 
 use super::batches::ClaimBatch;
 use super::index::Entry;
+use super::records::QueueMetadata;
 use super::records::{BatchId, Event, Grant};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::queue::query::scan::Range;
+use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::store::{Hex, Sandbox, decode};
 use crate::units::Span;

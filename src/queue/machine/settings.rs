@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config::{Name, PRIMARY};
-use crate::dispatch::parse_path;
+use crate::path::parse_path;
 use crate::problem::{Code, Problem};
 use crate::resilience::Backoff;
 use crate::units::{Span, byte_count, check_range};

@@ -10,10 +10,13 @@ use super::records::{BatchId, Event};
 use super::rig::{Rig, name};
 use crate::config::Name;
 use crate::problem::Code;
+use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::ring::Position;
 use crate::roster;
+use crate::units::Moment;
 use crate::units::Span;
+use serde_json::json;
 
 const TTL: u64 = 4000;
 const RETAIN: u64 = 6000;

@@ -16,6 +16,7 @@ use crate::queue::machine::rig::{Rig, name};
 use crate::queue::*;
 use crate::ring::{Position, Ring};
 use crate::store::Rows;
+use serde_json::json;
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 

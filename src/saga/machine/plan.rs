@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config::Name;
-use crate::dispatch::Addressee;
 use crate::json::{Verbatim, optional_text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::resilience::Backoff;
@@ -146,14 +145,6 @@ impl Step {
             }
             call => call.map_or(Ok(()), validate),
         }
-    }
-}
-
-impl Call {
-    pub fn addressee(&self) -> Addressee<'_> {
-        self.service
-            .as_ref()
-            .map_or(Addressee::App(self.key.as_deref().map(str::as_bytes)), Addressee::Service)
     }
 }
 

@@ -8,8 +8,9 @@ use http::{HeaderName, HeaderValue};
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use crate::dispatch::{Dispatcher, describe_reply, parse_path};
+use crate::dispatch::{Addressee, OwnCalls, describe_reply};
 use crate::json::Verbatim;
+use crate::path::parse_path;
 use crate::problem::{Code, Outcome, Problem};
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Read};
@@ -37,14 +38,11 @@ struct Body<'a> {
     compensates: Option<&'a str>,
 }
 
-pub fn validate(dispatcher: &Dispatcher, call: &Call) -> Result<(), Problem> {
-    dispatcher.validate(
-        &mut dispatcher.post(parse_path("path", &call.path)?, "saga", Bytes::new()),
-        call.addressee(),
-    )
+pub fn validate(calls: &OwnCalls, call: &Call) -> Result<(), Problem> {
+    calls.validate(&mut calls.post(parse_path("path", &call.path)?, "saga", Bytes::new()), addressee_of(call))
 }
 
-pub async fn attempt(dispatcher: &Dispatcher, snapshot: &SagaSnapshot, task: Task) -> Report {
+pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> Report {
     let (step, started) = (&snapshot.plan.steps[task.step], Instant::now());
     let failed = |error, retry_after: Duration| Report::Failed {
         error,
@@ -53,10 +51,10 @@ pub async fn attempt(dispatcher: &Dispatcher, snapshot: &SagaSnapshot, task: Tas
     };
     let call = step.call(task.side).unwrap_or(&step.action);
     let send = async {
-        dispatcher
+        calls
             .send_once(
-                &mut request(dispatcher, snapshot, task, call)?,
-                call.addressee(),
+                &mut request(calls, snapshot, task, call)?,
+                addressee_of(call),
                 step.timeout.duration(),
             )
             .await
@@ -72,7 +70,7 @@ pub async fn attempt(dispatcher: &Dispatcher, snapshot: &SagaSnapshot, task: Tas
     let status = reply.status();
     let read = read.unwrap_or(Read::CutOff);
     if let (None, Read::Whole(body) | Read::Beginning(body)) = (&call.service, &read) {
-        dispatcher.app_errors.note_answer(&call.path, status, body);
+        calls.note_answer(&call.path, status, body);
     }
     match read {
         Read::CutOff => failed(format!("the reply, a {}, was cut off", status.as_u16()), Duration::ZERO),
@@ -92,7 +90,7 @@ pub async fn attempt(dispatcher: &Dispatcher, snapshot: &SagaSnapshot, task: Tas
 }
 
 fn request(
-    dispatcher: &Dispatcher,
+    calls: &OwnCalls,
     SagaSnapshot { saga, plan, outputs }: &SagaSnapshot,
     task: Task,
     call: &Call,
@@ -109,7 +107,7 @@ fn request(
         outputs: known.filter_map(|(step, output)| Some((step.name.as_str(), output.as_ref()?))).collect(),
         compensates: compensates.as_deref(),
     };
-    let mut request = dispatcher.post(parse_path("path", &call.path)?, "saga", Verbatim::of(&body).into());
+    let mut request = calls.post(parse_path("path", &call.path)?, "saga", Verbatim::of(&body).into());
     let headers = [
         (IDEMPOTENCY_KEY, Some(key_of(task.side))),
         (RINGWAY_COMPENSATES, compensates),
@@ -143,5 +141,12 @@ fn output(body: &[u8]) -> Verbatim {
     match text.trim_start_matches('\u{feff}').trim() {
         "" => Verbatim::default(),
         json => json.parse().unwrap_or_else(|_| Verbatim::of(&text)),
+    }
+}
+
+fn addressee_of(call: &Call) -> Addressee<'_> {
+    match &call.service {
+        Some(service) => Addressee::Service(service),
+        None => Addressee::App(call.key.as_deref().map(str::as_bytes)),
     }
 }

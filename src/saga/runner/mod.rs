@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use super::machine::commands::{Claim, Record, Start};
 use super::machine::plan::{Plan, Side};
@@ -13,23 +14,37 @@ use super::machine::progress::Report;
 use super::machine::records::Claimant;
 use super::query::{AnyReady, Load, SagaSnapshot};
 use crate::config;
-use crate::dispatch::Dispatcher;
+use crate::dispatch::OwnCalls;
 use crate::problem::Problem;
 use crate::process::{see_through, vital};
-use crate::store::{RETRY_PAUSE, StoreError};
+use crate::session::Lease;
+use crate::store::{RETRY_PAUSE, Store, StoreError};
 
 const MAX_CLAIMED_AT_ONCE: usize = 64;
 
 pub struct Runner {
-    dispatcher: Arc<Dispatcher>,
+    store: Store,
+    lease: Lease,
+    calls: Arc<OwnCalls>,
+    /// Cancelled when the node begins to stop. The runner then claims no more work.
+    stopping: CancellationToken,
     settings: config::Sagas,
     slots: Arc<Semaphore>,
 }
 
 impl Runner {
-    pub fn start(dispatcher: Arc<Dispatcher>, settings: config::Sagas) -> Arc<Self> {
+    pub fn start(
+        settings: config::Sagas,
+        store: Store,
+        lease: Lease,
+        calls: Arc<OwnCalls>,
+        stopping: CancellationToken,
+    ) -> Arc<Self> {
         let runner = Arc::new(Self {
-            dispatcher,
+            store,
+            lease,
+            calls,
+            stopping,
             settings,
             slots: Semaphore::new(settings.concurrency as usize).into(),
         });
@@ -44,19 +59,18 @@ impl Runner {
         plan: Plan,
         trace: Option<String>,
     ) -> Result<Option<SagaSnapshot>, Problem> {
-        plan.check(|call| call::validate(&self.dispatcher, call))?;
+        plan.check(|call| call::validate(&self.calls, call))?;
         let slot = self.slots.clone().try_acquire_owned().ok();
         let claimant = self
-            .dispatcher
             .lease
             .live_session()
-            .filter(|_| slot.is_some() && !self.is_stopping())
+            .filter(|_| slot.is_some() && !self.stopping.is_cancelled())
             .map(claimant);
         let (nonce, runner) = (format!("{:032x}", rand::random::<u128>()), self.clone());
         let start = Start { id, nonce, plan, retain: self.settings.retain.into(), trace, claimant };
         // A claim that was given must be taken up, even if the caller has gone.
         see_through(async move {
-            let (written, claim) = (runner.dispatcher.store.write(&start).await, claimant.zip(slot));
+            let (written, claim) = (runner.store.write(&start).await, claimant.zip(slot));
             if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
                 tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
@@ -72,8 +86,8 @@ impl Runner {
     }
 
     async fn keep_claiming(self: Arc<Self>) {
-        let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
-        while !self.is_stopping() {
+        let (store, lease) = (&self.store, &self.lease);
+        while !self.stopping.is_cancelled() {
             if !store.long_poll(&AnyReady).await {
                 continue;
             }
@@ -81,7 +95,7 @@ impl Runner {
             let more = std::iter::from_fn(|| self.slots.clone().try_acquire_owned().ok());
             let slots = first.into_iter().chain(more).take(MAX_CLAIMED_AT_ONCE).collect();
             let claimant = claimant(lease.await_session().await);
-            if !self.is_stopping() && self.clone().claim(claimant, slots).await == 0 {
+            if !self.stopping.is_cancelled() && self.clone().claim(claimant, slots).await == 0 {
                 sleep(RETRY_PAUSE / 10).await;
             }
         }
@@ -89,18 +103,14 @@ impl Runner {
 
     /// Claims a saga for each slot, and starts all that the claimant then has. Returns how many.
     async fn claim(self: Arc<Self>, claimant: Claimant, mut slots: Vec<OwnedSemaphorePermit>) -> usize {
-        let ids = self
-            .dispatcher
-            .store
-            .write_until_stored(&Claim { claimant, count: slots.len() })
-            .await
-            .unwrap_or_default();
+        let ids =
+            self.store.write_until_stored(&Claim { claimant, count: slots.len() }).await.unwrap_or_default();
         for id in &ids {
             let (runner, load, slot, acting) =
-                (self.clone(), Load(id.clone()), slots.pop(), self.dispatcher.lease.act());
+                (self.clone(), Load(id.clone()), slots.pop(), self.lease.act());
             tokio::spawn(async move {
                 let _acting = acting;
-                if let Some(snapshot) = runner.dispatcher.store.read_when_available(&load).await {
+                if let Some(snapshot) = runner.store.read_when_available(&load).await {
                     vital("running a saga", runner.run(snapshot, claimant, slot)).await;
                 }
             });
@@ -114,7 +124,7 @@ impl Runner {
         claimant: Claimant,
         _slot: Option<OwnedSemaphorePermit>,
     ) {
-        let (store, lease) = (&self.dispatcher.store, &self.dispatcher.lease);
+        let (store, lease) = (&self.store, &self.lease);
         let (_acting, mut next) = (lease.act(), snapshot.saga.assignment(claimant));
         while let Some(assignment) = next {
             // A lease that has lapsed may yet be renewed. If the session has closed, the store has taken the saga back.
@@ -123,23 +133,20 @@ impl Runner {
             }
             let task = assignment.task;
             let report = lease
-                .within(claimant.session, call::attempt(&self.dispatcher, &snapshot, task))
+                .within(claimant.session, call::attempt(&self.calls, &snapshot, task))
                 .await
                 .unwrap_or(Report::Lost);
             if let (Report::Succeeded(output), Side::Action) = (&report, task.side) {
                 snapshot.outputs[task.step] = Some(output.clone());
             }
-            let (id, turn, goes_on) = (snapshot.saga.id.clone(), Some(assignment.turn), !self.is_stopping());
+            let (id, turn, goes_on) =
+                (snapshot.saga.id.clone(), Some(assignment.turn), !self.stopping.is_cancelled());
             next = store
                 .write_until_stored(&Record { id, claimant, turn, report, chance: rand::random(), goes_on })
                 .await
                 .ok()
                 .flatten();
         }
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.dispatcher.membership.view().borrow().me(&self.dispatcher.directory.me).profile.is_stopping
     }
 }
 

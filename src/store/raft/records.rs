@@ -76,7 +76,8 @@ pub struct EntryId {
     pub client: u64,
     #[prost(uint64, tag = "2")]
     pub number: u64,
-    /// The client waits for no lower number.
+    /// The client waits for no lower number. This equals `number`, except in the log entries of format 1, whose clients had
+    /// several entries under way at once.
     #[prost(uint64, tag = "3")]
     pub floor: u64,
 }

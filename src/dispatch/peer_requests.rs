@@ -1,36 +1,57 @@
 //! Requests that another node has forwarded. Each goes to this node's app once, whatever its ring says.
 
+use std::sync::Arc;
+
 use http::Response;
 use http::header::HOST;
+use tokio_util::sync::CancellationToken;
 
-use super::destination::subject;
+use super::destination::directory::Directory;
+use super::destination::{Admission, subject};
+use super::holder::Holders;
 use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
 use super::holder::leader::RINGWAY_LEADER_OF;
-use super::{Admission, Dispatcher, Plan, RoutePolicy};
+use super::plan::{CurrentPlan, Plan};
+use super::routing::table::RoutePolicy;
+use crate::config::Limits;
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
-use crate::proxy::{Failure, Outbound, Reply};
+use crate::proxy::{Failure, Outbound, Reply, SendOptions};
+use crate::resilience::BodyMemory;
 use crate::ring::Position;
 
-impl Dispatcher {
-    /// The sender holds the timeout.
+pub struct PeerRequests {
+    pub plan: Arc<CurrentPlan>,
+    pub directory: Arc<Directory>,
+    pub holders: Arc<Holders>,
+    pub body_memory: Arc<BodyMemory>,
+    pub limits: Limits,
+    /// Cancelled when the node stops, to cut the WebSockets and event streams that it carries.
+    pub ending_streams: CancellationToken,
+}
+
+impl PeerRequests {
+    /// The entry node enforces the timeout, by closing the link.
     pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
         if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
-            return self.tickets.withdraw(ticket);
+            return self.holders.actors.forwarder.withdraw(ticket);
         }
         let forwarded_turn = request.headers.get(RINGWAY_TURN).and_then(ForwardedTurn::read);
-        let plan = self.plan.load_full();
+        let plan = self.plan.get();
         let (role, key, route_policy) = self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
-        self.reserve_memory(request, route_policy, self.limits.replay_size).await?;
+        route_policy.reserve_memory(request, &self.body_memory, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
-        let (app, time_limit) = (self.directory.app.as_ref().ok_or_else(no_app)?, self.limits.stream_timeout);
+        let app = self.directory.app.as_ref().ok_or_else(no_app)?;
+        let options = SendOptions::within(self.limits.stream_timeout);
         if request.headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "saga") {
             request.headers.insert(HOST, app.upstream.connector.host());
         }
         let mut reply = match (role, forwarded_turn) {
-            (Some(role), _) => Box::pin(self.lead(&role, request, time_limit)).await?,
-            (_, Some(forwarded_turn)) => Box::pin(self.handle_forwarded(forwarded_turn, request)).await?,
-            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), time_limit).await?,
+            (Some(role), _) => Box::pin(self.holders.leaders.lead(&role, request, &options)).await?,
+            (_, Some(forwarded_turn)) => {
+                Box::pin(self.holders.actors.take_forwarded_turn(forwarded_turn, request)).await?
+            }
+            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), &options).await?,
         };
         if Reply::is_endless(&reply, request) {
             Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());

@@ -1,0 +1,165 @@
+//! Builds the parts of a node that callers' requests, queues and sagas share, and gives each only what it uses.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Config, Name};
+use crate::dispatch::{
+    Actors, AppErrors, Breakers, CurrentPlan, DestinationFactory, Directory, Dispatcher, Holders, Leaders,
+    OwnCalls, PeerRequests, Sender,
+};
+use crate::events::Events;
+use crate::gossip::AppHealth;
+use crate::gossip::Membership;
+use crate::idempotency::IdempotencyKeys;
+use crate::mailbox::Mailboxes;
+use crate::peer::Links;
+use crate::process::spawn_forever;
+use crate::proxy::{watch_for_hang, watch_health};
+use crate::resilience::BodyMemory;
+use crate::role::Roles;
+use crate::roster::Roster;
+use crate::session::Lease;
+use crate::store::Store;
+use crate::telemetry::Metrics;
+
+/// This node's ways to the rest of the cluster.
+pub struct Cluster {
+    pub me: Name,
+    pub membership: Membership,
+    pub links: Arc<Links>,
+    pub store: Store,
+    pub lease: Lease,
+    pub roles: Arc<Roles>,
+    pub roster: Arc<Roster>,
+}
+
+/// Everything that sends requests to apps and services.
+pub struct Dispatch {
+    pub directory: Arc<Directory>,
+    pub plan: Arc<CurrentPlan>,
+    pub breakers: Breakers,
+    pub body_memory: Arc<BodyMemory>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub peer_requests: Arc<PeerRequests>,
+    pub own_calls: Arc<OwnCalls>,
+    /// Cancel it to cut every WebSocket and event stream, so that their clients reconnect elsewhere.
+    pub ending_streams: CancellationToken,
+}
+
+impl Dispatch {
+    /// `descriptors` limits the connections to apps, peers and services together.
+    pub fn start(
+        config: &Config,
+        cluster: &Cluster,
+        descriptors: Arc<Semaphore>,
+        events: &Events,
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        let Cluster { me, membership, links, store, lease, roles, roster } = cluster;
+        let replay_size = config.limits.replay_size;
+        let ending_streams = CancellationToken::new();
+
+        let factory = DestinationFactory::new(config, events.clone(), descriptors);
+        let plan = CurrentPlan::new(config, factory.clone(), membership.clone())?;
+        let directory = Directory::start(me, &config.app, factory, links.clone(), membership.view(), metrics);
+        let holders = Arc::new(Holders {
+            directory: directory.clone(),
+            leaders: Leaders::new(directory.clone(), roles.clone(), replay_size, events.clone(), metrics),
+            actors: Actors::new(
+                config,
+                directory.clone(),
+                roster.clone(),
+                start_mailboxes(config, cluster, metrics),
+            ),
+            store: store.clone(),
+            lease: lease.clone(),
+            max_wait: config.store.leader_wait,
+        });
+        let sender = Sender::new(
+            config,
+            directory.clone(),
+            membership.clone(),
+            holders.clone(),
+            ending_streams.clone(),
+            metrics,
+        );
+
+        let body_memory = BodyMemory::new(config.limits.body_memory);
+        let measured = body_memory.clone();
+        metrics.register_reader("body_memory_bytes", "What bodies take of `limits.body_memory`", move || {
+            vec![(Vec::new(), measured.used() as i64)]
+        });
+        let app_errors = Arc::new(AppErrors::new(membership.clone()));
+        watch_app(config, &directory, membership, app_errors.clone());
+
+        let idempotency_keys = IdempotencyKeys::new(store.clone(), lease.clone());
+        Ok(Self {
+            dispatcher: Dispatcher::new(
+                plan.clone(),
+                sender.clone(),
+                idempotency_keys,
+                body_memory.clone(),
+                replay_size,
+            ),
+            peer_requests: Arc::new(PeerRequests {
+                plan: plan.clone(),
+                directory: directory.clone(),
+                holders: holders.clone(),
+                body_memory: body_memory.clone(),
+                limits: config.limits,
+                ending_streams: ending_streams.clone(),
+            }),
+            own_calls: Arc::new(OwnCalls {
+                plan: plan.clone(),
+                directory: directory.clone(),
+                sender,
+                holders,
+                app_errors,
+            }),
+            breakers: Breakers::start(directory.clone(), plan.clone(), metrics),
+            directory,
+            plan,
+            body_memory,
+            ending_streams,
+        })
+    }
+}
+
+fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc<Mailboxes> {
+    let mailboxes = Mailboxes::new(config.actors.mailbox_size, cluster.roster.clone(), cluster.lease.clone());
+    // A node with no app owns no keys, so it has nothing to report.
+    if config.app.url.is_some() {
+        let reporting = mailboxes.clone().keep_reporting(cluster.me.clone(), cluster.membership.view());
+        spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
+    }
+    let counted = mailboxes.clone();
+    metrics.register_reader("mailboxes", "Actors with a turn running or waiting", move || {
+        vec![(Vec::new(), counted.count() as i64)]
+    });
+    mailboxes
+}
+
+/// Checks the local app's health, and tells the other nodes of it.
+fn watch_app(config: &Config, directory: &Directory, membership: &Membership, app_errors: Arc<AppErrors>) {
+    let Some(app) = directory.app_upstream() else { return };
+    let settings = &config.app;
+    let has_health_path = settings.health_path.is_some();
+    let gossip = membership.clone();
+    let checking = watch_health(app.clone(), settings.clone(), move |error| {
+        let health = if error.is_none() { AppHealth::Healthy } else { AppHealth::Unhealthy };
+        app_errors.note_health(error, has_health_path);
+        gossip.describe(move |me| me.app = health);
+    });
+    spawn_forever(&Handle::current(), "checking the app's health", checking);
+    if let Some(hung_after) = settings.hung_after.filter(|_| !has_health_path) {
+        let gossip = membership.clone();
+        let report = move |is_hung| gossip.describe(move |me| me.is_app_hung = is_hung);
+        let watching = watch_for_hang(app.clone(), settings.clone(), hung_after, report);
+        spawn_forever(&Handle::current(), "watching for a hung app", watching);
+    }
+}

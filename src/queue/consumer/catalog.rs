@@ -1,0 +1,82 @@
+//! Follows the list of queues, and keeps one consumer running for each.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rand::seq::IteratorRandom;
+use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use super::{Consumer, ConsumerContext};
+use crate::dispatch::Directory;
+use crate::events::Events;
+use crate::gossip::AppHealth;
+use crate::process::{vital, wall_clock};
+use crate::queue::machine::index::BuildIndex;
+use crate::queue::machine::records::QueueMetadata;
+use crate::queue::query::scan::Catalog;
+use crate::queue::query::status::Running;
+use crate::units::Moment;
+
+/// The live members that have an app.
+pub fn running(directory: &Directory) -> Running {
+    let topology = directory.topology();
+    let with_app = topology
+        .members
+        .iter()
+        .filter(|member| member.state.is_live() && member.profile.app != AppHealth::None);
+    with_app.map(|member| (member.name.clone(), member.instance)).collect()
+}
+
+/// Keeps a consumer running for each queue, on one of the `workers`.
+pub async fn follow_catalog(
+    context: Arc<ConsumerContext>,
+    directory: Arc<Directory>,
+    events: Events,
+    workers: Vec<Handle>,
+) {
+    let (mut seen, mut workers) = (None, workers.iter().cycle());
+    let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::new();
+    loop {
+        let (version, Some(all_metadata)) = context.store.long_poll(&Catalog(seen)).await else {
+            continue;
+        };
+        let is_news = seen.replace(version).is_some();
+        let is_gone =
+            |name: &String, old: &QueueMetadata| all_metadata.get(name).is_none_or(|new| new.id != old.id);
+        for (name, _) in known.extract_if(|name, old| is_gone(name, &old.borrow())) {
+            events.announce("queue_deleted", &json!({ "name": name }));
+        }
+        let (running, now) = (running(&directory), Moment(wall_clock()));
+        let unindexed = all_metadata.iter().filter(|(_, metadata)| !metadata.is_indexed());
+        let chosen = unindexed.choose(&mut rand::rng());
+        if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
+            // It changes the catalog, which brings the next round.
+            let _ = context.store.write_until_stored(&BuildIndex { queue, salt: rand::random() }).await;
+        }
+        for (name, metadata) in all_metadata {
+            let holds = metadata.holds(&running, now);
+            if is_news && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {
+                events.announce(
+                    "queue",
+                    &json!({ "name": name, "paused": metadata.paused_since.is_some(), "holds": holds }),
+                );
+            }
+            match known.get(&name) {
+                Some(old) if **old.borrow() == metadata => {}
+                Some(old) => drop(old.send_replace(metadata.into())),
+                None => {
+                    let (sender, metadata) = watch::channel(metadata.into());
+                    if let (Some(_), Ok(queue), Some(worker)) =
+                        (directory.app_upstream(), name.parse(), workers.next())
+                    {
+                        let consumer = Consumer { context: context.clone(), queue, metadata };
+                        worker.spawn(vital("delivering a queue", consumer.run()));
+                    }
+                    known.insert(name, sender);
+                }
+            }
+        }
+    }
+}

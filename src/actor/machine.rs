@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
-use crate::queue::{NewEvent, Publish};
+use crate::queue::{IncomingEvent, Publish};
 use crate::ring::Position;
 use crate::roster;
 use crate::store::{
@@ -30,15 +29,11 @@ const LAST_FENCES: Table<u64> = Table::new("actor-fence/");
 const KEEP_LAST_FENCE: Span = Span::seconds(3600);
 pub const MAX_STATE_SIZE: usize = 1 << 20;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
-#[schema(as = ActorState, example = json!({"state": {"items": 2}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
+/// An actor's saved value, with the version and the fence of its latest save. Version 0 means that nothing is saved.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    /// Any JSON, byte for byte as it was saved. Null if nothing is.
-    #[schema(value_type = Value)]
     pub state: Verbatim,
-    /// Name this in the next save. 0 if nothing is saved.
     pub version: u64,
-    /// Of the latest save.
     pub fence: u64,
 }
 
@@ -53,7 +48,7 @@ pub struct Save {
     pub address: Address,
     /// With the version that was read.
     pub state: State,
-    pub send: BTreeMap<Name, Vec<NewEvent>>,
+    pub send: BTreeMap<Name, Vec<IncomingEvent>>,
     pub trace: Option<String>,
 }
 

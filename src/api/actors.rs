@@ -32,6 +32,18 @@ pub struct Named {
     key: String,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(example = json!({"state": {"items": 2}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
+pub struct ActorState {
+    /// Any JSON, byte for byte as it was saved. Null if nothing is.
+    #[schema(value_type = Value)]
+    pub state: Verbatim,
+    /// Name this in the next save. 0 if nothing is saved.
+    pub version: u64,
+    /// Of the latest save.
+    pub fence: u64,
+}
+
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"state": {"items": 3}, "version": 7, "fence": 1_798_761_600_000_042_u64}))]
@@ -78,9 +90,10 @@ pub struct ActorSaved {
 
 /// Read an actor's state
 #[utoipa::path(get, path = "/v1/actors/{actor}/{key}", tag = "actors", params(Named),
-    responses((status = OK, description = "The state, or null at version 0", body = actor::State)))]
-pub async fn get_actor(State(api): State<Arc<Api>>, Path(named): Path<Named>) -> Answer<actor::State> {
-    Ok(Json(api.store.read(&api.address(named)?).await?))
+    responses((status = OK, description = "The state, or null at version 0", body = ActorState)))]
+pub async fn get_actor(State(api): State<Arc<Api>>, Path(named): Path<Named>) -> Answer<ActorState> {
+    let actor::State { state, version, fence } = api.store.read(&api.address(named)?).await?;
+    Ok(Json(ActorState { state, version, fence }))
 }
 
 /// Save an actor's state, and publish its events
@@ -108,7 +121,7 @@ pub async fn save_actor(
         return Ok((StatusCode::ACCEPTED, Some(marks), Json(ActorSaved { version, fence })));
     }
     let mut send = BTreeMap::<_, Vec<_>>::new();
-    messages.into_iter().for_each(|(queue, event)| send.entry(queue).or_default().push(event));
+    messages.into_iter().for_each(|(queue, event)| send.entry(queue).or_default().push(event.into()));
     let save =
         Save { address, state: actor::State { state, version, fence }, send, trace: traceparent(&headers) };
     Ok((StatusCode::OK, None, Json(ActorSaved { version: api.store.write(&save).await??, fence })))

@@ -200,8 +200,9 @@ impl Api {
                 |event: NewEvent| Receipt { id: event.id.unwrap_or_default(), seq: None, duplicate: false };
             return Ok((Some(marks), events.into_iter().map(receipt).collect()));
         }
+        let events = events.into_iter().map(Into::into).collect();
         let written = self.store.write(&Publish { queue, events, trace: traceparent(headers) });
-        Ok((None, written.await??))
+        Ok((None, written.await??.into_iter().map(Into::into).collect()))
     }
 
     async fn peek(

@@ -23,7 +23,7 @@ mod services;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-pub use actors::ActorPage;
+pub use actors::{ActorPage, ActorState};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use axum::Router;
 use axum::routing::{any, get};

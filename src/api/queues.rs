@@ -17,8 +17,8 @@ use crate::json::optional_text_or_integer;
 use crate::problem::{Code, Problem};
 use crate::queue;
 use crate::queue::{
-    Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge, QueueStatus,
-    Replay, Selection, Settings,
+    Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge, QueueSettings,
+    QueueStatus, Replay, Selection, Settings,
 };
 use crate::units::Moment;
 
@@ -67,7 +67,7 @@ pub async fn get_queue(
 /// Declare a queue
 ///
 /// It may be repeated, and never changes whether the queue is paused.
-#[utoipa::path(put, path = "/v1/queues/{queue}", tag = "queues", params(Named), request_body = Settings, responses(
+#[utoipa::path(put, path = "/v1/queues/{queue}", tag = "queues", params(Named), request_body = QueueSettings, responses(
     (status = CREATED, description = "The new queue", body = QueueStatus),
     (status = OK, description = "The queue, with these settings", body = QueueStatus),
     (status = CONFLICT, description = "`order`, `role`, `actor` or `conflate` differs, or there are too many queues"),
@@ -75,8 +75,9 @@ pub async fn get_queue(
 pub async fn put_queue(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
-    Body(settings): Body<Settings>,
+    Body(settings): Body<QueueSettings>,
 ) -> Outcome<QueueStatus> {
+    let settings = Settings::from(settings);
     settings.check(|path| api.own_calls.actor_and_role(path))?;
     if let Some(role) = &settings.role {
         api.role(role).await.map_err(|problem| match problem.code {

@@ -15,7 +15,7 @@ use super::extract::{Answer, Body, Bulk, MAX_WAIT, Nothing, Paging, Path, Query}
 use super::gate::Gated;
 use crate::problem::{Code, Problem};
 use crate::saga;
-use crate::saga::{List, Load, OperatorCommand, Plan, SagaStatus};
+use crate::saga::{List, Load, OperatorCommand, SagaPlan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
 
@@ -40,7 +40,7 @@ pub struct Wait {
 /// Start a saga
 ///
 /// The same body again returns the saga that it started.
-#[utoipa::path(put, path = "/v1/sagas/{id}", tag = "sagas", params(Named, Wait, Gated), request_body = Plan, responses(
+#[utoipa::path(put, path = "/v1/sagas/{id}", tag = "sagas", params(Named, Wait, Gated), request_body = SagaPlan, responses(
     (status = CREATED, description = "It is durable", body = SagaStatus),
     (status = OK, description = "It had been started", body = SagaStatus),
     (status = ACCEPTED, description = "The output gate dropped it"),
@@ -52,7 +52,7 @@ pub async fn start_saga(
     Path(Named { id }): Path<Named>,
     Query(wait): Query<Wait>,
     headers: HeaderMap,
-    Bulk(plan, share): Bulk<Plan>,
+    Bulk(plan, share): Bulk<SagaPlan>,
 ) -> Result<axum::response::Response, Problem> {
     let deadline = wait.deadline()?;
     if id.len() > MAX_ID_SIZE {
@@ -61,7 +61,7 @@ pub async fn start_saga(
     if let Some(marks) = api.dropped(&headers)? {
         return Ok((StatusCode::ACCEPTED, marks).into_response());
     }
-    let new = api.sagas.begin(id.clone(), plan, traceparent(&headers)).await?;
+    let new = api.sagas.begin(id.clone(), plan.into(), traceparent(&headers)).await?;
     drop(share);
     let status = if new.is_some() { StatusCode::CREATED } else { StatusCode::OK };
     let saga = match new.filter(|_| wait.wait.is_none()) {
@@ -129,8 +129,8 @@ pub async fn resume_saga(
 #[into_params(parameter_in = Query)]
 pub struct InState {
     /// Only the sagas in this state.
-    #[param(value_type = saga::State, required = false)]
-    state: Option<saga::State>,
+    #[param(value_type = saga::SagaState, required = false)]
+    state: Option<saga::SagaState>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -151,8 +151,10 @@ pub async fn list_sagas(
     Query(InState { state }): Query<InState>,
     Query(paging): Query<Paging>,
 ) -> Answer<SagaPage> {
-    let (sagas, has_more) =
-        api.store.read(&List { state, from: paging.first(), limit: paging.limit()? }).await?;
+    let (sagas, has_more) = api
+        .store
+        .read(&List { state: state.map(Into::into), from: paging.first(), limit: paging.limit()? })
+        .await?;
     Ok(Json(SagaPage { next: sagas.last().filter(|_| has_more).map(|last| last.id.clone()), sagas }))
 }
 
@@ -175,7 +177,9 @@ impl Api {
             match found {
                 Ok(found) => {
                     let saga = found.ok_or_else(saga::unknown)?.status();
-                    if is_last || !matches!(saga.state, saga::State::Running | saga::State::Compensating) {
+                    if is_last
+                        || !matches!(saga.state, saga::SagaState::Running | saga::SagaState::Compensating)
+                    {
                         return Ok(Json(saga));
                     }
                 }

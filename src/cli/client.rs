@@ -141,7 +141,7 @@ impl Client {
         self.list("/v1/queues?", usize::MAX, |page: QueuePage| (page.queues, page.next)).await
     }
 
-    pub async fn sagas(&self, state: Option<saga::State>, limit: usize) -> Result<Vec<SagaStatus>> {
+    pub async fn sagas(&self, state: Option<saga::SagaState>, limit: usize) -> Result<Vec<SagaStatus>> {
         let target = format!("/v1/sagas?{}", parameter("state", state));
         self.list(&target, limit, |page: SagaPage| (page.sagas, page.next)).await
     }

@@ -8,12 +8,12 @@ use serde_json::json;
 use super::client;
 use super::client::{Client, escaped, parameter};
 use super::output::{or_dash, plain, print_table};
-use crate::api::{ActorPage, ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
+use crate::api::{ActorPage, ActorState, ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 use crate::config::Name;
+use crate::idempotency;
 use crate::idempotency::UsageStatus;
 use crate::process::print;
 use crate::units::Span;
-use crate::{actor, idempotency};
 
 #[derive(clap::Args)]
 pub struct ActorCommand {
@@ -49,7 +49,7 @@ pub async fn run_actor(ActorCommand { verb, client }: ActorCommand) -> Result<()
         }
         ActorVerb::Show { actor, key } => {
             let saved = client.call(Method::GET, &format!("/v1/actors/{actor}/{}", escaped(key))).await?;
-            client.show(&saved, |actor::State { state, version, fence }| {
+            client.show(&saved, |ActorState { state, version, fence }| {
                 print(format_args!("Version {version}, fence {fence}\n{}", plain(&state.to_string())));
             })
         }

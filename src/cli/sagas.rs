@@ -8,7 +8,7 @@ use super::client;
 use super::client::{Client, escaped, parameter};
 use super::output::{or_dash, plain, print_table, read_json};
 use crate::process::print;
-use crate::saga::{SagaStatus, State};
+use crate::saga::{SagaState, SagaStatus};
 use crate::units::Span;
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ enum Verb {
     /// Show sagas
     List {
         #[arg(long)]
-        state: Option<State>,
+        state: Option<SagaState>,
         /// The most to show
         #[arg(long, default_value_t = 100)]
         limit: usize,
@@ -75,18 +75,22 @@ pub async fn run(SagaCommand { verb, client }: SagaCommand) -> Result<()> {
         Verb::Start { which, plan } => (
             client.order(Method::PUT, &at(&which, ""), &read_json(&plan)?).await?,
             which,
-            Some(State::Completed),
+            Some(SagaState::Completed),
         ),
-        Verb::Cancel(which) => {
-            (client.order(Method::POST, &at(&which, "/cancel"), &()).await?, which, Some(State::Compensated))
-        }
+        Verb::Cancel(which) => (
+            client.order(Method::POST, &at(&which, "/cancel"), &()).await?,
+            which,
+            Some(SagaState::Compensated),
+        ),
         Verb::Resume { which, skip } => {
             (client.order(Method::POST, &at(&which, "/resume"), &json!({ "skip": skip })).await?, which, None)
         }
     };
     client.show(&saga, describe)?;
     ensure!(
-        which.wait.is_none() || goal.map_or(saga.state.is_finished(), |goal| goal == saga.state),
+        which.wait.is_none()
+            || goal.map_or(matches!(saga.state, SagaState::Completed | SagaState::Compensated), |goal| goal
+                == saga.state),
         "the saga is {}",
         saga.state
     );
@@ -95,7 +99,7 @@ pub async fn run(SagaCommand { verb, client }: SagaCommand) -> Result<()> {
 
 async fn resume_restored(client: &Client) -> Result<()> {
     let mut count = 0;
-    for state in [State::Running, State::Compensating] {
+    for state in [SagaState::Running, SagaState::Compensating] {
         for saga in client.sagas(Some(state), usize::MAX).await?.iter().filter(|saga| saga.paused) {
             client.send(Method::POST, &format!("/v1/sagas/{}/resume", escaped(&saga.id)), &()).await?;
             count += 1;

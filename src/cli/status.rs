@@ -44,7 +44,7 @@ pub async fn run(options: client::Options) -> Result<()> {
         tokio::try_join!(
             client.roles(),
             client.queues(),
-            client.sagas(Some(saga::State::Stuck), 10),
+            client.sagas(Some(saga::SagaState::Stuck), 10),
             client.idempotency_usage()
         )
     };

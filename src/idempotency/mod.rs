@@ -7,17 +7,17 @@
 //! - All of it happens on the first node, and goes on if the caller hangs up.
 
 mod machine;
+mod query;
 mod reply;
 mod request;
 
 use std::time::Duration;
 
 use http::{HeaderValue, Response};
-pub use machine::admin::{Clear, ClearRoute, Lookup, Status};
-pub use machine::register;
+pub use machine::admin::{Clear, ClearRoute, Lookup};
 use machine::usage::Budget;
-pub use machine::usage::{AllUsage, UsageStatus, metrics};
 use machine::{Claim, Claimed, Earlier, Ending, REDIRECT_MARK, Recall, Settle};
+pub use query::{AllUsage, Status, UsageStatus, metrics};
 use reply::{read_ending, replay};
 use request::KeyedRequest;
 use tokio::time::timeout;
@@ -29,7 +29,7 @@ use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::Account;
 use crate::session::Lease;
-use crate::store::{Store, StoreError};
+use crate::store::{Machines, Store, StoreError};
 
 const MAX_KEY_SIZE: usize = 256;
 pub const MAX_REQUEST_SIZE: usize = 1 << 20;
@@ -38,6 +38,11 @@ const MAX_REDIRECTS: usize = 10;
 const SESSION_WAIT: Duration = Duration::from_secs(1);
 /// How long a caller waits for a reply to be stored.
 const STORE_WAIT: Duration = Duration::from_secs(10);
+
+pub fn register(machines: &mut Machines) {
+    machine::register(machines);
+    query::register(machines);
+}
 
 /// Where a key means something.
 pub struct Scope<'a> {

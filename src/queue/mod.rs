@@ -10,18 +10,21 @@
 mod consumer;
 mod machine;
 mod query;
+mod types;
 
 pub use consumer::ConsumerContext;
 pub use consumer::catalog::{follow_catalog, running};
 pub use machine::dead_letters::{Bury, MAX_SETTLED, Settle, Which};
 pub use machine::lifecycle::{Declare, Delete, Hold, HoldChange, Purge, Replay};
-pub use machine::publish::{NewEvent, Publish, Receipt};
+pub use machine::publish::{IncomingEvent, Publish};
 pub use machine::records::Selection;
 pub use machine::settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
 pub use query::metrics::metrics;
 pub use query::peek::{Peek, StoredEvent};
 use query::scan::{Catalog, Fetch, Reopened, Scan};
 pub use query::status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, State};
+pub use types::events::{NewEvent, Receipt};
+pub use types::settings::QueueSettings;
 
 use crate::store::{Machines, Query, register_commands};
 

@@ -10,12 +10,12 @@ mod query;
 mod runner;
 #[cfg(test)]
 mod tests;
+mod types;
 
 pub use machine::commands::{OperatorCommand, unknown};
-pub use machine::plan::Plan;
-pub use machine::progress::State;
 pub use query::{Counts, List, Load, SagaStatus, metrics};
 pub use runner::Runner;
+pub use types::{SagaPlan, SagaState};
 
 use crate::store::{Machines, register_commands};
 

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use super::machine::plan::{Plan, Side, Step};
 use super::machine::progress::{End, State, StepProgress, Task};
 use super::machine::records::{BELL, BY_STATE, COUNTS, PLANS, READY, RunState, SAGAS, Saga};
+use super::types::SagaState;
 use crate::json::Verbatim;
 use crate::store::{Machines, Query, Rows, decode};
 use crate::telemetry::Series;
@@ -19,7 +20,7 @@ use crate::units::Moment;
 pub struct SagaStatus {
     #[schema(example = "order-17")]
     pub id: String,
-    pub state: State,
+    pub state: SagaState,
     /// Why it is, or was, compensated.
     #[schema(required)]
     pub reason: Option<String>,
@@ -199,7 +200,7 @@ impl SagaSnapshot {
         let steps = self.plan.steps.into_iter().zip(progress.steps).enumerate().map(status).collect();
         SagaStatus {
             id,
-            state: progress.state,
+            state: progress.state.into(),
             reason: progress.reason,
             paused: is_paused,
             started,

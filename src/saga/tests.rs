@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::machine::commands::{Claim, Record, Start};
 use super::machine::plan::Side;
-use super::machine::progress::{Report, Task};
+use super::machine::progress::{Report, State, Task};
 use super::machine::records::Claimant;
 use super::*;
 use crate::json::Verbatim;
@@ -30,7 +30,7 @@ struct Rig {
 impl Rig {
     fn new(deadline: Option<&str>) -> Self {
         let step = |name| json!({ "name": name, "action": { "path": "/do" }, "compensation": { "path": "/undo" }, "retry": { "max_attempts": 3 }, "compensation_retry": { "max_attempts": 2 } });
-        let plan = serde_json::from_str(
+        let plan: SagaPlan = serde_json::from_str(
             &json!({ "steps": (["a", "b", "c"].map(step)), "deadline": deadline }).to_string(),
         )
         .unwrap();
@@ -39,7 +39,7 @@ impl Rig {
             .apply(Start {
                 id: ID.into(),
                 nonce: "n".into(),
-                plan,
+                plan: plan.into(),
                 retain: Span::seconds(86_400),
                 trace: None,
                 claimant: None,
@@ -87,7 +87,7 @@ impl Rig {
             self.store.apply(session::Command::Close { session });
             self.store.pass(100);
         }
-        self.status().state
+        self.status().state.into()
     }
 
     fn story(&self) -> String {

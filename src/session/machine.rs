@@ -1,19 +1,14 @@
 //! Sessions as the store keeps them. Opening and closing are log entries; renewing writes nothing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::io;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store;
-use crate::store::{ApplyContext, Hex, LeaderTerm, Machines, Query, Rows, RowsMut, Table, register_commands};
+use crate::store::{self, ApplyContext, Hex, Machines, Rows, RowsMut, Table, register_commands};
 
-/// The leader closes a session that it has not renewed for this long.
-const EXPIRY: Duration = Duration::from_secs(3);
 /// The name of each open session's node.
-const OPEN: Table<String> = Table::new("session/");
+pub const OPEN: Table<String> = Table::new("session/");
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,39 +17,19 @@ pub enum Command {
     Close { session: u64 },
 }
 
-/// Renews this session, and answers whether it could.
-#[derive(Serialize, Deserialize)]
-pub struct Renew(pub u64);
-
-#[derive(Default)]
-struct Sessions(Mutex<Renewals>);
-
-/// What only the leader knows, and only for its own reign.
-#[derive(Default)]
-struct Renewals {
-    term: u64,
-    /// `None` once the leader has proposed closing the session.
-    latest: HashMap<u64, Option<Instant>>,
-}
-
 pub fn register(machines: &mut Machines) {
-    let sessions = Arc::new(Sessions::default());
-    let expiring = sessions.clone();
     register_commands!(machines, Command);
-    machines
-        .query(move |Renew(session), rows, leader_term| sessions.renew(rows, leader_term, session))
-        .due(move |rows, leader_term| expiring.due(rows, leader_term))
-        .on_restore(|rows, _| {
-            OPEN.keys(rows, "", usize::MAX)?.iter().for_each(|session| OPEN.remove(rows, session));
-            Ok(())
-        });
+    machines.on_restore(|rows, _| {
+        OPEN.keys(rows, "", usize::MAX)?.iter().for_each(|session| OPEN.remove(rows, session));
+        Ok(())
+    });
 }
 
 pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {
     OPEN.has(rows, session)
 }
 
-pub fn open_nodes(rows: &dyn Rows) -> io::Result<HashSet<String>> {
+pub fn open_nodes(rows: &dyn Rows) -> io::Result<BTreeSet<String>> {
     Ok(OPEN.all(rows)?.into_iter().map(|(_, node)| node).collect())
 }
 
@@ -86,85 +61,5 @@ impl store::Command for Command {
                 Ok(session)
             }
         }
-    }
-}
-
-impl Query for Renew {
-    const NAME: &'static str = "renew";
-    const IS_URGENT: bool = true;
-    type Answer = bool;
-}
-
-impl Sessions {
-    fn in_term<T>(
-        &self,
-        leader_term: LeaderTerm,
-        act: impl FnOnce(&mut HashMap<u64, Option<Instant>>) -> T,
-    ) -> T {
-        let mut renewals = self.0.lock().expect("no holder panics");
-        if leader_term.term > renewals.term {
-            *renewals = Renewals { term: leader_term.term, latest: HashMap::new() };
-        }
-        act(&mut renewals.latest)
-    }
-
-    fn renew(&self, rows: &dyn Rows, leader_term: LeaderTerm, session: u64) -> io::Result<bool> {
-        let renew = |latest: &mut HashMap<_, Option<Instant>>| {
-            latest
-                .entry(session)
-                .or_insert(Some(leader_term.now))
-                .as_mut()
-                .map(|at| *at = leader_term.now.max(*at))
-                .is_some()
-        };
-        Ok(is_open(rows, session)? && self.in_term(leader_term, renew))
-    }
-
-    /// A session that this reign has not seen counts as just renewed, since an earlier leader may have done so.
-    fn due(&self, rows: &dyn Rows, leader_term: LeaderTerm) -> io::Result<Vec<Command>> {
-        let open: Vec<u64> = OPEN.all(rows)?.iter().filter_map(|(session, _)| session.parse().ok()).collect();
-        Ok(self.in_term(leader_term, |latest| {
-            let still_counts = |at: &Instant| leader_term.now.saturating_duration_since(*at) < EXPIRY;
-            *latest = open
-                .iter()
-                .map(|id| {
-                    (*id, latest.get(id).copied().unwrap_or(Some(leader_term.now)).filter(still_counts))
-                })
-                .collect();
-            open.into_iter()
-                .filter(|id| latest[id].is_none())
-                .map(|session| Command::Close { session })
-                .collect()
-        }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use super::*;
-    use crate::store::Command as _;
-
-    #[test]
-    fn a_session_expires_unrenewed_and_then_only_a_new_leader_can_save_it() {
-        let (sessions, mut rows, start) = (Sessions::default(), BTreeMap::new(), Instant::now());
-        let at = |term, ms| LeaderTerm {
-            term,
-            now: start + Duration::from_millis(ms),
-            stamp: ApplyContext::default(),
-        };
-        let id = Command::Open { node: "n1".into() }
-            .apply(&mut rows, ApplyContext { fence: 7, ..ApplyContext::default() })
-            .unwrap();
-        let is_due = |leader_term| !sessions.due(&rows, leader_term).unwrap().is_empty();
-
-        assert!(!is_due(at(1, 0)) && sessions.renew(&rows, at(1, 2000), id).unwrap());
-        assert!(!is_due(at(1, 4999)) && is_due(at(1, 5000)));
-        assert!(!sessions.renew(&rows, at(1, 5001), id).unwrap(), "closing has been proposed");
-        assert!(!is_due(at(2, 9000)) && !is_due(at(2, 11_999)) && is_due(at(2, 12_000)));
-
-        Command::Close { session: id }.apply(&mut rows, ApplyContext::default()).unwrap();
-        assert!(!sessions.renew(&rows, at(3, 13_000), id).unwrap());
     }
 }

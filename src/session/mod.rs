@@ -3,6 +3,7 @@
 //! The holder counts from when it *sent* a renewal and stops at 2.5 s. The leader counts from when it
 //! *got* that renewal and closes at 3 s. So the holder always stops before a successor can start.
 
+mod expiry;
 mod machine;
 
 use std::pin::pin;
@@ -12,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
-use machine::Renew;
-pub use machine::{Command, closed_holders, is_open, open_nodes, register};
+use expiry::Renew;
+pub use machine::{Command, closed_holders, is_open, open_nodes};
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -23,10 +24,15 @@ use tracing::{info, warn};
 
 use crate::config::Name;
 use crate::process::uptime;
-use crate::store::Store;
+use crate::store::{Machines, Store};
 
 const RENEW_EVERY: Duration = Duration::from_millis(250);
 const GOOD_FOR: Duration = Duration::from_millis(2500);
+
+pub fn register(machines: &mut Machines) {
+    machine::register(machines);
+    expiry::register(machines);
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Session {

@@ -16,6 +16,7 @@ pub mod fuzz;
 mod machine;
 mod migrate;
 mod raft;
+mod registry;
 #[cfg(test)]
 mod tests;
 
@@ -33,9 +34,8 @@ pub use machine::rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use machine::sandbox::Sandbox;
 pub use machine::timers::{cancel_timer, set_timer};
-pub use machine::{
-    ApplyContext, ApplyError, Command, CommandResult, LeaderTerm, Machines, Query, Registered, refusable,
-};
+pub use machine::{ApplyContext, ApplyError, Command, CommandResult, Query, Registered, refusable};
+pub use registry::{LeaderTerm, Machines};
 use serde::de::DeserializeOwned;
 use tokio_util::task::AbortOnDropHandle;
 

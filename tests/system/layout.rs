@@ -57,3 +57,39 @@ fn every_file_that_the_page_names_exists() {
         assert!(Path::new(ROOT).join("src").join(file).exists(), "{file}");
     }
 }
+
+#[test]
+fn no_machine_uses_a_clock_randomness_io_or_an_api_type() {
+    let forbidden = [
+        ("a clock", &["Instant", "SystemTime", "wall_clock", "uptime"][..]),
+        ("randomness", &["rand::", "getrandom"]),
+        ("tasks or I/O", &["tokio", "std::fs", "std::net", "std::thread", "async "]),
+        (
+            "an API type",
+            &["utoipa", "clap", "axum", "deny_unknown_fields", "::types::", "::query::", "crate::api"],
+        ),
+        (
+            "a part of the running node",
+            &["crate::dispatch", "crate::proxy", "crate::gossip", "crate::events"],
+        ),
+    ];
+    let root = Path::new(ROOT).join("src");
+    let is_machine = |file: &PathBuf| {
+        let path = file.strip_prefix(&root).unwrap().to_str().unwrap();
+        path.contains("/machine")
+            && !["tests.rs", "rig.rs", "sandbox.rs"]
+                .iter()
+                .any(|only_for_tests| path.ends_with(only_for_tests))
+    };
+    let machines: Vec<_> = sources(&root).into_iter().filter(is_machine).collect();
+    assert!(machines.len() > 20);
+    for file in machines {
+        let source = fs::read_to_string(&file).unwrap();
+        let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        for line in code.lines().filter(|line| !line.trim_start().starts_with("//")) {
+            for (what, words) in forbidden {
+                assert!(!words.iter().any(|word| line.contains(word)), "{file:?} uses {what}: {line}");
+            }
+        }
+    }
+}

@@ -6,8 +6,8 @@ use crate::api::actors::ActorSave;
 use crate::api::events::EventBatch;
 use crate::api::extract::Paging;
 use crate::api::queues::Force;
-use crate::queue::{NewEvent, Settings};
-use crate::saga::Plan;
+use crate::queue::{NewEvent, QueueSettings};
+use crate::saga::SagaPlan;
 
 fn read<T: DeserializeOwned>(body: &str) -> T {
     parse_body(body.as_bytes()).unwrap()
@@ -20,18 +20,18 @@ fn complaint<T: DeserializeOwned>(body: &str) -> String {
 
 #[test]
 fn null_in_any_optional_setting_means_that_it_is_absent() {
-    let defaults: Settings = read(r#"{"path": "/internal"}"#);
+    let defaults: QueueSettings = read(r#"{"path": "/internal"}"#);
     let optional = ["role", "actor", "ready_path", "ttl", "retain"].map(String::from);
-    let mut body = json!(defaults);
+    let mut body = json!(crate::queue::Settings::from(defaults.clone()));
     for name in body.as_object().unwrap().keys().cloned().chain(optional).collect::<Vec<_>>() {
         body[name] = json!(null);
     }
     body["path"] = "/internal".into();
-    assert_eq!(read::<Settings>(&body.to_string()), defaults);
+    assert_eq!(read::<QueueSettings>(&body.to_string()), defaults);
 
     let step = r#"{"steps": [{"name": "a", "action": {"path": "/a"}"#;
     assert_eq!(
-        read::<Plan>(&format!(r#"{step}, "timeout": null, "retry": null}}]}}"#)),
+        read::<SagaPlan>(&format!(r#"{step}, "timeout": null, "retry": null}}]}}"#)),
         read(&format!("{step}}}]}}"))
     );
     read::<ActorSave>(r#"{"state": null, "version": 0, "fence": 1, "send": null}"#);
@@ -40,7 +40,7 @@ fn null_in_any_optional_setting_means_that_it_is_absent() {
 #[test]
 fn users_own_json_stays_as_it_was_written() {
     for data in ["null", r#"{ "a": null, "b": 1.50e999 }"#] {
-        let plan: Plan = read(&format!(
+        let plan: SagaPlan = read(&format!(
             r#"{{"steps": [{{"name": "a", "action": {{"path": "/"}}, "retry": null, "input": {data}}}]}}"#
         ));
         assert_eq!(plan.steps[0].input.to_string(), data);
@@ -53,7 +53,7 @@ fn users_own_json_stays_as_it_was_written() {
 
 #[test]
 fn sizes_may_be_strings_and_keys_may_be_integers() {
-    let settings: Settings = read(r#"{"path": "/", "max_bytes": "1GiB", "batch_size": 5.0}"#);
+    let settings: QueueSettings = read(r#"{"path": "/", "max_bytes": "1GiB", "batch_size": 5.0}"#);
     assert_eq!((settings.max_bytes, settings.batch_size), (1 << 30, 5));
     let event: NewEvent = read(r#"{"key": 42, "id": -7, "data": 1}"#);
     assert_eq!((event.key.as_str(), event.id.as_deref()), ("42", Some("-7")));
@@ -77,7 +77,7 @@ fn every_error_names_its_field() {
         ),
         (r#""path": "/b""#, "`path` is given twice"),
     ] {
-        assert_eq!(complaint::<Settings>(&format!(r#"{{"path": "/a", {setting}}}"#)), expected);
+        assert_eq!(complaint::<QueueSettings>(&format!(r#"{{"path": "/a", {setting}}}"#)), expected);
     }
     for (events, expected) in [
         ("null", "`events` is missing"),

@@ -3,12 +3,10 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
-use super::{Ending, RECORDS, Record, row};
+use super::{RECORDS, Record, row};
 use crate::config::Name;
-use crate::store::{ApplyContext, Command, Query, Rows, RowsMut};
-use crate::units::{Moment, Span};
+use crate::store::{ApplyContext, Command, Rows, RowsMut};
 
 /// One key may have been used under many routing keys.
 const MAX_LISTED: usize = 100;
@@ -32,60 +30,8 @@ pub struct ClearRoute {
     pub from: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[schema(as = IdempotencyRecord)]
-pub struct Status {
-    /// Empty on a route with none.
-    #[schema(example = "alice")]
-    pub routing_key: String,
-    pub state: State,
-    /// Of the app's reply. The reply itself is shown only to its caller.
-    #[schema(required, example = 201)]
-    pub status: Option<u16>,
-    pub started: Moment,
-    pub expires_in: Span,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[schema(as = IdempotencyState)]
-pub enum State {
-    Running,
-    Done,
-    Unknown,
-}
-
-impl Query for Lookup {
-    const NAME: &'static str = "look_up_key";
-    type Answer = Vec<Status>;
-}
-
 impl Lookup {
-    pub fn answer(&self, rows: &dyn Rows, now: u64) -> io::Result<Vec<Status>> {
-        let status = |record: Record| {
-            let (state, status) = match record.ending(rows)? {
-                None => (State::Running, None),
-                Some(Ending::Unknown) => (State::Unknown, None),
-                Some(
-                    Ending::Replied { status, .. }
-                    | Ending::TooLarge { status }
-                    | Ending::OverBudget { status },
-                ) => (State::Done, Some(status)),
-            };
-            let expires_in = Span(record.expires_at.saturating_sub(now));
-            Ok(Status {
-                routing_key: record.claim.routing_key,
-                state,
-                status,
-                started: record.started,
-                expires_in,
-            })
-        };
-        self.find(rows)?.into_iter().map(status).collect()
-    }
-
-    fn find(&self, rows: &dyn Rows) -> io::Result<Vec<Record>> {
+    pub fn find(&self, rows: &dyn Rows) -> io::Result<Vec<Record>> {
         let prefix = row(&self.route, &self.key, self.routing_key.as_deref().map(str::as_bytes));
         let keys = RECORDS.keys(rows, &prefix, MAX_LISTED)?;
         keys.iter()

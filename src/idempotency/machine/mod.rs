@@ -21,8 +21,8 @@ use crate::store::{
     set_timer,
 };
 use crate::units::{Moment, Span};
-use admin::{Clear, ClearRoute, Lookup};
-use usage::{AllUsage, Budget, RouteUsage, Size};
+use admin::{Clear, ClearRoute};
+use usage::{Budget, RouteUsage, Size};
 
 /// By [`row`].
 pub const RECORDS: Table<Record> = Table::new("idempotency/");
@@ -136,8 +136,6 @@ pub fn register(machines: &mut Machines) {
     register_commands!(machines, Claim, Settle, Expire, Clear, ClearRoute);
     machines
         .query(|Recall(claim), rows, _| claim.conflict(rows, RECORDS.get(rows, &claim.row)?.as_ref()))
-        .query(|lookup: Lookup, rows, leader_term| lookup.answer(rows, leader_term.stamp.now))
-        .query(|AllUsage, rows, leader_term| AllUsage::answer(rows, leader_term.stamp.now))
         .on_upgrade(count_usage);
 }
 

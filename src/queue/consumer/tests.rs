@@ -19,7 +19,8 @@ type Backlog = BTreeMap<u64, Arc<str>>;
 const PER_KEY: usize = 100;
 
 fn start_scheduler(settings: &str) -> (Scheduler, Arc<Settings>) {
-    let settings: Arc<Settings> = Arc::new(serde_json::from_str(settings).unwrap());
+    let settings: Arc<Settings> =
+        Arc::new(serde_json::from_str::<crate::queue::QueueSettings>(settings).unwrap().into());
     let mut scheduler = Scheduler::new(settings.clone(), 1);
     scheduler.renew(settings.clone(), Rescan::Everything, Instant::now());
     (scheduler, settings)

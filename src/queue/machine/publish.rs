@@ -4,80 +4,51 @@ use std::io;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::edit::edit;
 use super::records;
 use super::records::{Event, EventState, QueueCounters, QueueMetadata, id_size};
 use crate::config::Name;
-use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
-use crate::problem::{Code, Problem};
+use crate::json::Verbatim;
+use crate::problem::Code;
 use crate::store::{ApplyContext, ApplyError, Command, CommandResult, Rows, RowsMut};
 use crate::units::{Moment, Span};
 
-const MAX_DATA_SIZE: usize = 1 << 20;
-const MAX_ID_SIZE: usize = 256;
 /// About what a row takes beside the event's own fields.
 const OVERHEAD: usize = 64;
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-#[schema(example = json!({"key": "alice", "data": {"total": 12}}))]
-pub struct NewEvent {
-    /// Events of one key are delivered in order, to its owner. A whole number stands for its digits.
-    #[serde(deserialize_with = "text_or_integer")]
-    #[schema(min_length = 1)]
+/// An event as a command carries it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IncomingEvent {
     pub key: String,
-    /// Any JSON up to 1 MiB. It is delivered byte for byte.
-    #[schema(value_type = Value)]
     pub data: Verbatim,
-    /// An event whose `id` was seen within the queue's `id_window` is not stored again.
-    #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
-    #[schema(nullable = false, min_length = 1, max_length = 256)]
-    pub id: Option<String>,
-    /// It joins the order after this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Span, required = false)]
+    pub id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Span>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Receipt {
-    #[schema(example = "order-17")]
+/// What became of one event of a [`Publish`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Published {
     pub id: String,
-    /// Null for an event with a `delay`, which gets one when it falls due.
-    #[schema(required, example = 42)]
     pub seq: Option<u64>,
-    /// Its `id` had been seen, and this is the first one's receipt.
     pub duplicate: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Publish {
     pub queue: Name,
-    pub events: Vec<NewEvent>,
+    pub events: Vec<IncomingEvent>,
     pub trace: Option<String>,
 }
 
-impl NewEvent {
-    pub fn check(&self, max_key_size: usize) -> Result<(), Problem> {
-        if !(1..=max_key_size).contains(&self.key.len()) {
-            return Err(Code::BadKey.because(format!("`key` must have from 1 to {max_key_size} bytes")));
-        }
-        if self.id.as_ref().is_some_and(|id| !(1..=MAX_ID_SIZE).contains(&id.len())) {
-            return Err(Code::BadRequest.because(format!("`id` must have from 1 to {MAX_ID_SIZE} bytes")));
-        }
-        if self.data.bytes().len() > MAX_DATA_SIZE {
-            return Err(Code::BodyTooLarge.because(format!("`data` may have at most {MAX_DATA_SIZE} bytes")));
-        }
-        Ok(())
-    }
-
+impl IncomingEvent {
     /// The receipt of the event that this one repeats.
-    fn original(&self, rows: &dyn Rows, metadata: &QueueMetadata, now: u64) -> io::Result<Option<Receipt>> {
+    fn original(&self, rows: &dyn Rows, metadata: &QueueMetadata, now: u64) -> io::Result<Option<Published>> {
         let Some(id) = &self.id else { return Ok(None) };
         let seen = metadata.seen().get(rows, id)?.filter(|(at, _)| now < at + metadata.settings.id_window.0);
-        Ok(seen.map(|(_, seq)| Receipt { id: id.clone(), seq, duplicate: true }))
+        Ok(seen.map(|(_, seq)| Published { id: id.clone(), seq, duplicate: true }))
     }
 }
 
@@ -131,7 +102,7 @@ impl Publish {
 
 impl Command for Publish {
     const NAME: &'static str = "publish";
-    type Reply = CommandResult<Vec<Receipt>>;
+    type Reply = CommandResult<Vec<Published>>;
 
     fn adds_data(&self) -> bool {
         true
@@ -180,7 +151,7 @@ impl Command for Publish {
                     queue.counters.id_bytes += id_size(&id);
                     ids.push(id.clone());
                 }
-                receipts.push(Receipt { id, seq, duplicate: false });
+                receipts.push(Published { id, seq, duplicate: false });
             }
             if !ids.is_empty() {
                 let key = queue.key_at(now);

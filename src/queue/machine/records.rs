@@ -7,7 +7,6 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
@@ -97,24 +96,18 @@ pub enum EventState {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size(pub u64, pub u64);
 
-/// Events since the queue was declared.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[schema(as = QueueTotals)]
+/// Counts of events since the queue was declared, by what became of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
     pub published: u64,
-    /// Not stored, since their `id` had been seen.
     pub duplicates: u64,
     pub delivered: u64,
     pub dead_lettered: u64,
     pub replayed: u64,
-    /// Dropped by `conflate`.
     pub conflated: u64,
-    /// Dropped by `ttl`.
     pub expired: u64,
     pub purged: u64,
-    /// Dead letters that were discarded.
     pub discarded: u64,
-    /// Delivered, and dropped at the end of `retain`.
     pub forgotten: u64,
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::batches::ClaimBatch;
 use super::index::Entry;
+use super::publish::Published;
 use super::records::QueueMetadata;
 use super::records::{BatchId, Event, Grant};
 use crate::config::Name;
@@ -38,7 +39,7 @@ impl Rig {
             number: 0,
         };
         rig.restart_node();
-        let settings = serde_json::from_value(settings).unwrap();
+        let settings = serde_json::from_value::<QueueSettings>(settings).unwrap().into();
         assert!(rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt }).unwrap());
         rig
     }
@@ -86,8 +87,8 @@ impl Rig {
     pub fn publish(
         &mut self,
         events: &[(&str, Option<String>, Option<Span>)],
-    ) -> crate::store::CommandResult<Vec<Receipt>> {
-        let new = |(key, id, delay): &(&str, Option<String>, _)| NewEvent {
+    ) -> crate::store::CommandResult<Vec<Published>> {
+        let new = |(key, id, delay): &(&str, Option<String>, _)| IncomingEvent {
             key: (*key).into(),
             data: Verbatim::default(),
             id: id.clone(),

@@ -250,7 +250,7 @@ fn an_epoch_names_the_only_lines_that_it_concerns() {
     assert_eq!((reopened(&rig, 0, 4), reopened(&rig, 3, 4)), (lines(&["a", "b"]), lines(&["b"])));
 
     for settings in [json!({ "path": "/other" }), json!({ "path": "/", "on_dead_letter": "skip" })] {
-        let settings = serde_json::from_value(settings).unwrap();
+        let settings = serde_json::from_value::<QueueSettings>(settings).unwrap().into();
         rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt: Some(2) }).unwrap();
     }
     assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (lines(&[]), None));

@@ -9,9 +9,11 @@ use utoipa::ToSchema;
 use crate::config::Name;
 use crate::queue::machine::records;
 use crate::queue::machine::records::{
-    CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata, Totals,
+    CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata,
 };
 use crate::queue::machine::settings::Settings;
+use crate::queue::types::events::Totals;
+use crate::queue::types::settings::QueueSettings;
 use crate::store::{ApplyContext, CommandResult, Hex, Query, Rows, refusable};
 use crate::units::{Moment, Span};
 
@@ -44,6 +46,7 @@ pub struct QueueStatus {
     pub publish_rate: f64,
     pub delivery_rate: f64,
     pub totals: Totals,
+    #[schema(value_type = QueueSettings)]
     pub settings: Settings,
 }
 
@@ -154,7 +157,7 @@ impl Inspect {
             publish_rate: counters.publishing.per_second(stamp.now),
             delivery_rate: counters.delivering.per_second(stamp.now),
             last_error: counters.last_error,
-            totals: counters.totals,
+            totals: counters.totals.into(),
             settings: metadata.settings.clone(),
         })
     }

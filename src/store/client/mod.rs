@@ -2,6 +2,7 @@
 
 pub mod backlog;
 pub mod connection;
+mod notices;
 pub mod writes;
 
 use std::collections::HashMap;

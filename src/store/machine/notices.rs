@@ -4,9 +4,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::events::Events;
 use crate::json::Verbatim;
-use crate::store::{Hex, Machines, Query, Rows, RowsMut, Store, Table};
+use crate::store::{Hex, Machines, Query, Rows, RowsMut, Table};
 
 /// The latest, by number: each one's kind and data.
 const NOTICES: Table<Notice> = Table::new("store/notice/");
@@ -45,24 +44,6 @@ pub fn register(machines: &mut Machines) {
         let new = NOTICES.page(rows, Hex(seen.unwrap_or(count)), KEPT as usize)?;
         Ok((count, new.into_iter().map(|(_, notice)| notice).collect()))
     });
-}
-
-impl Store {
-    pub async fn announce_notices(self, events: Events) {
-        let mut seen = None;
-        loop {
-            let (count, notices) = self.long_poll(&Since(seen)).await;
-            seen = Some(count);
-            for (kind, data) in notices {
-                // An error quotes an app's reply, which may hold a secret.
-                let mut logged: serde_json::Map<_, _> =
-                    serde_json::from_slice(data.bytes()).unwrap_or_default();
-                logged.remove("error");
-                tracing::warn!("{kind}: {}", Verbatim::of(&logged));
-                events.announce(&kind, &data);
-            }
-        }
-    }
 }
 
 fn count(rows: &dyn Rows) -> io::Result<u64> {

@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::extract::{Answer, Bulk, Paging, Path, Query};
 use super::gate::Gated;
+use super::openapi::NeedsStore;
 use crate::actor;
 use crate::actor::{Address, Erase, Keys, MAX_STATE_SIZE, Save};
 use crate::config::Name;
@@ -90,14 +91,15 @@ pub struct ActorSaved {
 
 /// Read an actor's state
 #[utoipa::path(get, path = "/v1/actors/{actor}/{key}", tag = "actors", params(Named),
-    responses((status = OK, description = "The state, or null at version 0", body = ActorState)))]
+    responses(NeedsStore, (status = OK, description = "The state, or null at version 0", body = ActorState)))]
 pub async fn get_actor(State(api): State<Arc<Api>>, Path(named): Path<Named>) -> Answer<ActorState> {
     let actor::State { state, version, fence } = api.store.read(&api.address(named)?).await?;
     Ok(Json(ActorState { state, version, fence }))
 }
 
 /// Save an actor's state, and publish its events
-#[utoipa::path(put, path = "/v1/actors/{actor}/{key}", tag = "actors", params(Named, Gated), request_body = ActorSave, responses(
+#[utoipa::path(put, path = "/v1/actors/{actor}/{key}", extensions(("x-ringway-kind" = json!("traffic"))), tag = "actors", params(Named, Gated), request_body = ActorSave, responses(
+    NeedsStore,
     (status = OK, description = "It is durable", body = ActorSaved),
     (status = ACCEPTED, description = "The output gate dropped it", body = ActorSaved),
     (status = NOT_FOUND, description = "`send` names a queue that does not exist. Nothing was stored"),
@@ -139,6 +141,7 @@ pub struct Conditions {
 
 /// Delete an actor's state
 #[utoipa::path(delete, path = "/v1/actors/{actor}/{key}", tag = "actors", params(Named, Conditions), responses(
+    NeedsStore,
     (status = NO_CONTENT, description = "It has no state"),
     (status = CONFLICT, description = "The version or the fence is stale"),
 ))]
@@ -163,7 +166,7 @@ pub struct ActorPage {
 
 /// List the keys that have state
 #[utoipa::path(get, path = "/v1/actors/{actor}", tag = "actors", params(("actor" = String, Path, example = "cart"), Paging),
-    responses((status = OK, description = "One page of keys", body = ActorPage)))]
+    responses(NeedsStore, (status = OK, description = "One page of keys", body = ActorPage)))]
 pub async fn list_actors(
     State(api): State<Arc<Api>>,
     Path(actor): Path<Name>,

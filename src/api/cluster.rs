@@ -164,7 +164,7 @@ struct BackupFile(Vec<u8>);
 /// Take a backup of the store
 ///
 /// It is consistent and checksummed. `ringway backup` also checks that it has arrived whole.
-#[utoipa::path(get, path = "/v1/backup", tag = "cluster", responses(
+#[utoipa::path(get, path = "/v1/backup", extensions(("x-ringway-kind" = json!("admin"))), tag = "cluster", responses(
     (status = OK, description = "The file, as a stream", content_type = "application/octet-stream", body = inline(BackupFile)),
     (status = SERVICE_UNAVAILABLE, description = "The store is unavailable"),
 ))]

@@ -12,6 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::extract::{Answer, Body, Bulk, Nothing, Paging, Path, Query};
 use super::gate::{Gated, Marks};
+use super::openapi::NeedsStore;
 use super::queues::Named;
 use crate::config::Name;
 use crate::problem::{Code, Problem};
@@ -21,7 +22,8 @@ use crate::queue::{
 use crate::telemetry::traceparent;
 
 /// Publish an event
-#[utoipa::path(post, path = "/v1/queues/{queue}/events", tag = "queues", params(Named, Gated), request_body = NewEvent, responses(
+#[utoipa::path(post, path = "/v1/queues/{queue}/events", extensions(("x-ringway-kind" = json!("traffic"))), tag = "queues", params(Named, Gated), request_body = NewEvent, responses(
+    NeedsStore,
     (status = ACCEPTED, description = "It is durable", body = Receipt),
     (status = TOO_MANY_REQUESTS, description = "The queue is full, or the store is too busy. Nothing was stored"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
@@ -51,7 +53,8 @@ pub struct Receipts {
 }
 
 /// Publish events, all or none
-#[utoipa::path(post, path = "/v1/queues/{queue}/batch", tag = "queues", params(Named, Gated), request_body = EventBatch, responses(
+#[utoipa::path(post, path = "/v1/queues/{queue}/batch", extensions(("x-ringway-kind" = json!("traffic"))), tag = "queues", params(Named, Gated), request_body = EventBatch, responses(
+    NeedsStore,
     (status = ACCEPTED, description = "They are durable", body = Receipts),
     (status = TOO_MANY_REQUESTS, description = "The queue is full, or the store is too busy. Nothing was stored"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
@@ -88,7 +91,7 @@ pub struct EventPage {
 
 /// Look at the waiting events
 #[utoipa::path(get, path = "/v1/queues/{queue}/events", tag = "queues", params(Named, OfKey, Paging),
-    responses((status = OK, description = "One page of events", body = EventPage)))]
+    responses(NeedsStore, (status = OK, description = "One page of events", body = EventPage)))]
 pub async fn peek_events(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -100,7 +103,7 @@ pub async fn peek_events(
 
 /// List the dead letters
 #[utoipa::path(get, path = "/v1/queues/{queue}/dead-letters", tag = "queues", params(Named, OfKey, Paging),
-    responses((status = OK, description = "One page of dead letters, each with its last error", body = EventPage)))]
+    responses(NeedsStore, (status = OK, description = "One page of dead letters, each with its last error", body = EventPage)))]
 pub async fn list_dead_letters(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -120,7 +123,7 @@ pub struct Burial {
 
 /// Make a waiting event a dead letter
 #[utoipa::path(post, path = "/v1/queues/{queue}/dead-letters", tag = "queues", params(Named), request_body = Burial,
-    responses((status = OK, description = "It is a dead letter", body = DeadLetterCount)))]
+    responses(NeedsStore, (status = OK, description = "It is a dead letter", body = DeadLetterCount)))]
 pub async fn bury_event(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -148,7 +151,7 @@ pub struct DeadLetterCount {
 
 /// Deliver dead letters again
 #[utoipa::path(post, path = "/v1/queues/{queue}/dead-letters/retry", tag = "queues", params(Named), request_body = DeadLetterChoice,
-    responses((status = OK, description = "How many are back in their places, with all their attempts", body = DeadLetterCount)))]
+    responses(NeedsStore, (status = OK, description = "How many are back in their places, with all their attempts", body = DeadLetterCount)))]
 pub async fn retry_dead_letters(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -160,7 +163,7 @@ pub async fn retry_dead_letters(
 
 /// Drop dead letters
 #[utoipa::path(post, path = "/v1/queues/{queue}/dead-letters/discard", tag = "queues", params(Named), request_body = DeadLetterChoice,
-    responses((status = OK, description = "How many were dropped", body = DeadLetterCount)))]
+    responses(NeedsStore, (status = OK, description = "How many were dropped", body = DeadLetterCount)))]
 pub async fn discard_dead_letters(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,

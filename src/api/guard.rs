@@ -6,14 +6,14 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::response::{IntoResponse, Response};
-use http::header::{AUTHORIZATION, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS};
+use axum::extract::Request;
+use axum::middleware::{Next, from_fn};
+use axum::response::Response;
+use axum::{Extension, Router};
+use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::uri::Authority;
-use http::{HeaderValue, Request};
 use http_body::Body as _;
 use subtle::ConstantTimeEq;
-use tower::ServiceExt;
 
 use super::Api;
 use super::kind::Kind;
@@ -21,34 +21,38 @@ use super::log;
 use super::memory::ApiMemory;
 use crate::config::{Secret, Tokens};
 use crate::problem::{Code, Problem};
-use crate::proxy::CallerBody;
 use crate::resilience::FREE_BODY_SIZE;
-use crate::telemetry::{REQUEST_ID, request_id};
 
-/// The one layer around the router.
-pub async fn admit(
-    api: Arc<Api>,
+/// The address that a request came from, in its extensions.
+#[derive(Clone, Copy)]
+pub struct CallerAddress(pub IpAddr);
+
+/// Has each of the router's requests authorised and logged, as the kind of call that `kind_of` says it is.
+pub fn guarded(
     router: Router,
-    from: IpAddr,
-    mut request: Request<CallerBody>,
-) -> Response {
-    let id = request_id(request.headers_mut());
-    let kind = Kind::of(&request);
+    api: &Arc<Api>,
+    kind_of: impl Fn(&Request) -> Kind + Clone + Send + Sync + 'static,
+) -> Router {
+    let api = api.clone();
+    router.layer(from_fn(move |Extension(CallerAddress(from)), request: Request, next: Next| {
+        admit(api.clone(), kind_of(&request), from, request, next)
+    }))
+}
+
+async fn admit(api: Arc<Api>, kind: Kind, from: IpAddr, request: Request, next: Next) -> Response {
     let entry = log::begin(kind, &request, from, api.logs_access);
     let verdict = {
         let tokens = api.tokens.load();
         refuse_other_sites(&tokens, kind, &request).and_then(|()| require_token(&tokens, kind, &request))
     };
-    let mut reply = match verdict {
+    let reply = match verdict {
         // The metrics are needed most when memory is short.
         Ok(()) if kind == Kind::Read && request.uri().path() != "/metrics" => {
-            charge_memory(router.oneshot(request).await.into_response(), &api.memory).await
+            charge_memory(next.run(request).await, &api.memory).await
         }
-        Ok(()) => router.oneshot(request).await.into_response(),
+        Ok(()) => next.run(request).await,
         Err(problem) => problem.reply(),
     };
-    reply.headers_mut().entry(X_CONTENT_TYPE_OPTIONS).or_insert(HeaderValue::from_static("nosniff"));
-    reply.headers_mut().entry(REQUEST_ID).or_insert(id);
     entry.inspect(|(entry, message)| entry.end(message, &reply));
     reply
 }
@@ -67,7 +71,7 @@ async fn charge_memory(reply: Response, memory: &ApiMemory) -> Response {
     }
 }
 
-fn refuse_other_sites<B>(tokens: &Tokens, kind: Kind, request: &Request<B>) -> Result<(), Problem> {
+fn refuse_other_sites(tokens: &Tokens, kind: Kind, request: &Request) -> Result<(), Problem> {
     let headers = request.headers();
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let host = request.uri().authority().map(Authority::as_str).or(header(HOST));
@@ -89,7 +93,7 @@ fn refuse_other_sites<B>(tokens: &Tokens, kind: Kind, request: &Request<B>) -> R
     Ok(())
 }
 
-fn require_token<B>(tokens: &Tokens, kind: Kind, request: &Request<B>) -> Result<(), Problem> {
+fn require_token(tokens: &Tokens, kind: Kind, request: &Request) -> Result<(), Problem> {
     let offered = request.headers().get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
     let offered = offered
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))

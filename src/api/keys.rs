@@ -10,6 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::{Answer, Nothing, Paging, Path, Query};
+use super::openapi::NeedsStore;
 use crate::config::Name;
 use crate::idempotency;
 use crate::idempotency::{AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
@@ -52,7 +53,7 @@ pub struct IdempotencyUsagePage {
 
 /// List what each route's idempotency keys take
 #[utoipa::path(get, path = "/v1/idempotency", tag = "idempotency", params(Paging),
-    responses((status = OK, description = "One page of routes", body = IdempotencyUsagePage)))]
+    responses(NeedsStore, (status = OK, description = "One page of routes", body = IdempotencyUsagePage)))]
 pub async fn list_idempotency_usage(
     State(api): State<Arc<Api>>,
     Query(paging): Query<Paging>,
@@ -64,6 +65,7 @@ pub async fn list_idempotency_usage(
 
 /// Show what a route's idempotency keys take
 #[utoipa::path(get, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")), responses(
+    NeedsStore,
     (status = OK, description = "Its keys, bytes and limits", body = UsageStatus),
     (status = NOT_FOUND, description = "The route has no keys"),
 ))]
@@ -91,6 +93,7 @@ pub struct ClearedKeys {
 /// A repeat of any of their requests then runs again. The keys of requests that are still running stay.
 #[utoipa::path(delete, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")),
     responses(
+        NeedsStore,
         (status = OK, description = "How many keys are free again", body = ClearedKeys),
         (status = NOT_FOUND, description = "The route has no keys"),
     ))]
@@ -110,7 +113,7 @@ pub async fn clear_idempotency_route(
 
 /// Look up an idempotency key
 #[utoipa::path(get, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(Named, Narrowed),
-    responses((status = OK, description = "What became of its requests", body = IdempotencyRecords)))]
+    responses(NeedsStore, (status = OK, description = "What became of its requests", body = IdempotencyRecords)))]
 pub async fn get_idempotency_key(
     State(api): State<Arc<Api>>,
     Path(Named { route, key }): Path<Named>,
@@ -124,7 +127,7 @@ pub async fn get_idempotency_key(
 ///
 /// The next request with it runs, whatever became of the first.
 #[utoipa::path(delete, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(Named, Narrowed),
-    responses((status = NO_CONTENT, description = "The key is free")))]
+    responses(NeedsStore, (status = NO_CONTENT, description = "The key is free")))]
 pub async fn clear_idempotency_key(
     State(api): State<Arc<Api>>,
     Path(Named { route, key }): Path<Named>,

@@ -1,31 +1,58 @@
 //! The kinds of call, which differ in who may make them and in how they are logged.
+//!
+//! A call's kind follows from its method: a safe method reads, and any other administers. An operation that is of
+//! another kind says so in its own OpenAPI declaration, with the extension `x-ringway-kind`.
 
-use http::{Method, Request};
+use std::collections::HashMap;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+use axum::extract::{MatchedPath, Request};
+use http::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+const EXTENSION: &str = "x-ringway-kind";
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// The console and the docs, which say nothing of the cluster.
+    /// A page of the console or the docs, which says nothing of the cluster.
     Page,
     Read,
     /// A change that an app makes at the rate of its own requests.
     Traffic,
     /// Any other change, and a backup.
     Admin,
-    /// Passed on to an outside service.
+    /// A call that is passed on to an outside service.
     Service,
 }
 
 impl Kind {
-    pub fn of<B>(request: &Request<B>) -> Self {
-        let mut segments = request.uri().path().split('/').skip(1);
-        match (request.method(), std::array::from_fn::<_, 4, _>(|_| segments.next().unwrap_or_default())) {
-            (_, ["v1", "services", ..]) => Self::Service,
-            (_, ["v1", "backup", ..]) => Self::Admin,
-            (&Method::POST, ["v1", "queues", _, "events" | "batch"]) => Self::Traffic,
-            (&Method::PUT, ["v1", "actors" | "sagas", ..]) => Self::Traffic,
-            (method, _) if !method.is_safe() => Self::Admin,
-            (_, ["" | "console" | "docs" | "openapi.json" | "openapi-3.0.json", ..]) => Self::Page,
-            _ => Self::Read,
-        }
+    pub fn of_method(method: &Method) -> Self {
+        if method.is_safe() { Self::Read } else { Self::Admin }
+    }
+}
+
+/// The kinds that operations have declared, by path template and method.
+pub struct DeclaredKinds(HashMap<String, HashMap<Method, Kind>>);
+
+impl DeclaredKinds {
+    pub fn in_document(document: &Value) -> Self {
+        let declared = |(method, operation): (&String, &Value)| {
+            let kind = Kind::deserialize(operation.get(EXTENSION)?).expect("the extension names a kind");
+            Some((method.to_uppercase().parse().expect("a path's fields are methods"), kind))
+        };
+        let paths = document["paths"].as_object().into_iter().flatten();
+        let kinds_in =
+            |operations: &Value| operations.as_object().into_iter().flatten().filter_map(declared).collect();
+        Self(paths.map(|(path, operations)| (path.clone(), kinds_in(operations))).collect())
+    }
+
+    /// The request must have been routed.
+    pub fn kind_of(&self, request: &Request) -> Kind {
+        // The handler of a GET also answers a HEAD.
+        let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
+        let template = request.extensions().get::<MatchedPath>();
+        let declared = template.and_then(|template| self.0.get(template.as_str())?.get(method));
+        declared.copied().unwrap_or_else(|| Kind::of_method(method))
     }
 }

@@ -29,7 +29,12 @@ use axum::Router;
 use axum::routing::{any, get};
 pub use cluster::{Cluster, Owners};
 pub use events::{DeadLetterCount, EventPage};
+use futures_util::FutureExt;
+use guard::{CallerAddress, guarded};
+use http::header::X_CONTENT_TYPE_OPTIONS;
+use http::{HeaderValue, Request};
 pub use keys::{ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
+use kind::{DeclaredKinds, Kind};
 pub use members::MemberPage;
 pub use memory::ApiMemory;
 pub use observe::BreakerPage;
@@ -39,6 +44,9 @@ pub use roles::RolePage;
 use rustls::ServerConfig;
 pub use sagas::SagaPage;
 use tokio::net::TcpStream;
+use tower::ServiceExt;
+use tower_http::compression::CompressionLayer;
+use tower_http::set_header::SetResponseHeader;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -49,12 +57,12 @@ use crate::dispatch::{Breakers, CurrentPlan, Directory, Dispatcher, OwnCalls};
 use crate::events::Events;
 use crate::gossip::Membership;
 use crate::problem::Code;
-use crate::proxy::{Server, Slot};
+use crate::proxy::{CallerBody, Server, Slot};
 use crate::role::Roles;
 use crate::saga;
 use crate::session::Lease;
 use crate::store::Store;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Metrics, with_request_id};
 
 /// The calls that say how the node is. They are answered even when the API has its limit of connections.
 pub const HEALTH_PATHS: &[&str] = &["/metrics", "/v1/cluster"];
@@ -125,23 +133,43 @@ impl Api {
             .split_for_parts();
         let document = openapi::complete(document);
         let older = openapi::as_3_0(&document);
+        let kinds = Arc::new(DeclaredKinds::in_document(&document));
+        let wrong_method = async || Code::MethodNotAllowed.because("see the `Allow` header");
+
         let docs = SwaggerUi::new("/docs")
             .external_url_unchecked("/openapi.json", document)
             .config(utoipa_swagger_ui::Config::default().validator_url("none"));
-        calls
-            .route(&format!("{}{{*rest}}", services::PREFIX), any(services::call_service))
-            .route("/openapi-3.0.json", get(axum::Json(older)))
+        let pages = pages
             .merge(docs)
+            .route("/openapi-3.0.json", get(axum::Json(older)))
+            .method_not_allowed_fallback(wrong_method)
+            .layer(CompressionLayer::new());
+        let services = Router::new()
+            .route(&format!("{}{{*rest}}", services::PREFIX), any(services::call_service))
+            .with_state(self.clone());
+        let calls = calls
             .with_state(self.clone())
-            .merge(pages)
             .fallback(async || Code::NotFound.because("there is no such call; `/docs` lists them all"))
-            .method_not_allowed_fallback(async || Code::MethodNotAllowed.because("see the `Allow` header"))
+            .method_not_allowed_fallback(wrong_method);
+
+        guarded(calls, self, move |request| kinds.kind_of(request))
+            .merge(guarded(services, self, |_| Kind::Service))
+            .merge(guarded(
+                pages,
+                self,
+                |request| if request.method().is_safe() { Kind::Page } else { Kind::Admin },
+            ))
     }
 
     pub async fn serve(self: Arc<Self>, router: Router, socket: TcpStream, from: IpAddr, slot: Slot) {
         let Some(stream) = self.server.secure(socket, self.certificate.load_full()).await else { return };
-        self.server
-            .serve(stream, slot, |request| guard::admit(self.clone(), router.clone(), from, request))
-            .await;
+        let no_sniffing = HeaderValue::from_static("nosniff");
+        let service =
+            with_request_id(SetResponseHeader::if_not_present(router, X_CONTENT_TYPE_OPTIONS, no_sniffing));
+        let handle = |mut request: Request<CallerBody>| {
+            request.extensions_mut().insert(CallerAddress(from));
+            service.clone().oneshot(request).map(|Ok(reply)| reply)
+        };
+        self.server.serve(stream, slot, handle).await;
     }
 }

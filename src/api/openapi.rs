@@ -1,15 +1,17 @@
 //! The parts of the OpenAPI document that no single handler owns.
 
 use serde_json::{Map, Value, json};
-use utoipa::OpenApi;
 use utoipa::openapi::path::ParameterIn;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{self, Content, Ref, RefOr, Response};
+use utoipa::{IntoResponses, OpenApi};
 
 use crate::problem::Problem;
 
-/// The tags of the calls that need the store.
-const STORED: [&str; 5] = ["roles", "queues", "actors", "sagas", "idempotency"];
+/// A call that needs the store lists this among its responses.
+#[derive(IntoResponses)]
+#[response(status = SERVICE_UNAVAILABLE, description = "The store is unavailable. A change may still take effect")]
+pub struct NeedsStore;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -53,9 +55,6 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
         if operation.request_body.is_some() {
             may_get("408", "The body took too long to arrive");
             may_get("413", "The body, or a part of it, is too large");
-        }
-        if operation.tags.iter().flatten().any(|tag| STORED.contains(&tag.as_str())) {
-            may_get("503", "The store is unavailable. A change may still take effect");
         }
         may_get("429", "The node or the store is too busy. Nothing was stored");
         replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());

@@ -12,6 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::{Answer, Body, Nothing, Paging, Path, Query};
+use super::openapi::NeedsStore;
 use crate::config::Name;
 use crate::json::optional_text_or_integer;
 use crate::problem::{Code, Problem};
@@ -46,7 +47,7 @@ pub struct QueuePage {
 
 /// List the queues
 #[utoipa::path(get, path = "/v1/queues", tag = "queues", params(Paging),
-    responses((status = OK, description = "One page of queues", body = QueuePage)))]
+    responses(NeedsStore, (status = OK, description = "One page of queues", body = QueuePage)))]
 pub async fn list_queues(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> Answer<QueuePage> {
     paging.limit()?;
     let all = api.queues(None).await?;
@@ -56,7 +57,7 @@ pub async fn list_queues(State(api): State<Arc<Api>>, Query(paging): Query<Pagin
 
 /// Describe a queue
 #[utoipa::path(get, path = "/v1/queues/{queue}", tag = "queues", params(Named),
-    responses((status = OK, description = "The queue", body = QueueStatus)))]
+    responses(NeedsStore, (status = OK, description = "The queue", body = QueueStatus)))]
 pub async fn get_queue(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -68,6 +69,7 @@ pub async fn get_queue(
 ///
 /// It may be repeated, and never changes whether the queue is paused.
 #[utoipa::path(put, path = "/v1/queues/{queue}", tag = "queues", params(Named), request_body = QueueSettings, responses(
+    NeedsStore,
     (status = CREATED, description = "The new queue", body = QueueStatus),
     (status = OK, description = "The queue, with these settings", body = QueueStatus),
     (status = CONFLICT, description = "`order`, `role`, `actor` or `conflate` differs, or there are too many queues"),
@@ -106,6 +108,7 @@ pub struct Force {
 
 /// Delete a queue
 #[utoipa::path(delete, path = "/v1/queues/{queue}", tag = "queues", params(Named, Force), responses(
+    NeedsStore,
     (status = NO_CONTENT, description = "It is gone"),
     (status = CONFLICT, description = "It holds events, and `force` is not set"),
 ))]
@@ -139,6 +142,7 @@ pub struct HoldChanged {
 
 /// Pause a queue, everywhere or on one member
 #[utoipa::path(post, path = "/v1/queues/{queue}/pause", tag = "queues", params(Named, Scope), responses(
+    NeedsStore,
     (status = OK, description = "No batch is in flight, and none will start", body = HoldChanged),
     (status = ACCEPTED, description = "No batch will start, but one is still in flight", body = HoldChanged),
     (status = CONFLICT, description = "It was resumed while this call waited"),
@@ -170,7 +174,7 @@ pub async fn pause_queue(
 ///
 /// Each hold is lifted by itself: resuming the cluster leaves a member's hold, and the reverse.
 #[utoipa::path(post, path = "/v1/queues/{queue}/resume", tag = "queues", params(Named, Scope),
-    responses((status = OK, description = "The hold is lifted", body = HoldChanged)))]
+    responses(NeedsStore, (status = OK, description = "The hold is lifted", body = HoldChanged)))]
 pub async fn resume_queue(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -191,7 +195,7 @@ pub struct Purged {
 ///
 /// Dead letters and retained events stay.
 #[utoipa::path(post, path = "/v1/queues/{queue}/purge", tag = "queues", params(Named),
-    responses((status = OK, description = "How many were dropped", body = Purged)))]
+    responses(NeedsStore, (status = OK, description = "How many were dropped", body = Purged)))]
 pub async fn purge_queue(
     State(api): State<Arc<Api>>,
     Path(Named { queue }): Path<Named>,
@@ -230,6 +234,7 @@ pub struct Replayed {
 
 /// Deliver retained events again
 #[utoipa::path(post, path = "/v1/queues/{queue}/replay", tag = "queues", params(Named), request_body = ReplayRequest, responses(
+    NeedsStore,
     (status = OK, description = "They are back in the queue", body = Replayed),
     (status = ACCEPTED, description = "More are being gathered, under a `replay` hold", body = Replayed),
     (status = CONFLICT, description = "The queue has no `retain`, or another replay is being gathered"),

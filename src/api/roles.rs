@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::extract::{Answer, Body, MAX_WAIT, Paging, Path, Query};
+use super::openapi::NeedsStore;
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
@@ -60,7 +61,7 @@ pub struct Transfer {
 }
 
 /// List the roles
-#[utoipa::path(get, path = "/v1/roles", tag = "roles", params(Paging), responses((status = OK, description = "One page of roles", body = RolePage)))]
+#[utoipa::path(get, path = "/v1/roles", tag = "roles", params(Paging), responses(NeedsStore, (status = OK, description = "One page of roles", body = RolePage)))]
 pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> Answer<RolePage> {
     let (standings, _) = api.store.read(&AllRoles(None)).await?;
     let all: Vec<_> = standings.iter().map(|(name, role)| api.roles.status(name, role)).collect();
@@ -70,7 +71,7 @@ pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging
 
 /// Describe a role, or wait for it to change
 #[utoipa::path(get, path = "/v1/roles/{role}", tag = "roles", params(("role" = String, Path, example = "primary"), LongPoll),
-    responses((status = OK, description = "The role", body = RoleStatus)))]
+    responses(NeedsStore, (status = OK, description = "The role", body = RoleStatus)))]
 pub async fn get_role(
     State(api): State<Arc<Api>>,
     Path(role): Path<Name>,
@@ -88,6 +89,7 @@ pub async fn get_role(
 /// Declare a role, or change its settings
 #[utoipa::path(put, path = "/v1/roles/{role}", tag = "roles", params(("role" = String, Path, example = "reports")), request_body = RoleSettings,
     responses(
+        NeedsStore,
         (status = OK, description = "The role. If it was stopped, its leader has let go", body = RoleStatus),
         (status = CONFLICT, description = "There are too many roles"),
         (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
@@ -109,6 +111,7 @@ pub async fn put_role(
 
 /// Delete a role
 #[utoipa::path(delete, path = "/v1/roles/{role}", tag = "roles", params(("role" = String, Path, example = "reports")), responses(
+    NeedsStore,
     (status = NO_CONTENT, description = "Its leader has let go, and it is gone"),
     (status = CONFLICT, description = "It is `primary`, or is in a running node's config"),
 ))]
@@ -124,6 +127,7 @@ pub async fn delete_role(State(api): State<Arc<Api>>, Path(role): Path<Name>) ->
 /// The old leader's requests and commands end first.
 #[utoipa::path(post, path = "/v1/roles/{role}/transfer", tag = "roles", params(("role" = String, Path, example = "primary")), request_body = Transfer,
     responses(
+        NeedsStore,
         (status = OK, description = "The role, led by that member", body = RoleStatus),
         (status = CONFLICT, description = "The member is no candidate or did not take the role, or the role is stopped"),
     ))]
@@ -149,7 +153,7 @@ pub async fn transfer_role(
 ///
 /// It goes to another candidate, or if there is none, back to the same one with a new fence.
 #[utoipa::path(post, path = "/v1/roles/{role}/resign", tag = "roles", params(("role" = String, Path, example = "primary")),
-    responses((status = OK, description = "The role, with its next leader", body = RoleStatus)))]
+    responses(NeedsStore, (status = OK, description = "The role, with its next leader", body = RoleStatus)))]
 pub async fn resign_role(State(api): State<Arc<Api>>, Path(role): Path<Name>) -> Answer<RoleStatus> {
     let before = api.change(&role, Change::Resign).await?;
     api.role_once(&role, HANDOVER_WAIT, |role| has_moved_on(role, before)).await
@@ -157,14 +161,14 @@ pub async fn resign_role(State(api): State<Arc<Api>>, Path(role): Path<Name>) ->
 
 /// Read a role's gates
 #[utoipa::path(get, path = "/v1/roles/{role}/gates", tag = "roles", params(("role" = String, Path, example = "primary")),
-    responses((status = OK, description = "The gates of its standbys", body = Gates)))]
+    responses(NeedsStore, (status = OK, description = "The gates of its standbys", body = Gates)))]
 pub async fn get_gates(State(api): State<Arc<Api>>, Path(role): Path<Name>) -> Answer<Gates> {
     Ok(Json(api.role(&role).await?.gates))
 }
 
 /// Set a role's gates, in place of the config's
 #[utoipa::path(put, path = "/v1/roles/{role}/gates", tag = "roles", params(("role" = String, Path, example = "primary")), request_body = ChosenGates,
-    responses((status = OK, description = "The gates of its standbys", body = Gates)))]
+    responses(NeedsStore, (status = OK, description = "The gates of its standbys", body = Gates)))]
 pub async fn put_gates(
     State(api): State<Arc<Api>>,
     Path(role): Path<Name>,
@@ -176,7 +180,7 @@ pub async fn put_gates(
 
 /// Go back to the gates in the config
 #[utoipa::path(delete, path = "/v1/roles/{role}/gates", tag = "roles", params(("role" = String, Path, example = "primary")),
-    responses((status = OK, description = "The gates of its standbys", body = Gates)))]
+    responses(NeedsStore, (status = OK, description = "The gates of its standbys", body = Gates)))]
 pub async fn reset_gates(State(api): State<Arc<Api>>, Path(role): Path<Name>) -> Answer<Gates> {
     api.set_gates(&role, None).await
 }

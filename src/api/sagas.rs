@@ -13,6 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::extract::{Answer, Body, Bulk, MAX_WAIT, Nothing, Paging, Path, Query};
 use super::gate::Gated;
+use super::openapi::NeedsStore;
 use crate::problem::{Code, Problem};
 use crate::saga;
 use crate::saga::{List, Load, OperatorCommand, SagaPlan, SagaStatus};
@@ -40,7 +41,8 @@ pub struct Wait {
 /// Start a saga
 ///
 /// The same body again returns the saga that it started.
-#[utoipa::path(put, path = "/v1/sagas/{id}", tag = "sagas", params(Named, Wait, Gated), request_body = SagaPlan, responses(
+#[utoipa::path(put, path = "/v1/sagas/{id}", extensions(("x-ringway-kind" = json!("traffic"))), tag = "sagas", params(Named, Wait, Gated), request_body = SagaPlan, responses(
+    NeedsStore,
     (status = CREATED, description = "It is durable", body = SagaStatus),
     (status = OK, description = "It had been started", body = SagaStatus),
     (status = ACCEPTED, description = "The output gate dropped it"),
@@ -73,7 +75,7 @@ pub async fn start_saga(
 
 /// Describe a saga, or wait for its end
 #[utoipa::path(get, path = "/v1/sagas/{id}", tag = "sagas", params(Named, Wait),
-    responses((status = OK, description = "The saga, step by step", body = SagaStatus)))]
+    responses(NeedsStore, (status = OK, description = "The saga, step by step", body = SagaStatus)))]
 pub async fn get_saga(
     State(api): State<Arc<Api>>,
     Path(Named { id }): Path<Named>,
@@ -86,6 +88,7 @@ pub async fn get_saga(
 ///
 /// A call that is in flight ends first. Then what was done is compensated.
 #[utoipa::path(post, path = "/v1/sagas/{id}/cancel", tag = "sagas", params(Named, Wait), responses(
+    NeedsStore,
     (status = OK, description = "The saga", body = SagaStatus),
     (status = CONFLICT, description = "It has completed"),
 ))]
@@ -111,6 +114,7 @@ pub struct SagaResumption {
 
 /// Resume a saga that is stuck, or was restored from a backup
 #[utoipa::path(post, path = "/v1/sagas/{id}/resume", tag = "sagas", params(Named, Wait), request_body = SagaResumption, responses(
+    NeedsStore,
     (status = OK, description = "The saga", body = SagaStatus),
     (status = CONFLICT, description = "It is neither stuck nor paused"),
 ))]
@@ -145,7 +149,7 @@ pub struct SagaPage {
 
 /// List the sagas
 #[utoipa::path(get, path = "/v1/sagas", tag = "sagas", params(InState, Paging),
-    responses((status = OK, description = "One page of sagas, without their outputs", body = SagaPage)))]
+    responses(NeedsStore, (status = OK, description = "One page of sagas, without their outputs", body = SagaPage)))]
 pub async fn list_sagas(
     State(api): State<Arc<Api>>,
     Query(InState { state }): Query<InState>,

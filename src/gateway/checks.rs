@@ -4,16 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
-use http::Response;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::Router;
+use axum::extract::{Path, State};
+use axum::response::IntoResponse;
+use axum::routing::any;
+use http::header::CACHE_CONTROL;
 use tokio_util::sync::CancellationToken;
 
 use crate::dispatch::{CurrentPlan, Directory};
 use crate::gossip::{AppHealth, Profile};
 use crate::problem::{Code, PROXY_STATUS, Problem};
-use crate::proxy::Reply;
 use crate::role::Roles;
+
+pub const LIVE: &str = "/_ringway/live";
+
+type Checks = State<Arc<HealthChecks>>;
 
 pub struct HealthChecks {
     pub directory: Arc<Directory>,
@@ -26,22 +31,29 @@ pub struct HealthChecks {
 }
 
 impl HealthChecks {
-    /// `None` for a path that belongs to the app.
-    pub(super) fn answer(&self, path: &str) -> Option<Response<Reply>> {
-        let verdict = match path.strip_prefix("/_ringway")? {
-            "/live" => self.liveness().map(|()| "live\n"),
-            "/ready" => self.liveness().and_then(|()| self.readiness()).map(|()| "ready\n"),
-            "/app" => self.app_health().map(|()| "healthy\n"),
-            rest if let Some(role) = rest.strip_prefix("/leader/") => {
-                let is_leader = self.roles.is_leader(role).then_some("leader\n");
-                is_leader.ok_or_else(|| Code::NotReady.because("this node does not lead that role"))
-            }
-            rest if rest.is_empty() || rest.starts_with('/') => Err(Code::NotFound.because(
-                "the reserved paths are `/_ringway/live`, `/_ringway/ready`, `/_ringway/app` and `/_ringway/leader/ROLE`",
-            )),
-            _ => return None,
+    pub(super) fn routes(self) -> Router {
+        let live = async |checks: Checks| checks.liveness().map(|()| passed("live\n"));
+        let ready =
+            async |checks: Checks| checks.liveness().and(checks.readiness()).map(|()| passed("ready\n"));
+        let app = async |checks: Checks| checks.app_health().map(|()| passed("healthy\n"));
+        let leader = async |checks: Checks, Path(role): Path<String>| {
+            require(checks.roles.is_leader(&role), "this node does not lead that role")
+                .map(|()| passed("leader\n"))
         };
-        Some(verdict.map_or_else(|problem| problem.reply(), passed))
+        let unknown = any(async || {
+            Code::NotFound.because(
+                "the reserved paths are `/_ringway/live`, `/_ringway/ready`, `/_ringway/app` and `/_ringway/leader/ROLE`",
+            )
+        });
+        Router::new()
+            .route(LIVE, any(live))
+            .route("/_ringway/ready", any(ready))
+            .route("/_ringway/app", any(app))
+            .route("/_ringway/leader/{role}", any(leader))
+            .route("/_ringway", unknown.clone())
+            .route("/_ringway/", unknown.clone())
+            .route("/_ringway/{*rest}", unknown)
+            .with_state(Arc::new(self))
     }
 
     fn liveness(&self) -> Result<(), Problem> {
@@ -73,11 +85,6 @@ fn require(condition: bool, otherwise: &str) -> Result<(), Problem> {
     condition.then_some(()).ok_or_else(|| Code::NotReady.because(otherwise))
 }
 
-fn passed(text: &'static str) -> Response<Reply> {
-    Response::builder()
-        .header(CONTENT_TYPE, "text/plain")
-        .header(CACHE_CONTROL, "no-store")
-        .header(PROXY_STATUS, "ringway; error=proxy_internal_response")
-        .body(Bytes::from(text).into())
-        .expect("the headers are constants")
+fn passed(text: &'static str) -> impl IntoResponse {
+    ([(CACHE_CONTROL, "no-store"), (PROXY_STATUS, "ringway; error=proxy_internal_response")], text)
 }

@@ -2,20 +2,28 @@
 
 use std::time::Instant;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
+use http::{HeaderName, HeaderValue, Method, Request, Response};
+use tower_http::request_id::{MakeRequestId, PropagateRequestId, RequestId, SetRequestId};
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_LOGGED: usize = 1024;
 
-/// The request's id. One that has none is given one.
-pub fn request_id(headers: &mut HeaderMap) -> HeaderValue {
-    let fresh = || {
+/// Gives a request with no `X-Request-Id` a new one, and gives its id to a reply that has none.
+pub fn with_request_id<S>(service: S) -> SetRequestId<PropagateRequestId<S>, RandomRequestId> {
+    SetRequestId::new(PropagateRequestId::new(service, REQUEST_ID), REQUEST_ID, RandomRequestId)
+}
+
+/// Makes ids of 16 hexadecimal digits.
+#[derive(Clone, Copy)]
+pub struct RandomRequestId;
+
+impl MakeRequestId for RandomRequestId {
+    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
         let number = rand::random::<u64>();
         let digits: [u8; 16] =
             std::array::from_fn(|place| b"0123456789abcdef"[(number >> (4 * place)) as usize % 16]);
-        HeaderValue::from_bytes(&digits).expect("digits are plain text")
-    };
-    headers.entry(REQUEST_ID).or_insert_with(fresh).clone()
+        HeaderValue::from_bytes(&digits).ok().map(RequestId::new)
+    }
 }
 
 pub struct Access {

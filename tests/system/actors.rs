@@ -383,10 +383,12 @@ async fn counters_are_linearizable_through_a_join_a_freeze_a_partition_and_a_kil
         (Arc::default(), Arc::new(Mutex::new(vec![Vec::<Operation<Counter>>::new(); 10])));
     let script = move |seen| increment(Arc::clone(&database), seen);
     cluster.apps.iter().for_each(|app| app.play(script.clone()));
+    let refusals = Arc::new(Mutex::new(Vec::new()));
     let (start, stop, mut callers) = (Instant::now(), Latch::new(), JoinSet::new());
     for (gateway, key) in cluster.nodes.iter().flat_map(|node| (0..10).map(|key| (node.gateway, key))) {
         let (histories, stop, now) =
             (histories.clone(), stop.clone(), move || start.elapsed().as_micros() as i64);
+        let refusals = refusals.clone();
         callers.spawn(async move {
             while !stop.is_cancelled() && tokio::net::TcpStream::connect(gateway).await.is_ok() {
                 let call_time = now();
@@ -396,7 +398,11 @@ async fn counters_are_linearizable_through_a_join_a_freeze_a_partition_and_a_kil
                     .await;
                 let (return_time, op) = match answer.as_ref().map(|answer| (answer.status, answer.json())) {
                     Some((200, count)) => (now(), count.as_u64()),
-                    Some((status, problem)) if status == 409 || problem["outcome"] == "not_sent" => continue,
+                    // A refused request changed nothing, so it is no part of the history.
+                    Some((status, problem)) if status == 409 || problem["outcome"] == "not_sent" => {
+                        refusals.lock().unwrap().push(problem);
+                        continue;
+                    }
                     _ => (i64::MAX, None),
                 };
                 histories.lock().unwrap()[key].push(Operation {
@@ -437,6 +443,7 @@ async fn counters_are_linearizable_through_a_join_a_freeze_a_partition_and_a_kil
         .await;
     app.await_requests(10).await;
     assert!(histories.lock().unwrap().iter().flatten().all(|it| it.op.is_some()), "a join fails no request");
+    assert_eq!(*refusals.lock().unwrap(), Vec::<serde_json::Value>::new(), "a join has no request refused");
     joiner.signal(Signal::SIGSTOP);
     advance().await;
     joiner.signal(Signal::SIGCONT);

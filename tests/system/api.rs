@@ -25,6 +25,13 @@ async fn the_committed_openapi_document_is_what_the_code_gives() {
 async fn the_docs_are_built_in() {
     let node = Launch::named("n1").start().await;
     assert_eq!(get(node.api, "/docs").await.header("location"), "/docs/");
+    assert_eq!(
+        get(node.api, "/docs/swagger-ui.css")
+            .header("accept-encoding", "gzip")
+            .await
+            .header("content-encoding"),
+        "gzip"
+    );
     assert!(get(node.api, "/docs/").await.expect(200).text().contains("swagger-ui"));
     assert!(get(node.api, "/docs/swagger-initializer.js").await.text().contains(r#""validatorUrl": "none""#));
 }

@@ -119,6 +119,21 @@ async fn a_space_before_a_colon_and_a_folded_line_are_mended_in_a_reply() {
 }
 
 #[tokio::test]
+async fn a_reply_that_only_describes_a_body_is_given_no_length() {
+    let (hops, mut app) = TwoHops::by_hand("").await;
+    for (method, status) in [("GET", 304), ("GET", 204), ("HEAD", 200)] {
+        for is_http2 in [false, true] {
+            let call = hops.front.get("/").method(method).http2(is_http2);
+            let (answer, _) = tokio::join!(
+                call.into_future(),
+                app.answer(format!("HTTP/1.1 {status} A\r\nConnection: close\r\n\r\n"))
+            );
+            assert_eq!(answer.expect(status).header("content-length"), "", "{method} {status}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn neither_caller_nor_app_can_forge_ringways_headers() {
     let (hops, mut app) = TwoHops::by_hand("").await;
     let call = hops.front.get("/").key("k").header("ringway-chain", "c").header("ringway-source", "forged");

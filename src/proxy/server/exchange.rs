@@ -99,7 +99,7 @@ impl Exchange {
         let has_refused_body = reply.status().as_u16() >= 300 && activity.is_uploading.load(Relaxed);
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             activity.is_upgraded.store(true, Relaxed);
-        } else if self.version == Version::HTTP_10 && length.is_none() {
+        } else if self.version == Version::HTTP_10 && length.is_none() && !reply.body().is_end_stream() {
             activity.ends_by_closing.store(true, Relaxed);
             *reply.version_mut() = Version::HTTP_10;
         } else if self.version < Version::HTTP_2 && (has_refused_body || !self.keep_alive) {

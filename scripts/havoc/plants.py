@@ -46,7 +46,7 @@ PLANTS = {
     ),
     "ignore-pause": Plant(
         "src/queue/machine/batches.rs",
-        "&& control.lets_deliver(&self.node, self.instance)",
+        "&& metadata.lets_deliver(&self.node, self.instance)",
         "",
         "pause_holds",
         ["packet_loss"],
@@ -59,9 +59,9 @@ PLANTS = {
         ["hanging_disk"],
     ),
     "retry-unknown-post": Plant(
-        "src/dispatch/attempts.rs",
-        "let is_repeatable = terms.dedupes || (is_harmless && !request.is_keyed);",
-        "let is_repeatable = true;",
+        "src/dispatch/dispatcher.rs",
+        "routing.route_policy.dedupes || target.is_harmless_to_repeat(&request.method)",
+        "true",
         "no_unsafe_repeat",
         ["kill", "app_hang", "app_crash"],
     ),

@@ -43,9 +43,9 @@ function card({ id, state, paused, reason, started, steps }) {
       h("ol", { class: "steps" }, steps.map(step)),
       actions(
         h("span", { class: "quiet" }, time(started)),
-        state === "stuck" && [order("Retry", what, `${path}/resume`), order("Skip", what, `${path}/resume`, skip)],
+        state === "stuck" && [order("Resume", what, `${path}/resume`), order("Skip", what, `${path}/resume`, skip)],
         paused && order("Resume", what, `${path}/resume`, { question: `Resume ${id}? It came from a backup, so it may repeat calls.` }),
-        state === "running" && order("Undo", what, `${path}/cancel`, { question: `Cancel ${id}? Its completed steps are compensated.` }),
+        state === "running" && order("Cancel", what, `${path}/cancel`, { question: `Cancel ${id}? Its completed steps are compensated.` }),
       ),
     ),
     reason && note(`Turned back because ${reason}`),

@@ -44,11 +44,13 @@ impl FromStr for Span {
 
     fn from_str(text: &str) -> Result<Self, String> {
         check_unit(text)?;
-        let parsed =
-            humantime::parse_duration(text).ok().filter(|duration| *duration <= Self::MAX.duration());
-        parsed.map(Self::from).ok_or_else(|| {
-            format!("{text:?} is not a duration of up to ten years; write it as \"250ms\" or \"5s\"")
-        })
+        let duration = humantime::parse_duration(text).map_err(|_| {
+            format!("{text:?} is not a duration; write a number and its unit, as in \"250ms\" or \"5s\"")
+        })?;
+        if duration > Self::MAX.duration() {
+            return Err(format!("{text:?} is longer than ten years, which is the limit for a duration"));
+        }
+        Ok(duration.into())
     }
 }
 

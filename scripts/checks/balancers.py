@@ -24,6 +24,7 @@ class Nodes:
             def do_GET(self) -> None:
                 self.send_response(200)
                 self.send_header("Content-Length", "0")
+                self.send_header("Set-Cookie", "large=" + "x" * 8000)
                 self.end_headers()
 
             def do_PUT(self) -> None:
@@ -84,6 +85,9 @@ def check(lab: Lab, start: Callable[[Lab, Nodes, int], None]) -> None:
     assert call("PUT", f"{url}/", None, dict.fromkeys(FORGED, "forged"))[0] == 200
     seen = nodes.requests.pop().lower()
     assert "forged" not in seen and "x-forwarded-for: 127.0.0.1" in seen, seen
+
+    assert call("POST", f"{url}/", "x" * 2_000_000)[0] == 200, start
+    nodes.requests.clear()
 
     stop(nodes.servers[1])
     for number in range(6):

@@ -99,12 +99,17 @@ pub fn document(paths: &mut Paths) {
         (HttpMethod::Delete, "delete", false),
     ] {
         let operation = || {
-            let body = RequestBodyBuilder::new()
-                .content("application/json", Content::new(Some(serde_json::Value::schema())));
+            let any_json = || Content::new(Some(serde_json::Value::schema()));
+            let body = RequestBodyBuilder::new().content("application/json", any_json());
+            // Without a body here, a generated client would discard the service's reply.
+            let success = openapi::ResponseBuilder::new()
+                .description("The service's own reply, which has the service's own media type")
+                .content("application/json", any_json());
             OperationBuilder::new()
                 .tag("services")
                 .parameter(parameter(ParameterIn::Path, "name", "A service in the config", "payments"))
                 .request_body(has_body.then(|| body.build()))
+                .response("200", success)
                 .response("400", openapi::Response::new("The path is not valid, or has a `..` segment"))
                 .response("404", openapi::Response::new("The config names no such service"))
                 .response("502", openapi::Response::new("The connection broke, and the outcome is unknown"))

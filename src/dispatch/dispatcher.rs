@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::Response;
-use http::header::SET_COOKIE;
+use http::header::{CACHE_CONTROL, HeaderValue, SET_COOKIE};
 
 use super::attempts::{Sender, Target};
 use super::destination::services::Service;
@@ -73,6 +73,8 @@ impl Dispatcher {
         let set_cookie = affinity::assign(&mut request.headers);
         let mut reply = self.dispatch(request).await?;
         reply.headers_mut().append(SET_COOKIE, set_cookie);
+        // A shared cache that stored this reply would give every visitor the same key.
+        reply.headers_mut().append(CACHE_CONTROL, HeaderValue::from_static("private"));
         Ok(reply)
     }
 

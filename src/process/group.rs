@@ -3,7 +3,7 @@
 //! Each runs under a [watchdog](super::watchdog) and leads a process group, so that signals reach whatever
 //! it started.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
@@ -19,6 +19,9 @@ use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 use super::tree;
 use crate::config::CLUSTER_SECRET_VARIABLES;
 
+/// A variable with a random value, which marks every descendant of one command.
+const TREE_VARIABLE: &str = "RINGWAY_PROCESS_TREE";
+
 pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
 
 /// Which of the processes that a command has started are killed with it.
@@ -27,7 +30,8 @@ pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
 pub enum Reach {
     /// Those in its process group, so that it can leave a daemon behind with `setsid`.
     ProcessGroup,
-    /// All its descendants. The command also leads a session, by which they are found if the watchdog is killed.
+    /// All its descendants. If the watchdog is killed, they are found by the command's session, or by a variable that
+    /// they inherit.
     Tree,
 }
 
@@ -46,6 +50,9 @@ pub fn command(arguments: &[impl AsRef<OsStr>], reach: Reach, deadline: Duration
     for variable in CLUSTER_SECRET_VARIABLES {
         command.env_remove(variable);
     }
+    if reach == Reach::Tree {
+        command.env(TREE_VARIABLE, format!("{:032x}", rand::random::<u128>()));
+    }
     Ok(command)
 }
 
@@ -54,6 +61,8 @@ pub struct Group {
     id: Pid,
     watchdog: Child,
     orders: UnixStream,
+    /// The value of [`TREE_VARIABLE`], for a command with [`Reach::Tree`].
+    tree_mark: Option<OsString>,
 }
 
 impl Group {
@@ -62,11 +71,13 @@ impl Group {
         let theirs = theirs.into_std()?;
         theirs.set_nonblocking(false)?;
         let watchdog = command.stdin(OwnedFd::from(theirs)).spawn()?;
+        let tree_mark = command.as_std().get_envs().find(|(name, _)| *name == TREE_VARIABLE);
+        let tree_mark = tree_mark.and_then(|(_, value)| value).map(OsString::from);
         drop(command);
         let mut report = String::new();
         BufReader::new(&mut orders).read_line(&mut report).await?;
         let id = report.trim().parse().map_err(|_| io::Error::other(report.trim()))?;
-        Ok(Self { id: Pid::from_raw(id), watchdog, orders })
+        Ok(Self { id: Pid::from_raw(id), watchdog, orders, tree_mark })
     }
 
     pub fn id(&self) -> i32 {
@@ -108,7 +119,9 @@ impl Group {
         let status = self.watchdog.wait().await?;
         if status.code().is_none() {
             // The watchdog itself was killed.
-            tree::signal_session(self.id, Signal::SIGKILL);
+            if let Some(mark) = &self.tree_mark {
+                tree::kill_orphans(self.id, TREE_VARIABLE, mark);
+            }
             let _ = killpg(self.id, Signal::SIGKILL);
         }
         Ok(status)

@@ -1,6 +1,7 @@
 //! Finds and signals all that a command has started, whatever process groups or sessions those have moved to.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -17,18 +18,33 @@ pub fn signal_descendants(ancestor: Pid, signal: Signal) {
     signal_trees(|process| process.parent == ancestor, signal);
 }
 
-/// Signals the session's processes, and their descendants.
-pub fn signal_session(session: Pid, signal: Signal) {
-    signal_trees(|process| process.session == session, signal);
+/// Kills what a command left behind when its watchdog died: the processes of its session, those that inherited
+/// `variable` with this `value`, and the descendants of both.
+pub fn kill_orphans(session: Pid, variable: &str, value: &OsStr) {
+    let is_orphan =
+        |process: &Relations| process.session == session || has_variable(process.id, variable, value);
+    // A stopped process cannot fork, so the search is complete when a pass finds no new process.
+    let mut stopped = HashSet::new();
+    loop {
+        let found = signal_trees(is_orphan, Signal::SIGSTOP);
+        if found.is_subset(&stopped) {
+            break;
+        }
+        stopped.extend(found);
+    }
+    for id in stopped {
+        let _ = kill(id, Signal::SIGKILL);
+    }
 }
 
-fn signal_trees(is_root: impl Fn(&Relations) -> bool, signal: Signal) {
+/// Signals the processes that `is_root` chooses and their descendants, and returns their ids.
+fn signal_trees(is_root: impl Fn(&Relations) -> bool, signal: Signal) -> HashSet<Pid> {
     let (mut others, mut found) = (all_processes(), HashSet::new());
     loop {
         let is_in_tree = |process: &mut Relations| is_root(process) || found.contains(&process.parent);
         let generation: Vec<_> = others.extract_if(.., is_in_tree).map(|process| process.id).collect();
         if generation.is_empty() {
-            return;
+            return found;
         }
         for id in generation {
             // It may have ended meanwhile.
@@ -36,6 +52,12 @@ fn signal_trees(is_root: impl Fn(&Relations) -> bool, signal: Signal) {
             found.insert(id);
         }
     }
+}
+
+fn has_variable(process: Pid, variable: &str, value: &OsStr) -> bool {
+    let wanted = [variable.as_bytes(), b"=", value.as_encoded_bytes()].concat();
+    let environment = std::fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+    environment.split(|byte| *byte == 0).any(|entry| entry == wanted)
 }
 
 #[cfg(target_os = "linux")]

@@ -44,6 +44,7 @@ async fn affinity_keeps_a_browser_with_the_app_of_its_first_request() {
         let set_cookie = first.header("set-cookie").to_owned();
         let (cookie, attributes) = set_cookie.split_once("; ").unwrap();
         assert_eq!(attributes, "Path=/; HttpOnly; SameSite=Lax");
+        assert_eq!(first.header("cache-control"), "private");
         let owner = first.owner();
         for node in &cluster.nodes {
             let later = node.post("/").header("cookie", format!("ringway_affinity=made-up; {cookie}")).await;

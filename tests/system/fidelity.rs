@@ -92,7 +92,7 @@ async fn a_callers_claims_count_only_from_a_trusted_proxy() {
 #[tokio::test]
 async fn no_forwarding_header_of_an_untrusted_caller_reaches_the_app_and_a_steady_sender_is_reported_once() {
     let names =
-        ["forwarded", "x-real-ip", "x-forwarded-ssl", "x-forwarded-prefix", "x_real_ip", "x-forwarded_port"];
+        ["forwarded", "x-real-ip", "x-forwarded-ssl", "x-forwarded-prefix", "x_real_ip", "x.forwarded_port"];
     for (config, passed) in [("trusted_proxies = ['127.0.0.1']", &names[..4]), ("", &[])] {
         let (hops, app) = TwoHops::start(config).await;
         for _ in 0..25 {

@@ -1,10 +1,12 @@
 //! gRPC calls that fail, wait or stream.
 
+use std::time::{Duration, Instant};
+
 use http_body::{Body, Frame};
 
 use crate::support::app::App;
 use crate::support::http::{Call, piped_body, read_through};
-use crate::support::{Cluster, Node, TwoHops};
+use crate::support::{Cluster, Node, TwoHops, until};
 
 const ACTOR: &str = "app.protocol = 'http2'\nroutes.all = { path = '/', mode = 'actor' }";
 
@@ -69,4 +71,23 @@ async fn the_app_gets_what_is_left_of_a_deadline() {
 
     let late = call(&cluster.nodes[0], "/").key("k").header("grpc-timeout", "1n").await;
     assert_eq!((late.header("grpc-status"), cluster.apps[0].seen().len()), ("4", 1));
+}
+
+#[tokio::test]
+async fn the_turn_after_one_that_outlived_its_deadline_has_a_higher_fence() {
+    let cluster = Cluster::with_store(1, ACTOR).await;
+    let (node, app) = (&cluster.nodes[0], &cluster.apps[0]);
+    let fence = || app.last_seen().headers["ringway-fence"].to_str().unwrap().parse::<u64>().unwrap();
+    let deadline = Instant::now() + Duration::from_millis(600);
+    let expiring = tokio::spawn(call(node, "/hold").key("k").header("grpc-timeout", "500m").into_future());
+    app.await_requests(1).await;
+    let first = fence();
+    until("the deadline has passed", async || Instant::now() > deadline).await;
+    app.release();
+    expiring.await.unwrap();
+
+    call(node, "/").key("k").header("grpc-timeout", "90S").await.expect(200);
+    let second = fence();
+    call(node, "/").key("k").await.expect(200);
+    assert!(second > first && fence() == second);
 }

@@ -106,7 +106,7 @@ async fn a_daemon_outlives_on_promote_but_nothing_outlives_the_watchdog_of_run()
     let ((_directory, daemon_file), (_other, run_file)) = (scratch(), scratch());
     let promote =
         r#"setsid sh -c "echo \$\$ > \"\$0\"; exec sleep 60" "$0" & until [ -s "$0" ]; do sleep 0.1; done"#;
-    let run = r#"timeout 600 sleep 600 & echo $PPID $! >> "$0"; wait"#;
+    let run = r#"watchdog=$PPID; (setsid sleep 600 & echo $watchdog $! >> "$0"); sleep 600"#;
     let role = format!(
         "[roles.primary]\non_promote = {}\nrun = {}",
         shell(promote, &daemon_file),

@@ -68,7 +68,7 @@ fn every_error_names_its_field() {
         (r#""order": "fifo""#, r#"`order` must be one of `key`, `serial`, and is "fifo""#),
         (
             r#""timeout": 30"#,
-            r#"`timeout`: "30" is not a duration of up to ten years; write it as "250ms" or "5s""#,
+            r#"`timeout`: "30" is not a duration; write a number and its unit, as in "250ms" or "5s""#,
         ),
         (r#""ttl": "10M""#, r#"`ttl`: "10M" could mean minutes or months; write "10m" or "10months""#),
         (

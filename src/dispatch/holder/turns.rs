@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::header::TRAILER;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::forwarding::{ForwardedTurn, Forwarder};
 use crate::config::Config;
@@ -18,17 +18,18 @@ use crate::dispatch::destination::{Admission, Destination, Kind, subject};
 use crate::mailbox::{Actor, MailboxSlot, Mailboxes, Refusal, Turn};
 use crate::problem::{Code, Outcome};
 use crate::process::see_through;
-use crate::proxy::headers;
 use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
-use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions};
+use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
 use crate::roster::Roster;
 use crate::units::Span;
 
 const MAX_CHAIN: usize = 64;
 /// Two turns that call each other make a cycle that neither one's chain shows.
 const CHAINED_WAIT: Duration = Duration::from_secs(10);
-/// For an app to notice that a request's body was cut off.
+/// How long an app gets to notice that a request's body was cut off, or that its gRPC deadline has passed.
 const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
+/// An app's timer for a gRPC deadline may fire this much earlier than ours.
+const DEADLINE_TOLERANCE: Duration = Duration::from_millis(5);
 /// A reply up to this size is read at once, so that no caller can stretch the turn.
 const SMALL_REPLY: usize = 64 * 1024;
 
@@ -166,6 +167,9 @@ impl Actors {
             turn,
             roster: self.roster.clone(),
             limit: Instant::now() + self.turn_limit,
+            grpc_deadline: grpc::timeout(&request.headers)
+                .filter(|_| request.is_grpc)
+                .map(|timeout| (request.arrived + timeout).into()),
         };
         let too_slow = |_| {
             Failure::unknown(
@@ -188,6 +192,7 @@ struct Running {
     turn: Turn,
     roster: Arc<Roster>,
     limit: Instant,
+    grpc_deadline: Option<Instant>,
 }
 
 impl Running {
@@ -217,33 +222,37 @@ impl Running {
             Ok((reply, false)) => Ok(reply.map(|body| {
                 let (piped, feed) = body.pipe(Bytes::new());
                 tokio::spawn(async move {
-                    if timeout_at(self.limit, feed).await.is_err() {
-                        self.give_up().await;
+                    if timeout_at(self.limit, feed).await.is_err() || self.is_past_grpc_deadline() {
+                        self.give_up_after(CUT_OFF_GRACE).await;
                     }
                 });
                 piped
             })),
             Err(failure) => {
-                // Here it was Ringway that hung up, so the app may be at work still.
-                if failure.outcome == Outcome::Unknown
-                    && !matches!(failure.code, Code::ConnectionLost | Code::BadReply)
-                {
-                    let is_cut_off = request.body.failure().is_some();
-                    let limit =
-                        if is_cut_off { self.limit.min(Instant::now() + CUT_OFF_GRACE) } else { self.limit };
-                    tokio::spawn(Self { limit, ..self }.give_up());
+                // If it was Ringway that hung up, the app may still be at work.
+                let has_hung_up = !matches!(failure.code, Code::ConnectionLost | Code::BadReply);
+                if failure.outcome == Outcome::Unknown && (has_hung_up || self.is_past_grpc_deadline()) {
+                    let is_app_told = request.body.failure().is_some() || self.is_past_grpc_deadline();
+                    tokio::spawn(self.give_up_after(if is_app_told { CUT_OFF_GRACE } else { Duration::MAX }));
                 }
                 Err(failure)
             }
         }
     }
 
-    /// Keeps the key until the limit, and until the next turn is sure to have a higher fence.
-    async fn give_up(self) {
-        sleep_until(self.limit).await;
+    /// At a call's deadline the app's gRPC library ends the reply, although the handler may still run. So the end of
+    /// such a reply does not show that the turn is over.
+    fn is_past_grpc_deadline(&self) -> bool {
+        self.grpc_deadline.is_some_and(|deadline| Instant::now() + DEADLINE_TOLERANCE >= deadline)
+    }
+
+    /// Keeps the key for `grace` or until the turn's limit, whichever comes first. The key then stays blocked until the
+    /// next turn is sure to have a higher fence.
+    async fn give_up_after(self, grace: Duration) {
+        sleep(grace.min(self.limit.saturating_duration_since(Instant::now()))).await;
         tracing::warn!(
             fence = self.turn.fence,
-            "gave up on a turn that reached `actors.turn_limit`, or whose body was cut off"
+            "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose body was cut off"
         );
         self.roster.raise(self.turn.fence).await;
     }

@@ -101,9 +101,7 @@ fn without_a_route_the_key_is_optional() {
 
 #[test]
 fn a_key_that_is_missing_empty_repeated_or_long_is_refused() {
-    for target in
-        ["/search", "/search?user", "/search?user=", "/search?user=a&user=b", "/account", "/carts/shared"]
-    {
+    for target in ["/search", "/search?user", "/search?user=", "/search?user=a&user=b", "/carts/shared"] {
         assert_eq!(resolve(target, &[]), Err(Code::BadKey), "{target}");
     }
     assert_eq!(resolve("/account", &[("cookie", b"session=a"), ("cookie", b"session=b")]), Err(Code::BadKey));

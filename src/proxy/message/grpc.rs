@@ -79,6 +79,12 @@ fn status_of(problem: &Problem) -> Status {
     }
 }
 
+/// The call's `grpc-timeout`, if it has a valid one.
+pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let nanoseconds = headers.get(GRPC_TIMEOUT).and_then(parse_timeout)?;
+    Some(Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX)))
+}
+
 /// Takes the time that a call has spent on this node off its `grpc-timeout`. A call with no time left is not sent.
 pub fn shorten_timeout(headers: &mut HeaderMap, spent: Duration) -> Result<(), Failure> {
     let Some(timeout) = headers.get(GRPC_TIMEOUT).and_then(parse_timeout) else { return Ok(()) };

@@ -34,16 +34,16 @@ pub fn remove_where(headers: &mut HeaderMap, mut is_unwanted: impl FnMut(&str) -
 }
 
 /// Whether the app would take this for one of Ringway's headers. Servers in the CGI tradition read
-/// `_` as `-`. A caller may set only the key and the chain.
+/// `_` as `-`, and PHP reads `.` so too. A caller may set only the key and the chain.
 pub fn is_reserved(name: &str) -> bool {
-    name.starts_with("ringway_")
+    name.strip_prefix("ringway").is_some_and(|rest| rest.starts_with(['_', '.']))
         || name.strip_prefix("ringway-").is_some_and(|rest| !matches!(rest, "key" | "chain"))
 }
 
-/// Whether apps take this header for a proxy's word on who called, and how. Here too `_` counts as `-`.
+/// Whether apps take this header for a proxy's word on who called, and how. Here too `_` and `.` count as `-`.
 pub fn is_forwarding(name: &str) -> bool {
     let begins_with = |prefix: &str| {
-        let read_as_cgi = name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        let read_as_cgi = name.bytes().map(|byte| if matches!(byte, b'_' | b'.') { b'-' } else { byte });
         read_as_cgi.take(prefix.len()).eq(prefix.bytes())
     };
     name == "forwarded" || begins_with("x-forwarded-") || (name.len() == 9 && begins_with("x-real-ip"))

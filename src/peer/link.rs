@@ -1,8 +1,10 @@
 //! Opens and accepts TCP links between nodes.
 //!
-//! A link starts with a plain preamble that says what it is for, so that it can be handed to the right
-//! thread before any costly work. Then comes mutual TLS when there is a secret, and then a greeting in
-//! which each side learns that the other is who it should be.
+//! A link is set up in three steps:
+//!
+//! 1. A plaintext preamble states the link's purpose, so that the right thread can take over early.
+//! 2. If the cluster has a secret, the two sides perform a mutual TLS handshake.
+//! 3. Each side sends a greeting with its cluster and name, and checks the other side's greeting.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,18 +19,20 @@ use super::keys::{MutualTls, TLS_NAME};
 use super::{Keys, Stream};
 use crate::config::Name;
 
+/// The start of the preamble. The last byte is the version of the peer protocol.
 const MAGIC: &[u8; 5] = b"RWAY\x01";
 const MAX_GREETING_SIZE: u32 = 1024;
 
+/// What a link carries. The discriminant is sent in the preamble.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Gossip = 1,
-    /// Users' requests, as HTTP.
+    /// Users' requests, forwarded as HTTP.
     Requests = 2,
     Store = 3,
 }
 
-/// Nothing but the greeting was sent.
+/// The reason that a link could not be set up. No data beyond the greeting was sent, so a retry is safe.
 #[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum LinkError {
@@ -44,7 +48,7 @@ pub enum LinkError {
     Tls(io::Error),
     #[error("the other node is in the cluster {0:?}; give every node the same --cluster")]
     OtherCluster(String),
-    #[error("the address now belongs to {0:?}")]
+    #[error("the address now belongs to another member, {0:?}")]
     OtherMember(String),
 }
 
@@ -56,8 +60,10 @@ struct Greeting {
     name: String,
 }
 
+/// Opens and accepts links under this node's identity.
 pub struct Links {
     greeting: Greeting,
+    /// The TLS configuration, or `None` if the cluster has no secret.
     tls: Option<MutualTls>,
 }
 
@@ -67,7 +73,8 @@ impl Links {
         Ok(Self { greeting, tls: keys.mutual_tls()? })
     }
 
-    /// Connects to the member `expected`, or to any member when it is a seed that we ask.
+    /// Opens a link to the member `expected` at the address `to`. With `None`, any member of the cluster is
+    /// accepted, as when contacting a seed.
     pub async fn open(
         &self,
         to: SocketAddr,
@@ -94,13 +101,15 @@ impl Links {
         Ok(stream)
     }
 
-    /// The first, cheap half of accepting a link. Nothing is known of the other side yet.
+    /// Exchanges preambles, which is the cheap first step of accepting a link. The other side is not yet
+    /// authenticated.
     pub async fn purpose_of(&self, socket: &mut TcpStream) -> Result<Purpose, LinkError> {
+        // The connecting side ignores the purpose in this reply, so any valid purpose will do.
         socket.write_all(&self.preamble(Purpose::Gossip)).await?;
         self.read_preamble(socket).await
     }
 
-    /// The second half. Only a node of this cluster gets through.
+    /// Finishes accepting a link after [`Self::purpose_of`]. Fails unless the other side is a node of this cluster.
     pub async fn admit(&self, socket: TcpStream) -> Result<Stream, LinkError> {
         let mut stream: Stream = match &self.tls {
             Some(tls) => {
@@ -127,7 +136,7 @@ impl Links {
         if has_secret == u8::from(self.tls.is_some()) { Ok(purpose) } else { Err(LinkError::OneSidedSecret) }
     }
 
-    /// Returns the other side's name.
+    /// Exchanges greetings, checks the other side's cluster, and returns the other side's name.
     async fn greet(&self, stream: &mut Stream) -> Result<String, LinkError> {
         write_frame(stream, &self.greeting).await?;
         let theirs: Greeting = read_frame(stream, MAX_GREETING_SIZE).await?;
@@ -143,7 +152,7 @@ fn tls_error(error: io::Error) -> LinkError {
     if error.kind() == io::ErrorKind::InvalidData { LinkError::Tls(error) } else { LinkError::Io(error) }
 }
 
-/// Sends a message after its length.
+/// Sends a message, prefixed with its length as four big-endian bytes.
 pub async fn write_frame(stream: &mut Stream, message: &impl Message) -> io::Result<()> {
     let size = message.encoded_len();
     let mut frame = Vec::with_capacity(4 + size);
@@ -156,8 +165,8 @@ pub async fn write_frame(stream: &mut Stream, message: &impl Message) -> io::Res
 pub async fn read_frame<M: Message + Default>(stream: &mut Stream, max_size: u32) -> io::Result<M> {
     let size = stream.read_u32().await?;
     if size > max_size {
-        let complaint = format!("a frame of {size} bytes is over the limit of {max_size}");
-        return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
+        let message = format!("a frame of {size} bytes is over the limit of {max_size}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
     }
     let mut frame = vec![0; size as usize];
     stream.read_exact(&mut frame).await?;

@@ -1,8 +1,8 @@
-//! How nodes reach each other, and how strangers are kept out.
+//! Connects nodes to each other, and keeps out everything that is not a node of this cluster.
 //!
-//! Every key is derived from the cluster's name and secret, so nodes that differ in either cannot read
-//! each other. A link or packet also names the member it is meant for, so whoever has inherited a dead
-//! member's address is never taken for that member.
+//! Every key is derived from the cluster's name and secret, so nodes that differ in either cannot communicate. Each
+//! link and packet is also bound to its intended recipient. A process that inherits a dead member's address is
+//! therefore never mistaken for that member.
 
 mod keys;
 mod link;

@@ -1,4 +1,4 @@
-//! One type for every kind of connection.
+//! One stream type for TCP, TLS and Unix connections.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,14 +11,15 @@ use tokio_rustls::{client, server};
 pub type Stream = Box<dyn Io>;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {
-    /// A reset cannot be taken for an orderly end. It holds even if this process is killed.
-    fn reset_on_close(&self, resets: bool);
+    /// Sets whether closing the socket sends a TCP reset, which the other side cannot mistake for a normal end of
+    /// stream. The setting takes effect even if this process is killed.
+    fn reset_on_close(&self, should_reset: bool);
 }
 
 impl Io for TcpStream {
-    fn reset_on_close(&self, resets: bool) {
+    fn reset_on_close(&self, should_reset: bool) {
         // This fails only on a socket that is already broken.
-        let _ = SockRef::from(self).set_linger(resets.then_some(Duration::ZERO));
+        let _ = SockRef::from(self).set_linger(should_reset.then_some(Duration::ZERO));
     }
 }
 
@@ -28,18 +29,18 @@ impl Io for UnixStream {
 }
 
 impl Io for client::TlsStream<TcpStream> {
-    fn reset_on_close(&self, resets: bool) {
-        self.get_ref().0.reset_on_close(resets);
+    fn reset_on_close(&self, should_reset: bool) {
+        self.get_ref().0.reset_on_close(should_reset);
     }
 }
 
 impl Io for server::TlsStream<TcpStream> {
-    fn reset_on_close(&self, resets: bool) {
-        self.get_ref().0.reset_on_close(resets);
+    fn reset_on_close(&self, should_reset: bool) {
+        self.get_ref().0.reset_on_close(should_reset);
     }
 }
 
-/// The next connection. Errors, such as running out of file descriptors, are waited out.
+/// Accepts the next connection. After an error, such as running out of file descriptors, it waits and retries.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     static WARNING: std::sync::LazyLock<crate::telemetry::Throttle> =
         std::sync::LazyLock::new(Default::default);

@@ -1,7 +1,7 @@
-//! Child processes that cannot outlive this one or their deadline, and never inherit the cluster's secret.
+//! Child processes that cannot outlive this process or their deadline, and never inherit the cluster's secret.
 //!
-//! Each runs under a [watchdog](super::watchdog) and leads a process group, so that signals reach whatever
-//! it started.
+//! Each child runs under a [watchdog](super::watchdog). The child leads a process group, so that signals also reach
+//! the processes that it starts.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -24,23 +24,25 @@ const TREE_VARIABLE: &str = "RINGWAY_PROCESS_TREE";
 
 pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
 
-/// Which of the processes that a command has started are killed with it.
+/// Which of a command's descendants are killed with the command.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Reach {
-    /// Those in its process group, so that it can leave a daemon behind with `setsid`.
+    /// The processes in the command's process group. The command can leave a daemon running with `setsid`.
     ProcessGroup,
-    /// All its descendants. If the watchdog is killed, they are found by the command's session, or by a variable that
-    /// they inherit.
+    /// All of the command's descendants. If the watchdog is killed, they are found by the command's session, or by a
+    /// variable that they inherit.
     Tree,
 }
 
-/// Unlike its path, this stays valid while an upgrade replaces the binary.
+/// Returns a path that runs this process's binary. On Linux, the path stays valid even if an upgrade replaces the
+/// binary.
 pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }
 
-/// A command for [`Group::spawn`]. The deadline is in [uptime](super::uptime).
+/// Builds a command for [`Group::spawn`], which runs `arguments` under a watchdog. The deadline is a value of
+/// [uptime](super::uptime).
 pub fn command(arguments: &[impl AsRef<OsStr>], reach: Reach, deadline: Duration) -> io::Result<Command> {
     let mut command = Command::new(own_binary()?);
     command
@@ -56,47 +58,51 @@ pub fn command(arguments: &[impl AsRef<OsStr>], reach: Reach, deadline: Duration
     Ok(command)
 }
 
-/// A child and all that it starts. Dropping it kills them.
+/// A child process and the processes that it starts. Dropping the group kills them.
 pub struct Group {
+    /// The child's process id, which is also the id of its process group.
     id: Pid,
     watchdog: Child,
-    orders: UnixStream,
+    /// The socket on which the watchdog receives deadlines. Closing the socket makes the watchdog kill the group.
+    control: UnixStream,
     /// The value of [`TREE_VARIABLE`], for a command with [`Reach::Tree`].
     tree_mark: Option<OsString>,
 }
 
 impl Group {
     pub async fn spawn(mut command: Command) -> io::Result<Self> {
-        let (mut orders, theirs) = UnixStream::pair()?;
-        let theirs = theirs.into_std()?;
-        theirs.set_nonblocking(false)?;
-        let watchdog = command.stdin(OwnedFd::from(theirs)).spawn()?;
+        let (mut control, watchdog_end) = UnixStream::pair()?;
+        let watchdog_end = watchdog_end.into_std()?;
+        watchdog_end.set_nonblocking(false)?;
+        let watchdog = command.stdin(OwnedFd::from(watchdog_end)).spawn()?;
         let tree_mark = command.as_std().get_envs().find(|(name, _)| *name == TREE_VARIABLE);
         let tree_mark = tree_mark.and_then(|(_, value)| value).map(OsString::from);
+        // Close this process's copy of the watchdog's end, so that the read below ends if the watchdog dies.
         drop(command);
+        // The watchdog sends one line: the child's process id, or the reason that the child did not start.
         let mut report = String::new();
-        BufReader::new(&mut orders).read_line(&mut report).await?;
+        BufReader::new(&mut control).read_line(&mut report).await?;
         let id = report.trim().parse().map_err(|_| io::Error::other(report.trim()))?;
-        Ok(Self { id: Pid::from_raw(id), watchdog, orders, tree_mark })
+        Ok(Self { id: Pid::from_raw(id), watchdog, control, tree_mark })
     }
 
     pub fn id(&self) -> i32 {
         self.id.as_raw()
     }
 
-    /// Standard output and error, if both were piped.
+    /// Takes the child's standard output and standard error, if both were piped.
     pub fn take_output(&mut self) -> Option<(ChildStdout, ChildStderr)> {
         self.watchdog.stdout.take().zip(self.watchdog.stderr.take())
     }
 
-    /// Like all that follows, it does nothing once the group has ended.
+    /// Sends a signal to the process group. Does nothing once the group has ended.
     pub fn signal(&mut self, signal: Signal) {
         if self.exit_status().is_none() {
             let _ = killpg(self.id, signal);
         }
     }
 
-    /// Like [`Self::signal`], for every descendant of a command with [`Reach::Tree`].
+    /// Works like [`Self::signal`], but signals every descendant of a command that has [`Reach::Tree`].
     pub fn signal_tree(&mut self, signal: Signal) {
         match self.watchdog.id() {
             Some(watchdog) if cfg!(target_os = "linux") => {
@@ -106,11 +112,13 @@ impl Group {
         }
     }
 
+    /// Replaces the [uptime](super::uptime) at which the watchdog kills the group. Does nothing once the group has
+    /// ended.
     pub async fn set_deadline(&mut self, deadline: Duration) {
-        let _ = self.orders.write_all(format!("{}\n", deadline.as_millis()).as_bytes()).await;
+        let _ = self.control.write_all(format!("{}\n", deadline.as_millis()).as_bytes()).await;
     }
 
-    /// `None` while any of the group runs.
+    /// Returns the exit status, or `None` while any process of the group is running.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         self.watchdog.try_wait().ok().flatten()
     }
@@ -118,7 +126,7 @@ impl Group {
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {
         let status = self.watchdog.wait().await?;
         if status.code().is_none() {
-            // The watchdog itself was killed.
+            // A signal killed the watchdog itself, so this process must kill the rest of the group.
             if let Some(mark) = &self.tree_mark {
                 tree::kill_orphans(self.id, TREE_VARIABLE, mark);
             }

@@ -1,4 +1,4 @@
-//! This process's signals and output, and its children.
+//! This process's signals, output, clocks, panics and child processes.
 
 mod clock;
 mod detach;
@@ -16,7 +16,7 @@ pub use supervise::{PANICS, catch_panic, end_process_on_panic, exit, spawn_forev
 use tokio::signal::unix::{self, SignalKind};
 pub use watchdog::{WatchdogArguments, watch_over};
 
-/// Requests to stop: SIGTERM, or Ctrl-C.
+/// A listener for the signals that ask the process to stop: SIGTERM, and SIGINT from Ctrl-C.
 pub struct Interrupts([unix::Signal; 2]);
 
 impl Interrupts {
@@ -33,7 +33,7 @@ impl Interrupts {
     }
 }
 
-/// Prints a line. Unlike `println!`, it does not panic when the reader has gone, as after `| head`.
+/// Prints a line. Unlike `println!`, this does not panic if the pipe is closed, as with `| head`.
 pub fn print(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }

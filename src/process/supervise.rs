@@ -1,8 +1,8 @@
-//! Decides what a panic costs. A node that has lost a part must not go on as if it were whole.
+//! Decides whether a panic ends the process. A node must not keep running after it has lost one of its parts.
 //!
 //! - A panic while serving a request fails only that request, and is counted.
-//! - Any other panic ends the process, and so does a background task that ends early. The node's supervisor
-//!   restarts it, and meanwhile the other nodes take over.
+//! - Any other panic ends the process. A background task that ends early also ends the process. The node's
+//!   supervisor restarts the node, and the other nodes take over in the meantime.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,33 +15,38 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::runtime::Handle;
 use tracing::error;
 
+/// The number of panics in this process, including the panics that were caught.
 pub static PANICS: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
+    /// Whether the panic hook lets the process continue after a panic on this thread.
     static SURVIVES_PANICS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// From now on a panic is logged, and ends the process unless its thread [survives](survive_panics) it.
+/// Installs a panic hook that logs each panic. The hook then ends the process, unless the panicking thread
+/// [survives panics](survive_panics).
 pub fn end_process_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         PANICS.inc();
         let thread = std::thread::current();
-        let (place, cause) = (panic.location().map(ToString::to_string), panic.payload_as_str());
-        error!(thread = thread.name(), cause, "panicked at {}", place.unwrap_or_default());
+        let location = panic.location().map(ToString::to_string);
+        let cause = panic.payload_as_str();
+        error!(thread = thread.name(), cause, "panicked at {}", location.unwrap_or_default());
         if !SURVIVES_PANICS.get() && !IS_EXITING.load(Relaxed) {
-            end_process("a part that the node cannot do without has panicked");
+            exit_on_bug("an essential part of the node has panicked");
         }
     }));
 }
 
-/// For a thread that serves requests. Its background tasks must be wrapped in [`vital`].
+/// Lets the process survive panics on the current thread, which should be a thread that serves requests. The
+/// thread's background tasks must be wrapped in [`vital`].
 pub fn survive_panics() {
     SURVIVES_PANICS.set(true);
 }
 
-/// `None` if `work` panics.
+/// Runs `work`, and returns `None` if it panics. The panic does not end the process.
 pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     let before = SURVIVES_PANICS.replace(true);
     let result = catch_unwind(AssertUnwindSafe(work));
@@ -49,26 +54,26 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     result.ok()
 }
 
-/// Ends the process if `work` panics, on whichever thread it runs.
+/// Runs `work`, and ends the process if it panics, even on a thread that survives panics.
 pub async fn vital<T>(name: &str, work: impl Future<Output = T>) -> T {
     let result = AssertUnwindSafe(work).catch_unwind().await;
-    result.unwrap_or_else(|_| end_process(&format!("the task for {name} has panicked")))
+    result.unwrap_or_else(|_| exit_on_bug(&format!("the task for {name} has panicked")))
 }
 
-/// Starts a task that must last as long as the process.
-pub fn spawn_forever(thread: &Handle, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
-    thread.spawn(async move {
+/// Starts a task that must last as long as the process. The process ends if the task returns or panics.
+pub fn spawn_forever(runtime: &Handle, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
+    runtime.spawn(async move {
         vital(name, work).await;
-        end_process(&format!("the task for {name} has ended early"));
+        exit_on_bug(&format!("the task for {name} has ended early"));
     });
 }
 
-fn end_process(cause: &str) -> ! {
+fn exit_on_bug(cause: &str) -> ! {
     error!("exiting, because {cause}; this is a bug in Ringway");
     exit(1)
 }
 
-/// Exits once the log is written. A panic from here on changes nothing.
+/// Flushes the log and exits. A panic after this call cannot change the exit code.
 pub fn exit(code: i32) -> ! {
     IS_EXITING.store(true, Relaxed);
     crate::telemetry::finish_logging();
@@ -79,22 +84,23 @@ pub fn exit(code: i32) -> ! {
 mod tests {
     use super::*;
 
-    /// Runs in a child process, since most cases end it.
+    /// Runs one case of the test below. It runs in a child process, because most cases end the process.
     #[tokio::test]
     #[ignore = "the test below runs it"]
     async fn child() {
         end_process_on_panic();
-        let (case, thread) = (std::env::var("CASE").unwrap_or_default(), Handle::current());
+        let case = std::env::var("CASE").unwrap_or_default();
+        let runtime = Handle::current();
         if case.starts_with("worker") {
             survive_panics();
         }
         match case.as_str() {
-            "task" | "worker request" => drop(thread.spawn(async { panic!() })),
-            "worker task" => drop(thread.spawn(vital("a test", async { panic!() }))),
-            "early end" => spawn_forever(&thread, "a test", async {}),
+            "task" | "worker request" => drop(runtime.spawn(async { panic!() })),
+            "worker task" => drop(runtime.spawn(vital("a test", async { panic!() }))),
+            "early end" => spawn_forever(&runtime, "a test", async {}),
             _ => assert_eq!(catch_panic(|| panic!()), None::<()>),
         }
-        thread.spawn(async {}).await.unwrap();
+        runtime.spawn(async {}).await.unwrap();
         assert_eq!(PANICS.get(), 1);
     }
 

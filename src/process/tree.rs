@@ -1,4 +1,4 @@
-//! Finds and signals all that a command has started, whatever process groups or sessions those have moved to.
+//! Finds and signals a command's descendants, even if they have moved to other process groups or sessions.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -6,14 +6,17 @@ use std::ffi::OsStr;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-/// A process's place among the others.
-struct Relations {
+/// Ends the search for orphans even if one of them belongs to another user, cannot be stopped, and keeps forking.
+const MAX_PASSES: usize = 20;
+
+/// The ids of a process, its parent and its session.
+struct ProcessIds {
     id: Pid,
     parent: Pid,
     session: Pid,
 }
 
-/// `ancestor` must be a subreaper, so that orphans stay in its tree.
+/// Signals every descendant of `ancestor`. `ancestor` must be a subreaper, so that orphans stay in its tree.
 pub fn signal_descendants(ancestor: Pid, signal: Signal) {
     signal_trees(|process| process.parent == ancestor, signal);
 }
@@ -22,10 +25,10 @@ pub fn signal_descendants(ancestor: Pid, signal: Signal) {
 /// `variable` with this `value`, and the descendants of both.
 pub fn kill_orphans(session: Pid, variable: &str, value: &OsStr) {
     let is_orphan =
-        |process: &Relations| process.session == session || has_variable(process.id, variable, value);
+        |process: &ProcessIds| process.session == session || has_variable(process.id, variable, value);
     // A stopped process cannot fork, so the search is complete when a pass finds no new process.
     let mut stopped = HashSet::new();
-    loop {
+    for _ in 0..MAX_PASSES {
         let found = signal_trees(is_orphan, Signal::SIGSTOP);
         if found.is_subset(&stopped) {
             break;
@@ -37,17 +40,19 @@ pub fn kill_orphans(session: Pid, variable: &str, value: &OsStr) {
     }
 }
 
-/// Signals the processes that `is_root` chooses and their descendants, and returns their ids.
-fn signal_trees(is_root: impl Fn(&Relations) -> bool, signal: Signal) -> HashSet<Pid> {
-    let (mut others, mut found) = (all_processes(), HashSet::new());
+/// Signals the processes that match `is_root`, and then their descendants, one generation at a time.
+/// Returns their ids.
+fn signal_trees(is_root: impl Fn(&ProcessIds) -> bool, signal: Signal) -> HashSet<Pid> {
+    let mut remaining = all_processes();
+    let mut found = HashSet::new();
     loop {
-        let is_in_tree = |process: &mut Relations| is_root(process) || found.contains(&process.parent);
-        let generation: Vec<_> = others.extract_if(.., is_in_tree).map(|process| process.id).collect();
+        let is_in_tree = |process: &mut ProcessIds| is_root(process) || found.contains(&process.parent);
+        let generation: Vec<_> = remaining.extract_if(.., is_in_tree).map(|process| process.id).collect();
         if generation.is_empty() {
             return found;
         }
         for id in generation {
-            // It may have ended meanwhile.
+            // The process may have ended since it was listed.
             let _ = kill(id, signal);
             found.insert(id);
         }
@@ -61,17 +66,18 @@ fn has_variable(process: Pid, variable: &str, value: &OsStr) -> bool {
 }
 
 #[cfg(target_os = "linux")]
-fn all_processes() -> Vec<Relations> {
+fn all_processes() -> Vec<ProcessIds> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    let relations = |stat: procfs::process::Stat| {
+    let ids_of = |stat: procfs::process::Stat| {
         let [id, parent, session] = [stat.pid, stat.ppid, stat.session].map(Pid::from_raw);
-        Relations { id, parent, session }
+        ProcessIds { id, parent, session }
     };
-    processes.filter_map(|process| process.stat().ok()).map(relations).collect()
+    processes.filter_map(|process| process.stat().ok()).map(ids_of).collect()
 }
 
-/// Other systems have no subreapers, so only a command's process group is within reach there.
+/// Returns no processes. Other systems have no subreapers, so only a command's process group can be signalled
+/// there.
 #[cfg(not(target_os = "linux"))]
-fn all_processes() -> Vec<Relations> {
+fn all_processes() -> Vec<ProcessIds> {
     Vec::new()
 }

@@ -1,7 +1,8 @@
-//! The watchdog: a small process that runs a command, and kills all that it started once it must stop.
+//! The watchdog: a small process that runs a command, and kills the command and its descendants when they must
+//! stop.
 //!
-//! Its standard input is a socket to Ringway, which sends ever later deadlines. If Ringway is killed the
-//! socket closes, and if Ringway is frozen the deadline passes.
+//! The watchdog's standard input is a socket on which Ringway keeps extending a deadline. If Ringway is killed, the
+//! socket closes. If Ringway freezes, the deadline passes. In both cases the watchdog kills the command.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
@@ -19,7 +20,7 @@ use nix::unistd::{Pid, setpgid, setsid};
 use super::group::own_binary;
 use super::{Reach, tree, uptime};
 
-/// A sleep does not count a suspend, so the clock is read at least this often.
+/// The longest time between two readings of the clock. A single long sleep would not count time spent suspended.
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -28,22 +29,23 @@ pub struct WatchdogArguments {
     reach: Reach,
     /// The first deadline, in milliseconds of uptime
     until: u64,
-    /// Become the command, as the watchdog's child
+    /// Replace this process with the command (used by the watchdog's child)
     #[arg(long)]
     exec: bool,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
-/// Returns the command's exit code, once every process within its `reach` is dead.
+/// Runs the watchdog. Returns the command's exit code once every process within `reach` is dead.
 pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArguments) -> io::Result<i32> {
     if exec {
-        return become_command(&command, reach);
+        return exec_command(&command, reach);
     }
     #[cfg(target_os = "linux")]
     {
-        // Under another name, so that `pkill ringway` spares it. Orphans become its own to wait for.
+        // Take another name, so that `pkill ringway` does not kill the watchdog.
         nix::sys::prctl::set_name(c"watchdog")?;
+        // Adopt the command's orphans, so that the watchdog can find them and wait for them.
         nix::sys::prctl::set_child_subreaper(true)?;
     }
     let mut ringway = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -53,20 +55,26 @@ pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArg
         Err(error) => return writeln!(ringway, "{error}").map(|()| 1),
     };
     let group = Pid::from_raw(child.id().cast_signed());
-    // If Ringway has gone, the read below finds that out.
+    // Ignore a failure. If Ringway has gone, the reader thread below sees the closed socket.
     let _ = writeln!(ringway, "{group}");
 
-    // A signal for all of Ringway's processes must leave the guard standing. New threads inherit this.
+    // The watchdog must survive a signal that is sent to all of Ringway's processes. New threads inherit this mask.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
-    let (new_deadline, deadlines) = mpsc::channel();
-    let ended = new_deadline.clone();
+    // The channel carries `Some` for a new deadline, and `None` when the command has exited.
+    let (deadline_sender, deadlines) = mpsc::channel();
+    let exit_sender = deadline_sender.clone();
     std::thread::spawn(move || {
         let lines = BufReader::new(ringway).lines().map_while(|line| line.ok()?.parse().ok());
-        lines.chain([0]).try_for_each(|until| new_deadline.send(Some(Duration::from_millis(until))))
+        // When the socket closes, a final deadline of 0 kills the command.
+        lines.chain([0]).try_for_each(|until| deadline_sender.send(Some(Duration::from_millis(until))))
     });
-    let waiter = std::thread::spawn(move || (reap_until(group), ended.send(None)).0);
-    while let Some(left) = deadline.checked_sub(uptime()) {
-        match deadlines.recv_timeout(left.min(TICK)) {
+    let waiter = std::thread::spawn(move || {
+        let code = reap_until(group);
+        let _ = exit_sender.send(None);
+        code
+    });
+    while let Some(time_left) = deadline.checked_sub(uptime()) {
+        match deadlines.recv_timeout(time_left.min(TICK)) {
             Ok(Some(next)) => deadline = next,
             Ok(None) => break,
             Err(_) => {}
@@ -84,8 +92,10 @@ pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArg
     Ok(code)
 }
 
-/// A process may fork just before it is killed. Its orphan then becomes the watchdog's child, so the whole tree is
-/// dead exactly when the watchdog has no child left.
+/// Kills and reaps descendants until the watchdog has no children.
+///
+/// One round is not enough, because a process may fork just before it is killed. Its orphan then becomes the
+/// watchdog's child. So the whole tree is dead exactly when the watchdog has no child left.
 fn kill_until_childless() {
     while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG)) {
         if status == WaitStatus::StillAlive {
@@ -95,40 +105,45 @@ fn kill_until_childless() {
     }
 }
 
+/// Starts the command through a second copy of this binary, which runs [`exec_command`].
 fn start(command: &[OsString], reach: Reach, deadline: Duration) -> io::Result<Child> {
     if uptime() >= deadline {
-        return Err(io::Error::other("its time had already run out"));
+        return Err(io::Error::other("the deadline passed before the command could start"));
     }
-    let (mut complaints, theirs) = io::pipe()?;
+    let (mut error_pipe, child_end) = io::pipe()?;
     let mut child = Command::new(own_binary()?)
         .args(["watchdog", &reach.to_string(), "0", "--exec", "--"])
         .args(command)
-        .stdin(theirs)
+        .stdin(child_end)
         .spawn()?;
-    let complaint = io::read_to_string(&mut complaints)?;
-    if complaint.is_empty() { Ok(child) } else { child.wait().and(Err(io::Error::other(complaint))) }
+    let exec_error = io::read_to_string(&mut error_pipe)?;
+    if exec_error.is_empty() { Ok(child) } else { child.wait().and(Err(io::Error::other(exec_error))) }
 }
 
-/// Has the kernel kill the command should the watchdog itself be killed. Standard input is a pipe that
-/// closes if the command starts, and otherwise carries the reason.
-fn become_command(command: &[OsString], reach: Reach) -> io::Result<i32> {
+/// Replaces this process with the command, in a new process group or session. On Linux, the kernel kills the
+/// command if the watchdog dies.
+///
+/// Standard input is the write end of a pipe to the watchdog. The pipe closes if the command starts, and otherwise
+/// carries the error.
+fn exec_command(command: &[OsString], reach: Reach) -> io::Result<i32> {
     match reach {
         Reach::ProcessGroup => setpgid(Pid::this(), Pid::this())?,
         Reach::Tree => setsid().map(drop)?,
     }
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let mut complaints = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut error_pipe = std::fs::File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let error = Command::new(&command[0]).args(&command[1..]).stdin(Stdio::null()).exec();
-    write!(complaints, "{error}").map(|()| 1)
+    write!(error_pipe, "{error}").map(|()| 1)
 }
 
-/// Waits for the orphans too, and returns the child's exit code.
+/// Reaps children, including adopted orphans, until `child` ends. Returns its exit code, or 128 plus the number of
+/// the signal that killed it.
 fn reap_until(child: Pid) -> io::Result<i32> {
     loop {
         match waitpid(None, None)? {
-            WaitStatus::Exited(ended, code) if ended == child => return Ok(code),
-            WaitStatus::Signaled(ended, signal, _) if ended == child => return Ok(128 + signal as i32),
+            WaitStatus::Exited(pid, code) if pid == child => return Ok(code),
+            WaitStatus::Signaled(pid, signal, _) if pid == child => return Ok(128 + signal as i32),
             _ => {}
         }
     }

@@ -1,7 +1,7 @@
-//! The consistent-hash ring: which member owns a key, and who is next.
+//! The consistent-hash ring, which decides the owner of each key and the members that would inherit the key.
 //!
-//! A ring is a pure function of its members' names and weights. Join order and CPU play no part, and
-//! a join or leave moves only that member's keys.
+//! A ring is a pure function of its members' names and weights. It does not depend on the join order or the CPU.
+//! When a member joins or leaves, only that member's keys move.
 
 mod hash;
 mod points;
@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::config::Name;
 
-/// A key's place on the ring.
+/// A key's position on the ring, which is the hash of the key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position(pub u32);
 
@@ -30,9 +30,9 @@ impl Position {
 
 #[derive(Debug, Default)]
 pub struct Ring {
-    /// Names and weights, sorted by name. Lookups answer with indexes into this list.
+    /// Each member's name and weight, sorted by name. Lookups return indexes into this list.
     members: Vec<(Name, u32)>,
-    /// Position and member index. Sorting these breaks ties by name.
+    /// Each point's position and member index, sorted. Points at the same position are therefore in name order.
     points: Vec<(u32, u32)>,
 }
 
@@ -47,17 +47,18 @@ impl Ring {
         Self { members, points }
     }
 
-    /// Like [`Self::new`], but the latest few are remembered, since building one takes a while.
+    /// Works like [`Self::new`], but caches the last few rings, because building a ring is slow.
     pub fn shared(mut members: Vec<(Name, u32)>) -> Arc<Self> {
-        const REMEMBERED: usize = 8;
-        static LATEST: Mutex<VecDeque<Arc<Ring>>> = Mutex::new(VecDeque::new());
-        let latest = || LATEST.lock().expect("no holder panics");
+        const CACHE_SIZE: usize = 8;
+        static CACHE: Mutex<VecDeque<Arc<Ring>>> = Mutex::new(VecDeque::new());
+        let lock_cache = || CACHE.lock().expect("no holder panics");
         members.sort();
-        let known = latest().iter().find(|ring| ring.members == members).cloned();
-        known.unwrap_or_else(|| {
-            let (ring, mut latest) = (Arc::new(Self::new(members)), latest());
-            latest.truncate(REMEMBERED - 1);
-            latest.push_front(ring.clone());
+        let cached = lock_cache().iter().find(|ring| ring.members == members).cloned();
+        cached.unwrap_or_else(|| {
+            let ring = Arc::new(Self::new(members));
+            let mut cache = lock_cache();
+            cache.truncate(CACHE_SIZE - 1);
+            cache.push_front(ring.clone());
             ring
         })
     }
@@ -66,16 +67,16 @@ impl Ring {
         &self.members
     }
 
-    /// Equal on two nodes when they agree on every key's owner.
+    /// Returns a hash of the members and their weights. Nodes with equal checksums agree on every key's owner.
     pub fn checksum(&self) -> u32 {
         let listing: String = self.members.iter().map(|(name, weight)| format!("{name}*{weight};")).collect();
         fingerprint32(listing.as_bytes())
     }
 
-    /// Each member's fraction of all positions.
+    /// Returns the fraction of all positions that each member owns, in the order of [`Self::members`].
     pub fn shares(&self) -> Vec<f64> {
-        let (mut shares, mut previous) =
-            (vec![0.0; self.members.len()], self.points.last().map_or(0, |last| last.0));
+        let mut shares = vec![0.0; self.members.len()];
+        let mut previous = self.points.last().map_or(0, |last| last.0);
         for (position, member) in &self.points {
             shares[*member as usize] += f64::from(position.wrapping_sub(previous)) / 2f64.powi(32);
             previous = *position;
@@ -83,11 +84,13 @@ impl Ring {
         shares
     }
 
-    /// Every member once, the owner first: the order in which they would inherit the key.
+    /// Returns a key's preference list, as member indexes. The owner comes first, and then each other member in the
+    /// order in which it would inherit the key.
     pub fn preference(&self, Position(position): Position) -> impl Iterator<Item = usize> {
         let (before, from) = self.points.split_at(self.points.partition_point(|(at, _)| *at < position));
-        // The latest member is kept apart so that asking for the owner alone allocates nothing.
-        let (mut latest, mut earlier) = (None, Vec::new());
+        // The last member returned is kept outside the vector, so that finding only the owner allocates nothing.
+        let mut latest = None;
+        let mut earlier = Vec::new();
         from.iter()
             .chain(before)
             .map(|(_, member)| *member as usize)
@@ -101,7 +104,7 @@ impl Ring {
             .take(self.members.len())
     }
 
-    /// The names of [`Self::preference`].
+    /// Works like [`Self::preference`], but returns the members' names.
     pub fn owners(&self, position: Position) -> impl Iterator<Item = &Name> {
         self.preference(position).map(|member| &self.members[member].0)
     }

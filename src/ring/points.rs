@@ -1,4 +1,4 @@
-//! Each member's points on the ring. They are remembered, since hashing and sorting them takes a while.
+//! Each member's points on the ring. The points are cached, because hashing and sorting them is slow.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -7,36 +7,41 @@ use super::{Position, fingerprint32};
 use crate::config::Name;
 
 const POINTS_PER_WEIGHT: u32 = 1024;
-/// All are forgotten once there are this many points, which take 8 MiB.
-const MAX_REMEMBERED: usize = 2 << 20;
+/// The cache is cleared once it holds more than this many points, which take 8 MiB.
+const MAX_CACHED_POINTS: usize = 2 << 20;
 
 #[derive(Default)]
-struct Remembered {
+struct Cache {
+    /// The sorted points for each name and weight.
     by_member: HashMap<(Name, u32), Arc<[u32]>>,
-    count: usize,
+    point_count: usize,
 }
 
-/// In rising order.
+/// Returns a member's points in ascending order.
 pub fn points_of(name: &Name, weight: u32) -> Arc<[u32]> {
-    static REMEMBERED: LazyLock<Mutex<Remembered>> = LazyLock::new(Mutex::default);
-    let (remembered, member) = (|| REMEMBERED.lock().expect("no holder panics"), (name.clone(), weight));
-    if let Some(points) = remembered().by_member.get(&member) {
+    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
+    let lock_cache = || CACHE.lock().expect("no holder panics");
+    let member = (name.clone(), weight);
+    if let Some(points) = lock_cache().by_member.get(&member) {
         return points.clone();
     }
     let point = |i| fingerprint32(format!("{name}#{i}").as_bytes());
     let mut points: Vec<_> = (0..weight * POINTS_PER_WEIGHT).map(point).collect();
     points.sort_unstable();
-    let (points, mut remembered) = (Arc::<[u32]>::from(points), remembered());
-    if remembered.count > MAX_REMEMBERED {
-        *remembered = Remembered::default();
+    let points = Arc::<[u32]>::from(points);
+    let mut cache = lock_cache();
+    if cache.point_count > MAX_CACHED_POINTS {
+        *cache = Cache::default();
     }
-    remembered.count += points.len();
-    remembered.by_member.insert(member, points.clone());
+    cache.point_count += points.len();
+    cache.by_member.insert(member, points.clone());
     points
 }
 
-/// How far it is from the key to the member's next point. In any ring the key belongs to the nearest member, and
-/// among equally near ones to the first by name. So one key's owner can be found without building the ring.
+/// Returns the distance from a key to the member's next point, wrapping around the ring.
+///
+/// In any ring, the key belongs to the member with the smallest distance, and ties go to the first name. So a
+/// caller can find one key's owner without building the ring.
 pub fn distance(name: &Name, weight: u32, Position(key): Position) -> u32 {
     let points = points_of(name, weight);
     let next = points.get(points.partition_point(|point| *point < key)).or(points.first());

@@ -1,11 +1,12 @@
-//! Rules out most positions at a glance, for a search through millions.
+//! A bitmap filter that cheaply rules out most positions, for searches through millions of them.
 
 use super::{Position, Ring};
 
-/// The ring is cut into this many slices, with a bit for each.
+/// The number of equal slices into which the ring is divided. A sieve has one bit for each slice.
 const SLICES: usize = 1 << 16;
 
-/// It passes every position that it was made from, and those near them.
+/// An approximate set of positions. Every position in the set passes. Other positions pass only if they share a
+/// slice with a position in the set.
 pub struct Sieve(Box<[u64; SLICES / 64]>);
 
 impl Sieve {
@@ -13,21 +14,22 @@ impl Sieve {
         Self::of_slices(positions.into_iter().map(slice))
     }
 
-    /// For the positions that one member owns.
+    /// Makes a sieve for the positions that one member owns. `member` is an index into [`Ring::members`].
     pub fn of_member(ring: &Ring, member: usize) -> Self {
         let points = &ring.points;
-        let owned = (0..points.len()).filter(|place| points[*place].1 as usize == member);
-        let slice_at = |place: usize| slice(Position(points[place].0));
-        // A point owns the arc that ends at it, and the first one's comes round from the last.
-        let arcs = owned.flat_map(|place| match place {
+        let owned = (0..points.len()).filter(|index| points[*index].1 as usize == member);
+        let slice_at = |index: usize| slice(Position(points[index].0));
+        // A point owns the arc that ends at that point. The first point's arc wraps around from the last point.
+        let arcs = owned.flat_map(|index| match index {
             0 => slice_at(points.len() - 1)..=slice_at(0) + SLICES,
-            _ => slice_at(place - 1)..=slice_at(place),
+            _ => slice_at(index - 1)..=slice_at(index),
         });
         Self::of_slices(arcs.map(|slice| slice % SLICES))
     }
 
     pub fn passes(&self, position: Position) -> bool {
-        self.0[slice(position) / 64] & 1 << (slice(position) % 64) != 0
+        let slice = slice(position);
+        self.0[slice / 64] & (1 << (slice % 64)) != 0
     }
 
     fn of_slices(slices: impl Iterator<Item = usize>) -> Self {

@@ -96,17 +96,19 @@ proptest! {
     #[test]
     fn a_sieve_passes_all_that_its_member_owns_and_little_else(members in shuffled_members()) {
         let ring = Ring::new(members);
-        let (sieve, owns) = (Sieve::of_member(&ring, 0), |at| ring.preference(Position(at)).next() == Some(0));
+        let sieve = Sieve::of_member(&ring, 0);
+        let owns = |at| ring.preference(Position(at)).next() == Some(0);
         let edges = ring.points.iter().flat_map(|(at, _)| [*at, at.wrapping_add(1)]).chain([0, u32::MAX]);
         let spread = (0..=u32::MAX).step_by(1_000_003);
         prop_assert!(edges.chain(spread.clone()).all(|at| !owns(at) || sieve.passes(Position(at))));
-        let strays = spread.clone().filter(|at| !owns(*at) && sieve.passes(Position(*at)));
-        prop_assert!(strays.count() < spread.count() / 20);
+        let false_positives = spread.clone().filter(|at| !owns(*at) && sieve.passes(Position(*at)));
+        prop_assert!(false_positives.count() < spread.count() / 20);
     }
 
     #[test]
     fn a_join_or_leave_moves_only_that_members_keys(members in shuffled_members(), keys in keys()) {
-        let (with, without) = (Ring::new(members.clone()), Ring::new(members[1..].to_vec()));
+        let with = Ring::new(members.clone());
+        let without = Ring::new(members[1..].to_vec());
         for key in keys {
             let mut preference = owners(&with, &key);
             prop_assert_eq!(preference.len(), members.len());

@@ -1,4 +1,4 @@
-//! The commands and queries that this version knows, by name, and the work that the leader looks for.
+//! The registry of the commands and queries that this version knows, and of the work that the leader polls for.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,12 +10,14 @@ use super::machine::rows::{Rows, RowsMut, decode, encode};
 use super::machine::{ApplyContext, Command, Query};
 use super::raft::records::EncodedCommand;
 
-/// One unbroken time as the store's leader.
+/// The leader's term and clocks, at the moment when it answers a query or looks for due work.
 #[derive(Clone, Copy, Debug)]
 pub struct LeaderTerm {
+    /// The Raft term, which identifies one unbroken period of leadership.
     pub term: u64,
+    /// The leader's monotonic clock.
     pub now: Instant,
-    /// What an entry would be stamped with now.
+    /// The fence and times that an entry would get if it were proposed now.
     pub stamp: ApplyContext,
 }
 
@@ -24,38 +26,44 @@ pub struct LeaderTerm {
 pub struct Machines {
     commands: HashMap<&'static str, AnyCommand>,
     queries: HashMap<&'static str, AnyQuery>,
-    due: Vec<Box<Due>>,
-    pub(super) restored: Vec<Adjustment>,
-    pub(super) upgrades: Vec<Upgrade>,
+    /// The functions registered with [`Self::due`].
+    due: Vec<Box<DueFn>>,
+    /// The functions registered with [`Self::on_restore`].
+    pub(super) restored: Vec<RestoreHook>,
+    /// The functions registered with [`Self::on_upgrade`].
+    pub(super) upgrades: Vec<UpgradeHook>,
 }
 
-type Due = dyn Fn(&dyn Rows, LeaderTerm) -> io::Result<Vec<EncodedCommand>> + Send + Sync;
-type Adjustment = fn(&mut dyn RowsMut, ApplyContext) -> io::Result<()>;
-type Upgrade = fn(&mut dyn RowsMut) -> io::Result<()>;
-type Answering = dyn Fn(&[u8], &dyn Rows, LeaderTerm) -> io::Result<Bytes> + Send + Sync;
+type DueFn = dyn Fn(&dyn Rows, LeaderTerm) -> io::Result<Vec<EncodedCommand>> + Send + Sync;
+type RestoreHook = fn(&mut dyn RowsMut, ApplyContext) -> io::Result<()>;
+type UpgradeHook = fn(&mut dyn RowsMut) -> io::Result<()>;
+type AnswerFn = dyn Fn(&[u8], &dyn Rows, LeaderTerm) -> io::Result<Bytes> + Send + Sync;
 
+/// A type-erased [`Command`], whose functions take the encoded command.
 pub(super) struct AnyCommand {
     pub apply: fn(&[u8], &mut dyn RowsMut, ApplyContext) -> io::Result<Bytes>,
-    /// Refuses a body that cannot be decoded, and says whether the command adds data.
+    /// Returns whether the command adds data, or an error if the body cannot be decoded.
     pub validate: fn(&[u8]) -> io::Result<bool>,
 }
 
+/// A type-erased [`Query`], whose functions take the encoded query.
 pub(super) struct AnyQuery {
-    pub answer: Box<Answering>,
+    pub answer: Box<AnswerFn>,
     pub awaits: fn(&[u8], &dyn Rows) -> io::Result<Option<String>>,
     pub may_be_stale: fn(&[u8], &dyn Rows) -> io::Result<bool>,
 }
 
 impl Machines {
-    /// Use [`register_commands`].
+    /// Registers a command. Call this through [`register_commands`](super::register_commands).
     pub fn add_command<C: Command>(&mut self) {
         let command = AnyCommand {
-            apply: |body, rows, stamp| Ok(encode(&decode::<C>(body)?.apply(rows, stamp)?)),
+            apply: |body, rows, context| Ok(encode(&decode::<C>(body)?.apply(rows, context)?)),
             validate: |body| Ok(decode::<C>(body)?.adds_data()),
         };
         assert!(self.commands.insert(C::NAME, command).is_none(), "two commands are named {}", C::NAME);
     }
 
+    /// Registers a query, with the function that answers it.
     pub fn query<Q: Query>(
         &mut self,
         answer: impl Fn(Q, &dyn Rows, LeaderTerm) -> io::Result<Q::Answer> + Send + Sync + 'static,
@@ -71,7 +79,8 @@ impl Machines {
         self
     }
 
-    /// The leader asks `due` again and again. What it gives is applied in this reign or not at all.
+    /// Registers a function that the leader polls for commands that are due. Those commands apply in the leader's
+    /// current term or not at all.
     pub fn due<C: Command>(
         &mut self,
         due: impl Fn(&dyn Rows, LeaderTerm) -> io::Result<Vec<C>> + Send + Sync + 'static,
@@ -82,15 +91,17 @@ impl Machines {
         self
     }
 
-    /// `adjust` is run on the rows of a backup, before they become a new store.
-    pub fn on_restore(&mut self, adjust: Adjustment) -> &mut Self {
+    /// Registers a function that adjusts a backup's rows before they become a new store.
+    pub fn on_restore(&mut self, adjust: RestoreHook) -> &mut Self {
         self.restored.push(adjust);
         self
     }
 
-    /// `upgrade` is run on the rows of an earlier format, by each replica for itself. Replicas may have applied
-    /// different parts of the log by then, so it may only derive rows that commands keep up to date.
-    pub fn on_upgrade(&mut self, upgrade: Upgrade) -> &mut Self {
+    /// Registers a function that upgrades the rows of an earlier format.
+    ///
+    /// Each replica runs `upgrade` independently, possibly at a different log index. So `upgrade` may only compute
+    /// derived rows that commands also keep up to date.
+    pub fn on_upgrade(&mut self, upgrade: UpgradeHook) -> &mut Self {
         self.upgrades.push(upgrade);
         self
     }
@@ -108,7 +119,8 @@ impl Machines {
         self.queries.get(name).ok_or_else(|| unknown(name))
     }
 
-    /// What is due in each feature. One feature's error keeps no other from its work.
+    /// Returns each feature's due commands. The results are separate, so an error in one feature does not block the
+    /// others.
     pub(super) fn all_due(
         &self,
         rows: &dyn Rows,

@@ -1,6 +1,7 @@
-//! Founds a new store from a backup, or from one replica that has survived the rest. The source is only read.
+//! Founds a new store from a backup, or from the data directory of a surviving replica. The source is never
+//! changed.
 //!
-//! The new store has one voter and another id, so no node of the old one can join it.
+//! The new store has one voter and a new id, so no node of the old store can join it.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
@@ -15,39 +16,42 @@ use openraft::vote::leader_id_adv::LeaderId;
 use super::Label;
 use crate::config::Name;
 use crate::process::wall_clock;
-use crate::store::backup;
 use crate::store::cluster::founding::new_store_id;
 use crate::store::disk::directory::{DataDirectory, FORMAT, REPLICA};
 use crate::store::disk::health::DiskHealth;
 use crate::store::disk::{Disk, put_meta};
 use crate::store::machine::apply::CLOCK;
 use crate::store::raft::log::Log;
-use crate::store::raft::records::{LogId, LogIdRecord, Membership, Progress};
+use crate::store::raft::records::{LogId, LogIdRecord, Membership, Progress, Row};
 use crate::store::raft::state::{SnapshotRows, State, replace_rows};
-use crate::store::{ApplyContext, Machines, migrate};
+use crate::store::{ApplyContext, Machines, backup, migrate};
 
-/// Who the new data directory is for.
+/// The new data directory, and the node that will use it.
 pub struct RestoreTarget<'a> {
     pub data_dir: &'a Path,
     pub cluster: &'a Name,
     pub node: &'a Name,
 }
 
-/// `progress` is told the size of each piece that has been written.
+/// Restores `source`, which is a backup file or a data directory, and returns its label. Calls `progress` with the
+/// size in bytes of each chunk of rows.
 pub async fn restore(
     source: &Path,
     target: RestoreTarget<'_>,
     machines: Machines,
     progress: impl Fn(u64) + Send + 'static,
 ) -> Result<Label> {
-    let (machines, shown) = (Arc::new(machines), target.data_dir.display());
+    let machines = Arc::new(machines);
+    let shown = target.data_dir.display();
     let is_empty = fs::read_dir(target.data_dir)
         .map_or(true, |files| files.flatten().all(|file| file.file_name() == "lost+found"));
     ensure!(is_empty, "{shown} is not empty; restore into a new directory");
-    // On the same disk as the result, and gone again whatever happens.
-    let nearest =
+    // Build the replica in a temporary directory on the target's file system, so that it can be renamed into place.
+    // The temporary directory is removed on success and on failure.
+    let existing_ancestor =
         std::path::absolute(target.data_dir)?.ancestors().find(|path| path.is_dir()).map(Path::to_owned);
-    let scratch = tempfile::Builder::new().prefix(".restoring-").tempdir_in(nearest.unwrap_or_default());
+    let scratch =
+        tempfile::Builder::new().prefix(".restoring-").tempdir_in(existing_ancestor.unwrap_or_default());
     let scratch = scratch.with_context(|| format!("cannot write to {shown}"))?;
     let file = scratch.path().join("restored.redb");
     let build = async {
@@ -55,12 +59,12 @@ pub async fn restore(
             true => read_survivor(source, scratch.path(), machines.clone()).await?,
             false => backup::open(BufReader::new(File::open(source)?))?,
         };
-        let size = |rows: &Vec<crate::store::raft::records::Row>| {
-            rows.iter().map(|row| (row.key.len() + row.value.len()) as u64).sum()
-        };
-        let rows = Box::new(rows.inspect(move |chunk| progress(chunk.as_ref().map_or(0, size))));
+        let chunk_size =
+            |rows: &Vec<Row>| rows.iter().map(|row| (row.key.len() + row.value.len()) as u64).sum();
+        let rows = Box::new(rows.inspect(move |chunk| progress(chunk.as_ref().map_or(0, chunk_size))));
+        // The store's id is the base of its fences, so it must exceed every fence in the source.
         let store = new_store_id().max(label.fence + 1);
-        found(&file, target.node, store, label.format, rows, machines).await?;
+        create_replica(&file, target.node, store, label.format, rows, machines).await?;
         anyhow::Ok((label, store))
     };
     let (label, store) = build
@@ -73,7 +77,9 @@ pub async fn restore(
     Ok(label)
 }
 
-/// Applies all of its log, since an entry that it did not know to be committed may have been acknowledged.
+/// Copies a surviving replica to `scratch`, applies its whole log, and returns the resulting rows.
+///
+/// Entries that the replica did not know to be committed are applied too, because they may have been acknowledged.
 async fn read_survivor(
     source: &Path,
     scratch: &Path,
@@ -85,7 +91,8 @@ async fn read_survivor(
     }
     let disk = Disk::open(&scratch.join(REPLICA), DiskHealth::default())?;
     migrate::upgrade(scratch, &disk, &machines)?;
-    let (mut log, state) = (Log::open(scratch, &disk)?, State::open(&disk, machines, store)?);
+    let mut log = Log::open(scratch, &disk)?;
+    let state = State::open(&disk, machines, store)?;
     let next = state.rows().progress.applied.map_or(0, |applied| LogId::from(applied).index + 1);
     let mut entries = std::pin::pin!(log.entries_stream(next..).await);
     while let Some(entry) = entries.try_next().await? {
@@ -94,16 +101,17 @@ async fn read_survivor(
     }
     ensure!(
         state.rows().progress.applied.is_some(),
-        "its replica is empty; use the directory of a node that was a voter"
+        "the replica is empty; use the directory of a node that was a voter"
     );
     state.save().await?;
     let (label, rows) = backup::unlabel(backup::labelled_rows(&state)?)?;
-    // The file must stay open for as long as it is read.
+    // The closure owns `disk`, which keeps the file open for as long as the rows are read.
     Ok((label, Box::new(rows.inspect(move |_| _ = &disk))))
 }
 
-/// Makes a replica that looks as if it had installed a snapshot, so that those who join are sent one.
-async fn found(
+/// Creates the new store's only replica in `file`. The replica looks as if it had installed a snapshot, so each
+/// replica that joins is sent a snapshot instead of the log.
+async fn create_replica(
     file: &Path,
     node: &Name,
     store: u64,
@@ -111,7 +119,8 @@ async fn found(
     rows: SnapshotRows,
     machines: Arc<Machines>,
 ) -> io::Result<()> {
-    let (disk, replica) = (Disk::open(file, DiskHealth::default())?, rand::random_range(1..=u64::MAX));
+    let disk = Disk::open(file, DiskHealth::default())?;
+    let replica = rand::random_range(1..=u64::MAX);
     let first = LogIdRecord::from(LogId::new(LeaderId { term: 0, node_id: 0 }, 1));
     let voters = Membership::from(std::collections::BTreeMap::from([(replica, node.to_string())]));
     disk.write(|tables| {
@@ -135,13 +144,13 @@ async fn found(
     }
     {
         let rows = &mut *state.rows();
-        let stamp = ApplyContext {
+        let context = ApplyContext {
             fence: store,
             now: CLOCK.get(rows, "")?.unwrap_or(0),
             wall: wall_clock(),
             disk_room: None,
         };
-        machines.restored.iter().try_for_each(|adjust| adjust(rows, stamp))?;
+        machines.restored.iter().try_for_each(|adjust| adjust(rows, context))?;
     }
     state.save().await
 }

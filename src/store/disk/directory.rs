@@ -1,4 +1,5 @@
-//! The data directory: locked, private to its owner, and labelled with its format and whose it is.
+//! The data directory. It is locked against other processes and private to its owner. A label file records its data
+//! format, and the node, cluster and store that it belongs to.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
@@ -12,36 +13,41 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
 
+/// The data format that this version writes. `store::migrate` upgrades earlier formats.
 pub const FORMAT: u64 = 4;
-const LABEL: &str = "ringway.json";
+const LABEL_FILE: &str = "ringway.json";
 pub const REPLICA: &str = "replica.redb";
 
 pub struct DataDirectory {
     pub path: PathBuf,
-    /// The directory itself, held open and locked.
+    /// The open directory, which holds the lock.
     handle: File,
-    /// As it is on the disk. Reading it never waits for a write.
+    /// A copy of the label that is on the disk. Readers never wait for a write.
     label: ArcSwap<Label>,
-    /// Held while the label is written.
-    relabelling: Mutex<()>,
+    /// A lock that serializes changes to the label.
+    label_write_lock: Mutex<()>,
 }
 
+/// The contents of [`LABEL_FILE`].
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Label {
     format: u64,
     cluster: Name,
     node: Name,
-    /// 0 until the directory has held a replica.
+    /// The id of the store that the replica belongs to, or 0 if the directory has never held a replica.
     store: u64,
-    /// The store that the node has heard of, even as a spare, or 0. A node that knows of one never founds another.
+    /// The id of the store that the node has heard of, even as a spare, or 0. A node that knows of a store never
+    /// founds another store.
     #[serde(default)]
     known_store: u64,
+    /// Whether the node was retired when it last heard from the store. This lets a restarted node start as retired.
     #[serde(default)]
     is_retired: bool,
 }
 
 impl DataDirectory {
-    /// A directory that is refused is left untouched.
+    /// Creates the directory if necessary, locks it and checks its label. A directory that is refused is left
+    /// unchanged.
     pub fn open(path: &Path, cluster: &Name, node: &Name) -> Result<Self> {
         let shown = path.display();
         let remedy = || {
@@ -64,11 +70,13 @@ impl DataDirectory {
             known_store: 0,
             is_retired: false,
         };
-        let label = match fs::read(path.join(LABEL)) {
+        let label = match fs::read(path.join(LABEL_FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.join(REPLICA).exists() => fresh,
             read => {
                 let unreadable = || {
-                    format!("cannot read {shown}/{LABEL}; move the directory away to rejoin as a new replica")
+                    format!(
+                        "cannot read {shown}/{LABEL_FILE}; move the directory away to rejoin as a new replica"
+                    )
                 };
                 let json: serde_json::Value =
                     serde_json::from_slice(&read.with_context(unreadable)?).with_context(unreadable)?;
@@ -91,41 +99,43 @@ impl DataDirectory {
             label.node,
             label.cluster
         );
-        // The files are private in any case, so a directory that is shared or is someone else's stays as it is.
+        // Restrict only an empty directory, and ignore a failure. The directory may be shared or belong to another
+        // user, and the files in it are private anyway.
         if fs::read_dir(path).with_context(remedy)?.next().is_none() {
             let _ = handle.set_permissions(Permissions::from_mode(0o700));
         }
-        // Before the replica is upgraded, so that no earlier version opens one that is halfway.
+        // Record the new format before the replica is upgraded, so that an earlier version never opens a partly
+        // upgraded replica.
         let label = Label { format: FORMAT, ..label };
         let directory = Self {
             path: path.into(),
             handle,
             label: ArcSwap::from_pointee(label.clone()),
-            relabelling: Mutex::default(),
+            label_write_lock: Mutex::default(),
         };
         directory.save_label(&label).with_context(remedy)?;
         Ok(directory)
     }
 
-    /// Locks a directory that is only to be read, and gives its store's id.
+    /// Locks a directory for reading only. Returns the handle that holds the lock, and the store's id.
     pub fn borrow(path: &Path) -> Result<(File, u64)> {
         let handle = File::open(path)?;
-        ensure!(handle.try_lock().is_ok(), "a node is using it; stop that first");
+        ensure!(handle.try_lock().is_ok(), "a node is using the directory; stop that first");
         let label =
-            fs::read(path.join(LABEL)).ok().and_then(|json| serde_json::from_slice::<Label>(&json).ok());
+            fs::read(path.join(LABEL_FILE)).ok().and_then(|json| serde_json::from_slice::<Label>(&json).ok());
         let label = label
             .filter(|label| label.store != 0 && path.join(REPLICA).exists())
-            .context("it holds no replica")?;
-        ensure!(label.format <= FORMAT, "it is in format {}; upgrade Ringway", label.format);
+            .context("the directory holds no replica")?;
+        ensure!(label.format <= FORMAT, "the directory is in format {}; upgrade Ringway", label.format);
         Ok((handle, label.store))
     }
 
-    /// The store whose replica the directory holds, or 0.
+    /// Returns the id of the store whose replica the directory holds, or 0.
     pub fn store(&self) -> u64 {
         self.label.load().store
     }
 
-    /// The store that this node belongs to, or 0.
+    /// Returns the id of the store that this node belongs to, or 0.
     pub fn known_store(&self) -> u64 {
         let label = self.label.load();
         if label.store == 0 { label.known_store } else { label.store }
@@ -135,7 +145,7 @@ impl DataDirectory {
         self.label.load().is_retired
     }
 
-    /// From now on the directory holds a replica of this store and no other.
+    /// Records that the directory holds a replica of `store`. It may never hold a replica of another store.
     pub fn bind(&self, store: u64) -> io::Result<()> {
         self.relabel(|label| label.store = store)
     }
@@ -149,7 +159,7 @@ impl DataDirectory {
     }
 
     fn relabel(&self, change: impl FnOnce(&mut Label)) -> io::Result<()> {
-        let _alone = self.relabelling.lock();
+        let _guard = self.label_write_lock.lock();
         let mut label = Label::clone(&self.label.load());
         change(&mut label);
         if label != **self.label.load() {
@@ -159,7 +169,7 @@ impl DataDirectory {
         Ok(())
     }
 
-    /// Creates the file if there is none.
+    /// Returns the path of the redb file, after creating the file if necessary and making it private.
     pub fn replica_file(&self) -> io::Result<PathBuf> {
         let path = self.path.join(REPLICA);
         File::options()
@@ -171,14 +181,15 @@ impl DataDirectory {
         Ok(path)
     }
 
+    /// Moves a damaged replica's files into a new subdirectory, and returns the subdirectory's path.
     pub fn set_replica_aside(&self) -> io::Result<PathBuf> {
         let aside = self.path.join(format!("damaged-{}", crate::process::wall_clock()));
         DirBuilder::new().mode(0o700).create(&aside)?;
-        // This first, since it holds the replica's id.
+        // Move the redb file first, because it holds the replica's id. After a crash here, the node starts as a new
+        // replica.
         fs::rename(self.path.join(REPLICA), aside.join(REPLICA))?;
-        for file in
-            fs::read_dir(&self.path)?.flatten().filter(|file| super::journal::is_journal_file(&file.path()))
-        {
+        let files = fs::read_dir(&self.path)?.flatten();
+        for file in files.filter(|file| super::journal::is_journal_file(&file.path())) {
             fs::rename(file.path(), aside.join(file.file_name()))?;
         }
         Ok(aside)
@@ -189,17 +200,18 @@ impl DataDirectory {
         Ok(space.blocks_available() as u64 * space.fragment_size() as u64)
     }
 
+    /// Replaces the label file atomically, and syncs it.
     fn save_label(&self, label: &Label) -> io::Result<()> {
         let text = serde_json::to_string_pretty(label)? + "\n";
-        // A node must be able to start on a full disk.
-        if fs::read_to_string(self.path.join(LABEL)).is_ok_and(|saved| saved == text) {
-            // An earlier try may have failed at this last step.
+        // Do not rewrite an unchanged label, because a node must be able to start on a full disk.
+        if fs::read_to_string(self.path.join(LABEL_FILE)).is_ok_and(|saved| saved == text) {
+            // An earlier attempt may have written the file and then failed to sync the directory.
             return self.handle.sync_all();
         }
         let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
-        file.persist(self.path.join(LABEL))?;
+        file.persist(self.path.join(LABEL_FILE))?;
         self.handle.sync_all()
     }
 }

@@ -1,7 +1,8 @@
-//! The file under redb, which gives space back a little at a time.
+//! A storage backend for redb that truncates its file in small steps.
 //!
-//! redb shortens its file within a commit, by gibibytes once a backlog has gone. A file system takes seconds
-//! over that, and every voter would stall at the same entry.
+//! redb truncates its file during a commit, by gibibytes after a large backlog has drained. A file system takes
+//! seconds to do that, and every voter would stall at the same entry. So this backend only records the new length,
+//! and [`ShrinkingFile::shrink`] later removes the *excess*: the bytes beyond that length.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +18,8 @@ use redb::{BackendError, StorageBackend};
 
 use super::health::DiskHealth;
 
-/// Whole pages, since redb takes a file that is longer by those for one whose shortening a crash cut off.
+/// The most bytes that are truncated or zeroed at once. This must be a whole number of pages. redb accepts a file
+/// with extra whole pages, which it treats as a truncation that a crash interrupted.
 const STEP: u64 = 16 << 20;
 
 #[derive(Clone, Debug)]
@@ -28,39 +30,45 @@ struct Shared {
     file: File,
     backend: FileBackend,
     health: DiskHealth,
-    /// What redb last set, while it has the file open.
-    length: Mutex<Option<u64>>,
+    /// The length that redb last set. This is `None` until redb sets a length, and after redb closes the file.
+    logical_length: Mutex<Option<u64>>,
 }
 
 impl ShrinkingFile {
     pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        let (backend, length) = (FileBackend::new(file.try_clone()?), Mutex::default());
-        Ok(Self(Arc::new(Shared { file, backend, health, length })))
+        let backend = FileBackend::new(file.try_clone()?);
+        Ok(Self(Arc::new(Shared { file, backend, health, logical_length: Mutex::default() })))
     }
 
-    /// Whether it goes on past what redb uses. It waits for nothing.
+    /// Returns whether the file is longer than its logical length. Returns false instead of waiting for a resize
+    /// that is in progress.
     pub fn has_excess(&self) -> io::Result<bool> {
         let actual = self.0.file.metadata()?.len();
-        Ok(self.0.length.try_lock().is_ok_and(|length| length.is_some_and(|wanted| wanted < actual)))
+        let Ok(logical_length) = self.0.logical_length.try_lock() else { return Ok(false) };
+        Ok(logical_length.is_some_and(|wanted| wanted < actual))
     }
 
-    /// Cuts off a piece of the excess.
+    /// Truncates up to [`STEP`] bytes of the excess.
     pub fn shrink(&self) -> io::Result<()> {
-        let (length, actual) = (self.length(), self.0.file.metadata()?.len());
-        match *length {
+        let logical_length = self.logical_length();
+        let actual = self.0.file.metadata()?.len();
+        match *logical_length {
             Some(wanted) if wanted < actual => self.0.file.set_len(wanted.max(actual.saturating_sub(STEP))),
             _ => Ok(()),
         }
     }
 
-    /// On the disk, without what is about to be cut off.
+    /// Returns the bytes that the file occupies on the disk, capped at its logical length.
     pub fn space_taken(&self) -> io::Result<u64> {
-        Ok((self.0.file.metadata()?.blocks() * 512).min(self.length().unwrap_or(u64::MAX)))
+        Ok((self.0.file.metadata()?.blocks() * 512).min(self.logical_length().unwrap_or(u64::MAX)))
     }
 
-    /// For what redb takes back of the excess. Holes stay: past 4 GiB it gives up and takes back gibibytes of them.
-    fn blank(&self, mut range: Range<u64>) -> io::Result<()> {
+    /// Zeroes a part of the excess that redb grows back into, because redb expects new space to be zero.
+    ///
+    /// Holes are skipped, since they already read as zero. In a file of over 4 GiB, redb releases and reclaims
+    /// gibibytes of holes at a time.
+    fn zero_range(&self, mut range: Range<u64>) -> io::Result<()> {
         while !range.is_empty() {
             let start = match lseek(&self.0.file, range.start.cast_signed(), Whence::SeekData) {
                 Err(Errno::ENXIO) => break,
@@ -73,28 +81,29 @@ impl ShrinkingFile {
         Ok(())
     }
 
-    fn length(&self) -> MutexGuard<'_, Option<u64>> {
-        self.0.length.lock().expect("no holder panics")
+    fn logical_length(&self) -> MutexGuard<'_, Option<u64>> {
+        self.0.logical_length.lock().expect("no holder panics")
     }
 }
 
 impl StorageBackend for ShrinkingFile {
     fn len(&self) -> Result<u64, BackendError> {
-        self.length().map_or_else(|| self.0.backend.len(), Ok)
+        self.logical_length().map_or_else(|| self.0.backend.len(), Ok)
     }
 
     fn set_len(&self, wanted: u64) -> Result<(), BackendError> {
-        let (mut length, actual) = (self.length(), self.0.backend.len()?);
-        self.blank(length.unwrap_or(actual)..wanted.min(actual))?;
+        let mut logical_length = self.logical_length();
+        let actual = self.0.backend.len()?;
+        self.zero_range(logical_length.unwrap_or(actual)..wanted.min(actual))?;
         if wanted > actual {
             self.0.backend.set_len(wanted)?;
         }
-        *length = Some(wanted);
+        *logical_length = Some(wanted);
         Ok(())
     }
 
     fn close(&self) -> Result<(), BackendError> {
-        *self.length() = None;
+        *self.logical_length() = None;
         self.0.backend.close()
     }
 

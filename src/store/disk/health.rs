@@ -1,4 +1,4 @@
-//! What a replica knows of its disk's health: whether an operation has failed, and whether one is stalled.
+//! Tracks the health of a replica's disk: whether an operation has failed, and whether an operation is stalled.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,7 +12,7 @@ use nix::errno::Errno;
 /// A disk counts as slow once one operation has waited this long.
 pub const STALL_LIMIT: Duration = Duration::from_secs(1);
 
-/// Clones share their state.
+/// The worst failure so far, and the operations in progress. Clones share their state.
 #[derive(Clone, Debug, Default)]
 pub struct DiskHealth {
     worst_failure: Arc<Mutex<Option<DiskFailure>>>,
@@ -25,32 +25,35 @@ pub struct DiskFailure {
     pub cause: String,
 }
 
-/// In rising order.
+/// How serious a failure is. The variants are ordered from the least to the most serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
-    /// The disk is full, or a write has failed. What was synced before is sound, so the replica can restart.
+    /// A transient failure, such as a full disk or a failed write. The synced data is intact, so the replica can
+    /// restart.
     Passing,
-    /// A read failed with EIO. If that keeps happening, it is damage.
+    /// A read failed with EIO. Repeated read failures are treated as damage.
     Unreadable,
-    /// Something that the replica had synced is wrong or missing.
+    /// Data that the replica had synced is corrupt or missing.
     Damage,
 }
 
-/// The start of each operation that is under way, by number.
+/// The disk operations in progress.
 #[derive(Debug, Default)]
 struct Operations {
+    /// The start time of each operation, by number. Numbers increase, so the first entry is the oldest.
     started: BTreeMap<u64, Instant>,
     next_number: u64,
 }
 
-/// Held while something waits for the disk.
+/// A guard that marks a disk operation as in progress until the guard is dropped.
 pub struct Operation {
     operations: Arc<Mutex<Operations>>,
     number: u64,
 }
 
 impl DiskHealth {
-    /// For a replica that restarts. Earlier failures no longer count, but an operation that still hangs does.
+    /// Returns the health for a replica that restarts. Earlier failures are forgotten, but an operation that still
+    /// hangs counts as a stall.
     pub fn without_failures(&self) -> Self {
         Self { worst_failure: Arc::default(), operations: self.operations.clone() }
     }
@@ -59,7 +62,7 @@ impl DiskHealth {
         lock(&self.worst_failure).clone()
     }
 
-    /// An error of the kind `InvalidData` is damage.
+    /// Records a failure. An error of the kind `InvalidData` counts as damage, and any other error as transient.
     pub fn record(&self, error: &io::Error) {
         let is_damage = error.kind() == io::ErrorKind::InvalidData;
         self.record_as(if is_damage { Severity::Damage } else { Severity::Passing }, error);
@@ -72,14 +75,15 @@ impl DiskHealth {
         }
     }
 
-    /// Runs work on the replica's files, and records its error. redb panics on a page that makes no sense, so a
-    /// panic is damage too.
+    /// Runs `work` on the replica's files, and records any error. A panic counts as damage, because redb panics on
+    /// a corrupt page.
     pub fn watch<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         crate::process::catch_panic(work)
-            .unwrap_or_else(|| Err(damaged("its structure makes no sense")))
+            .unwrap_or_else(|| Err(damaged("its internal structure is invalid")))
             .inspect_err(|error| self.record(error))
     }
 
+    /// Reads from `file`, and records EIO as [`Severity::Unreadable`].
     pub fn read_exact_at(&self, file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         file.read_exact_at(bytes, offset).inspect_err(|error| {
             if error.raw_os_error() == Some(Errno::EIO as i32) {
@@ -96,7 +100,7 @@ impl DiskHealth {
         Operation { operations: self.operations.clone(), number }
     }
 
-    /// How long the oldest unfinished operation has waited.
+    /// Returns how long the oldest unfinished operation has waited.
     pub fn stall(&self) -> Duration {
         lock(&self.operations).started.values().next().map_or(Duration::ZERO, Instant::elapsed)
     }
@@ -108,6 +112,7 @@ impl Drop for Operation {
     }
 }
 
+/// Makes an error that [`DiskHealth::record`] counts as damage.
 pub fn damaged(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("the replica's file is damaged: {what}"))
 }

@@ -1,7 +1,7 @@
-//! The machines' rows: recent changes in memory, over what the file holds.
+//! The state machines' rows, as layers: recent changes in memory, on top of the rows in the file.
 //!
-//! The log can rebuild whatever has not been saved. So applying never waits for the disk, and a row that
-//! is gone again before the next save, like most events, never reaches it.
+//! The log can rebuild any change that has not been saved, so applying an entry never waits for a write to the
+//! file. A row that is created and removed between two saves never reaches the file. Most events are such rows.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -15,57 +15,76 @@ use super::Saved;
 use crate::store::machine::rows::{Rows, RowsMut, Visit};
 use crate::store::raft::records::Progress;
 
-/// What a change costs in memory, beside its key and value.
-const OVERHEAD: usize = 96;
+/// The estimated bytes of memory that a change takes, in addition to its key and value.
+const CHANGE_OVERHEAD: usize = 96;
 
-/// `None` for a row that was removed.
+/// The new value of each changed row, by key. `None` is a tombstone, which marks a removed row.
 pub type Changes = BTreeMap<String, Option<Bytes>>;
 
+/// The current rows. A read looks in `fresh`, then in `saving`, and then in `saved`.
 pub struct Layers {
+    /// The changes made since the last save began.
     fresh: Changes,
+    /// The estimated memory that `fresh` takes, in bytes.
     fresh_size: usize,
-    /// On its way into the file.
+    /// The changes that are being written to the file. This is empty unless a save is running or has failed.
     saving: Arc<Changes>,
+    /// The file as of the last completed save.
     saved: Saved,
+    /// The last applied entry and the Raft membership, which are saved together with the rows.
     pub progress: Progress,
-    is_spoiled: bool,
+    /// Whether the rows may hold a partly applied entry, in which case they must never be saved.
+    is_poisoned: bool,
     undo: UndoLog,
-    /// Since the replica was opened. The difference over one entry is the same on every replica.
+    /// Running totals of the writes. The totals differ between replicas, but one entry adds the same amounts on
+    /// every replica.
     pub written: Written,
-    /// By the row that they wait to see written.
+    /// The waiting long polls, by the key of the row that they watch. Dropping a sender wakes its long poll.
     watchers: HashMap<String, Vec<oneshot::Sender<()>>>,
 }
 
+/// A count of row writes, including removals, and their estimated size.
 #[derive(Clone, Copy, Default)]
 pub struct Written {
     pub rows: usize,
     pub bytes: usize,
 }
 
-/// What the writes since the last checkpoint replaced.
+/// The values that were replaced since the last checkpoint.
 #[derive(Default)]
 struct UndoLog {
+    /// The value of `Layers::fresh_size` at the checkpoint.
     fresh_size: usize,
-    /// End to end, so that a write allocates nothing for its key.
+    /// The written keys, concatenated so that a write needs no allocation for its key.
     keys: String,
-    /// For each write: where its key starts, and the change that `fresh` held before, if any.
+    /// For each write, the offset of its key in `keys`, and the change that `fresh` held before, if any.
     replaced: Vec<(usize, Option<Option<Bytes>>)>,
 }
 
 impl Layers {
     pub fn over(saved: Saved) -> io::Result<Self> {
         let progress = saved.meta("progress")?.unwrap_or_default();
-        let (fresh, saving, watchers, undo, written) = Default::default();
-        Ok(Self { fresh, fresh_size: 0, saving, saved, progress, is_spoiled: false, undo, written, watchers })
+        Ok(Self {
+            fresh: Changes::new(),
+            fresh_size: 0,
+            saving: Arc::default(),
+            saved,
+            progress,
+            is_poisoned: false,
+            undo: UndoLog::default(),
+            written: Written::default(),
+            watchers: HashMap::new(),
+        })
     }
 
+    /// Sets the point to which [`Self::roll_back`] returns.
     pub fn checkpoint(&mut self) {
         self.undo.fresh_size = self.fresh_size;
         self.undo.keys.clear();
         self.undo.replaced.clear();
     }
 
-    /// Takes back the writes since the last [`Self::checkpoint`]. No save may have begun in between.
+    /// Undoes the writes since the last [`Self::checkpoint`]. No save may have begun since that checkpoint.
     pub fn roll_back(&mut self) {
         while let Some((start, before)) = self.undo.replaced.pop() {
             let key = self.undo.keys.split_off(start);
@@ -81,26 +100,29 @@ impl Layers {
         self.fresh_size
     }
 
-    /// The changes that are to be saved, which stay readable meanwhile.
+    /// Returns the changes to write to the file. They stay readable during the save.
     pub fn begin_save(&mut self) -> io::Result<Arc<Changes>> {
-        if self.is_spoiled || !self.saving.is_empty() {
+        if self.is_poisoned || !self.saving.is_empty() {
             return Err(io::Error::other("an earlier write failed"));
         }
-        (self.saving, self.fresh_size) = (std::mem::take(&mut self.fresh).into(), 0);
+        self.saving = std::mem::take(&mut self.fresh).into();
+        self.fresh_size = 0;
         self.checkpoint();
         Ok(self.saving.clone())
     }
 
+    /// Completes a save. `saved` must include the changes that [`Self::begin_save`] returned.
     pub fn end_save(&mut self, saved: Saved) {
-        (self.saving, self.saved) = (Arc::default(), saved);
+        self.saving = Arc::default();
+        self.saved = saved;
     }
 
-    /// Keeps what is in memory from ever being saved.
+    /// Makes every later save fail, so that a partly applied entry never reaches the file.
     pub fn spoil(&mut self) {
-        self.is_spoiled = true;
+        self.is_poisoned = true;
     }
 
-    /// Completes when the row is next written.
+    /// Returns a receiver that completes when the row is next written.
     pub fn watch(&mut self, key: String) -> oneshot::Receiver<()> {
         let (watcher, written) = oneshot::channel();
         self.watchers.entry(key).or_default().push(watcher);
@@ -130,15 +152,15 @@ impl RowsMut for Layers {
         if !self.watchers.is_empty() {
             self.watchers.remove(&key);
         }
-        let is_unsaved = || Over(&self.saving, &self.saved).read(&key).is_ok_and(|row| row.is_none());
-        let overhead = OVERHEAD + key.len();
+        let is_absent_below = || Over(&self.saving, &self.saved).read(&key).is_ok_and(|row| row.is_none());
+        let overhead = CHANGE_OVERHEAD + key.len();
         let size = |value: &Option<Bytes>| overhead + value.as_ref().map_or(0, Bytes::len);
         self.written.rows += 1;
         self.written.bytes += size(&value);
         let key_start = self.undo.keys.len();
         self.undo.keys.push_str(&key);
-        // Scans would have to step over a mark for each such row.
-        let before = if value.is_none() && self.fresh.contains_key(&key) && is_unsaved() {
+        // A removed row that exists only in `fresh` needs no tombstone. Tombstones would slow down scans.
+        let before = if value.is_none() && self.fresh.contains_key(&key) && is_absent_below() {
             self.fresh.remove(&key)
         } else {
             self.fresh_size += size(&value);
@@ -149,31 +171,34 @@ impl RowsMut for Layers {
     }
 }
 
-/// Rows as they are after some changes.
+/// An overlay: the rows that result from applying some changes to some base rows.
 pub struct Over<'a>(pub &'a Changes, pub &'a dyn Rows);
 
 impl Rows for Over<'_> {
     fn read(&self, key: &str) -> io::Result<Option<Bytes>> {
-        self.0.get(key).map_or_else(|| self.1.read(key), |changed| Ok(changed.clone()))
+        let Self(changes, base) = self;
+        changes.get(key).map_or_else(|| base.read(key), |changed| Ok(changed.clone()))
     }
 
     fn scan(&self, prefix: &str, from: &str, visit: Visit<'_>) -> io::Result<()> {
-        let changes = self.0.range::<str, _>((Bound::Included(from), Bound::Unbounded));
+        let Self(changes, base) = self;
+        let changes = changes.range::<str, _>((Bound::Included(from), Bound::Unbounded));
         let mut changes = changes.take_while(|(key, _)| key.starts_with(prefix)).peekable();
-        let mut goes_on = true;
-        self.1.scan(prefix, from, &mut |key, row| {
+        let mut wants_more = true;
+        base.scan(prefix, from, &mut |key, row| {
+            // Merge the two sorted sequences, by first visiting the changes up to and including this key.
             let mut is_replaced = false;
-            while goes_on
+            while wants_more
                 && let Some((changed, value)) = changes.next_if(|(changed, _)| changed.as_str() <= key)
             {
                 is_replaced = changed == key;
-                goes_on = value.as_ref().map_or(Ok(true), |value| visit(changed, value))?;
+                wants_more = value.as_ref().map_or(Ok(true), |value| visit(changed, value))?;
             }
-            goes_on = goes_on && (is_replaced || visit(key, row)?);
-            Ok(goes_on)
+            wants_more = wants_more && (is_replaced || visit(key, row)?);
+            Ok(wants_more)
         })?;
-        while goes_on && let Some((key, value)) = changes.next() {
-            goes_on = value.as_ref().map_or(Ok(true), |value| visit(key, value))?;
+        while wants_more && let Some((key, value)) = changes.next() {
+            wants_more = value.as_ref().map_or(Ok(true), |value| visit(key, value))?;
         }
         Ok(())
     }

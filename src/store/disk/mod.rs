@@ -1,4 +1,4 @@
-//! A replica's redb file, with a checksum on every row. Each write is one transaction, and is synced.
+//! A replica's redb file. Every row has a checksum, and every write is one synced transaction.
 
 pub mod bulk;
 pub mod directory;
@@ -25,35 +25,42 @@ use health::{DiskHealth, damaged};
 
 type Definition = TableDefinition<'static, &'static str, &'static [u8]>;
 
-/// The machines' rows, which are what a snapshot holds.
+/// The table of the state machines' rows. A snapshot holds exactly these rows.
 pub const STATE: Definition = TableDefinition::new("state");
-/// This replica's own: its id, its vote, and how far it has got.
+/// The table of data that belongs to this replica alone, such as its id, its vote and its last applied entry.
 pub const META: Definition = TableDefinition::new("meta");
 
 const CACHE_SIZE: usize = 8 << 20;
-/// Checking a larger file would keep a restarted node waiting, so it is checked while it serves.
-const CHECKED_AT_OPEN: u64 = 256 << 20;
-/// The replica is out of service while it is compacted, so that is done only for a large gain at a small cost.
-const MIN_GAIN: u64 = 32 << 20;
-const MAX_COMPACTED: u64 = 256 << 20;
+/// The largest file whose integrity is checked when it is opened. Checking a larger file would delay a restart, so
+/// that file is checked while the replica serves.
+const MAX_SIZE_CHECKED_AT_OPEN: u64 = 256 << 20;
+/// The fewest bytes that a compaction must free. The gain must be large, because the replica is out of service
+/// during a compaction.
+const MIN_COMPACTION_GAIN: u64 = 32 << 20;
+/// The most bytes of rows that a compaction may have to move. This limit keeps the compaction short.
+const MAX_COMPACTION_SIZE: u64 = 256 << 20;
 
+/// A handle to the open redb file. Clones share the database.
 #[derive(Clone)]
 pub struct Disk {
     database: Arc<OpenDatabase>,
     pub file: ShrinkingFile,
     pub health: DiskHealth,
+    /// Whether the whole file's integrity was checked when it was opened.
     pub was_checked: bool,
 }
 
-/// redb writes to its file as it closes it, and may panic if the file is damaged. That must not end the process,
-/// which has yet to set the file aside.
+/// A database that catches a panic while it is dropped.
+///
+/// redb writes to its file on closing, and may panic if the file is damaged. The process must survive that panic,
+/// so that it can set the file aside.
 struct OpenDatabase(Option<Database>);
 
 impl Deref for OpenDatabase {
     type Target = Database;
 
     fn deref(&self) -> &Database {
-        self.0.as_ref().expect("it is taken only when it is dropped")
+        self.0.as_ref().expect("the database is taken only in `drop`")
     }
 }
 
@@ -63,7 +70,7 @@ impl Drop for OpenDatabase {
     }
 }
 
-/// The file as it was at one moment.
+/// A read-only view of the file as it was at one moment.
 pub struct Saved {
     state: ReadOnlyTable<&'static str, &'static [u8]>,
     meta: ReadOnlyTable<&'static str, &'static [u8]>,
@@ -71,13 +78,13 @@ pub struct Saved {
 }
 
 impl Disk {
-    /// The error is of the kind `InvalidData` if the file is damaged.
+    /// Opens or creates the file. The error has the kind `InvalidData` if the file is damaged.
     pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
-        let was_checked = path.metadata().map_or(0, |file| file.len()) <= CHECKED_AT_OPEN;
+        let was_checked = path.metadata().map_or(0, |file| file.len()) <= MAX_SIZE_CHECKED_AT_OPEN;
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(was_checked);
         let file = ShrinkingFile::open(path, health.clone())?;
-        // redb writes and syncs its header as it opens, so a commit whose last sync failed is made durable here.
+        // redb writes and syncs its header on opening. This also makes a commit durable if its last sync failed.
         let database = health.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?;
         let disk = Self { database: OpenDatabase(Some(database)).into(), file, health, was_checked };
         let is_new =
@@ -90,10 +97,13 @@ impl Disk {
         Ok(disk)
     }
 
-    /// Whether [`Self::compact`] is worth while. Only that frees the space in front of a row that stays.
+    /// Returns whether [`Self::compact`] is worthwhile. Without a compaction, the file can shrink only as far as
+    /// its last used page.
     pub fn is_mostly_empty(&self) -> io::Result<bool> {
-        let (saved, taken, mut size) = (self.saved()?, self.file.space_taken()?, 0);
-        let limit = MAX_COMPACTED.min(taken / 2);
+        let saved = self.saved()?;
+        let space_taken = self.file.space_taken()?;
+        let limit = MAX_COMPACTION_SIZE.min(space_taken / 2);
+        let mut size = 0;
         saved.scan("", "", &mut |key, row| {
             size += (key.len() + row.len()) as u64;
             Ok(size <= limit)
@@ -102,16 +112,17 @@ impl Disk {
             return Ok(false);
         }
         let pages = self.health.watch(|| saved.state.stats().map_err(failure))?;
-        Ok(taken > MIN_GAIN + 2 * (pages.stored_bytes() + pages.metadata_bytes() + pages.fragmented_bytes()))
+        let space_used = pages.stored_bytes() + pages.metadata_bytes() + pages.fragmented_bytes();
+        Ok(space_taken > MIN_COMPACTION_GAIN + 2 * space_used)
     }
 
-    /// Moves the rows to the start of the file. There must be no clone.
+    /// Moves the rows to the start of the file. Fails with `ResourceBusy` if this `Disk` has a clone.
     pub fn compact(&mut self) -> io::Result<()> {
         let database = Arc::get_mut(&mut self.database)
             .and_then(|open| open.0.as_mut())
             .ok_or(io::ErrorKind::ResourceBusy)?;
         self.health.watch(|| database.compact(CompactionMode::Balanced).map(drop).map_err(failure))?;
-        // So that a restart needs no repair.
+        // An empty commit saves redb's allocator state, so that a restart needs no repair.
         self.write(|_| Ok(()))
     }
 
@@ -131,12 +142,12 @@ impl Disk {
         self.saved()?.meta(key)
     }
 
-    /// Blocks until it is on the disk.
+    /// Runs `work` in one transaction, and blocks until the transaction is synced.
     pub fn write(&self, work: impl FnOnce(&WriteTransaction) -> io::Result<()>) -> io::Result<()> {
         self.health.watch(|| {
             let mut tables = self.database.begin_write().map_err(failure)?;
-            // In two phases. Otherwise redb would take damage to the last commit for a crash during it,
-            // and quietly undo it.
+            // Quick repair turns on two-phase commit. Without it, redb would mistake damage to the last commit for
+            // a crash during that commit, and would silently roll the commit back.
             tables.set_quick_repair(true);
             work(&tables)?;
             tables.commit().map_err(failure)
@@ -144,7 +155,8 @@ impl Disk {
     }
 
     pub async fn set_meta(&self, key: &'static str, message: impl Message + 'static) -> io::Result<()> {
-        let (disk, _operation) = (self.clone(), self.health.begin_operation());
+        let disk = self.clone();
+        let _operation = self.health.begin_operation();
         tokio::task::spawn_blocking(move || disk.write(|tables| put_meta(tables, key, &message))).await?
     }
 }
@@ -183,20 +195,23 @@ impl Rows for Saved {
     }
 }
 
+/// Converts a redb error to an I/O error. Corruption and truncation are reported as damage.
 pub fn failure(error: impl Into<redb::Error>) -> io::Error {
     match error.into() {
         redb::Error::Corrupted(what) => damaged(&what),
-        redb::Error::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => damaged("it is cut short"),
+        redb::Error::Io(error) if error.kind() == io::ErrorKind::UnexpectedEof => damaged("it is truncated"),
         redb::Error::Io(error) => error,
         other => io::Error::other(other),
     }
 }
 
-/// The key is covered too, so that a sound row in the wrong place is noticed.
+/// Appends a checksum to a row's value. The checksum also covers the key, which detects a valid value under the
+/// wrong key.
 pub fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &crc(key, value)].concat()
 }
 
+/// Verifies and removes the checksum that [`seal`] appended.
 pub fn unseal<'a>(key: &[u8], sealed: &'a [u8]) -> io::Result<&'a [u8]> {
     let value = sealed.split_last_chunk().filter(|(value, sum)| **sum == crc(key, value));
     value.map(|(value, _)| value).ok_or_else(|| damaged("a row fails its checksum"))
@@ -209,7 +224,7 @@ fn crc(key: &[u8], value: &[u8]) -> [u8; 4] {
     hasher.finalize().to_le_bytes()
 }
 
-/// `None` removes the row.
+/// Writes a row with its checksum, or removes the row if `value` is `None`.
 pub fn put(table: &mut redb::Table<'_, &str, &[u8]>, key: &str, value: Option<&[u8]>) -> io::Result<()> {
     match value {
         Some(value) => table.insert(key, seal(key.as_bytes(), value).as_slice()).map(drop),

@@ -1,4 +1,5 @@
-//! What a command wants operators to hear of. Every node logs it, and puts it on its control stream.
+//! Notices, which are a command's messages to operators. Every node logs each notice, and publishes it on its
+//! control stream.
 
 use std::io;
 
@@ -7,15 +8,17 @@ use serde::{Deserialize, Serialize};
 use crate::json::Verbatim;
 use crate::store::{Hex, Machines, Query, Rows, RowsMut, Table};
 
-/// The latest, by number: each one's kind and data.
+/// The latest [`MAX_NOTICES`] notices, by sequence number.
 const NOTICES: Table<Notice> = Table::new("store/notice/");
-/// One row: how many there have been.
+/// The number of notices ever published, in a single row. This is also the next sequence number.
 const COUNT: Table<u64> = Table::new("store/notices");
-const KEPT: u64 = 1024;
+const MAX_NOTICES: u64 = 1024;
 
+/// A notice's kind, and its data as JSON.
 type Notice = (String, Verbatim);
 
-/// It holds how many the asker knows of.
+/// A long poll for new notices, which holds the count that the caller last saw. The answer is the current count and
+/// the newer notices. With `None`, the answer comes at once and has no notices.
 #[derive(Serialize, Deserialize)]
 pub struct Since(pub Option<u64>);
 
@@ -28,11 +31,12 @@ impl Query for Since {
     }
 }
 
+/// Publishes a notice, and drops the oldest notice if the table is full.
 pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::Result<()> {
     let number = count(rows)?;
     NOTICES.put(rows, Hex(number), &(kind.into(), Verbatim::of(data)));
     COUNT.put(rows, "", &(number + 1));
-    if let Some(old) = number.checked_sub(KEPT) {
+    if let Some(old) = number.checked_sub(MAX_NOTICES) {
         NOTICES.remove(rows, Hex(old));
     }
     Ok(())
@@ -41,7 +45,7 @@ pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::
 pub fn register(machines: &mut Machines) {
     machines.query(|Since(seen), rows, _| {
         let count = count(rows)?;
-        let new = NOTICES.page(rows, Hex(seen.unwrap_or(count)), KEPT as usize)?;
+        let new = NOTICES.page(rows, Hex(seen.unwrap_or(count)), MAX_NOTICES as usize)?;
         Ok((count, new.into_iter().map(|(_, notice)| notice).collect()))
     });
 }

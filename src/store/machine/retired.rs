@@ -1,4 +1,4 @@
-//! Which nodes are retired. The store keeps the list, so that a node stays retired even if it was down at the time.
+//! The list of retired nodes. The store keeps the list, so that retiring a node works even while that node is down.
 
 use std::io;
 
@@ -6,24 +6,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::{ApplyContext, Command, Machines, Query, Rows, RowsMut, Table, register_commands};
 
-/// One row, with the most recent retirement last.
+/// The retired nodes, in a single row, with the most recent last.
 const RETIRED: Table<Vec<RetiredNode>> = Table::new("store/retired");
-const MAX_REMEMBERED: usize = 1000;
+const MAX_RETIRED_NODES: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RetiredNode {
     pub name: String,
-    /// The id of the replica in its data directory, or 0 if it had none.
+    /// The id of the replica in the node's data directory, or 0 if the node had no replica.
     pub replica: u64,
 }
 
 impl RetiredNode {
-    /// A node with the same name and another data directory is a new node.
+    /// Returns whether this entry refers to the given node. A node with the same name and a different replica is a
+    /// new node. An entry with no replica matches by name alone.
     pub fn is(&self, name: &str, replica: u64) -> bool {
         self.name == name && [0, replica].contains(&self.replica)
     }
 }
 
+/// A command that adds a node to the list, or removes a node from it.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeRetirement {
@@ -31,7 +33,7 @@ pub enum ChangeRetirement {
     Reinstate { name: String },
 }
 
-/// Asks for this name's entry, and waits while that is the one in `seen`.
+/// A long poll for the entry of the node `name`. It waits while the entry equals `seen`.
 #[derive(Serialize, Deserialize)]
 pub struct RetirementOf {
     pub name: String,
@@ -58,7 +60,7 @@ impl Command for ChangeRetirement {
         if let Self::Retire(node) = self {
             nodes.push(node);
         }
-        nodes.drain(..nodes.len().saturating_sub(MAX_REMEMBERED));
+        nodes.drain(..nodes.len().saturating_sub(MAX_RETIRED_NODES));
         RETIRED.put(rows, "", &nodes);
         Ok(())
     }

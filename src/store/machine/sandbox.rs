@@ -1,4 +1,4 @@
-//! Runs machines with no Raft and no disk, on a clock that the test moves.
+//! Runs state machines in tests, without Raft or a disk, on a clock that the test advances.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,12 +13,13 @@ use crate::store::{ApplyContext, Command, LeaderTerm, Machines, Query, Rows, Row
 
 pub struct Sandbox {
     pub rows: BTreeMap<String, Bytes>,
+    /// The current log time and fence, from which each command gets its context.
     pub stamp: ApplyContext,
     machines: Machines,
 }
 
 impl Sandbox {
-    /// With the machines that these functions register.
+    /// Makes a sandbox with the state machines that the given functions register.
     pub fn with(features: &[fn(&mut Machines)]) -> Self {
         let mut machines = Machines::default();
         features.iter().for_each(|register| register(&mut machines));
@@ -35,22 +36,17 @@ impl Sandbox {
     }
 
     fn apply_encoded(&mut self, EncodedCommand { name, body }: &EncodedCommand) -> Bytes {
-        (self.machines.command_named(name).unwrap().apply)(body, &mut self.rows, self.stamp).unwrap()
+        let apply = self.machines.command_named(name).unwrap().apply;
+        apply(body, &mut self.rows, self.stamp).unwrap()
     }
 
     pub fn answer<Q: Query>(&self, query: Q) -> Q::Answer {
-        decode(
-            &(self.machines.query_named(Q::NAME).unwrap().answer)(
-                &encode(&query),
-                &self.rows,
-                self.leader_term(),
-            )
-            .unwrap(),
-        )
-        .unwrap()
+        let answer = &self.machines.query_named(Q::NAME).unwrap().answer;
+        let encoded = answer(&encode(&query), &self.rows, self.leader_term()).unwrap();
+        decode(&encoded).unwrap()
     }
 
-    /// Moves the clock on, and does all that has then fallen due.
+    /// Advances the clock, and then runs timers and due commands until nothing more is due.
     pub fn pass(&mut self, milliseconds: u64) {
         self.stamp.now += milliseconds;
         self.stamp.wall += milliseconds;

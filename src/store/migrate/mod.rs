@@ -1,11 +1,11 @@
-//! Brings a replica of an earlier format to the current one.
+//! Upgrades a replica from an earlier data format to the current format.
 //!
-//! | format | what the next one changed |
+//! | format | how it differs from the formats after it |
 //! | --- | --- |
-//! | 1 | It kept the log in the redb file, had one command to an entry, and wrote rows and commands as JSON. |
-//! | 2, 3 | The journal's files had no sync mark, and the rows had no counts for the storage budgets. |
+//! | 1 | The log is in the redb file, each entry has one command, and rows and commands are JSON. |
+//! | 2, 3 | The journal's files have no sync mark, and the rows have no counts for the storage budgets. |
 //!
-//! Each step ends in one transaction, so after a crash the step is either whole or begun again.
+//! Each step is either committed by one transaction or safe to repeat, so an upgrade can restart after a crash.
 
 use std::fs::File;
 use std::io;
@@ -20,25 +20,25 @@ use serde_json::Value;
 
 use super::disk::directory::FORMAT;
 use super::disk::health::damaged;
-use super::disk::journal;
 use super::disk::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
-use super::disk::journal::{Files, Journal};
+use super::disk::journal::{self, Files, Journal};
 use super::disk::{Disk, STATE, failure, put, put_meta, unseal};
 use super::machine::apply::{CLIENTS, ClientRecord};
 use super::raft::records::{EncodedCommand, EntryRecord, LogRecord};
 use super::raft::state::State;
 use super::{Machines, Rows, encode};
 
+/// The redb table in which format 1 keeps the log, by index.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 
-/// What format 2 no longer reads of an entry.
+/// The field of a format 1 entry that later formats do not read.
 #[derive(Message)]
 struct OldEntry {
     #[prost(message, optional, tag = "2")]
     command: Option<EncodedCommand>,
 }
 
-/// Does nothing to a replica that is already of the current format.
+/// Upgrades the replica, unless it already has the current format.
 pub fn upgrade(directory: &Path, disk: &Disk, machines: &Arc<Machines>) -> io::Result<()> {
     if disk.meta::<u64>("format")? == Some(FORMAT) {
         return Ok(());
@@ -51,11 +51,12 @@ pub fn upgrade(directory: &Path, disk: &Disk, machines: &Arc<Machines>) -> io::R
     disk.write(|tables| put_meta(tables, "format", &FORMAT))
 }
 
+/// Runs the functions that features registered with [`Machines::on_upgrade`].
 pub fn upgrade_rows(state: &State, machines: &Machines) -> io::Result<()> {
     machines.upgrades.iter().try_for_each(|upgrade| upgrade(&mut *state.rows()))
 }
 
-/// The marks claim that nothing is synced. Opening the journal then moves the last file's mark.
+/// Adds a sync mark of 0 to each journal file. Opening the journal later advances the last file's mark.
 fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
     let Some(Files { first, last }) = disk.meta("journal")? else { return Ok(()) };
     for number in first..=last {
@@ -64,7 +65,7 @@ fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
             .open(journal::path_of(directory, number))
             .map_err(journal::missing)?;
         if file.metadata()?.len() < RECORD_SPACE as u64 {
-            return Err(damaged("a file of the log is cut short"));
+            return Err(damaged("a file of the log is truncated"));
         }
         file.set_len(FILE_SIZE as u64)?;
         file.write_all_at(&sync_mark(number, 0), RECORD_SPACE as u64)?;
@@ -73,13 +74,15 @@ fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
     Ok(())
 }
 
-/// Does nothing unless the replica is of format 1.
+/// Moves a format 1 log to the journal, and converts its commands and the rows to MessagePack. Does nothing to a
+/// replica of a later format.
 fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
     let log = match disk.view()?.open_table(LOG) {
         Err(redb::TableError::TableDoesNotExist(_)) => return Ok(()),
         log => log.map_err(failure)?,
     };
     let mut journal = Journal::open(directory, disk, |_, _| Ok(()))?;
+    // Discard any entries that an interrupted upgrade has already copied.
     journal.append(&LogRecord { entry: None, void_from: Some(0) });
     for row in log.iter().map_err(failure)? {
         let (index, sealed) = row.map_err(failure)?;
@@ -94,13 +97,14 @@ fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
     journal.sync(move |result| drop(done.send(result)));
     synced.recv().map_err(io::Error::other)??;
 
-    let (saved, clients) = (disk.saved()?, CLIENTS.key(""));
+    let saved = disk.saved()?;
+    let client_prefix = CLIENTS.key("");
     disk.write(|tables| {
         let mut table = tables.open_table(STATE).map_err(failure)?;
         saved.scan("", "", &mut |key, json| {
             let row = match key {
                 _ if key.starts_with("store/version/") => None,
-                _ if key.starts_with(&clients) => Some(client(json)?),
+                _ if key.starts_with(&client_prefix) => Some(transcode_client(json)?),
                 _ => Some(transcode(json)?),
             };
             put(&mut table, key, row.as_deref()).map(|()| true)
@@ -111,12 +115,14 @@ fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
     Ok(())
 }
 
+/// Converts JSON to MessagePack.
 fn transcode(json: &[u8]) -> io::Result<Bytes> {
     Ok(encode(&serde_json::from_slice::<Value>(json)?))
 }
 
-/// Its process has ended, so it matters which commands were applied, and not how they were answered.
-fn client(json: &[u8]) -> io::Result<Bytes> {
+/// Converts a format 1 client record. The client's process has ended, so the record keeps the numbers of the
+/// applied entries but drops their replies.
+fn transcode_client(json: &[u8]) -> io::Result<Bytes> {
     #[derive(serde::Deserialize)]
     struct Old {
         floor: u64,

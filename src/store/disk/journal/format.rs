@@ -1,50 +1,59 @@
-//! The bytes of one journal file, and how recovery tells a crash from damage.
+//! The layout of one journal file, and how recovery tells a crash from damage.
 //!
 //! A file holds [`RECORD_SPACE`] bytes of records, and then a page with the *sync mark*: the offset up to which
 //! the records are known to have been synced. The mark is written only after the sync that it describes, so it may
 //! lag but never runs ahead.
 //!
-//! | what recovery finds | verdict |
+//! | what recovery finds | conclusion |
 //! | --- | --- |
-//! | a file of another size, or a mark that fails its checksum | damage |
+//! | a file that is too short, or a mark that fails its checksum | damage |
 //! | a missing or bad record before the mark | damage |
 //! | a bad record after the mark, with no blank sector | damage |
-//! | a record after the mark with a blank sector | a torn write, which is discarded with all that follows |
+//! | a record after the mark with a blank sector | a torn write, which is discarded with all later records |
 
 use std::io;
 
 use crate::store::disk::health::damaged;
 
+/// The bytes of each file that hold records. The sync mark is at this offset.
 pub const RECORD_SPACE: usize = 16 << 20;
 pub const FILE_SIZE: usize = RECORD_SPACE + 4096;
+/// The unit that a disk writes atomically.
 const SECTOR: usize = 512;
-/// A record's length, its checksum, and a checksum of those. Records are aligned to this, so a head lies in one sector.
-pub const HEAD: usize = 16;
+/// The size of a record's header, which holds the record's length, the record's checksum and the header's own
+/// checksum. Records are aligned to this size, so a header never spans two sectors.
+pub const HEADER_SIZE: usize = 16;
 
-/// Where a record lies. Later records have higher places.
+/// The location of a record in the journal. A later record compares as greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JournalOffset {
+    /// The number of the journal file.
     pub file: u32,
+    /// The offset of the record's header in that file.
     pub offset: u32,
+    /// The record's length, without its header and padding.
     pub size: u32,
 }
 
-pub fn head_of(place: JournalOffset, record: &[u8]) -> [u8; HEAD] {
-    head_from(place, crc32fast::hash(record))
+/// Returns the header for `record` at `location`.
+pub fn head_of(location: JournalOffset, record: &[u8]) -> [u8; HEADER_SIZE] {
+    encode_header(location, crc32fast::hash(record))
 }
 
-/// The head covers the place too, so that a sound record in the wrong file is noticed.
-fn head_from(place: JournalOffset, checksum: u32) -> [u8; HEAD] {
-    let covered = [place.file, place.offset, place.size, checksum].map(u32::to_le_bytes);
-    let words = [place.size, checksum, crc32fast::hash(covered.as_flattened()), u32::MAX];
+/// Encodes a header. The header's checksum also covers the location, which detects a valid record in the wrong file
+/// or at the wrong offset.
+fn encode_header(location: JournalOffset, checksum: u32) -> [u8; HEADER_SIZE] {
+    let covered = [location.file, location.offset, location.size, checksum].map(u32::to_le_bytes);
+    let words = [location.size, checksum, crc32fast::hash(covered.as_flattened()), u32::MAX];
     words.map(u32::to_le_bytes).as_flattened().try_into().expect("four words")
 }
 
-/// The mark has the form of a head, with the synced offset in place of a length.
-pub fn sync_mark(file: u32, synced: usize) -> [u8; HEAD] {
-    head_from(JournalOffset { file, offset: RECORD_SPACE as u32, size: synced as u32 }, 0)
+/// Encodes a sync mark. A mark has the form of a header, with the synced offset instead of a length.
+pub fn sync_mark(file: u32, synced: usize) -> [u8; HEADER_SIZE] {
+    encode_header(JournalOffset { file, offset: RECORD_SPACE as u32, size: synced as u32 }, 0)
 }
 
+/// Returns the synced offset from a file's last page.
 pub fn read_sync_mark(file: u32, page: &[u8]) -> io::Result<usize> {
     let synced = page.first_chunk().map(|word| u32::from_le_bytes(*word) as usize);
     synced
@@ -52,7 +61,8 @@ pub fn read_sync_mark(file: u32, page: &[u8]) -> io::Result<usize> {
         .ok_or_else(|| damaged("the log's sync mark fails its checksum"))
 }
 
-/// Gives `replay` each record in order, and returns the offset at which the records end. `synced` is the sync mark.
+/// Calls `replay` with each record in order, and returns the offset at which the records end. `synced` is the
+/// offset in the file's sync mark.
 pub fn replay_records(
     bytes: &[u8],
     file: u32,
@@ -60,20 +70,26 @@ pub fn replay_records(
     replay: &mut impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
 ) -> io::Result<usize> {
     let mut offset = 0;
-    while let Some(head) = bytes[offset..].first_chunk::<HEAD>().filter(|head| !is_blank(*head)) {
-        let word = |index: usize| u32::from_le_bytes(head.as_chunks().0[index]);
-        let (place, start) = (JournalOffset { file, offset: offset as u32, size: word(0) }, offset + HEAD);
-        let record = bytes[start..].get(..place.size as usize).filter(|_| *head == head_from(place, word(1)));
-        let record = record.ok_or_else(|| damaged("a log entry's head fails its checksum"))?;
-        if crc32fast::hash(record) != word(1) {
+    while let Some(header) = bytes[offset..].first_chunk::<HEADER_SIZE>().filter(|header| !is_blank(*header))
+    {
+        let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]);
+        let location = JournalOffset { file, offset: offset as u32, size: word(0) };
+        let checksum = word(1);
+        let start = offset + HEADER_SIZE;
+        let record = bytes[start..]
+            .get(..location.size as usize)
+            .filter(|_| *header == encode_header(location, checksum));
+        let record = record.ok_or_else(|| damaged("a log entry's header fails its checksum"))?;
+        if crc32fast::hash(record) != checksum {
+            // A blank sector means a torn write. The check below still reports damage if the record was synced.
             let mut sectors = bytes[..start + record.len()].chunks(SECTOR).skip(start.div_ceil(SECTOR));
             if sectors.any(is_blank) {
                 break;
             }
             return Err(damaged("a log entry fails its checksum"));
         }
-        replay(place, record)?;
-        offset = bytes.len().min(start + record.len().next_multiple_of(HEAD));
+        replay(location, record)?;
+        offset = bytes.len().min(start + record.len().next_multiple_of(HEADER_SIZE));
     }
     if offset < synced {
         return Err(damaged("a part of the log that had been synced is blank"));
@@ -81,7 +97,7 @@ pub fn replay_records(
     Ok(offset)
 }
 
-/// The length without the blank sectors at the end.
+/// Returns the length of `bytes` without its trailing blank sectors.
 pub fn used_length(bytes: &[u8]) -> usize {
     let last_used = bytes.chunks(SECTOR).rposition(|sector| !is_blank(sector));
     last_used.map_or(0, |sector| bytes.len().min((sector + 1) * SECTOR))

@@ -1,7 +1,8 @@
-//! The files of the Raft log: records that are only ever appended, with one sync for all that wait together.
+//! The journal: the append-only files that hold the Raft log. Records that wait together share one sync.
 //!
-//! Damage must not pass for a crash, or a replica would forget what it had acknowledged. So every file has one
-//! size, the redb file says which files there are, and each file [says](format) how far it has been synced.
+//! Recovery must never mistake damage for a crash, or a replica would forget entries that it had acknowledged. So
+//! all files have the same size, the redb file lists which files exist, and each file [records](format) how far it
+//! has been synced.
 
 pub mod format;
 mod writer;
@@ -12,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 pub use format::JournalOffset;
-use format::{FILE_SIZE, HEAD, RECORD_SPACE, head_of, read_sync_mark, replay_records, used_length};
+use format::{FILE_SIZE, HEADER_SIZE, RECORD_SPACE, head_of, read_sync_mark, replay_records, used_length};
 use prost::Message;
 use writer::{Job, Writer};
 
@@ -22,7 +23,7 @@ use crate::store::raft::records::LogIdRecord;
 
 const PREFIX: &str = "journal-";
 
-/// The numbers of the journal's files, as the redb file keeps them.
+/// The inclusive range of the journal's file numbers, which is stored in the redb file.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Files {
     #[prost(uint32, tag = "1")]
@@ -31,53 +32,56 @@ pub struct Files {
     pub last: u32,
 }
 
+/// A handle that assigns each record its location, and queues the writes for the [`Writer`] thread.
 pub struct Journal {
     directory: PathBuf,
     health: DiskHealth,
-    /// Where the next record goes, if it fits.
+    /// The location of the next record, unless that record is too large for the rest of the file.
     end: JournalOffset,
     jobs: mpsc::Sender<Job>,
 }
 
 impl Journal {
-    /// Gives `replay` every record, in order. The error is of the kind `InvalidData` if a file is damaged.
+    /// Opens or creates the journal, and calls `replay` with every record in order. The error has the kind
+    /// `InvalidData` if a file is damaged.
     pub fn open(
         directory: &Path,
         disk: &Disk,
         mut replay: impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
     ) -> io::Result<Self> {
         let mut writer = match disk.meta::<Files>("journal")? {
-            None => Writer::begin_file(directory, disk, Files { first: 0, last: 0 })?,
+            None => Writer::create_file(directory, disk, Files { first: 0, last: 0 })?,
             Some(files) => recover(directory, disk, files, &mut replay)?,
         };
-        writer.remove_strays()?;
+        writer.remove_unlisted_files()?;
         let end = writer.end();
         let (jobs, queue) = mpsc::channel();
         std::thread::Builder::new().name("journal".into()).spawn(move || writer.run(&queue))?;
         Ok(Self { directory: directory.into(), health: disk.health.clone(), end, jobs })
     }
 
-    /// The record can be read back once a later [`Self::sync`] is done. It must be smaller than a file.
+    /// Queues a record, and returns its location. The record can be read once a later [`Self::sync`] has completed.
+    /// The record and its header must fit in [`RECORD_SPACE`].
     pub fn append(&mut self, record: &impl Message) -> JournalOffset {
         let size = record.encoded_len();
-        let room = HEAD + size.next_multiple_of(HEAD);
-        if self.end.offset as usize + room > RECORD_SPACE {
+        let padded_size = HEADER_SIZE + size.next_multiple_of(HEADER_SIZE);
+        if self.end.offset as usize + padded_size > RECORD_SPACE {
             self.end = JournalOffset { file: self.end.file + 1, ..JournalOffset::default() };
         }
-        let place = JournalOffset { size: size as u32, ..self.end };
-        self.end.offset += room as u32;
-        let mut bytes = Vec::with_capacity(room);
-        bytes.resize(HEAD, 0);
+        let location = JournalOffset { size: size as u32, ..self.end };
+        self.end.offset += padded_size as u32;
+        let mut bytes = Vec::with_capacity(padded_size);
+        bytes.resize(HEADER_SIZE, 0);
         record.encode(&mut bytes).expect("a vector grows");
-        let head = head_of(place, &bytes[HEAD..]);
-        bytes[..HEAD].copy_from_slice(&head);
-        bytes.resize(room, 0);
-        // If the writer has failed, the next sync says so.
-        let _ = self.jobs.send(Job::Write(place, bytes));
-        place
+        let header = head_of(location, &bytes[HEADER_SIZE..]);
+        bytes[..HEADER_SIZE].copy_from_slice(&header);
+        bytes.resize(padded_size, 0);
+        // If the writer has failed, the next sync reports the error.
+        let _ = self.jobs.send(Job::Write(location, bytes));
+        location
     }
 
-    /// Returns at once, and calls `done` from the writing thread.
+    /// Queues a sync of all appended records, and returns at once. The writer thread calls `done` with the result.
     pub fn sync(&self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
         let operation = self.health.begin_operation();
         let done = Box::new(move |result| {
@@ -89,13 +93,14 @@ impl Journal {
         }
     }
 
-    pub fn read(&self, place: JournalOffset) -> io::Result<Vec<u8>> {
+    /// Reads a record and verifies its checksum.
+    pub fn read(&self, location: JournalOffset) -> io::Result<Vec<u8>> {
         self.health.watch(|| {
-            let mut bytes = vec![0; HEAD + place.size as usize];
-            let file = File::open(path_of(&self.directory, place.file)).map_err(missing)?;
-            self.health.read_exact_at(&file, &mut bytes, place.offset.into()).map_err(missing)?;
-            let record = bytes.split_off(HEAD);
-            if bytes == head_of(place, &record) {
+            let mut bytes = vec![0; HEADER_SIZE + location.size as usize];
+            let file = File::open(path_of(&self.directory, location.file)).map_err(missing)?;
+            self.health.read_exact_at(&file, &mut bytes, location.offset.into()).map_err(missing)?;
+            let record = bytes.split_off(HEADER_SIZE);
+            if bytes == head_of(location, &record) {
                 Ok(record)
             } else {
                 Err(damaged("a log entry fails its checksum"))
@@ -103,8 +108,8 @@ impl Journal {
         })
     }
 
-    /// Records that the log begins after `purged`, before any later record is written. Then removes the files
-    /// before `first_file`, or with `None` all but the last.
+    /// Queues a purge, which runs before any later record is written. The purge records that the log begins after
+    /// `purged`, and then removes the files before `first_file`. With `None`, it removes all files but the last.
     pub fn purge(&self, purged: LogIdRecord, first_file: Option<u32>) {
         let _ = self.jobs.send(Job::Purge { purged, first_file: first_file.unwrap_or(self.end.file) });
     }
@@ -118,6 +123,7 @@ pub fn path_of(directory: &Path, file: u32) -> PathBuf {
     directory.join(format!("{PREFIX}{file:010}"))
 }
 
+/// Reports a missing or truncated journal file as damage. Other errors pass through unchanged.
 pub fn missing(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof => damaged("a part of the log is missing"),
@@ -125,7 +131,7 @@ pub fn missing(error: io::Error) -> io::Error {
     }
 }
 
-/// Replays every file, and returns a writer for the end of the last.
+/// Replays every file, and returns a writer that appends to the last file.
 fn recover(
     directory: &Path,
     disk: &Disk,
@@ -133,7 +139,8 @@ fn recover(
     replay: &mut impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
 ) -> io::Result<Writer> {
     let mut bytes = vec![0; FILE_SIZE];
-    let (mut synced, mut end) = (0, 0);
+    let mut synced = 0;
+    let mut end = 0;
     for number in files.first..=files.last {
         let file = File::open(path_of(directory, number)).map_err(missing)?;
         disk.health.read_exact_at(&file, &mut bytes, 0).map_err(missing)?;
@@ -141,13 +148,13 @@ fn recover(
         synced = read_sync_mark(number, mark)?;
         end = replay_records(records, number, synced, replay)?;
         if number != files.last && used_length(&records[end..]) > 0 {
-            return Err(damaged("a log entry is blank"));
+            return Err(damaged("an entry in the middle of the log is blank"));
         }
     }
-    // The rest of a torn write must not come to lie behind a new record, so it is overwritten with zeros.
+    // Zero the remains of a torn write. Otherwise a later recovery could find them after a new record.
     let torn_end = end + used_length(&bytes[end..RECORD_SPACE]);
     bytes[end..torn_end].fill(0);
-    // What lies after the mark may be only in the page cache. If its sync failed, Linux now takes those pages for
-    // clean and no further sync would write them. Writing them again makes them dirty.
-    Writer::resume(directory, disk, files, (synced, &bytes[synced..torn_end]), end)
+    // Rewrite everything after the sync mark, because those bytes may exist only in the page cache. After a failed
+    // sync, Linux marks the pages as clean, so no later sync would write them. Rewriting makes them dirty again.
+    Writer::resume(directory, disk, files, synced, &bytes[synced..torn_end], end)
 }

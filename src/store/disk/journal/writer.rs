@@ -12,13 +12,18 @@ use super::{Files, JournalOffset, is_journal_file, path_of};
 use crate::store::disk::{Disk, put_meta};
 use crate::store::raft::records::LogIdRecord;
 
-/// The sync mark reaches the disk with the next records. If none come for this long, it gets a sync of its own.
+/// How long an idle writer waits before it syncs the sync mark alone. Normally the mark reaches the disk with the
+/// next records.
 const MARK_DELAY: Duration = Duration::from_millis(250);
+/// The most queued jobs that join a batch, so that a steady stream of writes cannot postpone a sync.
 const JOBS_PER_SYNC: usize = 4096;
 
 pub enum Job {
+    /// Writes a record, which already has its header and padding.
     Write(JournalOffset, Vec<u8>),
+    /// Syncs all earlier writes, and passes the result to the callback.
     Sync(Box<dyn FnOnce(io::Result<()>) + Send>),
+    /// Records `purged` as the last purged entry, and removes the files before `first_file`.
     Purge { purged: LogIdRecord, first_file: u32 },
 }
 
@@ -26,17 +31,20 @@ pub struct Writer {
     directory: PathBuf,
     disk: Disk,
     files: Files,
-    /// The last of `files`.
+    /// The last of `files`, to which records are appended.
     file: File,
-    /// The offset at which its records end.
+    /// The offset at which the records in `file` end.
     written: usize,
-    /// What its sync mark says. It is never more than `written`.
+    /// The offset that was last written to the sync mark of `file`. It never exceeds `written`.
     marked: usize,
+    /// Whether the sync mark itself has been synced since it was last written.
     is_mark_synced: bool,
 }
 
 impl Writer {
-    pub fn begin_file(directory: &Path, disk: &Disk, files: Files) -> io::Result<Self> {
+    /// Creates the empty file `files.last`, and returns its writer. The file is synced before the redb file lists
+    /// it, so a listed file that is missing always means damage.
+    pub fn create_file(directory: &Path, disk: &Disk, files: Files) -> io::Result<Self> {
         let _operation = disk.health.begin_operation();
         let file = File::options()
             .write(true)
@@ -52,18 +60,20 @@ impl Writer {
         Ok(Self::new(directory, disk, files, file))
     }
 
-    /// Goes on with the last file, whose records end at `end`. It first writes `tail` at its offset, and syncs.
+    /// Returns a writer for the last file, whose records end at `end`. First writes `tail` at `tail_offset`, and
+    /// syncs the file.
     pub fn resume(
         directory: &Path,
         disk: &Disk,
         files: Files,
-        (offset, tail): (usize, &[u8]),
+        tail_offset: usize,
+        tail: &[u8],
         end: usize,
     ) -> io::Result<Self> {
         let _operation = disk.health.begin_operation();
         let file = File::options().write(true).open(path_of(directory, files.last))?;
-        file.write_all_at(tail, offset as u64)?;
-        // A `marked` of 0 has the mark written again too.
+        file.write_all_at(tail, tail_offset as u64)?;
+        // `marked` starts at 0, so the sync also rewrites the mark.
         let mut writer = Self { written: end, ..Self::new(directory, disk, files, file) };
         writer.sync()?;
         Ok(writer)
@@ -85,33 +95,38 @@ impl Writer {
         JournalOffset { file: self.files.last, offset: self.written as u32, size: 0 }
     }
 
-    /// After a failure nothing more is written, since a later record must not land where an earlier one did not.
+    /// Runs jobs in batches until the journal is dropped, with one sync for each batch.
+    ///
+    /// After a failure, nothing more is written and every sync fails. A later record would otherwise follow a gap.
     pub fn run(&mut self, queue: &Receiver<Job>) {
         let mut result = Ok(());
         loop {
             let is_mark_waiting = result.is_ok() && !self.is_mark_synced;
-            let first = match queue.recv_timeout(if is_mark_waiting { MARK_DELAY } else { Duration::MAX }) {
+            let timeout = if is_mark_waiting { MARK_DELAY } else { Duration::MAX };
+            let first = match queue.recv_timeout(timeout) {
                 Ok(job) => job,
                 Err(RecvTimeoutError::Timeout) => Job::Sync(Box::new(drop)),
                 Err(RecvTimeoutError::Disconnected) => return,
             };
-            let mut waiting = Vec::new();
+            let mut sync_callbacks = Vec::new();
             for job in [first].into_iter().chain(queue.try_iter().take(JOBS_PER_SYNC)) {
                 match job {
-                    Job::Write(place, bytes) => result = result.and_then(|()| self.write(place, &bytes)),
+                    Job::Write(location, bytes) => {
+                        result = result.and_then(|()| self.write(location, &bytes))
+                    }
                     Job::Purge { purged, first_file } => {
                         result = result.and_then(|()| self.purge(purged, first_file))
                     }
-                    Job::Sync(done) => waiting.push(done),
+                    Job::Sync(done) => sync_callbacks.push(done),
                 }
             }
-            if !waiting.is_empty() {
+            if !sync_callbacks.is_empty() {
                 result = result.and_then(|()| self.sync());
             }
             if let Err(error) = &result {
                 self.disk.health.record(error);
             }
-            for done in waiting {
+            for done in sync_callbacks {
                 done(
                     result.as_ref().copied().map_err(|error| io::Error::new(error.kind(), error.to_string())),
                 );
@@ -130,15 +145,17 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, place: JournalOffset, bytes: &[u8]) -> io::Result<()> {
-        if place.file != self.files.last {
+    fn write(&mut self, location: JournalOffset, bytes: &[u8]) -> io::Result<()> {
+        if location.file != self.files.last {
+            // Sync the full file's records, and then its mark, before starting the next file.
             while self.marked < self.written || !self.is_mark_synced {
                 self.sync()?;
             }
-            *self = Self::begin_file(&self.directory, &self.disk, Files { last: place.file, ..self.files })?;
+            *self =
+                Self::create_file(&self.directory, &self.disk, Files { last: location.file, ..self.files })?;
         }
-        self.written = place.offset as usize + bytes.len();
-        self.file.write_all_at(bytes, place.offset.into())
+        self.written = location.offset as usize + bytes.len();
+        self.file.write_all_at(bytes, location.offset.into())
     }
 
     fn purge(&mut self, purged: LogIdRecord, first_file: u32) -> io::Result<()> {
@@ -146,14 +163,15 @@ impl Writer {
         self.disk.write(|tables| {
             put_meta(tables, "purged", &purged).and(put_meta(tables, "journal", &self.files))
         })?;
-        self.remove_strays()
+        self.remove_unlisted_files()
     }
 
-    pub fn remove_strays(&self) -> io::Result<()> {
-        let ours = path_of(&self.directory, self.files.first)..=path_of(&self.directory, self.files.last);
+    /// Removes the journal files outside `files`. A purge leaves such files, and so can a crash.
+    pub fn remove_unlisted_files(&self) -> io::Result<()> {
+        let listed = path_of(&self.directory, self.files.first)..=path_of(&self.directory, self.files.last);
         for file in fs::read_dir(&self.directory)? {
             let path = file?.path();
-            if is_journal_file(&path) && !ours.contains(&path) {
+            if is_journal_file(&path) && !listed.contains(&path) {
                 fs::remove_file(path)?;
             }
         }

@@ -1,11 +1,16 @@
 //! Event queues that can be paused.
 //!
-//! - An event is durable before it is accepted, and stays until the app acknowledges it, or a setting or an
+//! - An event is durable before it is accepted. It stays until the app acknowledges it, or until a setting or an
 //!   operator drops it. Every drop is counted.
-//! - Each key's events reach its owner in order, at least once, and marked if they may have come before.
-//! - Every batch is admitted by the store, so none starts under a hold.
+//! - Each key's events reach the key's owner in order and at least once. An event that may have been delivered
+//!   before is marked as a possible duplicate.
+//! - The store must admit every batch, so no batch starts while a hold applies.
 //!
-//! The store keeps the events. On each node a courier per queue finds the node's own, and delivers them.
+//! The store keeps the events. Each node runs one consumer for each queue, which finds the events of that node's
+//! keys and delivers them to the local app.
+//!
+//! Order is kept within a *FIFO*. Each key has its own FIFO, except in a serial queue, where one FIFO holds every
+//! event.
 
 mod consumer;
 mod machine;
@@ -28,6 +33,7 @@ pub use types::settings::QueueSettings;
 
 use crate::store::{Machines, Query, register_commands};
 
+/// Registers the queues' commands, queries and hooks with the store.
 pub fn register(machines: &mut Machines) {
     register_commands!(
         machines,
@@ -53,7 +59,7 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Peek, rows, _| query.answer(rows))
         .query(|query: Inspect, rows, leader_term| query.answer(rows, leader_term.stamp))
         .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
-        .due(|rows, _| machine::batches::orphans(rows))
+        .due(|rows, _| machine::batches::ack_orphaned_batches(rows))
         .on_upgrade(machine::records::count_id_bytes)
         .on_restore(machine::lifecycle::after_restore);
 }

@@ -19,7 +19,7 @@ use crate::queue::query::scan::Catalog;
 use crate::queue::query::status::Running;
 use crate::units::Moment;
 
-/// The live members that have an app.
+/// Returns the instance of each live member that has an app.
 pub fn running(directory: &Directory) -> Running {
     let topology = directory.topology();
     let with_app = topology
@@ -29,35 +29,38 @@ pub fn running(directory: &Directory) -> Running {
     with_app.map(|member| (member.name.clone(), member.instance)).collect()
 }
 
-/// Keeps a consumer running for each queue, on one of the `workers`.
+/// Keeps a consumer running for each queue, on one of the `workers`. Also announces changes to queues, and drives
+/// the indexing of queues from format 2.
 pub async fn follow_catalog(
     context: Arc<ConsumerContext>,
     directory: Arc<Directory>,
     events: Events,
     workers: Vec<Handle>,
 ) {
-    let (mut seen, mut workers) = (None, workers.iter().cycle());
+    let mut seen = None;
+    let mut workers = workers.iter().cycle();
     let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::new();
     loop {
         let (version, Some(all_metadata)) = context.store.long_poll(&Catalog(seen)).await else {
             continue;
         };
-        let is_news = seen.replace(version).is_some();
+        let is_update = seen.replace(version).is_some();
         let is_gone =
             |name: &String, old: &QueueMetadata| all_metadata.get(name).is_none_or(|new| new.id != old.id);
         for (name, _) in known.extract_if(|name, old| is_gone(name, &old.borrow())) {
             events.announce("queue_deleted", &json!({ "name": name }));
         }
-        let (running, now) = (running(&directory), Moment(wall_clock()));
+        let running = running(&directory);
+        let now = Moment(wall_clock());
         let unindexed = all_metadata.iter().filter(|(_, metadata)| !metadata.is_indexed());
         let chosen = unindexed.choose(&mut rand::rng());
         if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
-            // It changes the catalog, which brings the next round.
+            // The command changes the catalog, so the long poll returns and starts the next round.
             let _ = context.store.write_until_stored(&BuildIndex { queue, salt: rand::random() }).await;
         }
         for (name, metadata) in all_metadata {
             let holds = metadata.holds(&running, now);
-            if is_news && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {
+            if is_update && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {
                 events.announce(
                     "queue",
                     &json!({ "name": name, "paused": metadata.paused_since.is_some(), "holds": holds }),

@@ -1,33 +1,36 @@
-//! How far a node has scanned a backlog.
+//! The cursors that record how far a node has scanned a queue.
 //!
-//! When some keys must be looked for again, they get a cursor of their own. The others go on from where they are,
-//! however long the backlog behind them is.
+//! Keys that must be rescanned use a second, trailing cursor, which starts again from 0. The other keys continue
+//! from the main cursor, so a long rescan does not delay them.
 
 use std::cell::LazyCell;
 
 use crate::ring::Position;
 
-/// Past this many changes during one rescan, every key is looked for again.
+/// The most partial rescans that can overlap. One more causes a rescan of every key.
 const MAX_CHANGES: usize = 256;
 
-/// Whether a key keeps its place.
-pub type Keeps = Box<dyn Fn(Position) -> bool + Send>;
+/// A predicate that says whether the key at a ring position keeps its cursor, and so is not rescanned.
+pub type KeepsCursor = Box<dyn Fn(Position) -> bool + Send>;
 
-/// Which keys may have events that earlier scans did not give.
+/// The keys that must be scanned again from the start, because earlier scans may have missed their events.
 pub enum Rescan {
     Nothing,
-    AllBut(Keeps),
+    /// Every key except the keys that the predicate accepts.
+    AllBut(KeepsCursor),
     Everything,
 }
 
 #[derive(Default)]
 pub struct ScanCursors {
-    /// The next sequence number to scan.
+    /// The main cursor, which is the next sequence number to scan.
     cursor: u64,
-    /// That of the keys that are looked for again, until it reaches the other.
+    /// The next sequence number to scan for the rescanned keys. Once this cursor reaches the main cursor, the two
+    /// advance together.
     trailing: u64,
-    /// A key goes by the trailing cursor unless all of these keep it.
-    changes: Vec<Keeps>,
+    /// One predicate for each partial rescan in progress. A key uses the main cursor only if every predicate
+    /// accepts it.
+    changes: Vec<KeepsCursor>,
 }
 
 impl ScanCursors {
@@ -35,6 +38,7 @@ impl ScanCursors {
         self.cursor
     }
 
+    /// The trailing cursor, or `None` if no rescan is in progress.
     pub fn trailing(&self) -> Option<u64> {
         (self.trailing < self.cursor).then_some(self.trailing)
     }
@@ -44,7 +48,7 @@ impl ScanCursors {
         if self.changes.iter().all(|keeps| keeps(*position)) { self.cursor } else { self.trailing }
     }
 
-    /// A scan has given every key's events from `from` up to `next`.
+    /// Records that a scan covered `from..next` for every key. Each cursor in that range moves to `next`.
     pub fn advance(&mut self, from: u64, next: u64) {
         for cursor in [&mut self.cursor, &mut self.trailing] {
             if (from..next).contains(cursor) {

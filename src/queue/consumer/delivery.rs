@@ -1,4 +1,4 @@
-//! One batch's round trip: take it in the store, post it to the app, and record what came of that.
+//! The delivery of one batch: claim the batch in the store, post it to the app, and record the outcome.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
@@ -38,7 +38,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// The parts of the node that consumers use.
 pub struct ConsumerContext {
     pub me: Name,
-    /// Tells this start of the node from its other starts.
+    /// Distinguishes this start of the node from its other starts.
     pub instance: u64,
     pub store: Store,
     pub lease: Lease,
@@ -47,96 +47,108 @@ pub struct ConsumerContext {
     pub calls: Arc<OwnCalls>,
 }
 
+/// Everything that the task which delivers one batch needs.
 pub struct Delivery {
     pub context: Arc<ConsumerContext>,
     pub queue: Name,
     pub settings: Arc<Settings>,
     pub restored_at: Moment,
-    pub ticket: BatchId,
+    pub batch_id: BatchId,
 }
 
-/// An event, with its place in the batch.
+/// A claimed event, with its index in the scheduler's [`Batch`].
 struct BatchEvent {
-    place: usize,
+    index: usize,
     seq: u64,
     event: Event,
 }
 
-/// The app did not answer for each event.
+/// The outcome and error message of a batch for which the app gave no usable answer.
 struct BatchFailure(BatchOutcome, String);
 
 impl Delivery {
+    /// Delivers the batch. Returns the batch, its outcome, and the outcome of each of its items.
     pub async fn run(self, batch: Batch) -> (Batch, BatchOutcome, Vec<EventOutcome>) {
-        let (store, lease) = (&self.context.store, &self.context.lease);
-        let (_acting, mut fates) = (lease.act(), vec![EventOutcome::Untried; batch.items.len()]);
-        let mut finish = AckBatch { flight: self.ticket.key(), ..AckBatch::default() };
-        let take = ClaimBatch {
+        let store = &self.context.store;
+        let lease = &self.context.lease;
+        let _acting = lease.act();
+        let mut event_outcomes = vec![EventOutcome::Untried; batch.items.len()];
+        let mut ack = AckBatch { flight: self.batch_id.key(), ..AckBatch::default() };
+        let claim = ClaimBatch {
             queue: self.queue.clone(),
             node: self.context.me.clone(),
             instance: self.context.instance,
-            ticket: self.ticket,
+            ticket: self.batch_id,
             wanted: batch.items.iter().map(|item| (item.seq, item.key.clone())).collect(),
         };
-        let parcels = match store.write(&take).await {
-            Ok(None) => return (batch, BatchOutcome::Deferred, fates),
-            Ok(Some(misses)) => self.fetch(misses, &mut fates).await,
-            // It may have been taken all the same.
+        let events = match store.write(&claim).await {
+            Ok(None) => return (batch, BatchOutcome::Deferred, event_outcomes),
+            Ok(Some(misses)) => self.fetch(misses, &mut event_outcomes).await,
+            // The claim may have been applied despite the error, so the batch must still be ended below.
             Err(_) => Vec::new(),
         };
-        let mut landing = BatchOutcome::Deferred;
-        if !parcels.is_empty() {
-            let lapsed = BatchFailure(BatchOutcome::Interrupted, "the node's lease ran out".into());
-            match lease.within(self.ticket.grant.session, self.post(&parcels)).await.unwrap_or(Err(lapsed)) {
+        let mut outcome = BatchOutcome::Deferred;
+        if !events.is_empty() {
+            let lease_expired = BatchFailure(BatchOutcome::Interrupted, "the node's lease ran out".into());
+            let session = self.batch_id.grant.session;
+            match lease.within(session, self.post(&events)).await.unwrap_or(Err(lease_expired)) {
                 Ok(failed) => {
-                    landing = BatchOutcome::Answered;
-                    sort_out(&self.settings, &parcels, &failed, &mut fates, &mut finish);
+                    outcome = BatchOutcome::Answered;
+                    record_answer(&self.settings, &events, &failed, &mut event_outcomes, &mut ack);
                 }
-                Err(BatchFailure(how, error)) => {
-                    landing = how;
-                    if matches!(how, BatchOutcome::Failed { .. }) {
-                        parcels.iter().for_each(|parcel| fates[parcel.place] = EventOutcome::Failed);
-                        finish.charged.extend(batch.is_on_trial.then(|| (parcels[0].seq, error.clone())));
+                Err(BatchFailure(failure_outcome, error)) => {
+                    outcome = failure_outcome;
+                    if matches!(failure_outcome, BatchOutcome::Failed { .. }) {
+                        events.iter().for_each(|entry| event_outcomes[entry.index] = EventOutcome::Failed);
+                        ack.charged.extend(batch.counts_as_attempt.then(|| (events[0].seq, error.clone())));
                     }
-                    finish.error = Some(error).filter(|_| how != BatchOutcome::Deferred);
+                    ack.error = Some(error).filter(|_| failure_outcome != BatchOutcome::Deferred);
                 }
             }
         }
-        finish.was_sent = !matches!(landing, BatchOutcome::NotSent | BatchOutcome::Deferred);
-        let buried = store.write_until_stored(&finish).await.unwrap_or_default();
-        for parcel in parcels.iter().filter(|parcel| buried.contains(&parcel.seq)) {
-            fates[parcel.place] = EventOutcome::Gone;
+        ack.was_sent = !matches!(outcome, BatchOutcome::NotSent | BatchOutcome::Deferred);
+        let dead_lettered = store.write_until_stored(&ack).await.unwrap_or_default();
+        for entry in events.iter().filter(|entry| dead_lettered.contains(&entry.seq)) {
+            event_outcomes[entry.index] = EventOutcome::Gone;
         }
-        (batch, landing, fates)
+        (batch, outcome, event_outcomes)
     }
 
-    async fn fetch(&self, misses: Vec<(usize, Miss)>, fates: &mut [EventOutcome]) -> Vec<BatchEvent> {
-        let mut is_taken = vec![true; fates.len()];
-        for (place, miss) in misses {
-            is_taken[place] = false;
-            fates[place] = if miss == Miss::Gone { EventOutcome::Gone } else { EventOutcome::Untried };
+    /// Reads the events that the store claimed, and records the outcomes of the events that are missing.
+    async fn fetch(
+        &self,
+        misses: Vec<(usize, Miss)>,
+        event_outcomes: &mut [EventOutcome],
+    ) -> Vec<BatchEvent> {
+        let mut is_claimed = vec![true; event_outcomes.len()];
+        for (index, miss) in misses {
+            is_claimed[index] = false;
+            event_outcomes[index] =
+                if miss == Miss::Gone { EventOutcome::Gone } else { EventOutcome::Untried };
         }
-        let rows = self.context.store.read(&Fetch(self.ticket)).await.ok().flatten().unwrap_or_default();
-        let mut parcels = Vec::with_capacity(rows.len());
-        for (place, (seq, row)) in (0..fates.len()).filter(|place| is_taken[*place]).zip(rows) {
+        let rows = self.context.store.read(&Fetch(self.batch_id)).await.ok().flatten().unwrap_or_default();
+        let mut events = Vec::with_capacity(rows.len());
+        for (index, (seq, row)) in (0..event_outcomes.len()).filter(|index| is_claimed[*index]).zip(rows) {
             match row.map(|row| decode::<Event>(&row)) {
                 Some(Ok(mut event)) => {
                     if event.time < self.restored_at {
                         event.past.get_or_insert_default();
                     }
-                    parcels.push(BatchEvent { place, seq, event });
+                    events.push(BatchEvent { index, seq, event });
                 }
                 Some(Err(_)) => break,
-                None => fates[place] = EventOutcome::Gone,
+                None => event_outcomes[index] = EventOutcome::Gone,
             }
         }
-        parcels
+        events
     }
 
-    /// Returns the errors that the app gave, by event id.
-    async fn post(&self, parcels: &[BatchEvent]) -> Result<HashMap<String, String>, BatchFailure> {
-        let (settings, first) = (&self.settings, &parcels[0].event);
+    /// Posts the events to the app. Returns the errors of the events that the app named as failed, by event id.
+    async fn post(&self, events: &[BatchEvent]) -> Result<HashMap<String, String>, BatchFailure> {
+        let settings = &self.settings;
+        let first = &events[0].event;
         let path = |text| parse_path("path", text).map_err(Failure::from);
-        let body = write_batch(&self.queue, parcels).expect("memory takes any write");
+        let body = write_batch(&self.queue, events).expect("memory takes any write");
         let mut request = self.context.calls.post(path(&settings.path)?, "queue", body);
         let ready_path = settings.ready_path.as_deref().map(path).transpose()?;
         let options = SendOptions { ready_path, ..SendOptions::within(settings.timeout.duration()) };
@@ -147,7 +159,7 @@ impl Delivery {
         let deadline = Instant::now() + settings.timeout.duration();
         let not_leader = || Failure::not_sent(Code::NoLeader, "this node no longer leads");
         let permit = settings
-            .leader_of()
+            .leader_role()
             .map(|role| self.context.roles.admit(role).ok_or_else(not_leader))
             .transpose()?;
         request.headers.extend(permit.as_ref().map(|permit| (RINGWAY_FENCE, permit.fence().into())));
@@ -158,7 +170,7 @@ impl Delivery {
             if let Read::Whole(body) | Read::Beginning(body) = &body {
                 self.context.calls.note_answer(&settings.path, reply.status(), body);
             }
-            read_answer(&reply, body, parcels)
+            read_answer(&reply, body, events)
         };
         let Some(permit) = permit else { return exchange.await };
         tokio::select! {
@@ -171,23 +183,23 @@ impl Delivery {
 
 impl From<Failure> for BatchFailure {
     fn from(failure: Failure) -> Self {
-        let landing = match (failure.outcome, failure.code) {
+        let batch_outcome = match (failure.outcome, failure.code) {
             (Outcome::Unknown, _) => BatchOutcome::FAILED,
             (_, Code::NoLeader | Code::NoOwner | Code::MailboxFull | Code::Overloaded) => {
                 BatchOutcome::Deferred
             }
             _ => BatchOutcome::NotSent,
         };
-        Self(landing, failure.detail)
+        Self(batch_outcome, failure.detail)
     }
 }
 
-/// By hand, so that `data` is copied and not parsed again.
-fn write_batch(queue: &Name, parcels: &[BatchEvent]) -> io::Result<Bytes> {
-    let mut json =
-        Vec::with_capacity(parcels.iter().map(|parcel| parcel.event.data.bytes().len() + 192).sum());
+/// Builds the request's JSON body. The JSON is written directly, so that each `data` is copied without being
+/// parsed.
+fn write_batch(queue: &Name, events: &[BatchEvent]) -> io::Result<Bytes> {
+    let mut json = Vec::with_capacity(events.iter().map(|entry| entry.event.data.bytes().len() + 192).sum());
     write!(json, r#"{{"queue":"{queue}","events":["#)?;
-    for (index, BatchEvent { seq, event, .. }) in parcels.iter().enumerate() {
+    for (index, BatchEvent { seq, event, .. }) in events.iter().enumerate() {
         json.extend(if index == 0 { r#"{"id":"# } else { r#",{"id":"# }.as_bytes());
         serde_json::to_writer(&mut json, &event.id)?;
         json.extend(br#","key":"#);
@@ -205,10 +217,11 @@ fn write_batch(queue: &Name, parcels: &[BatchEvent]) -> io::Result<Bytes> {
     Ok(json.into())
 }
 
+/// Interprets the app's reply. Returns the errors of the events that the app named as failed, by event id.
 fn read_answer(
     reply: &Response<Reply>,
     body: Read,
-    parcels: &[BatchEvent],
+    events: &[BatchEvent],
 ) -> Result<HashMap<String, String>, BatchFailure> {
     let retry_after =
         Ending::answered(reply.status().as_u16(), reply.headers()).retry_after().min(MAX_RETRY_AFTER);
@@ -230,32 +243,31 @@ fn read_answer(
     if reply.headers().get(http::header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
         return Err(unreadable("the reply is compressed".into()));
     }
-    let ids =
-        LazyCell::new(|| HashSet::<_>::from_iter(parcels.iter().map(|parcel| parcel.event.id.as_str())));
+    let ids = LazyCell::new(|| HashSet::<_>::from_iter(events.iter().map(|entry| entry.event.id.as_str())));
     read_failures(&body, &|id| ids.contains(id)).map_err(unreadable)
 }
 
-/// Acknowledges all but the events that the app named, and the later ones of their lines.
-fn sort_out(
+/// Acknowledges every event except the events in `failed` and the later events of their FIFOs.
+fn record_answer(
     settings: &Settings,
-    parcels: &[BatchEvent],
+    events: &[BatchEvent],
     failed: &HashMap<String, String>,
-    fates: &mut [EventOutcome],
-    finish: &mut AckBatch,
+    event_outcomes: &mut [EventOutcome],
+    ack: &mut AckBatch,
 ) {
     let mut stopped = HashSet::new();
-    for BatchEvent { place, seq, event } in parcels {
-        if stopped.contains(settings.line_of(&event.key)) {
+    for BatchEvent { index, seq, event } in events {
+        if stopped.contains(settings.fifo_of(&event.key)) {
             continue;
         }
         if let Some(error) = failed.get(&event.id) {
-            stopped.insert(settings.line_of(&event.key));
-            fates[*place] = EventOutcome::Failed;
-            finish.charged.push((*seq, error.clone()));
-            finish.error = Some(error.clone());
+            stopped.insert(settings.fifo_of(&event.key));
+            event_outcomes[*index] = EventOutcome::Failed;
+            ack.charged.push((*seq, error.clone()));
+            ack.error = Some(error.clone());
         } else {
-            fates[*place] = EventOutcome::Acknowledged;
-            finish.acknowledged.push(*seq);
+            event_outcomes[*index] = EventOutcome::Acknowledged;
+            ack.acknowledged.push(*seq);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Drives one queue's [`Scheduler`] on this node, for as long as no hold applies.
+//! The consumer of one queue on this node. It does the I/O for the queue's [`Scheduler`]: it scans the store for
+//! events, and starts deliveries while no hold applies.
 
 pub mod answer;
 pub mod catalog;
@@ -21,7 +22,7 @@ use tokio::time::{sleep, sleep_until};
 
 use super::machine::lifecycle::{Hold, HoldChange};
 use super::machine::records::{BatchId, Grant, QueueMetadata};
-use super::query::scan::{Found, Range, Reopened, Scan};
+use super::query::scan::{Reopened, Scan, ScanRange, ScanResult};
 use crate::config::Name;
 use crate::path::parse_path;
 use crate::ring::Position;
@@ -33,13 +34,14 @@ use delivery::Delivery;
 use scheduler::{BatchOutcome, Scheduler};
 
 const READY_POLL: Duration = Duration::from_millis(250);
-/// Each batch costs two writes, so events that trickle in are gathered this long. A first one is not held.
+/// The pause before the next scan when a scan covered less than a batch. Each batch costs two writes to the store,
+/// so events that arrive slowly are collected for this long. The first event after an idle period does not wait.
 const TRICKLE_PACE: Duration = Duration::from_millis(10);
 
-/// Work in the background. It is `Fuse::terminated()` while there is none.
+/// A future that the consumer's loop polls. The value is `Fuse::terminated()` while there is no work.
 type BackgroundTask<T> = Fuse<BoxFuture<'static, T>>;
-/// A grant, and the roster that it goes by.
-type Standing = (Grant, Arc<KeyAssignment>);
+/// A grant, and the assignment of keys to members that was current under the grant.
+type GrantAndAssignment = (Grant, Arc<KeyAssignment>);
 
 #[derive(Clone)]
 pub struct Consumer {
@@ -49,22 +51,31 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// Returns when the queue is deleted.
+    /// Delivers the queue's events until the queue is deleted.
     pub async fn run(mut self) {
         let context = self.context.clone();
-        let (mut roster, mut roles) = (context.roster.changes(), context.roles.standings());
+        let mut roster = context.roster.changes();
+        let mut roles = context.roles.standings();
         let mut metadata = self.metadata.borrow().clone();
         let mut settings = Arc::new(metadata.settings.clone());
         let mut scheduler = Scheduler::new(settings.clone(), rand::random());
+        // One scan of each kind can run at a time. See `Window::scan_ahead`, `scan_again` and `scan_behind`.
         let [mut ahead, mut again, mut behind] = std::array::from_fn(|_| Fuse::terminated());
-        let (mut flights, mut readiness) = (JoinSet::new(), self.await_app());
-        let (mut granted, mut scanned_under, mut number, mut next_scan) = (None, None, 0, None);
+        let mut deliveries = JoinSet::new();
+        let mut readiness = self.await_app();
+        let mut current_grant = None;
+        // The last grant under which the window was filled. It outlasts a hold, unlike `current_grant`.
+        let mut scanned_under = None;
+        let mut batch_number = 0;
+        let mut next_scan = None;
         loop {
-            let (session, assignment) = (context.lease.live_session(), context.roster.assignment().clone());
+            let session = context.lease.live_session();
+            let assignment = context.roster.assignment().clone();
             let grant = session
                 .filter(|_| readiness.is_terminated())
                 .and_then(|session| self.grant(&metadata, &assignment, session));
-            if grant != std::mem::replace(&mut granted, grant) {
+            let previous_grant = std::mem::replace(&mut current_grant, grant);
+            if grant != previous_grant {
                 settings = Arc::new(metadata.settings.clone());
                 [ahead, again, behind] = std::array::from_fn(|_| Fuse::terminated());
                 if let Some(grant) = grant {
@@ -78,20 +89,18 @@ impl Consumer {
                 }
             }
             if let Some(grant) = grant {
-                while let Some(batch) = scheduler.launch(Instant::now()) {
-                    number += 1;
+                while let Some(batch) = scheduler.next_batch(Instant::now()) {
+                    batch_number += 1;
                     let Self { context, queue, .. } = self.clone();
-                    let ticket = BatchId { grant, number };
-                    flights.spawn(
-                        Delivery {
-                            context,
-                            queue,
-                            settings: settings.clone(),
-                            restored_at: metadata.restored_at,
-                            ticket,
-                        }
-                        .run(batch),
-                    );
+                    let batch_id = BatchId { grant, number: batch_number };
+                    let delivery = Delivery {
+                        context,
+                        queue,
+                        settings: settings.clone(),
+                        restored_at: metadata.restored_at,
+                        batch_id,
+                    };
+                    deliveries.spawn(delivery.run(batch));
                 }
                 if let Some(range) = ahead.is_terminated().then(|| scheduler.window.scan_ahead()).flatten() {
                     ahead = self.scan(grant, range, next_scan.take());
@@ -106,11 +115,15 @@ impl Consumer {
             }
             let wake = grant.and_then(|_| scheduler.next_wake());
             tokio::select! {
-                Some(landed) = flights.join_next() => {
-                    let (batch, landing, fates) = landed.expect("a delivery does not panic");
-                    scheduler.land(batch, landing, &fates, Instant::now());
-                    if landing == BatchOutcome::NotSent && settings.ready_path.is_some() && readiness.is_terminated() {
-                        readiness = sleep(READY_POLL).then({ let ready = self.await_app(); |()| ready }).boxed().fuse();
+                Some(finished) = deliveries.join_next() => {
+                    let (batch, outcome, event_outcomes) = finished.expect("a delivery does not panic");
+                    scheduler.complete(batch, outcome, &event_outcomes, Instant::now());
+                    let may_be_unready = outcome == BatchOutcome::NotSent && settings.ready_path.is_some();
+                    if may_be_unready && readiness.is_terminated() {
+                        // The app may have restarted, so delivery waits for a new readiness check.
+                        let pause = sleep(READY_POLL);
+                        let ready = self.await_app();
+                        readiness = pause.then(|()| ready).boxed().fuse();
                     }
                 }
                 (range, found) = &mut ahead => {
@@ -125,9 +138,9 @@ impl Consumer {
                 _ = context.lease.await_session(), if session.is_none() => {}
                 _ = roster.changed() => {}
                 _ = roles.changed(), if settings.is_serial() => {}
-                news = self.metadata.changed() => {
-                    if news.is_err() {
-                        return flights.detach_all();
+                changed = self.metadata.changed() => {
+                    if changed.is_err() {
+                        return deliveries.detach_all();
                     }
                     let before = std::mem::replace(&mut metadata, self.metadata.borrow().clone());
                     if before.settings.ready_path != metadata.settings.ready_path {
@@ -138,9 +151,10 @@ impl Consumer {
         }
     }
 
-    /// Only a guess, which spares the store: it checks each batch itself.
+    /// Returns the grant under which this node may deliver, judging by its local copies of the store's state. The
+    /// check only spares the store useless claims, because the store checks each batch itself.
     fn grant(&self, metadata: &QueueMetadata, assignment: &KeyAssignment, session: u64) -> Option<Grant> {
-        let fence = match metadata.settings.leader_of() {
+        let fence = match metadata.settings.leader_role() {
             _ if !metadata.lets_deliver(&self.context.me, self.context.instance) => return None,
             Some(role) => self.context.roles.admit(role)?.fence(),
             None => assignment.has_seat(session).then(|| assignment.fence())?,
@@ -148,36 +162,46 @@ impl Consumer {
         Some(Grant { queue: metadata.id, epoch: metadata.epoch, fence, session })
     }
 
-    /// What a new grant may have brought: keys that moved here, and lines whose events came back.
-    async fn rescan(&self, (old, before): Standing, (new, after): Standing) -> Rescan {
-        // When a session ends, the store takes back its flights, whatever the app answered.
+    /// Decides which keys must be rescanned under a new grant. These are the keys that moved to or from this node,
+    /// and the keys that a new epoch reopened.
+    async fn rescan(
+        &self,
+        (old, old_assignment): GrantAndAssignment,
+        (new, new_assignment): GrantAndAssignment,
+    ) -> Rescan {
+        // When a session ends, the store puts back the events of its in-flight batches, whatever the app answered.
         if old.session != new.session {
             return Rescan::Everything;
         }
         let mut reopened = HashSet::new();
         if old.epoch != new.epoch {
             let query = Reopened { queue: self.queue.clone(), after: old.epoch, up_to: new.epoch };
-            let Ok(Some(lines)) = self.context.store.read(&query).await else { return Rescan::Everything };
-            reopened = lines;
+            let Ok(Some(positions)) = self.context.store.read(&query).await else {
+                return Rescan::Everything;
+            };
+            reopened = positions;
         }
         let owns = move |assignment: &KeyAssignment, key| {
             assignment.owner(key).is_some_and(|seat| seat.session == new.session)
         };
-        reopened.retain(|line| owns(&after, Position(*line)));
+        reopened.retain(|position| owns(&new_assignment, Position(*position)));
         if reopened.is_empty() && old.fence == new.fence {
             return Rescan::Nothing;
         }
-        let stays = move |key| old.fence == new.fence || (owns(&before, key) && owns(&after, key));
+        let stays =
+            move |key| old.fence == new.fence || (owns(&old_assignment, key) && owns(&new_assignment, key));
         Rescan::AllBut(Box::new(move |key| stays(key) && !reopened.contains(&key.0)))
     }
 
+    /// Long-polls the store for the events in `range`, and retries until the store accepts the grant.
     fn scan(
         &self,
         grant: Grant,
-        range: Range,
+        range: ScanRange,
         not_before: Option<Instant>,
-    ) -> BackgroundTask<(Range, Found)> {
-        let (store, scan) = (self.context.store.clone(), Scan { queue: self.queue.clone(), grant, range });
+    ) -> BackgroundTask<(ScanRange, ScanResult)> {
+        let store = self.context.store.clone();
+        let scan = Scan { queue: self.queue.clone(), grant, range };
         let scan = async move {
             if let Some(start) = not_before {
                 sleep_until(start.into()).await;
@@ -192,12 +216,14 @@ impl Consumer {
         scan.boxed().fuse()
     }
 
-    /// Completes once the app is ready. Meanwhile it tells the store of this node's holds, for `GET` to show.
+    /// Returns a task that completes once the app is ready. The task also reports this node's holds to the store,
+    /// so that the queue's status shows them.
     fn await_app(&self) -> BackgroundTask<()> {
         let Self { context, queue, metadata } = self.clone();
         let instance = context.instance;
         let wait = async move {
-            let (me, metadata) = (&context.me, metadata.borrow().clone());
+            let me = &context.me;
+            let metadata = metadata.borrow().clone();
             let report = async |change| {
                 let hold = Hold { queue: queue.clone(), node: Some((me.clone(), instance)), change };
                 let _ = context.store.write_until_stored(&hold).await;

@@ -1,4 +1,4 @@
-//! A lane against a backlog and an app that the test plays, on simulated time.
+//! Tests of the scheduler against a simulated backlog and app, on simulated time.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -10,12 +10,13 @@ use rand::{RngExt, SeedableRng};
 use super::cursors::Rescan;
 use super::scheduler::{Batch, BatchOutcome, EventOutcome, Scheduler};
 use crate::queue::machine::settings::Settings;
-use crate::queue::query::scan::{Found, Range};
+use crate::queue::query::scan::{ScanRange, ScanResult};
 use crate::ring::Position;
 
 type Backlog = BTreeMap<u64, Arc<str>>;
 
-/// Fewer than a line holds, so that a line lags only if the window heeds the cut.
+/// The most events of one key that a simulated scan returns. The number is below a FIFO's limit, so a FIFO lags
+/// only if the window honours [`ScanResult::cut`].
 const PER_KEY: usize = 100;
 
 fn start_scheduler(settings: &str) -> (Scheduler, Arc<Settings>) {
@@ -26,11 +27,18 @@ fn start_scheduler(settings: &str) -> (Scheduler, Arc<Settings>) {
     (scheduler, settings)
 }
 
-/// Looks at up to `step` sequence numbers below `end`, as the store would.
-fn scan(backlog: &Backlog, range: &Range, end: u64, step: u64, is_mine: impl Fn(&str) -> bool) -> Found {
+/// Scans up to `step` sequence numbers below `end`, as the store would.
+fn scan(
+    backlog: &Backlog,
+    range: &ScanRange,
+    end: u64,
+    step: u64,
+    is_mine: impl Fn(&str) -> bool,
+) -> ScanResult {
     let next = range.behind.as_ref().map_or(end, |(end, _)| *end).min(range.from + step);
     let is_wanted = |key: &str| range.behind.as_ref().map_or(is_mine(key), |(_, keys)| keys.contains(key));
-    let (mut found, mut counts) = (Found { next, ..Found::default() }, BTreeMap::new());
+    let mut found = ScanResult { next, ..ScanResult::default() };
+    let mut counts = BTreeMap::new();
     for (seq, key) in backlog.range(range.from..next).filter(|(_, key)| is_wanted(key)) {
         match *counts.entry(key).and_modify(|count| *count += 1).or_insert(0) {
             count if count < PER_KEY || range.behind.is_some() => found.events.push((*seq, key.clone(), 100)),
@@ -41,14 +49,14 @@ fn scan(backlog: &Backlog, range: &Range, end: u64, step: u64, is_mine: impl Fn(
     found
 }
 
-fn only(key: &str) -> Rescan {
+fn rescan_only(key: &str) -> Rescan {
     let position = Position::of(key.as_bytes());
     Rescan::AllBut(Box::new(move |other| other != position))
 }
 
 fn acknowledge(scheduler: &mut Scheduler, batch: Batch, now: Instant) -> Vec<u64> {
     let seqs = Vec::from_iter(batch.items.iter().map(|item| item.seq));
-    scheduler.land(batch, BatchOutcome::Answered, &vec![EventOutcome::Acknowledged; seqs.len()], now);
+    scheduler.complete(batch, BatchOutcome::Answered, &vec![EventOutcome::Acknowledged; seqs.len()], now);
     seqs
 }
 
@@ -60,15 +68,20 @@ struct Run {
     elapsed: Duration,
 }
 
-/// Runs until `until` has passed, or no good event is left. The app fails each batch that has an event that `is_bad`.
+/// Runs a scheduler until `until` has passed or no good event is left. The app fails every batch that contains an
+/// event for which `is_bad` returns `true`.
 fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, Duration) -> bool) -> Run {
     let mut backlog: Backlog = (1..).zip(keys.map(|key| key.to_string().into())).collect();
-    let (end, start) = (backlog.len() as u64 + 1, Instant::now());
+    let end = backlog.len() as u64 + 1;
+    let start = Instant::now();
     let (mut scheduler, _) = start_scheduler(r#"{"path": "/"}"#);
-    let (mut run, mut flying, mut latest) = (Run::default(), VecDeque::new(), BTreeMap::new());
+    let mut run = Run::default();
+    let mut in_flight = VecDeque::new();
+    let mut latest = BTreeMap::new();
     let good = (1..end).filter(|seq| !is_bad(*seq, until)).count();
     while run.elapsed < until && run.delivered.len() < good {
-        let (now, mut is_idle) = (start + run.elapsed, true);
+        let now = start + run.elapsed;
+        let mut is_idle = true;
         for range in
             [scheduler.window.scan_ahead().filter(|range| range.from < end), scheduler.window.scan_behind()]
                 .into_iter()
@@ -77,8 +90,8 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
             scheduler.absorb(&range, scan(&backlog, &range, end, 1000, |_| true), now);
             is_idle = false;
         }
-        flying.extend(std::iter::from_fn(|| scheduler.launch(now)));
-        let Some(batch) = flying.pop_front() else {
+        in_flight.extend(std::iter::from_fn(|| scheduler.next_batch(now)));
+        let Some(batch) = in_flight.pop_front() else {
             if is_idle {
                 run.elapsed = scheduler.next_wake().expect("events wait, so something must be due") - start;
             }
@@ -86,7 +99,7 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
         };
         run.requests += 1;
         let fails = batch.items.iter().any(|item| is_bad(item.seq, run.elapsed));
-        run.charged.extend((fails && batch.is_on_trial).then(|| batch.items[0].seq));
+        run.charged.extend((fails && batch.counts_as_attempt).then(|| batch.items[0].seq));
         for item in batch.items.iter().filter(|_| !fails) {
             assert!(backlog.remove(&item.seq).is_some(), "{} came twice", item.seq);
             assert!(
@@ -96,13 +109,13 @@ fn run(keys: impl Iterator<Item = usize>, until: Duration, is_bad: impl Fn(u64, 
             );
             run.delivered.push(item.seq);
         }
-        let (landing, fate) = if fails {
+        let (outcome, event_outcome) = if fails {
             (BatchOutcome::FAILED, EventOutcome::Failed)
         } else {
             (BatchOutcome::Answered, EventOutcome::Acknowledged)
         };
-        let fates = vec![fate; batch.items.len()];
-        scheduler.land(batch, landing, &fates, now);
+        let event_outcomes = vec![event_outcome; batch.items.len()];
+        scheduler.complete(batch, outcome, &event_outcomes, now);
     }
     run
 }
@@ -136,27 +149,28 @@ fn only_the_bad_event_is_charged_and_its_key_goes_on_once_it_succeeds() {
 
 #[test]
 fn a_bad_event_is_charged_once_for_a_good_batch_that_outlasts_its_retries() {
-    let ((mut scheduler, _), mut now) = (start_scheduler(AT_ONCE), Instant::now());
+    let (mut scheduler, _) = start_scheduler(AT_ONCE);
+    let mut now = Instant::now();
     let publish = |scheduler: &mut Scheduler, seq: u64, now| {
         let found =
-            Found { events: vec![(seq, seq.to_string().into(), 100)], cut: Vec::new(), next: seq + 1 };
+            ScanResult { events: vec![(seq, seq.to_string().into(), 100)], cut: Vec::new(), next: seq + 1 };
         scheduler.absorb(&scheduler.window.scan_ahead().unwrap(), found, now);
     };
     publish(&mut scheduler, 1, now);
-    let first = scheduler.launch(now).unwrap();
-    scheduler.land(first, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
+    let first = scheduler.next_batch(now).unwrap();
+    scheduler.complete(first, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
     publish(&mut scheduler, 2, now);
-    let slow = scheduler.launch(now).unwrap();
-    let mut fails_on_trial = |scheduler: &mut Scheduler| {
+    let slow = scheduler.next_batch(now).unwrap();
+    let mut failure_counts = |scheduler: &mut Scheduler| {
         now += 60 * MINUTE;
-        let retry = scheduler.launch(now).unwrap();
-        let is_on_trial = retry.is_on_trial;
-        scheduler.land(retry, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
-        is_on_trial
+        let retry = scheduler.next_batch(now).unwrap();
+        let counts_as_attempt = retry.counts_as_attempt;
+        scheduler.complete(retry, BatchOutcome::FAILED, &[EventOutcome::Failed], now);
+        counts_as_attempt
     };
-    assert!(!fails_on_trial(&mut scheduler));
-    scheduler.land(slow, BatchOutcome::Answered, &[EventOutcome::Acknowledged], Instant::now());
-    assert!(fails_on_trial(&mut scheduler) && !fails_on_trial(&mut scheduler));
+    assert!(!failure_counts(&mut scheduler));
+    scheduler.complete(slow, BatchOutcome::Answered, &[EventOutcome::Acknowledged], Instant::now());
+    assert!(failure_counts(&mut scheduler) && !failure_counts(&mut scheduler));
 }
 
 #[test]
@@ -168,24 +182,26 @@ fn an_outage_is_probed_gently_and_charges_nothing() {
 
 #[test]
 fn an_outage_is_still_probed_one_event_at_a_time_under_a_new_grant() {
-    let ((mut scheduler, settings), mut now) = (start_scheduler(AT_ONCE), Instant::now());
-    let (backlog, range) =
-        ((1..=30).map(|seq| (seq, seq.to_string().into())), scheduler.window.scan_ahead().unwrap());
+    let (mut scheduler, settings) = start_scheduler(AT_ONCE);
+    let mut now = Instant::now();
+    let backlog = (1..=30).map(|seq| (seq, seq.to_string().into()));
+    let range = scheduler.window.scan_ahead().unwrap();
     scheduler.absorb(&range, scan(&backlog.collect(), &range, 31, 31, |_| true), now);
     for _ in 0..200 {
         now += 60 * MINUTE;
-        let batch = scheduler.launch(now).unwrap();
-        let fates = vec![EventOutcome::Failed; batch.items.len()];
-        scheduler.land(batch, BatchOutcome::FAILED, &fates, now);
+        let batch = scheduler.next_batch(now).unwrap();
+        let event_outcomes = vec![EventOutcome::Failed; batch.items.len()];
+        scheduler.complete(batch, BatchOutcome::FAILED, &event_outcomes, now);
     }
     scheduler.renew(settings, Rescan::Nothing, now);
-    assert_eq!(std::iter::from_fn(|| scheduler.launch(now)).count(), 1);
+    assert_eq!(std::iter::from_fn(|| scheduler.next_batch(now)).count(), 1);
 }
 
 #[test]
 fn a_new_key_does_not_wait_out_the_delays_of_keys_that_fail() {
     for (is_throttled, expected_wait) in [(false, Duration::from_millis(800)), (true, MINUTE)] {
-        let ((mut scheduler, _), mut now) = (start_scheduler(AT_ONCE), Instant::now());
+        let (mut scheduler, _) = start_scheduler(AT_ONCE);
+        let mut now = Instant::now();
         let backlog = (1..=31).map(|seq| (seq, seq.to_string().into())).collect();
         let publish_up_to = |scheduler: &mut Scheduler, end, now| {
             let range = scheduler.window.scan_ahead().unwrap();
@@ -194,13 +210,18 @@ fn a_new_key_does_not_wait_out_the_delays_of_keys_that_fail() {
         publish_up_to(&mut scheduler, 31, now);
         for _ in 0..200 {
             now += 60 * MINUTE;
-            let batch = scheduler.launch(now).unwrap();
-            let fates = vec![EventOutcome::Failed; batch.items.len()];
-            scheduler.land(batch, BatchOutcome::Failed { retry_after: MINUTE, is_throttled }, &fates, now);
+            let batch = scheduler.next_batch(now).unwrap();
+            let event_outcomes = vec![EventOutcome::Failed; batch.items.len()];
+            scheduler.complete(
+                batch,
+                BatchOutcome::Failed { retry_after: MINUTE, is_throttled },
+                &event_outcomes,
+                now,
+            );
         }
         publish_up_to(&mut scheduler, 32, now);
-        assert!(scheduler.launch(now + expected_wait / 3).is_none());
-        assert_eq!(scheduler.launch(now + expected_wait).unwrap().items[0].seq, 31);
+        assert!(scheduler.next_batch(now + expected_wait / 3).is_none());
+        assert_eq!(scheduler.next_batch(now + expected_wait).unwrap().items[0].seq, 31);
     }
 }
 
@@ -222,12 +243,14 @@ fn scattered_bad_events_cost_the_good_ones_no_wait() {
     assert_eq!(run.delivered.len(), 4000);
 }
 
-/// A lane that has scanned past a million events of other members, and the backlog's end.
+/// Returns a scheduler that has scanned past a million events of other members, its settings, and the end of that
+/// backlog.
 fn past_a_held_backlog() -> (Scheduler, Arc<Settings>, u64) {
-    let ((mut scheduler, settings), end) = (start_scheduler(AT_ONCE), 1_000_000);
+    let (mut scheduler, settings) = start_scheduler(AT_ONCE);
+    let end = 1_000_000;
     scheduler.absorb(
         &scheduler.window.scan_ahead().unwrap(),
-        Found { next: end, ..Found::default() },
+        ScanResult { next: end, ..ScanResult::default() },
         Instant::now(),
     );
     (scheduler, settings, end)
@@ -235,16 +258,18 @@ fn past_a_held_backlog() -> (Scheduler, Arc<Settings>, u64) {
 
 #[test]
 fn a_key_that_keeps_its_place_does_not_wait_while_another_is_looked_for_again() {
-    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let (mut scheduler, settings, end) = past_a_held_backlog();
+    let now = Instant::now();
     let backlog = Backlog::from([(7, "moved".into()), (end, "moved".into()), (end + 1, "kept".into())]);
-    scheduler.renew(settings, only("moved"), now);
-    let deliver = |scheduler: &mut Scheduler, range: Range| {
+    scheduler.renew(settings, rescan_only("moved"), now);
+    let deliver = |scheduler: &mut Scheduler, range: ScanRange| {
         scheduler.absorb(&range, scan(&backlog, &range, end + 2, end + 2, |_| true), now);
-        let batch = scheduler.launch(now).unwrap();
+        let batch = scheduler.next_batch(now).unwrap();
         acknowledge(scheduler, batch, now)
     };
 
-    let (ahead, again) = (scheduler.window.scan_ahead().unwrap(), scheduler.window.scan_again().unwrap());
+    let ahead = scheduler.window.scan_ahead().unwrap();
+    let again = scheduler.window.scan_again().unwrap();
     assert_eq!(ahead.from, end);
     assert_eq!(deliver(&mut scheduler, ahead), [end + 1]);
     assert_eq!(deliver(&mut scheduler, again), [7, end]);
@@ -253,17 +278,18 @@ fn a_key_that_keeps_its_place_does_not_wait_while_another_is_looked_for_again() 
 
 #[test]
 fn a_busy_key_does_not_wait_for_one_that_lags_behind_a_held_backlog() {
-    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
+    let (mut scheduler, settings, end) = past_a_held_backlog();
+    let now = Instant::now();
     let events = |from: u64, key: &'static str| (from..from + 300).map(move |seq| (seq, key.into()));
     let mut backlog: Backlog = events(1, "moved").chain(events(end, "busy")).collect();
-    scheduler.renew(settings, only("moved"), now);
+    scheduler.renew(settings, rescan_only("moved"), now);
     let mut trailing = scheduler.window.scan_again().unwrap();
     scheduler.absorb(&trailing, scan(&backlog, &trailing, end, end, |_| true), now);
     trailing.from = end;
     scheduler.absorb(&trailing, scan(&backlog, &trailing, end + 300, end, |_| true), now);
 
     for _ in 0..4 {
-        while let Some(batch) = scheduler.launch(now) {
+        while let Some(batch) = scheduler.next_batch(now) {
             acknowledge(&mut scheduler, batch, now).iter().for_each(|seq| drop(backlog.remove(seq)));
         }
         let Some(range) = scheduler.window.scan_behind() else { break };
@@ -273,15 +299,16 @@ fn a_busy_key_does_not_wait_for_one_that_lags_behind_a_held_backlog() {
 }
 
 #[test]
-fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
-    let ((mut scheduler, settings, end), now) = (past_a_held_backlog(), Instant::now());
-    let (backlog, mut delivered): (Backlog, _) =
-        ((1..=300).map(|seq| (seq, "moved".into())).collect(), Vec::new());
-    scheduler.renew(settings, only("moved"), now);
+fn a_lagging_fifo_catches_up_no_further_than_its_own_cursor() {
+    let (mut scheduler, settings, end) = past_a_held_backlog();
+    let now = Instant::now();
+    let backlog: Backlog = (1..=300).map(|seq| (seq, "moved".into())).collect();
+    let mut delivered = Vec::new();
+    scheduler.renew(settings, rescan_only("moved"), now);
     for step in [250, end, end] {
         let range = scheduler.window.scan_behind().or(scheduler.window.scan_again()).unwrap();
         scheduler.absorb(&range, scan(&backlog, &range, end, step, |_| true), now);
-        while let Some(batch) = scheduler.launch(now) {
+        while let Some(batch) = scheduler.next_batch(now) {
             delivered.extend(acknowledge(&mut scheduler, batch, now));
         }
     }
@@ -290,20 +317,21 @@ fn a_lagging_line_catches_up_no_further_than_its_own_cursor() {
 
 #[test]
 fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
-    let ((mut scheduler, settings), now) = (start_scheduler(AT_ONCE), Instant::now());
-    let (backlog, mut delivered): (Backlog, _) =
-        ((1..=160).map(|seq| (seq, "kept".into())).collect(), Vec::new());
-    let absorb = |scheduler: &mut Scheduler, range: Range, step| {
+    let (mut scheduler, settings) = start_scheduler(AT_ONCE);
+    let now = Instant::now();
+    let backlog: Backlog = (1..=160).map(|seq| (seq, "kept".into())).collect();
+    let mut delivered = Vec::new();
+    let absorb = |scheduler: &mut Scheduler, range: ScanRange, step| {
         scheduler.absorb(&range, scan(&backlog, &range, 161, step, |_| true), now)
     };
     for _ in 0..2 {
         let ahead = scheduler.window.scan_ahead().unwrap();
         absorb(&mut scheduler, ahead, 75);
     }
-    scheduler.renew(settings, only("moved"), now);
+    scheduler.renew(settings, rescan_only("moved"), now);
     while let Some(range) = scheduler.window.scan_again().or(scheduler.window.scan_behind()) {
         absorb(&mut scheduler, range, 161);
-        while let Some(batch) = scheduler.launch(now) {
+        while let Some(batch) = scheduler.next_batch(now) {
             delivered.extend(acknowledge(&mut scheduler, batch, now));
         }
     }
@@ -311,20 +339,26 @@ fn a_key_that_a_scan_cuts_before_its_cursor_goes_on_from_its_cursor() {
 }
 
 #[test]
-fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() {
+fn keys_that_move_or_are_requeued_during_scans_and_deliveries_all_arrive_in_order() {
     for seed in 0..50 {
-        let (mut random, mut now) = (SmallRng::seed_from_u64(seed), Instant::now());
+        let mut random = SmallRng::seed_from_u64(seed);
+        let mut now = Instant::now();
         let (mut scheduler, settings) =
             start_scheduler(r#"{"path": "/", "batch_wait": "0s", "batch_size": 8}"#);
         let keys: [Arc<str>; 6] = std::array::from_fn(|key| key.to_string().into());
-        let (mut backlog, mut delivered, mut end) = (Backlog::new(), Backlog::new(), 1);
-        let (mut mine, mut flying) = (HashSet::from(keys.clone()), Vec::<Batch>::new());
-        let mut scans: [Option<(Range, Found)>; 3] = Default::default();
-        // Only these can be found again, and then be acknowledged by the flight that they were in.
-        let mut recalled = HashSet::new();
+        let mut backlog = Backlog::new();
+        let mut delivered = Backlog::new();
+        let mut end = 1;
+        let mut mine = HashSet::from(keys.clone());
+        let mut in_flight = Vec::<Batch>::new();
+        let mut scans: [Option<(ScanRange, ScanResult)>; 3] = Default::default();
+        // These events were in flight during a rescan. Only they can be found again and then be acknowledged by
+        // their original batch.
+        let mut reset = HashSet::new();
         for step in 0.. {
-            let (is_calm, key) = (step >= 600, keys[random.random_range(0..keys.len())].clone());
-            if is_calm && flying.is_empty() && !backlog.values().any(|key| mine.contains(key)) {
+            let is_calm = step >= 600;
+            let key = keys[random.random_range(0..keys.len())].clone();
+            if is_calm && in_flight.is_empty() && !backlog.values().any(|key| mine.contains(key)) {
                 break;
             }
             assert!(step < 100_000, "seed {seed}: events are never delivered");
@@ -344,43 +378,45 @@ fn keys_that_move_or_are_revived_during_scans_and_flights_all_arrive_in_order() 
                     } else if !mine.remove(&key) {
                         mine.insert(key.clone());
                     }
-                    scheduler.renew(settings.clone(), only(&key), now);
-                    recalled.extend(flying.iter().flat_map(|batch| &batch.items).map(|item| item.seq));
+                    scheduler.renew(settings.clone(), rescan_only(&key), now);
+                    reset.extend(in_flight.iter().flat_map(|batch| &batch.items).map(|item| item.seq));
                     scans = Default::default();
                 }
                 6..24 => {
-                    let (which, window) = (random.random_range(0..3), &scheduler.window);
+                    let which = random.random_range(0..3);
+                    let window = &scheduler.window;
                     let range =
                         [window.scan_ahead(), window.scan_again(), window.scan_behind()][which].clone();
                     match scans[which].take() {
                         Some((range, found)) => scheduler.absorb(&range, found, now),
                         None => {
                             let step = random.random_range(1..400);
-                            let find =
-                                |range: &Range| scan(&backlog, range, end, step, |key| mine.contains(key));
+                            let find = |range: &ScanRange| {
+                                scan(&backlog, range, end, step, |key| mine.contains(key))
+                            };
                             scans[which] = range.map(|range| (range.clone(), find(&range)));
                         }
                     }
                 }
                 24..32 => {
-                    let Some(batch) = scheduler.launch(now) else { continue };
-                    let is_flying =
-                        |key| flying.iter().flat_map(|batch| &batch.items).any(|it| it.key == key);
+                    let Some(batch) = scheduler.next_batch(now) else { continue };
+                    let is_in_flight =
+                        |key| in_flight.iter().flat_map(|batch| &batch.items).any(|it| it.key == key);
                     let mut left = backlog.clone();
-                    let is_gone = |seq| recalled.contains(&seq) && !backlog.contains_key(&seq);
+                    let is_gone = |seq| reset.contains(&seq) && !backlog.contains_key(&seq);
                     for item in batch.items.iter().filter(|item| !is_gone(item.seq)) {
-                        assert!(mine.contains(&item.key) && !is_flying(item.key.clone()), "seed {seed}");
+                        assert!(mine.contains(&item.key) && !is_in_flight(item.key.clone()), "seed {seed}");
                         let first = left.extract_if(.., |_, key| *key == item.key).next();
                         assert_eq!(first.map(|(seq, _)| seq), Some(item.seq), "seed {seed}: out of order");
                     }
-                    flying.push(batch);
+                    in_flight.push(batch);
                 }
-                _ if flying.is_empty() => {}
+                _ if in_flight.is_empty() => {}
                 _ => {
-                    let batch = flying.swap_remove(random.random_range(0..flying.len()));
+                    let batch = in_flight.swap_remove(random.random_range(0..in_flight.len()));
                     if !is_calm && random.random_bool(0.3) {
-                        let fates = vec![EventOutcome::Failed; batch.items.len()];
-                        scheduler.land(batch, BatchOutcome::FAILED, &fates, now);
+                        let event_outcomes = vec![EventOutcome::Failed; batch.items.len()];
+                        scheduler.complete(batch, BatchOutcome::FAILED, &event_outcomes, now);
                     } else {
                         let seqs = acknowledge(&mut scheduler, batch, now);
                         delivered.extend(seqs.iter().filter_map(|seq| backlog.remove_entry(seq)));

@@ -12,17 +12,19 @@ use crate::config::Name;
 use crate::problem::Code;
 use crate::store::{ApplyContext, Command, CommandResult, Hex, RowsMut, notify};
 
+/// The most dead letters that one [`Which::From`] selects.
 pub const MAX_SETTLED: usize = 1000;
 
 impl Queue<'_> {
-    /// The event must have been withdrawn.
-    pub fn bury(&mut self, seq: u64, event: Event) -> io::Result<()> {
-        let (settings, blocked) = (&self.metadata().settings, self.metadata().blocked());
+    /// Stores an event as a dead letter. The caller must already have withdrawn the event.
+    pub fn add_dead_letter(&mut self, seq: u64, event: Event) -> io::Result<()> {
+        let settings = &self.metadata().settings;
+        let blocked = self.metadata().blocked();
         if settings.on_dead_letter == OnDeadLetter::Hold {
-            let line = settings.line_of(&event.key);
-            let mut holders = blocked.get(self.rows, line)?.unwrap_or_default();
-            holders.push(seq);
-            blocked.put(self.rows, line, &holders);
+            let fifo_key = settings.fifo_of(&event.key);
+            let mut blockers = blocked.get(self.rows, fifo_key)?.unwrap_or_default();
+            blockers.push(seq);
+            blocked.put(self.rows, fifo_key, &blockers);
         }
         self.add(EventState::Dead, Hex(seq), &event);
         self.counters.totals.dead_lettered += 1;
@@ -34,21 +36,23 @@ impl Queue<'_> {
         )
     }
 
-    fn exhume(&mut self, seq: u64) -> io::Result<Option<Event>> {
-        let Some(event) = self.pull(EventState::Dead, Hex(seq))? else { return Ok(None) };
-        let (line, blocked) = (self.metadata().settings.line_of(&event.key), self.metadata().blocked());
-        let mut holders = blocked.get(self.rows, line)?.unwrap_or_default();
-        holders.retain(|holder| *holder != seq);
-        if holders.is_empty() {
-            blocked.remove(self.rows, line)
+    /// Removes a dead letter, so that it no longer blocks its FIFO, and returns the event.
+    fn remove_dead_letter(&mut self, seq: u64) -> io::Result<Option<Event>> {
+        let Some(event) = self.remove_and_decode(EventState::Dead, Hex(seq))? else { return Ok(None) };
+        let fifo_key = self.metadata().settings.fifo_of(&event.key);
+        let blocked = self.metadata().blocked();
+        let mut blockers = blocked.get(self.rows, fifo_key)?.unwrap_or_default();
+        blockers.retain(|blocker| *blocker != seq);
+        if blockers.is_empty() {
+            blocked.remove(self.rows, fifo_key)
         } else {
-            blocked.put(self.rows, line, &holders)
+            blocked.put(self.rows, fifo_key, &blockers)
         }
         Ok(Some(event))
     }
 }
 
-/// An operator makes a waiting event a dead letter.
+/// Makes a waiting event a dead letter, at an operator's request.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Bury {
     pub queue: Name,
@@ -59,17 +63,17 @@ impl Command for Bury {
     const NAME: &'static str = "bury";
     type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        edit(rows, stamp, &self.queue, |queue| {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        edit(rows, context, &self.queue, |queue| {
             let gone = || Code::NotFound.because(format!("no event with the `seq` {} is waiting", self.seq));
             let mut event = queue.withdraw(self.seq)?.ok_or_else(gone)?;
-            // It may be in flight.
+            // The event may be in flight, so it is marked as a possible duplicate.
             let past = event.past.get_or_insert_default();
             let cause = past.error.take().or_else(|| queue.counters.last_error.clone());
             past.error = Some(cause.unwrap_or_else(|| "an operator made it a dead letter".into()));
-            // So that its line does not wait out its backoff.
+            // The new epoch makes the consumer rescan the key, so the key's FIFO does not wait out its backoff.
             queue.next_epoch(Some(std::slice::from_ref(&event.key)));
-            Ok(queue.bury(self.seq, event)?)
+            Ok(queue.add_dead_letter(self.seq, event)?)
         })
     }
 }
@@ -82,36 +86,38 @@ pub struct Settle {
     pub which: Which,
 }
 
+/// Selects the dead letters that a [`Settle`] acts on.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Which {
-    /// Few, since each may be large.
+    /// The dead letters with these sequence numbers. The list should be short, because each event may be large.
     These(Vec<u64>),
-    /// The first [`MAX_SETTLED`] from this sequence number.
+    /// Up to [`MAX_SETTLED`] dead letters, starting at this sequence number.
     From(u64),
 }
 
 impl Command for Settle {
     const NAME: &'static str = "settle_dead_letters";
-    /// Those that were dead letters.
+    /// The sequence numbers of the dead letters that were retried or discarded.
     type Reply = CommandResult<Vec<u64>>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        edit(rows, stamp, &self.queue, |queue| {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        edit(rows, context, &self.queue, |queue| {
             let seqs = match self.which {
                 Which::These(seqs) => seqs,
                 Which::From(from) => {
                     let page =
-                        queue.metadata().pile(EventState::Dead).page(queue.rows, Hex(from), MAX_SETTLED)?;
+                        queue.metadata().events(EventState::Dead).page(queue.rows, Hex(from), MAX_SETTLED)?;
                     page.iter().map(|(key, _)| Ok(Hex::split(key)?.0)).collect::<io::Result<_>>()?
                 }
             };
-            let (mut settled, mut keys) = (Vec::new(), Vec::new());
+            let mut settled = Vec::new();
+            let mut keys = Vec::new();
             for seq in seqs {
-                let Some(event) = queue.exhume(seq)? else { continue };
+                let Some(event) = queue.remove_dead_letter(seq)? else { continue };
                 settled.push(seq);
                 keys.push(event.key.clone());
-                if self.is_retry { queue.revive(seq, event)? } else { queue.counters.totals.discarded += 1 }
+                if self.is_retry { queue.requeue(seq, event)? } else { queue.counters.totals.discarded += 1 }
             }
             if !settled.is_empty() {
                 queue.next_epoch(Some(&keys));

@@ -1,5 +1,6 @@
-//! A queue that one command has open. Events move between piles only through it, so the tally and the
-//! index stay true.
+//! A queue that one command has opened for writing.
+//!
+//! Events change state only through [`Queue`], which keeps the counters and the index consistent with the rows.
 
 use std::fmt::Display;
 use std::io;
@@ -9,8 +10,7 @@ use bytes::Bytes;
 
 use super::index::Blocks;
 use super::maintenance::Maintenance;
-use super::records;
-use super::records::{CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata};
+use super::records::{self, CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata};
 use crate::config::Name;
 use crate::ring::Position;
 use crate::store::{
@@ -18,50 +18,55 @@ use crate::store::{
     set_timer,
 };
 
+/// How many epochs [`QueueMetadata::reopened`] covers. A consumer that is further behind rescans every key.
 const REMEMBERED_EPOCHS: u64 = 64;
 
+/// An open queue. Events are written to `rows` at once. [`edit`] saves the counters, the metadata and the index at
+/// the end.
 pub struct Queue<'a> {
     pub rows: &'a mut dyn RowsMut,
-    pub stamp: ApplyContext,
+    pub context: ApplyContext,
     pub name: &'a Name,
     pub counters: QueueCounters,
     metadata: Rc<QueueMetadata>,
-    is_control_changed: bool,
-    /// Nearly every command uses it for each event.
+    is_metadata_changed: bool,
+    /// The table of waiting events. It is cached because nearly every command uses it for each event.
     waiting: Table<Event>,
     blocks: Blocks,
 }
 
-/// Opens the queue for `change`, and saves it unless that refuses.
+/// Opens the queue, runs `change`, and saves the queue unless `change` refuses.
 pub fn edit<T>(
     rows: &mut dyn RowsMut,
-    stamp: ApplyContext,
+    context: ApplyContext,
     name: &Name,
     change: impl FnOnce(&mut Queue<'_>) -> Result<T, ApplyError>,
 ) -> io::Result<CommandResult<T>> {
     refusable(|| {
         let (metadata, counters) = records::find(rows, name)?;
-        let (waiting, blocks, before) =
-            (metadata.pile(EventState::Waiting), Blocks::default(), counters.clone());
+        let waiting = metadata.events(EventState::Waiting);
+        let blocks = Blocks::default();
+        let before = counters.clone();
         let mut queue =
-            Queue { rows, stamp, name, counters, metadata, is_control_changed: false, waiting, blocks };
+            Queue { rows, context, name, counters, metadata, is_metadata_changed: false, waiting, blocks };
         let reply = change(&mut queue)?;
         queue.blocks.save(queue.rows, &queue.metadata);
-        // Writing it wakes the couriers.
+        // A write of the counters wakes the consumers' long polls, so unchanged counters are not written.
         if queue.counters != before {
             COUNTERS.put(queue.rows, Hex(queue.metadata.id), &queue.counters);
         }
-        if queue.is_control_changed {
+        if queue.is_metadata_changed {
             METADATA.put(queue.rows, name, &queue.metadata);
-            next_version(queue.rows, stamp)?;
+            next_version(queue.rows, context)?;
         }
         Ok(reply)
     })
 }
 
-/// Tells the nodes that a [`QueueMetadata`] has changed. The number is new, so it also serves as an id.
-pub fn next_version(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<u64> {
-    let version = stamp.fence.max(CATALOG.get(rows, "")?.unwrap_or(0) + 1);
+/// Raises the catalog's version, which tells the nodes that a [`QueueMetadata`] has changed. Each version is
+/// unique, so the result also serves as a queue id or a generation.
+pub fn next_version(rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<u64> {
+    let version = context.fence.max(CATALOG.get(rows, "")?.unwrap_or(0) + 1);
     CATALOG.put(rows, "", &version);
     Ok(version)
 }
@@ -72,52 +77,57 @@ impl Queue<'_> {
     }
 
     pub fn metadata_mut(&mut self) -> &mut QueueMetadata {
-        self.is_control_changed = true;
+        self.is_metadata_changed = true;
         Rc::make_mut(&mut self.metadata)
     }
 
-    pub fn move_to_shelf(&mut self, shelf: u64) {
-        self.metadata_mut().shelf = shelf;
-        (self.waiting, self.blocks) = (self.metadata.pile(EventState::Waiting), Blocks::default());
+    /// Switches to a new, empty generation of waiting and delayed events.
+    pub fn start_generation(&mut self, generation: u64) {
+        self.metadata_mut().shelf = generation;
+        self.waiting = self.metadata.events(EventState::Waiting);
+        self.blocks = Blocks::default();
     }
 
-    /// Has the couriers look again for these keys' events, or with `None` for all.
+    /// Starts a new epoch, which makes consumers rescan the events of `keys`. With `None`, they rescan every key.
     pub fn next_epoch(&mut self, keys: Option<&[String]>) {
         self.metadata_mut().epoch += 1;
-        let (epoch, reopened) = (self.metadata.epoch, self.metadata.reopened());
+        let epoch = self.metadata.epoch;
+        let reopened = self.metadata.reopened();
         if let Some(keys) = keys {
-            let lines = keys.iter().map(|key| Position::of(key.as_bytes()).0).collect();
-            reopened.put(self.rows, Hex(epoch), &lines);
+            let positions = keys.iter().map(|key| Position::of(key.as_bytes()).0).collect();
+            reopened.put(self.rows, Hex(epoch), &positions);
         }
         if let Some(forgotten) = epoch.checked_sub(REMEMBERED_EPOCHS) {
             reopened.remove(self.rows, Hex(forgotten));
         }
     }
 
-    /// A key that sorts by this time, and that no other row has.
-    pub fn key_at(&mut self, time: u64) -> String {
+    /// Returns a unique row key that sorts by `time`.
+    pub fn unique_time_key(&mut self, time: u64) -> String {
         self.counters.serial += 1;
         format!("{}/{}", Hex(time), Hex(self.counters.serial))
     }
 
-    /// For any pile but the waiting one, which has [`Self::enqueue`]. It must have no such row.
-    pub fn add(&mut self, pile: EventState, key: impl Display, event: &Event) {
-        debug_assert!(!matches!(pile, EventState::Waiting));
-        self.put(pile, self.metadata.pile(pile).key(key), event);
+    /// Stores an event under a key that must be unused. For a waiting event, use [`Self::enqueue`].
+    pub fn add(&mut self, state: EventState, key: impl Display, event: &Event) {
+        debug_assert!(!matches!(state, EventState::Waiting));
+        self.insert_row(state, self.metadata.events(state).key(key), event);
     }
 
-    /// For any pile but the waiting one, which has [`Self::dequeue`].
-    pub fn remove(&mut self, pile: EventState, key: impl Display) -> io::Result<Option<Bytes>> {
-        debug_assert!(!matches!(pile, EventState::Waiting));
-        self.take(pile, self.metadata.pile(pile).key(key))
+    /// Removes an event and returns its row. For a waiting event, use [`Self::dequeue`].
+    pub fn remove(&mut self, state: EventState, key: impl Display) -> io::Result<Option<Bytes>> {
+        debug_assert!(!matches!(state, EventState::Waiting));
+        self.remove_row(state, self.metadata.events(state).key(key))
     }
 
     pub fn waiting_row(&self, seq: u64) -> io::Result<Option<Bytes>> {
         self.waiting.raw(self.rows, Hex(seq))
     }
 
+    /// Removes a waiting event and its index entry, and returns the event's row. Unlike [`Self::withdraw`], this
+    /// method does not update [`QueueMetadata::newest`].
     pub fn dequeue(&mut self, seq: u64) -> io::Result<Option<Bytes>> {
-        let row = self.take(EventState::Waiting, self.waiting.key(Hex(seq)))?;
+        let row = self.remove_row(EventState::Waiting, self.waiting.key(Hex(seq)))?;
         if row.is_some() {
             self.blocks.remove(self.rows, &self.metadata, seq)?;
         }
@@ -128,25 +138,28 @@ impl Queue<'_> {
         self.blocks.insert(self.rows, &self.metadata, seq, key)
     }
 
-    fn put(&mut self, pile: EventState, whole_key: String, event: &Event) {
-        let (row, size) = (encode(event), &mut self.counters.piles[pile as usize]);
-        (size.0, size.1) = (size.0 + 1, size.1 + row.len() as u64);
-        self.rows.write(whole_key, Some(row));
+    fn insert_row(&mut self, state: EventState, full_key: String, event: &Event) {
+        let row = encode(event);
+        let size = &mut self.counters.piles[state as usize];
+        size.0 += 1;
+        size.1 += row.len() as u64;
+        self.rows.write(full_key, Some(row));
     }
 
-    fn take(&mut self, pile: EventState, whole_key: String) -> io::Result<Option<Bytes>> {
-        let Some(row) = self.rows.read(&whole_key)? else { return Ok(None) };
-        self.rows.write(whole_key, None);
-        let size = &mut self.counters.piles[pile as usize];
-        (size.0, size.1) = (size.0 - 1, size.1 - row.len() as u64);
+    fn remove_row(&mut self, state: EventState, full_key: String) -> io::Result<Option<Bytes>> {
+        let Some(row) = self.rows.read(&full_key)? else { return Ok(None) };
+        self.rows.write(full_key, None);
+        let size = &mut self.counters.piles[state as usize];
+        size.0 -= 1;
+        size.1 -= row.len() as u64;
         Ok(Some(row))
     }
 
-    pub fn pull(&mut self, pile: EventState, key: impl Display) -> io::Result<Option<Event>> {
-        self.remove(pile, key)?.map(|row| decode(&row)).transpose()
+    pub fn remove_and_decode(&mut self, state: EventState, key: impl Display) -> io::Result<Option<Event>> {
+        self.remove(state, key)?.map(|row| decode(&row)).transpose()
     }
 
-    /// Takes a waiting event out for good.
+    /// Removes a waiting event, its index entry and its row in [`QueueMetadata::newest`], and returns the event.
     pub fn withdraw(&mut self, seq: u64) -> io::Result<Option<Event>> {
         let event: Option<Event> = self.dequeue(seq)?.map(|row| decode(&row)).transpose()?;
         if let Some(event) = event.as_ref().filter(|_| self.metadata.settings.conflate)
@@ -157,21 +170,22 @@ impl Queue<'_> {
         Ok(event)
     }
 
-    /// Puts an event at the end of the order.
+    /// Puts an event at the end of the order, and returns its new sequence number.
     pub fn append(&mut self, event: Event) -> io::Result<u64> {
         self.counters.last_seq += 1;
-        self.enqueue(self.counters.last_seq, &Event { since: self.stamp.now, ..event })?;
+        self.enqueue(self.counters.last_seq, &Event { since: self.context.now, ..event })?;
         Ok(self.counters.last_seq)
     }
 
-    /// Puts an event that was dead or delivered back in its old place, with all its attempts.
-    pub fn revive(&mut self, seq: u64, mut event: Event) -> io::Result<()> {
+    /// Puts a dead letter or a retained event back at its original place in the order, and resets its attempts.
+    pub fn requeue(&mut self, seq: u64, mut event: Event) -> io::Result<()> {
         event.past = event.past.map(|_| Default::default());
         self.counters.floor = self.counters.floor.min(seq);
-        self.enqueue(seq, &Event { since: self.stamp.now, ..event })
+        self.enqueue(seq, &Event { since: self.context.now, ..event })
     }
 
-    /// Makes the event wait, unless it is conflated with a newer one.
+    /// Stores a waiting event. If the queue conflates and the key has another waiting event that is not in flight,
+    /// the older of the two is dropped.
     pub fn enqueue(&mut self, seq: u64, event: &Event) -> io::Result<()> {
         if self.metadata.settings.conflate {
             let newest = self.metadata.newest();
@@ -184,16 +198,16 @@ impl Queue<'_> {
             }
             newest.put(self.rows, &event.key, &seq);
         }
-        self.put(EventState::Waiting, self.waiting.key(Hex(seq)), event);
+        self.insert_row(EventState::Waiting, self.waiting.key(Hex(seq)), event);
         self.index(seq, &event.key)?;
         if let Some(ttl) = self.metadata.settings.ttl {
-            self.maintain_by(event.since + ttl.0);
+            self.schedule_maintenance(event.since + ttl.0);
         }
         Ok(())
     }
 
     pub fn is_expired(&self, since: u64) -> bool {
-        self.metadata.settings.ttl.is_some_and(|ttl| since + ttl.0 <= self.stamp.now)
+        self.metadata.settings.ttl.is_some_and(|ttl| since + ttl.0 <= self.context.now)
     }
 
     pub fn expire(&mut self, seq: u64) -> io::Result<()> {
@@ -201,7 +215,8 @@ impl Queue<'_> {
         Ok(())
     }
 
-    /// The first waiting events, but few if they are large.
+    /// Returns the sequence numbers of the first `count` waiting events, or of fewer if the events are large. Also
+    /// raises [`QueueCounters::floor`] to the first of them.
     pub fn head(&mut self, count: usize) -> io::Result<Vec<u64>> {
         let keys = self.waiting.some_keys(self.rows, Hex(self.counters.floor), count)?;
         let seqs = keys.iter().map(|key| Ok(Hex::split(key)?.0)).collect::<io::Result<Vec<_>>>()?;
@@ -209,7 +224,8 @@ impl Queue<'_> {
         Ok(seqs)
     }
 
-    pub fn maintain_by(&mut self, time: u64) {
+    /// Ensures that [`Maintenance`] runs no later than the log time `time`.
+    pub fn schedule_maintenance(&mut self, time: u64) {
         if self.counters.chores_at.is_none_or(|planned| time < planned) {
             if let Some(planned) = self.counters.chores_at.replace(time) {
                 cancel_timer::<Maintenance>(self.rows, planned, self.name);

@@ -1,7 +1,9 @@
-//! Whose each waiting event is, in ten bytes. A scan goes by this, so it passes over a backlog that waits for
-//! another member or behind a dead letter without reading it.
+//! An index with a 10-byte entry for each waiting event, which holds its key's position on the ring.
 //!
-//! Every waiting event below [`QueueMetadata::indexed_below`] has one entry, and no other event has any.
+//! The index lets a scan skip events without reading them. That matters when a large backlog belongs to another
+//! member, or is blocked by a dead letter.
+//!
+//! Every waiting event below [`QueueMetadata::indexed_below`] has exactly one entry. No other event has an entry.
 
 use std::collections::{BTreeMap, btree_map};
 use std::io;
@@ -15,29 +17,32 @@ use crate::config::Name;
 use crate::ring::Position;
 use crate::store::{ApplyContext, Command, Hex, Rows, RowsMut, decode};
 
-/// How many sequence numbers one row covers. A full row fits two pages of the file.
+/// How many sequence numbers one row of the index covers. A full row fits in two pages of the database file.
 pub const BLOCK: u64 = 800;
 const ROWS_PER_ROUND: usize = 4096;
 const BYTES_PER_ROUND: usize = 4 << 20;
 
-/// From its lowest bit: the key's position (32), the key's salted hash (38), and the event's place in its block (10).
-/// A row holds them in the order of their places.
+/// One event's entry. From the lowest bit, it holds the key's ring position (32 bits), the key's salted hash (38
+/// bits), and the event's offset in its block (10 bits). The entries of a row are sorted by offset.
 #[derive(Clone, Copy)]
 pub struct Entry(Packed);
 
 type Packed = [u8; 10];
 
-/// Stands for a key. It has 70 bits, and callers cannot make two alike, since they never see the salt.
+/// A key's position and salted hash, 70 bits in all, which a scan uses in place of the key. Callers cannot craft
+/// two keys with the same value, because they never see the salt.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Mark(u64, u8);
+pub struct KeyHash(u64, u8);
 
 impl Entry {
     fn new(seq: u64, key: &str, salt: u64) -> Self {
-        let (mut bytes, mut hash) = ([0; 10], Context::new(&SHA256));
+        let mut bytes = [0; 10];
+        let mut hash = Context::new(&SHA256);
         hash.update(&salt.to_le_bytes());
         hash.update(key.as_bytes());
         bytes[..4].copy_from_slice(&Position::of(key.as_bytes()).0.to_le_bytes());
         bytes[4..9].copy_from_slice(&hash.finish().as_ref()[..5]);
+        // The last two bytes hold the hash's top 6 bits, and then the offset.
         let last = u16::from(bytes[8] % 64) | ((seq % BLOCK) as u16) << 6;
         bytes[8..].copy_from_slice(&last.to_le_bytes());
         Self(bytes)
@@ -52,21 +57,21 @@ impl Entry {
     }
 
     pub fn position(self) -> Position {
-        Position(self.mark().0 as u32)
+        Position(self.key_hash().0 as u32)
     }
 
-    pub fn mark(self) -> Mark {
+    pub fn key_hash(self) -> KeyHash {
         let [first @ .., shared, _] = self.0;
-        Mark(u64::from_le_bytes(first), shared % 64)
+        KeyHash(u64::from_le_bytes(first), shared % 64)
     }
 }
 
-/// The blocks that one command has changed, so that it writes each once.
+/// A write buffer of the blocks that one command has changed, so that the command writes each block only once.
 #[derive(Default)]
 pub struct Blocks(BTreeMap<u64, Vec<Packed>>);
 
 impl Blocks {
-    /// The event must have no entry.
+    /// Adds an entry for the event, which must not already have an entry.
     pub fn insert(
         &mut self,
         rows: &dyn Rows,
@@ -74,18 +79,18 @@ impl Blocks {
         seq: u64,
         key: &str,
     ) -> io::Result<()> {
-        if let Some(entries) = self.open(rows, metadata, seq)? {
-            let place = entries.partition_point(|entry| Entry(*entry).seq(seq / BLOCK) < seq);
-            entries.insert(place, Entry::new(seq, key, metadata.salt).0);
+        if let Some(entries) = self.load_block(rows, metadata, seq)? {
+            let slot = entries.partition_point(|entry| Entry(*entry).seq(seq / BLOCK) < seq);
+            entries.insert(slot, Entry::new(seq, key, metadata.salt).0);
         }
         Ok(())
     }
 
     pub fn remove(&mut self, rows: &dyn Rows, metadata: &QueueMetadata, seq: u64) -> io::Result<()> {
-        if let Some(entries) = self.open(rows, metadata, seq)?
-            && let Ok(place) = entries.binary_search_by_key(&seq, |entry| Entry(*entry).seq(seq / BLOCK))
+        if let Some(entries) = self.load_block(rows, metadata, seq)?
+            && let Ok(slot) = entries.binary_search_by_key(&seq, |entry| Entry(*entry).seq(seq / BLOCK))
         {
-            entries.remove(place);
+            entries.remove(slot);
         }
         Ok(())
     }
@@ -100,8 +105,8 @@ impl Blocks {
         }
     }
 
-    /// The event's block, unless the index has yet to reach the event.
-    fn open(
+    /// Returns the block that covers `seq`, or `None` if the index has not reached `seq` yet.
+    fn load_block(
         &mut self,
         rows: &dyn Rows,
         metadata: &QueueMetadata,
@@ -111,23 +116,24 @@ impl Blocks {
             return Ok(None);
         }
         Ok(Some(match self.0.entry(seq / BLOCK) {
-            btree_map::Entry::Occupied(open) => open.into_mut(),
-            btree_map::Entry::Vacant(closed) => {
+            btree_map::Entry::Occupied(loaded) => loaded.into_mut(),
+            btree_map::Entry::Vacant(vacant) => {
                 let row = metadata.index().raw(rows, Hex(seq / BLOCK))?.unwrap_or_default();
-                // With room for a publish.
+                // The spare slot lets a publish add its entry without reallocating.
                 let mut entries = Vec::with_capacity(row.len() / size_of::<Packed>() + 1);
                 entries.extend_from_slice(row.as_chunks().0);
-                closed.insert(entries)
+                vacant.insert(entries)
             }
         }))
     }
 }
 
-/// Indexes some more of a queue from format 2. It is a command so that all replicas do so at one entry of the log.
+/// Indexes the next part of a queue that was created in format 2. The work is a command so that every replica does
+/// it at the same log entry.
 #[derive(Serialize, Deserialize)]
 pub struct BuildIndex {
     pub queue: Name,
-    /// The first round's is kept.
+    /// The salt for the index. Only the first round's salt is used.
     pub salt: u64,
 }
 
@@ -135,14 +141,16 @@ impl Command for BuildIndex {
     const NAME: &'static str = "index_queue";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
-        edit(rows, stamp, &self.queue, |queue| {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
+        edit(rows, context, &self.queue, |queue| {
             if queue.metadata().is_indexed() {
                 return Ok(());
             }
-            let (from, mut events, mut size, mut next) =
-                (queue.metadata().indexed_below, Vec::new(), 0, u64::MAX);
-            queue.metadata().pile(EventState::Waiting).scan(queue.rows, Hex(from), |seq, row| {
+            let from = queue.metadata().indexed_below;
+            let mut events = Vec::new();
+            let mut size = 0;
+            let mut next = u64::MAX;
+            queue.metadata().events(EventState::Waiting).scan(queue.rows, Hex(from), |seq, row| {
                 let (seq, _) = Hex::split(seq)?;
                 if events.len() == ROWS_PER_ROUND || size > BYTES_PER_ROUND {
                     next = seq;

@@ -1,4 +1,4 @@
-//! What operators and apps do to a queue as a whole: declare, hold, purge, replay and delete it.
+//! The commands that act on a whole queue: declare, hold, purge, replay and delete.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::edit::{edit, next_version};
 use super::maintenance::{Maintenance, sweep};
-use super::records;
-use super::records::{COUNTERS, EventState, MAX_QUEUES, METADATA, QueueMetadata, Selection};
+use super::records::{self, COUNTERS, EventState, MAX_QUEUES, METADATA, QueueMetadata, Selection};
 use super::settings::Settings;
 use crate::config::Name;
 use crate::problem::Code;
@@ -16,16 +15,20 @@ use crate::session;
 use crate::store::{ApplyContext, Command, CommandResult, Hex, RowsMut, cancel_timer, refusable};
 use crate::units::Moment;
 
-/// Past this many, a queue forgets the nodes that are gone, as pods with new names leave them behind.
+/// When a queue has records of more nodes than this, it forgets the nodes that have no session. Otherwise pods that
+/// restart under new names would make the list grow without bound.
 const MAX_NODES: usize = 64;
 
+/// Creates a queue, or replaces the settings of an existing queue.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Declare {
     pub queue: Name,
     pub settings: Settings,
-    /// The instance of each running node. `resume_on_start` concerns only later starts.
+    /// The instance of each running node. These instances are not held, because `resume_on_start` applies only to
+    /// later starts.
     pub running: BTreeMap<Name, u64>,
-    /// Random, for a new queue's index. An entry of format 2 has none, and must apply as it did then: with no index.
+    /// A random salt for a new queue's index. A log entry from format 2 has no salt. Such an entry must apply as it
+    /// did originally, so it creates a queue with no index.
     #[serde(default)]
     pub salt: Option<u64>,
 }
@@ -35,23 +38,23 @@ impl Command for Declare {
     /// Whether the queue is new.
     type Reply = CommandResult<bool>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { queue: name, settings, running, salt } = self;
         let is_new = !METADATA.has(rows, &name)?;
         if is_new {
             if METADATA.keys(rows, "", MAX_QUEUES)?.len() == MAX_QUEUES {
-                return Ok(Err(
-                    Code::Conflict.because(format!("the cluster has its limit of {MAX_QUEUES} queues"))
-                ));
+                return Ok(Err(Code::Conflict
+                    .because(format!("the cluster has reached its limit of {MAX_QUEUES} queues"))));
             }
             let metadata = QueueMetadata {
-                id: next_version(rows, stamp)?,
-                shelf: next_version(rows, stamp)?,
+                id: next_version(rows, context)?,
+                shelf: next_version(rows, context)?,
                 epoch: 0,
                 indexed_below: salt.map_or(0, |_| u64::MAX),
                 salt: salt.unwrap_or(0),
+                // If `resume_on_start` is false, the edit below sees a change and records the running nodes.
                 settings: Settings { resume_on_start: true, ..settings.clone() },
-                paused_since: settings.start_paused.then_some(Moment(stamp.wall)),
+                paused_since: settings.start_paused.then_some(Moment(context.wall)),
                 nodes: BTreeMap::new(),
                 replaying_since: None,
                 restored_at: Moment(0),
@@ -59,14 +62,16 @@ impl Command for Declare {
             METADATA.put(rows, &name, &metadata);
             COUNTERS.put(rows, Hex(metadata.id), &Default::default());
         }
-        edit(rows, stamp, &name, |queue| {
+        edit(rows, context, &name, |queue| {
             let old = &queue.metadata().settings;
             if let Some(field) = old.conflict_with(&settings) {
-                let detail =
-                    format!("the queue {name} has another `{field}`, which cannot change; delete it first");
+                let detail = format!(
+                    "the queue {name} was declared with a different `{field}`, which cannot change; delete the queue first"
+                );
                 return Err(Code::Conflict.because(detail).into());
             }
             if *old != settings {
+                // Only a change of `on_dead_letter` makes consumers rescan. Other changes just renew their grants.
                 queue.next_epoch((old.on_dead_letter == settings.on_dead_letter).then_some(&[]));
                 let metadata = queue.metadata_mut();
                 if metadata.settings.resume_on_start && !settings.resume_on_start {
@@ -75,17 +80,18 @@ impl Command for Declare {
                     }
                 }
                 metadata.settings = settings;
-                queue.maintain_by(stamp.now);
+                queue.schedule_maintenance(context.now);
             }
             Ok(is_new)
         })
     }
 }
 
+/// Sets or lifts a hold on a queue.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hold {
     pub queue: Name,
-    /// A member and its instance. Without one, the whole cluster.
+    /// The member to which the hold applies, and its instance. `None` means the whole cluster.
     pub node: Option<(Name, u64)>,
     pub change: HoldChange,
 }
@@ -95,21 +101,24 @@ pub struct Hold {
 pub enum HoldChange {
     Pause,
     Resume,
-    /// The node says that it has started, so that its hold has a time.
+    /// The node reports that it has started, so that the hold from `resume_on_start: false` gets a start time.
     Started,
+    /// The node reports that its app answers 200 at `ready_path`.
     Ready,
+    /// The node reports that its app does not answer 200 at `ready_path`.
     Unready,
 }
 
 impl Command for Hold {
     const NAME: &'static str = "hold_queue";
     const IS_URGENT: bool = true;
-    /// Whether it changed anything.
+    /// Whether the requested hold was set or lifted. `false` means that the hold was already in that state.
     type Reply = CommandResult<bool>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        let (change, now) = (self.change, Moment(stamp.wall));
-        edit(rows, stamp, &self.queue, |queue| {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        let change = self.change;
+        let now = Moment(context.wall);
+        edit(rows, context, &self.queue, |queue| {
             let mut metadata = queue.metadata().clone();
             let since = match self.node {
                 None => &mut metadata.paused_since,
@@ -128,14 +137,16 @@ impl Command for Hold {
             };
             let is_changed = match change {
                 HoldChange::Pause | HoldChange::Unready => {
-                    since.is_none().then(|| *since = Some(now)).is_some()
+                    let is_new_hold = since.is_none();
+                    since.get_or_insert(now);
+                    is_new_hold
                 }
                 HoldChange::Resume | HoldChange::Ready => since.take().is_some(),
                 HoldChange::Started => false,
             };
             if metadata.nodes.len() > MAX_NODES {
-                let (open, keeps_holds) =
-                    (session::open_nodes(queue.rows)?, metadata.settings.resume_on_start);
+                let open = session::open_nodes(queue.rows)?;
+                let keeps_holds = metadata.settings.resume_on_start;
                 metadata.nodes.retain(|node, holds| {
                     open.contains(node.as_str()) || (keeps_holds && holds.held_since.is_some())
                 });
@@ -148,23 +159,24 @@ impl Command for Hold {
     }
 }
 
-/// Drops the events that wait or are delayed.
+/// Drops the waiting and delayed events of the named queue.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Purge(pub Name);
 
 impl Command for Purge {
     const NAME: &'static str = "purge_queue";
-    /// How many.
+    /// The number of events that were dropped.
     type Reply = CommandResult<u64>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        edit(rows, stamp, &self.0, |queue| {
-            let (old, new) = (queue.metadata().shelf, next_version(queue.rows, stamp)?);
-            sweep(queue.rows, stamp, old);
-            queue.move_to_shelf(new);
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        edit(rows, context, &self.0, |queue| {
+            let old_generation = queue.metadata().shelf;
+            let new_generation = next_version(queue.rows, context)?;
+            sweep(queue.rows, context, old_generation);
+            queue.start_generation(new_generation);
             queue.end_replay();
             let emptied = [EventState::Waiting, EventState::Delayed]
-                .map(|pile| std::mem::take(&mut queue.counters.piles[pile as usize]));
+                .map(|state| std::mem::take(&mut queue.counters.piles[state as usize]));
             let count = emptied.iter().map(|size| size.0).sum();
             queue.counters.totals.purged += count;
             queue.counters.last_error = None;
@@ -173,6 +185,7 @@ impl Command for Purge {
     }
 }
 
+/// Starts a replay of retained events. Maintenance then requeues the selected events.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Replay {
     pub queue: Name,
@@ -181,11 +194,11 @@ pub struct Replay {
 
 impl Command for Replay {
     const NAME: &'static str = "replay_queue";
-    /// The total of replayed events before this one.
+    /// The queue's total of replayed events before this replay.
     type Reply = CommandResult<u64>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        edit(rows, stamp, &self.queue, |queue| {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        edit(rows, context, &self.queue, |queue| {
             if queue.metadata().settings.retain.is_none() {
                 return Err(Code::Conflict
                     .because("the queue keeps no delivered events; declare it with `retain`")
@@ -195,13 +208,14 @@ impl Command for Replay {
                 return Err(Code::Conflict.because("an earlier replay is still gathering its events").into());
             }
             queue.counters.replay = Some(self.selection);
-            queue.metadata_mut().replaying_since = Some(Moment(stamp.wall));
-            queue.maintain_by(stamp.now);
+            queue.metadata_mut().replaying_since = Some(Moment(context.wall));
+            queue.schedule_maintenance(context.now);
             Ok(queue.counters.totals.replayed)
         })
     }
 }
 
+/// Deletes a queue. Unless `is_forced` is set, the queue must hold no events.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Delete {
     pub queue: Name,
@@ -212,7 +226,7 @@ impl Command for Delete {
     const NAME: &'static str = "delete_queue";
     type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         refusable(|| {
             let (metadata, counters) = records::find(rows, &self.queue)?;
             let held: u64 = counters.piles.iter().map(|size| size.0).sum();
@@ -227,22 +241,22 @@ impl Command for Delete {
             if let Some(planned) = counters.chores_at {
                 cancel_timer::<Maintenance>(rows, planned, &self.queue);
             }
-            sweep(rows, stamp, metadata.id);
-            sweep(rows, stamp, metadata.shelf);
-            next_version(rows, stamp)?;
+            sweep(rows, context, metadata.id);
+            sweep(rows, context, metadata.shelf);
+            next_version(rows, context)?;
             Ok(())
         })
     }
 }
 
-/// Pauses every queue, since it may repeat work.
-pub fn after_restore(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+/// Pauses every queue after a restore from a backup, because a restored queue may deliver events again.
+pub fn after_restore(rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
     for name in METADATA.keys(rows, "", MAX_QUEUES)?.iter().filter_map(|name| name.parse().ok()) {
-        let _ = edit(rows, stamp, &name, |queue| {
+        let _ = edit(rows, context, &name, |queue| {
             let metadata = queue.metadata_mut();
-            metadata.restored_at = Moment(stamp.wall);
+            metadata.restored_at = Moment(context.wall);
             metadata.paused_since.get_or_insert(metadata.restored_at);
-            // Past those that the old store gave out after the backup.
+            // The jump skips the sequence numbers that the old store assigned after the backup was taken.
             queue.counters.last_seq += 1 << 32;
             Ok(())
         })?;

@@ -1,4 +1,4 @@
-//! Publishing: events are stored all together, or not at all.
+//! Publishing. The events of one command are stored all together or not at all.
 
 use std::io;
 
@@ -6,15 +6,14 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::edit::edit;
-use super::records;
-use super::records::{Event, EventState, QueueCounters, QueueMetadata, id_size};
+use super::records::{self, Event, EventState, QueueCounters, QueueMetadata, id_size};
 use crate::config::Name;
 use crate::json::Verbatim;
 use crate::problem::Code;
 use crate::store::{ApplyContext, ApplyError, Command, CommandResult, Rows, RowsMut};
 use crate::units::{Moment, Span};
 
-/// About what a row takes beside the event's own fields.
+/// The approximate bytes that a row uses in addition to the event's id, key and data.
 const OVERHEAD: usize = 64;
 
 /// An event as a command carries it.
@@ -28,10 +27,11 @@ pub struct IncomingEvent {
     pub delay: Option<Span>,
 }
 
-/// What became of one event of a [`Publish`].
+/// The receipt for one event of a [`Publish`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Published {
     pub id: String,
+    /// The sequence number, or `None` for a delayed event.
     pub seq: Option<u64>,
     pub duplicate: bool,
 }
@@ -40,12 +40,18 @@ pub struct Published {
 pub struct Publish {
     pub queue: Name,
     pub events: Vec<IncomingEvent>,
+    /// The `traceparent` header of the request.
     pub trace: Option<String>,
 }
 
 impl IncomingEvent {
-    /// The receipt of the event that this one repeats.
-    fn original(&self, rows: &dyn Rows, metadata: &QueueMetadata, now: u64) -> io::Result<Option<Published>> {
+    /// Returns the original event's receipt if this event's `id` was seen within `id_window`.
+    fn duplicate_receipt(
+        &self,
+        rows: &dyn Rows,
+        metadata: &QueueMetadata,
+        now: u64,
+    ) -> io::Result<Option<Published>> {
         let Some(id) = &self.id else { return Ok(None) };
         let seen = metadata.seen().get(rows, id)?.filter(|(at, _)| now < at + metadata.settings.id_window.0);
         Ok(seen.map(|(_, seq)| Published { id: id.clone(), seq, duplicate: true }))
@@ -53,26 +59,29 @@ impl IncomingEvent {
 }
 
 impl Publish {
-    /// Refuses as applying would, and changes nothing.
-    pub fn validate(&self, rows: &dyn Rows, stamp: ApplyContext) -> Result<(), ApplyError> {
+    /// Returns the refusal that applying the command would give, without changing anything.
+    pub fn validate(&self, rows: &dyn Rows, context: ApplyContext) -> Result<(), ApplyError> {
         let (metadata, counters) = records::find(rows, &self.queue)?;
-        self.check_room(rows, &metadata, &counters, stamp)
+        self.check_room(rows, &metadata, &counters, context)
     }
 
+    /// Refuses if the events that are not duplicates would take the queue past `max_bytes`.
     fn check_room(
         &self,
         rows: &dyn Rows,
         metadata: &QueueMetadata,
         counters: &QueueCounters,
-        stamp: ApplyContext,
+        context: ApplyContext,
     ) -> Result<(), ApplyError> {
-        // Before format 4, remembered ids took no room.
-        let counts_ids = stamp.disk_room.is_some();
-        let (mut size, held) = (0, counters.bytes() - if counts_ids { 0 } else { counters.id_bytes });
+        // A log entry from before format 4 has no `disk_room`. Remembered ids did not count towards `max_bytes`
+        // then.
+        let counts_ids = context.disk_room.is_some();
+        let held = counters.bytes() - if counts_ids { 0 } else { counters.id_bytes };
+        let mut size = 0;
         for event in &self.events {
-            if event.original(rows, metadata, stamp.now)?.is_none() {
-                let id = event.id.as_ref().map_or(0, String::len);
-                size += (OVERHEAD + id + event.key.len() + event.data.bytes().len()) as u64;
+            if event.duplicate_receipt(rows, metadata, context.now)?.is_none() {
+                let id_len = event.id.as_ref().map_or(0, String::len);
+                size += (OVERHEAD + id_len + event.key.len() + event.data.bytes().len()) as u64;
                 size += event
                     .id
                     .as_deref()
@@ -80,9 +89,11 @@ impl Publish {
                     .map_or(0, id_size);
             }
         }
-        let (name, limit) = (&self.queue, ByteSize(metadata.settings.max_bytes));
+        let name = &self.queue;
+        let limit = ByteSize(metadata.settings.max_bytes);
         if size > limit.0 {
-            let detail = format!("this is larger than the `max_bytes` of the queue {name}, {limit}");
+            let detail =
+                format!("these events are larger than the `max_bytes` of the queue {name}, which is {limit}");
             return Err(Code::BodyTooLarge.because(detail).into());
         }
         if size > 0 && held + size > limit.0 {
@@ -93,7 +104,7 @@ impl Publish {
                 }
             };
             let detail =
-                format!("the queue {name} holds its `max_bytes` of {limit}{ids}; nothing was stored");
+                format!("the queue {name} has reached its `max_bytes` of {limit}{ids}; nothing was stored");
             return Err(Code::QueueFull.because(detail).into());
         }
         Ok(())
@@ -112,22 +123,25 @@ impl Command for Publish {
         self.queue.as_str()
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
-        let ApplyContext { fence, now, wall, .. } = stamp;
-        edit(rows, stamp, &self.queue.clone(), |queue| {
-            self.check_room(queue.rows, queue.metadata(), &queue.counters, stamp)?;
-            let (mut receipts, mut ids) = (Vec::with_capacity(self.events.len()), Vec::new());
-            let (before, window) = (queue.counters.totals.published, queue.metadata().settings.id_window.0);
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
+        let ApplyContext { fence, now, wall, .. } = context;
+        edit(rows, context, &self.queue.clone(), |queue| {
+            self.check_room(queue.rows, queue.metadata(), &queue.counters, context)?;
+            let mut receipts = Vec::with_capacity(self.events.len());
+            let mut ids = Vec::new();
+            let published_before = queue.counters.totals.published;
+            let id_window = queue.metadata().settings.id_window.0;
             for new in self.events {
-                if let Some(receipt) = new.original(queue.rows, queue.metadata(), now)? {
+                if let Some(receipt) = new.duplicate_receipt(queue.rows, queue.metadata(), now)? {
                     queue.counters.totals.duplicates += 1;
                     receipts.push(receipt);
                     continue;
                 }
                 queue.counters.totals.published += 1;
-                let is_remembered = new.id.is_some() && window > 0;
+                let is_remembered = new.id.is_some() && id_window > 0;
                 let id = new.id.unwrap_or_else(|| format!("{fence:x}-{}", queue.counters.totals.published));
-                let (time, trace) = (Moment(wall), self.trace.clone());
+                let time = Moment(wall);
+                let trace = self.trace.clone();
                 let event = Event {
                     id: id.clone(),
                     key: new.key,
@@ -140,9 +154,9 @@ impl Command for Publish {
                 let seq = match new.delay {
                     None | Some(Span(0)) => Some(queue.append(event)?),
                     Some(Span(delay)) => {
-                        let key = queue.key_at(now + delay);
+                        let key = queue.unique_time_key(now + delay);
                         queue.add(EventState::Delayed, key, &event);
-                        queue.maintain_by(now + delay);
+                        queue.schedule_maintenance(now + delay);
                         None
                     }
                 };
@@ -154,11 +168,11 @@ impl Command for Publish {
                 receipts.push(Published { id, seq, duplicate: false });
             }
             if !ids.is_empty() {
-                let key = queue.key_at(now);
+                let key = queue.unique_time_key(now);
                 queue.metadata().seen_by_time().put(queue.rows, key, &ids);
-                queue.maintain_by(now + window);
+                queue.schedule_maintenance(now + id_window);
             }
-            queue.counters.publishing.add(now, queue.counters.totals.published - before);
+            queue.counters.publishing.add(now, queue.counters.totals.published - published_before);
             Ok(receipts)
         })
     }

@@ -1,4 +1,8 @@
-//! The rows of a queue.
+//! The tables and rows in which the store keeps a queue.
+//!
+//! Some stored names differ from the words in the code. A `shelf` is a generation, `piles` are the sizes by event
+//! state, and `chores` are maintenance. In table prefixes, `tally` means counters and `flight` means an in-flight
+//! batch.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -15,84 +19,103 @@ use crate::problem::Code;
 use crate::store::{ApplyError, Hex, Rows, RowsMut, Table, decode};
 use crate::units::Moment;
 
-/// By name.
+/// Each queue's metadata, by queue name.
 pub const METADATA: Table<QueueMetadata> = Table::new("queue/");
-/// One row, which changes with any [`QueueMetadata`].
+/// A single row with the catalog's version, which rises whenever any [`QueueMetadata`] changes.
 pub const CATALOG: Table<u64> = Table::new("queues");
-/// By queue id.
+/// Each queue's counters, by queue id.
 pub const COUNTERS: Table<QueueCounters> = Table::terse("q/tally/");
-/// By queue id, fence, session and number.
+/// The in-flight batches of every queue, by [`BatchId::key`].
 pub const IN_FLIGHT: Table<InFlightBatch> = Table::new("q/flight/");
-/// By id or shelf: all that grows with the number of events.
+/// The parent of every table that grows with the number of events. Each such table lies under a queue's id or under
+/// a generation.
 pub const CONTENTS: Table<()> = Table::new("q/");
 
 pub const MAX_QUEUES: usize = 1000;
 
-/// What seldom changes. Every node follows it.
+/// The part of a queue's state that seldom changes. Every node keeps a copy, through the catalog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueueMetadata {
-    /// A queue that is deleted and declared again has another.
+    /// The queue's id. A queue that is deleted and declared again gets a new id.
     pub id: u64,
-    /// Where the waiting events are. A purge moves to an empty shelf, and the old one is swept later.
+    /// The current generation, under which the waiting and delayed events are stored. A purge starts an empty
+    /// generation, and the rows of the old generation are swept later.
     pub shelf: u64,
-    /// Rises when events come back behind those that couriers have seen, so that they look again.
+    /// A counter that makes consumers rescan. It rises when events may have become deliverable behind the
+    /// consumers' cursors, as when a dead letter is retried. It also rises when the settings change.
     pub epoch: u64,
-    /// The [index](super::index) is kept for the sequence numbers below this. Format 2 had none.
+    /// The [index](super::index) covers the sequence numbers below this value, which is `u64::MAX` once the index
+    /// is complete. A queue from format 2 had no index, and starts at 0.
     #[serde(default)]
     pub indexed_below: u64,
-    /// For the index's hashes.
+    /// The salt of the key hashes in the index.
     #[serde(default)]
     pub salt: u64,
     pub settings: Settings,
+    /// When the cluster hold began, if the queue is paused.
     pub paused_since: Option<Moment>,
+    /// The holds on single nodes, by node name.
     pub nodes: BTreeMap<Name, NodeHolds>,
+    /// When the current replay began to gather its events. Nothing is delivered while this field is set.
     pub replaying_since: Option<Moment>,
-    /// Any event from before a restore may have been delivered after its backup was taken.
+    /// When the store was last restored from a backup, or 0. An event that was published earlier is a possible
+    /// duplicate, because the old store may have delivered it after the backup was taken.
     pub restored_at: Moment,
 }
 
+/// The holds that stop a queue's delivery to one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeHolds {
-    /// The latest start of the node that is accounted for here.
+    /// The latest start of the node that this record accounts for.
     pub instance: u64,
+    /// When the node hold began, if there is one.
     pub held_since: Option<Moment>,
+    /// When the readiness hold began, if there is one. The node enforces this hold itself, and reports it only so
+    /// that users can see it.
     pub unready_since: Option<Moment>,
 }
 
-/// What changes with every event. It is stored by position, so changing its fields or theirs is a new format.
+/// The part of a queue's state that changes with every event.
+///
+/// The fields are stored by position. Any change to them, or to the fields of their types, needs a new format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueCounters {
-    /// The highest sequence number given out.
+    /// The highest sequence number that has been assigned.
     pub last_seq: u64,
-    /// No waiting event has a lower one.
+    /// A lower bound on the sequence numbers of the waiting events. Scans start no lower than this value.
     pub floor: u64,
-    /// Numbers the rows that have no number of their own.
+    /// A counter that makes row keys unique in the tables that are sorted by time.
     pub serial: u64,
-    /// By [`EventState`].
+    /// The size of the events in each state, indexed by [`EventState`].
     pub piles: [Size; 4],
     pub totals: Totals,
     pub publishing: Rate,
     pub delivering: Rate,
+    /// The log time for which the queue's maintenance timer is set, if there is such a timer.
     pub chores_at: Option<u64>,
+    /// The retained events that the current replay has yet to examine.
     pub replay: Option<Selection>,
-    /// Since the last acknowledgement.
+    /// The latest delivery error. A batch that has acknowledgements and no error clears it, as does a purge.
     pub last_error: Option<String>,
-    /// What the ids that are remembered for `id_window` take.
+    /// The bytes used by the ids that are remembered for `id_window`.
     #[serde(default)]
     pub id_bytes: u64,
 }
 
+/// The state of a stored event. Each state has its own table.
 #[derive(Clone, Copy, Debug)]
 pub enum EventState {
-    /// By sequence number. An event stays here while it is in flight.
+    /// The event is due, and is stored by sequence number. An event stays in this state while it is in flight.
     Waiting,
-    /// By when it falls due.
+    /// The event's `delay` has not passed. The event is stored by due time, and has no sequence number yet.
     Delayed,
+    /// The event is a dead letter, and is stored by sequence number.
     Dead,
+    /// The event was delivered and is kept for replay. It is stored by sequence number.
     Retained,
 }
 
-/// Events, and their bytes.
+/// A number of events, and their total size in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size(pub u64, pub u64);
 
@@ -111,41 +134,50 @@ pub struct Totals {
     pub forgotten: u64,
 }
 
-/// A window of time, and the counts in it and in the one before.
+/// A meter of events per second. The fields are the number of the current time window, the count in that window,
+/// and the count in the previous window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rate(u64, u64, u64);
 
-/// The retained events that a replay has yet to look at.
+/// Selects the retained events to replay. An event must match every field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Selection {
+    /// The lowest sequence number to replay. It advances as the replay proceeds.
     pub from_seq: u64,
     pub from_time: Moment,
     pub key: Option<String>,
 }
 
+/// An event as it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     pub id: String,
     pub key: String,
-    /// When it was published.
+    /// When the event was published.
     pub time: Moment,
-    /// The log time at which it joined its pile.
+    /// The log time from which `ttl` or `retain` is measured. It is reset when the event starts to wait, is retried
+    /// or replayed, or is retained.
     pub since: u64,
     pub data: Verbatim,
+    /// The `traceparent` header with which the event was published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<String>,
-    /// Set once the app may have seen it.
+    /// The event's delivery history. It is set once the app may have seen the event, and so marks a possible
+    /// duplicate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub past: Option<Past>,
+    pub past: Option<DeliveryHistory>,
 }
 
+/// The result of an event's earlier deliveries.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Past {
+pub struct DeliveryHistory {
+    /// The failures that have counted towards `max_attempts`.
     pub attempts: u32,
+    /// The error of the last counted failure, or the reason why the event became a dead letter.
     pub error: Option<String>,
 }
 
-/// An [`Event`], read without copying it.
+/// The few fields of an [`Event`] that scans need, decoded without copying the event.
 #[derive(Deserialize)]
 pub struct EventHeader<'a> {
     pub key: &'a str,
@@ -154,34 +186,37 @@ pub struct EventHeader<'a> {
     pub past: Option<serde::de::IgnoredAny>,
 }
 
-/// A batch that a node may be delivering. It is written before the batch is sent.
+/// A batch that a node may be delivering. The row is written before the batch is sent.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct InFlightBatch {
     pub queue: Name,
     pub node: Name,
     pub seqs: Vec<u64>,
-    /// The positions of its keys.
+    /// The ring positions of the FIFOs that have events in the batch.
     pub keys: Vec<u32>,
 }
 
-/// Names a [`InFlightBatch`].
+/// Identifies an [`InFlightBatch`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct BatchId {
     pub grant: Grant,
+    /// The consumer's own count of the batches that it has started.
     pub number: u64,
 }
 
-/// What a node delivers under. The store refuses it once any part is out of date.
+/// A node's authority to deliver from a queue. The store refuses a claim once any field is out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
+    /// The queue's id.
     pub queue: u64,
     pub epoch: u64,
-    /// The roster's, or in a serial queue the role's.
+    /// The roster's fence, or the role's fence in a serial queue.
     pub fence: u64,
     pub session: u64,
 }
 
-/// Every command reads this row, and decoding it would cost more than the rest of a publish.
+/// Reads a queue's metadata through a cache. Every command reads this row, and decoding it each time would cost
+/// more than the rest of a publish.
 pub fn metadata(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<QueueMetadata>>> {
     thread_local!(static DECODED: RefCell<HashMap<Name, (Bytes, Rc<QueueMetadata>)>> = RefCell::default());
     let Some(row) = METADATA.raw(rows, name)? else { return Ok(None) };
@@ -198,6 +233,7 @@ pub fn metadata(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<QueueMetad
     })
 }
 
+/// Reads a queue's metadata and counters, or refuses with `NotFound`.
 pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<QueueMetadata>, QueueCounters), ApplyError> {
     let unknown = || {
         Code::NotFound
@@ -209,8 +245,9 @@ pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<QueueMetadata>, QueueCou
 }
 
 impl QueueMetadata {
-    pub fn pile(&self, pile: EventState) -> Table<Event> {
-        match pile {
+    /// The table of the events that are in `state`.
+    pub fn events(&self, state: EventState) -> Table<Event> {
+        match state {
             EventState::Waiting => table(self.shelf, "e"),
             EventState::Delayed => table(self.shelf, "delayed"),
             EventState::Dead => table(self.id, "dead"),
@@ -218,7 +255,7 @@ impl QueueMetadata {
         }
     }
 
-    /// By block: the [entries](super::index::Entry) of its waiting events.
+    /// The [index entries](super::index::Entry) of the waiting events, by block number.
     pub fn index(&self) -> Table<()> {
         table(self.shelf, "index")
     }
@@ -227,22 +264,24 @@ impl QueueMetadata {
         self.indexed_below == u64::MAX
     }
 
-    /// In a queue that conflates: each key's one event that waits and is not in flight.
+    /// The sequence number of each key's newest event, in a queue that conflates. A key has a row only while that
+    /// event is waiting and is not in flight.
     pub fn newest(&self) -> Table<u64> {
         table(self.shelf, "newest")
     }
 
-    /// By line: the dead letters that hold it up.
+    /// The sequence numbers of the dead letters that block each FIFO, by FIFO key.
     pub fn blocked(&self) -> Table<Vec<u64>> {
         table(self.id, "blocked")
     }
 
-    /// By recent epoch: the positions of the only lines that it concerns. One that concerns all has no row.
+    /// The ring positions of the keys that each recent epoch affects, by epoch. An epoch that affects every key has
+    /// no row.
     pub fn reopened(&self) -> Table<Vec<u32>> {
         table(self.id, "reopened")
     }
 
-    /// By an event's `id`: when it was published, and its sequence number.
+    /// The log time of publication and the sequence number of each remembered event, by the event's `id`.
     pub fn seen(&self) -> Table<(u64, Option<u64>)> {
         table(self.id, "seen")
     }
@@ -252,15 +291,16 @@ impl QueueMetadata {
         table(self.id, "seen-at")
     }
 
-    /// The retained events, by when they were delivered.
+    /// The sequence numbers of the retained events, by when the events were delivered.
     pub fn retained_by_time(&self) -> Table<Vec<u64>> {
         table(self.id, "kept-at")
     }
 
-    pub fn flights(&self) -> Table<InFlightBatch> {
+    pub fn in_flight_batches(&self) -> Table<InFlightBatch> {
         IN_FLIGHT.below(Hex(self.id))
     }
 
+    /// Whether the event must wait because its FIFO has an earlier dead letter.
     pub fn is_blocked(
         &self,
         rows: &dyn Rows,
@@ -268,18 +308,18 @@ impl QueueMetadata {
         key: &str,
         seq: u64,
     ) -> io::Result<bool> {
-        let may_be =
+        let can_be_blocked =
             counters.count(EventState::Dead) > 0 && self.settings.on_dead_letter == OnDeadLetter::Hold;
-        Ok(may_be
+        Ok(can_be_blocked
             && self
                 .blocked()
-                .get(rows, self.settings.line_of(key))?
+                .get(rows, self.settings.fifo_of(key))?
                 .into_iter()
                 .flatten()
                 .any(|dead| dead < seq))
     }
 
-    /// Whether this start of the node is held for being a start, and the store has yet to hear of it.
+    /// Whether `resume_on_start: false` holds this start of the node, and the store has not yet recorded the hold.
     pub fn is_new_start(&self, node: &Name, instance: u64) -> bool {
         !self.settings.resume_on_start && self.nodes.get(node).is_none_or(|holds| holds.instance != instance)
     }
@@ -289,17 +329,20 @@ impl QueueMetadata {
             || self.nodes.get(node).is_some_and(|holds| holds.held_since.is_some())
     }
 
+    /// Whether the node is free of cluster, replay and node holds. The node checks its own readiness.
     pub fn lets_deliver(&self, node: &Name, instance: u64) -> bool {
         self.paused_since.is_none() && self.replaying_since.is_none() && !self.holds_node(node, instance)
     }
 }
 
-/// About what remembering an id takes, in [`QueueMetadata::seen`] and [`QueueMetadata::seen_by_time`] together.
+/// The approximate bytes that one remembered id uses in [`QueueMetadata::seen`] and [`QueueMetadata::seen_by_time`]
+/// together.
 pub fn id_size(id: &str) -> u64 {
     64 + 2 * id.len() as u64
 }
 
-/// Formats before 4 did not count the remembered ids.
+/// Recomputes [`QueueCounters::id_bytes`] for every queue. An upgrade runs this function, because formats before 4
+/// did not count the remembered ids.
 pub fn count_id_bytes(rows: &mut dyn RowsMut) -> io::Result<()> {
     for (_, metadata) in METADATA.all(rows)? {
         let mut id_bytes = 0;
@@ -313,13 +356,14 @@ pub fn count_id_bytes(rows: &mut dyn RowsMut) -> io::Result<()> {
     Ok(())
 }
 
+/// A table under `owner`, which is a queue's id or a generation.
 fn table<T>(owner: u64, name: &str) -> Table<T> {
     CONTENTS.below(format_args!("{owner:x}/{name}"))
 }
 
 impl QueueCounters {
-    pub fn count(&self, pile: EventState) -> u64 {
-        self.piles[pile as usize].0
+    pub fn count(&self, state: EventState) -> u64 {
+        self.piles[state as usize].0
     }
 
     pub fn bytes(&self) -> u64 {
@@ -328,6 +372,7 @@ impl QueueCounters {
 }
 
 impl Rate {
+    /// The length of a time window, in milliseconds.
     const WINDOW: u64 = 5000;
 
     pub fn add(&mut self, now: u64, count: u64) {
@@ -340,6 +385,7 @@ impl Rate {
         (current + previous) as f64 * 1000.0 / (Self::WINDOW + now % Self::WINDOW) as f64
     }
 
+    /// Returns the meter advanced to the window that contains `now`.
     fn at(self, now: u64) -> Self {
         let window = now / Self::WINDOW;
         match window.saturating_sub(self.0) {
@@ -351,6 +397,7 @@ impl Rate {
 }
 
 impl BatchId {
+    /// The batch's key in [`IN_FLIGHT`]. A queue's batches sort by fence.
     pub fn key(&self) -> String {
         let Grant { queue, fence, session, .. } = self.grant;
         format!("{}/{}/{}/{}", Hex(queue), Hex(fence), Hex(session), self.number)

@@ -1,15 +1,14 @@
-//! One queue in a store with no Raft and no disk, for tests.
+//! A test fixture with one queue, in a store that has no Raft and no disk.
 
 use std::collections::HashSet;
 
 use super::batches::ClaimBatch;
 use super::index::Entry;
 use super::publish::Published;
-use super::records::QueueMetadata;
-use super::records::{BatchId, Event, Grant};
+use super::records::{BatchId, Event, Grant, QueueMetadata};
 use crate::config::Name;
 use crate::json::Verbatim;
-use crate::queue::query::scan::Range;
+use crate::queue::query::scan::ScanRange;
 use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::store::{Hex, Sandbox, decode};
@@ -19,6 +18,7 @@ use crate::{roster, session};
 pub struct Rig {
     pub store: Sandbox,
     pub session: u64,
+    /// The number of the latest batch.
     number: u64,
 }
 
@@ -31,7 +31,7 @@ impl Rig {
         Self::salted(settings, Some(1))
     }
 
-    /// With no salt it is a queue of format 2.
+    /// With no salt, the queue has no index, like a queue from format 2.
     pub fn salted(settings: serde_json::Value, salt: Option<u64>) -> Self {
         let mut rig = Self {
             store: Sandbox::with(&[session::register, roster::register, register]),
@@ -50,7 +50,7 @@ impl Rig {
         self.session = self.join("n1");
     }
 
-    /// Returns the node's session.
+    /// Adds a node to the roster, and returns the node's session.
     pub fn join(&mut self, node: &str) -> u64 {
         let session = self.store.apply(session::Command::Open { node: node.into() });
         let member = roster::Member {
@@ -69,7 +69,8 @@ impl Rig {
     }
 
     pub fn grant(&self, session: u64) -> Grant {
-        let (metadata, fence) = (self.metadata(), roster::current_fence(&self.store.rows).unwrap());
+        let metadata = self.metadata();
+        let fence = roster::current_fence(&self.store.rows).unwrap();
         Grant { queue: metadata.id, epoch: metadata.epoch, fence, session }
     }
 
@@ -97,34 +98,36 @@ impl Rig {
         self.store.apply(Publish { queue: name(), events: events.iter().map(new).collect(), trace: None })
     }
 
-    /// What the remembered ids take, counted from their rows and not from the tally.
+    /// The bytes that the remembered ids use, computed from their rows instead of read from the counters.
     pub fn recount_id_bytes(&self) -> u64 {
         let mut rows = self.store.rows.clone();
         super::records::count_id_bytes(&mut rows).unwrap();
         super::records::find(&rows, &name()).unwrap().1.id_bytes
     }
 
-    /// Takes up to `count` events whose keys are not `busy`, as a courier would.
-    pub fn take(&mut self, count: usize, busy: &HashSet<String>) -> Option<(BatchId, Vec<(u64, Event)>)> {
+    /// Claims and fetches up to `count` events whose keys are not `busy`, as a consumer would.
+    pub fn claim(&mut self, count: usize, busy: &HashSet<String>) -> Option<(BatchId, Vec<(u64, Event)>)> {
         let grant = self.grant(self.session);
-        let found =
-            self.store.answer(Scan { queue: name(), grant, range: Range { from: 0, behind: None } }).unwrap();
+        let found = self
+            .store
+            .answer(Scan { queue: name(), grant, range: ScanRange { from: 0, behind: None } })
+            .unwrap();
         let wanted = found
             .events
             .into_iter()
             .filter(|(_, key, _)| !busy.contains(&**key))
             .map(|(seq, key, _)| (seq, key));
         self.number += 1;
-        let ticket = BatchId { grant, number: self.number };
+        let batch_id = BatchId { grant, number: self.number };
         self.store.apply(ClaimBatch {
             queue: name(),
             node: name(),
             instance: 0,
-            ticket,
+            ticket: batch_id,
             wanted: wanted.take(count).collect(),
         })?;
-        let rows = self.store.answer(Fetch(ticket))?;
-        Some((ticket, rows.into_iter().map(|(seq, row)| (seq, decode(&row.unwrap()).unwrap())).collect()))
+        let rows = self.store.answer(Fetch(batch_id))?;
+        Some((batch_id, rows.into_iter().map(|(seq, row)| (seq, decode(&row.unwrap()).unwrap())).collect()))
     }
 
     pub fn status(&self) -> QueueStatus {

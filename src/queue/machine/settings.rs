@@ -1,4 +1,4 @@
-//! What a queue is declared with.
+//! A queue's settings in their stored form.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,10 +7,10 @@ use crate::resilience::Backoff;
 use crate::units::Span;
 
 pub const MAX_BATCH_EVENTS: usize = 1000;
-/// For publishing and for delivery.
+/// The most bytes in one batch, whether it is published or delivered.
 pub const MAX_BATCH_SIZE: usize = 4 << 20;
 
-/// A queue's settings as they are stored. [`QueueSettings`](crate::queue::QueueSettings) says what each means.
+/// A queue's settings as they are stored. [`QueueSettings`](crate::queue::QueueSettings) documents each field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub path: String,
@@ -40,7 +40,8 @@ pub struct Settings {
     pub retain: Option<Span>,
 }
 
-/// `key`: each key's events in order, to its owner. `serial`: all in order, to a role's leader.
+/// With `Key`, each key's events go to the key's owner, in order. With `Serial`, all events go to a role's leader,
+/// in one order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
@@ -48,7 +49,7 @@ pub enum Order {
     Serial,
 }
 
-/// Whether the events behind a dead letter wait for it, or go on.
+/// With `Hold`, the events behind a dead letter wait for it. With `Skip`, they are delivered without it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnDeadLetter {
@@ -57,19 +58,19 @@ pub enum OnDeadLetter {
 }
 
 impl Settings {
-    /// The first of the settings that cannot change which differs.
+    /// Returns the name of the first immutable setting that differs in `other`.
     pub fn conflict_with(&self, other: &Self) -> Option<&'static str> {
         let differences = [
             ("order", self.order != other.order),
-            ("role", self.leader_of() != other.leader_of()),
+            ("role", self.leader_role() != other.leader_role()),
             ("actor", self.actor != other.actor),
             ("conflate", self.conflate != other.conflate),
         ];
         differences.into_iter().find_map(|(field, differs)| differs.then_some(field))
     }
 
-    /// How many of a line's events a node keeps in view.
-    pub fn line_limit(&self) -> usize {
+    /// The most events of one FIFO that a consumer keeps in its window.
+    pub fn fifo_limit(&self) -> usize {
         if self.is_serial() { usize::MAX } else { (2 * self.batch_size as usize).max(128) }
     }
 
@@ -77,13 +78,14 @@ impl Settings {
         self.order == Order::Serial
     }
 
-    /// For a serial queue.
-    pub fn leader_of(&self) -> Option<&str> {
+    /// The role whose leader gets the events, or `None` if the queue is not serial.
+    pub fn leader_role(&self) -> Option<&str> {
         self.is_serial().then(|| self.role.as_ref().map_or(PRIMARY, Name::as_str))
     }
 
-    /// Events are in order within a line. A serial queue is one line, and otherwise each key is.
-    pub fn line_of<'a>(&self, key: &'a str) -> &'a str {
+    /// The key of the FIFO that holds this key's events. Each key has its own FIFO, except in a serial queue, whose
+    /// only FIFO has the empty key.
+    pub fn fifo_of<'a>(&self, key: &'a str) -> &'a str {
         if self.is_serial() { "" } else { key }
     }
 

@@ -1,4 +1,4 @@
-//! The queue's commands against a simple model.
+//! Tests of the queue's commands, mainly by comparison with a simple model.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -14,8 +14,7 @@ use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::ring::Position;
 use crate::roster;
-use crate::units::Moment;
-use crate::units::Span;
+use crate::units::{Moment, Span};
 use serde_json::json;
 
 const TTL: u64 = 4000;
@@ -41,19 +40,19 @@ struct Model {
     retained: BTreeMap<u64, Entry>,
     delayed: Vec<String>,
     seen: BTreeMap<String, u64>,
-    flights: Vec<(BatchId, Vec<(u64, String)>)>,
+    batches: Vec<(BatchId, Vec<(u64, String)>)>,
 }
 
 impl Model {
-    fn is_flying(&self, seq: u64) -> bool {
-        self.flights.iter().flat_map(|(_, events)| events).any(|(flying, _)| *flying == seq)
+    fn is_in_flight(&self, seq: u64) -> bool {
+        self.batches.iter().flat_map(|(_, events)| events).any(|(in_flight, _)| *in_flight == seq)
     }
 
     fn enqueue(&mut self, seq: u64, entry: Entry) {
         let rival = self
             .waiting
             .iter()
-            .find(|(other, it)| self.conflates && it.key == entry.key && !self.is_flying(**other));
+            .find(|(other, it)| self.conflates && it.key == entry.key && !self.is_in_flight(**other));
         match rival.map(|(other, _)| *other) {
             Some(other) if other > seq => return,
             Some(other) => drop(self.waiting.remove(&other)),
@@ -67,22 +66,22 @@ impl Model {
         self.enqueue(self.last_seq, Entry { key, since: self.now, ..Entry::default() });
     }
 
-    fn revive(&mut self, entries: BTreeMap<u64, Entry>) {
+    fn requeue(&mut self, entries: BTreeMap<u64, Entry>) {
         for (seq, entry) in entries {
             self.enqueue(seq, Entry { since: self.now, attempts: 0, was_sent: true, ..entry });
         }
     }
 
-    /// The first `acknowledged` events succeed, and the next may be charged.
-    fn land(&mut self, flight: usize, acknowledged: usize, charges: bool) {
-        let events = self.flights.remove(flight).1;
+    /// Ends a batch. The first `acknowledged` events succeed. If `charges` is set, the next event uses an attempt.
+    fn complete(&mut self, batch: usize, acknowledged: usize, charges: bool) {
+        let events = self.batches.remove(batch).1;
         let entries: Vec<_> = events.iter().map(|(seq, _)| (*seq, self.waiting.remove(seq))).collect();
-        for (place, (seq, entry)) in entries.into_iter().enumerate() {
+        for (index, (seq, entry)) in entries.into_iter().enumerate() {
             let Some(mut entry) = entry else { continue };
             entry.was_sent = true;
-            entry.attempts += u32::from(charges && place == acknowledged);
+            entry.attempts += u32::from(charges && index == acknowledged);
             match entry {
-                _ if place < acknowledged => {
+                _ if index < acknowledged => {
                     drop(self.retained.insert(seq, Entry { since: self.now, ..entry }))
                 }
                 Entry { attempts: 2, .. } => drop(self.dead.insert(seq, entry)),
@@ -92,7 +91,8 @@ impl Model {
     }
 
     fn expire(&mut self, ttl: u64) {
-        let is_over = |(seq, entry): &(&u64, &Entry)| entry.since + ttl <= self.now && !self.is_flying(**seq);
+        let is_over =
+            |(seq, entry): &(&u64, &Entry)| entry.since + ttl <= self.now && !self.is_in_flight(**seq);
         for seq in self.waiting.iter().filter(is_over).map(|(seq, _)| *seq).collect::<Vec<_>>() {
             self.waiting.remove(&seq);
         }
@@ -118,7 +118,8 @@ proptest! {
             let key = format!("k{pick}");
             match step {
                 0..=7 => {
-                    let (id, delay) = ((step < 2).then(|| format!("id{pick}")), (step == 1 || step == 2).then_some(Span(1000)));
+                    let id = (step < 2).then(|| format!("id{pick}"));
+                    let delay = (step == 1 || step == 2).then_some(Span(1000));
                     let is_repeat = id.as_ref().and_then(|id| model.seen.get(id)).is_some_and(|at| model.now < at + ID_WINDOW);
                     let receipt = rig.publish(&[(&key, id.clone(), delay)]).unwrap().remove(0);
                     prop_assert_eq!(receipt.duplicate, is_repeat);
@@ -129,37 +130,37 @@ proptest! {
                     }
                 }
                 8..=12 => {
-                    let busy: HashSet<_> = model.flights.iter().flat_map(|(_, events)| events).map(|(_, key)| key.clone()).collect();
+                    let busy: HashSet<_> = model.batches.iter().flat_map(|(_, events)| events).map(|(_, key)| key.clone()).collect();
                     let is_open = |seq, key: &String| !busy.contains(key) && (skips || model.dead.range(..seq).all(|(_, dead)| dead.key != *key));
                     let due = model.waiting.iter().filter(|(seq, entry)| is_open(**seq, &entry.key) && !model.is_paused).take(pick + 1);
                     let due: Vec<_> = due.map(|(seq, entry)| (*seq, entry.was_sent)).collect();
-                    let taken = rig.take(pick + 1, &busy);
-                    let events = taken.iter().flat_map(|(_, events)| events);
+                    let claimed = rig.claim(pick + 1, &busy);
+                    let events = claimed.iter().flat_map(|(_, events)| events);
                     prop_assert_eq!(events.map(|(seq, event)| (*seq, event.past.is_some())).collect::<Vec<_>>(), due);
-                    model.flights.extend(taken.map(|(ticket, events)| (ticket, events.into_iter().map(|(seq, event)| (seq, event.key)).collect())));
+                    model.batches.extend(claimed.map(|(batch_id, events)| (batch_id, events.into_iter().map(|(seq, event)| (seq, event.key)).collect())));
                 }
-                13..=18 if !model.flights.is_empty() => {
-                    let flight = pick % model.flights.len();
-                    let (ticket, events) = model.flights[flight].clone();
+                13..=18 if !model.batches.is_empty() => {
+                    let batch = pick % model.batches.len();
+                    let (batch_id, events) = model.batches[batch].clone();
                     let count = if step < 15 { events.len() } else { usize::from(step == 15) };
-                    let finish = || AckBatch {
-                        flight: ticket.key(),
+                    let ack = || AckBatch {
+                        flight: batch_id.key(),
                         was_sent: true,
                         acknowledged: events.iter().take(count).map(|(seq, _)| *seq).collect(),
                         charged: events.get(count).map(|(seq, _)| (*seq, "no".into())).into_iter().collect(),
                         error: None,
                     };
-                    rig.store.apply(finish());
-                    rig.store.apply(finish());
-                    model.land(flight, count, true);
+                    rig.store.apply(ack());
+                    rig.store.apply(ack());
+                    model.complete(batch, count, true);
                 }
                 19 => {
-                    let flights = model.flights.clone();
+                    let batches = model.batches.clone();
                     rig.restart_node();
-                    for (ticket, events) in flights {
+                    for (batch_id, events) in batches {
                         let acknowledged = events.iter().map(|(seq, _)| *seq).collect();
-                        rig.store.apply(AckBatch { flight: ticket.key(), acknowledged, ..AckBatch::default() });
-                        model.land(0, 0, false);
+                        rig.store.apply(AckBatch { flight: batch_id.key(), acknowledged, ..AckBatch::default() });
+                        model.complete(0, 0, false);
                     }
                 }
                 20 => {
@@ -170,17 +171,17 @@ proptest! {
                 21 => {
                     rig.store.apply(Settle { queue: name(), is_retry: flag, which: Which::From(0) }).unwrap();
                     let dead = std::mem::take(&mut model.dead);
-                    model.revive(if flag { dead } else { BTreeMap::new() });
+                    model.requeue(if flag { dead } else { BTreeMap::new() });
                 }
                 22 if pick == 0 => {
                     prop_assert_eq!(rig.store.apply(Purge(name())).unwrap() as usize, model.waiting.len() + model.delayed.len());
                     (model.waiting, model.delayed) = Default::default();
                 }
-                23 if model.flights.is_empty() => {
+                23 if model.batches.is_empty() => {
                     let selection = Selection { from_seq: pick as u64, from_time: Moment(0), key: flag.then(|| key.clone()) };
                     rig.store.apply(Replay { queue: name(), selection }).unwrap();
                     let chosen = model.retained.extract_if(pick as u64.., |_, entry| !flag || entry.key == key).collect();
-                    model.revive(chosen);
+                    model.requeue(chosen);
                 }
                 _ => {
                     rig.store.pass(1000);
@@ -191,14 +192,14 @@ proptest! {
             rig.store.pass(0);
             model.expire(ttl);
 
-            let listed = |pile: &BTreeMap<u64, Entry>| pile.iter().map(|(seq, it)| (*seq, it.key.clone(), it.attempts)).collect::<Vec<_>>();
+            let listed = |entries: &BTreeMap<u64, Entry>| entries.iter().map(|(seq, it)| (*seq, it.key.clone(), it.attempts)).collect::<Vec<_>>();
             prop_assert_eq!((rig.peek(false), rig.peek(true)), (listed(&model.waiting), listed(&model.dead)));
             prop_assert_eq!(rig.indexed(), Vec::from_iter(model.waiting.keys().copied()));
             let QueueStatus { state, depth, delayed, dead_letters, retained, bytes, totals, .. } = rig.status();
             let held = [model.waiting.len(), model.delayed.len(), model.dead.len(), model.retained.len()].map(|count| count as u64);
             prop_assert_eq!([depth, delayed, dead_letters, retained], held);
             prop_assert_eq!(bytes == rig.recount_id_bytes(), held == [0; 4]);
-            prop_assert_eq!(state == State::Paused, model.is_paused && model.flights.is_empty());
+            prop_assert_eq!(state == State::Paused, model.is_paused && model.batches.is_empty());
             let dropped = totals.conflated + totals.expired + totals.purged + totals.discarded + totals.forgotten;
             prop_assert_eq!(totals.published, held.iter().sum::<u64>() + dropped, "nothing is dropped uncounted");
         }
@@ -221,42 +222,42 @@ fn a_full_queue_refuses_a_whole_batch_and_still_knows_a_repeat() {
 }
 
 #[test]
-fn a_key_that_moves_waits_for_its_flight_under_the_old_fence() {
+fn a_key_that_moves_waits_for_its_batch_under_the_old_fence() {
     let mut rig = Rig::new(json!({ "path": "/" }));
     rig.publish(&[("a", None, None), ("a", None, None), ("b", None, None)]).unwrap();
-    let (old, _) = rig.take(1, &HashSet::new()).unwrap();
+    let (old, _) = rig.claim(1, &HashSet::new()).unwrap();
     rig.store.apply(roster::Command::Raise { above: old.grant.fence });
-    let seqs = |taken: Option<(BatchId, Vec<(u64, Event)>)>| {
-        taken.unwrap().1.iter().map(|(seq, _)| *seq).collect::<Vec<_>>()
+    let seqs = |claimed: Option<(BatchId, Vec<(u64, Event)>)>| {
+        claimed.unwrap().1.iter().map(|(seq, _)| *seq).collect::<Vec<_>>()
     };
-    assert_eq!(seqs(rig.take(9, &HashSet::new())), [3]);
+    assert_eq!(seqs(rig.claim(9, &HashSet::new())), [3]);
 
     rig.store.apply(AckBatch { flight: old.key(), acknowledged: vec![1], ..AckBatch::default() });
-    assert_eq!(seqs(rig.take(9, &["b".into()].into())), [2]);
+    assert_eq!(seqs(rig.claim(9, &["b".into()].into())), [2]);
 }
 
 #[test]
-fn an_epoch_names_the_only_lines_that_it_concerns() {
+fn an_epoch_names_the_only_keys_that_it_concerns() {
     let mut rig = Rig::new(json!({ "path": "/" }));
     rig.publish(&[("a", None, None), ("b", None, None)]).unwrap();
     let reopened = |rig: &Rig, after, up_to| rig.store.answer(Reopened { queue: name(), after, up_to });
-    let lines = |keys: &[&str]| Some(keys.iter().map(|key| Position::of(key.as_bytes()).0).collect());
+    let positions = |keys: &[&str]| Some(keys.iter().map(|key| Position::of(key.as_bytes()).0).collect());
     let set_aside = |rig: &mut Rig, seq| {
         rig.store.apply(Bury { queue: name(), seq }).unwrap();
         rig.store.apply(Settle { queue: name(), is_retry: true, which: Which::From(0) }).unwrap();
     };
     set_aside(&mut rig, 1);
     set_aside(&mut rig, 2);
-    assert_eq!((reopened(&rig, 0, 4), reopened(&rig, 3, 4)), (lines(&["a", "b"]), lines(&["b"])));
+    assert_eq!((reopened(&rig, 0, 4), reopened(&rig, 3, 4)), (positions(&["a", "b"]), positions(&["b"])));
 
     for settings in [json!({ "path": "/other" }), json!({ "path": "/", "on_dead_letter": "skip" })] {
         let settings = serde_json::from_value::<QueueSettings>(settings).unwrap().into();
         rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt: Some(2) }).unwrap();
     }
-    assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (lines(&[]), None));
+    assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (positions(&[]), None));
 
     (0..40).for_each(|_| set_aside(&mut rig, 1));
-    assert_eq!((reopened(&rig, 6, 86), reopened(&rig, 80, 86)), (None, lines(&["a"])));
+    assert_eq!((reopened(&rig, 6, 86), reopened(&rig, 80, 86)), (None, positions(&["a"])));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Queues for Prometheus.
+//! The queues' Prometheus metrics.
 
 use std::collections::BTreeMap;
 
@@ -29,8 +29,8 @@ pub fn metrics(queues: &[QueueStatus]) -> Vec<Series> {
         gauge("queue_depth", "Events that are due and not acknowledged", |queue| queue.depth),
         gauge("queue_delayed", "Events whose delay has yet to pass", |queue| queue.delayed),
         gauge("queue_dead_letters", "Dead letters that wait for an operator", |queue| queue.dead_letters),
-        gauge("queue_size_bytes", "What the queue holds", |queue| queue.bytes),
-        gauge("queue_limit_bytes", "What the queue may hold", |queue| queue.settings.max_bytes),
+        gauge("queue_size_bytes", "Bytes that the queue holds", |queue| queue.bytes),
+        gauge("queue_limit_bytes", "Bytes that the queue may hold", |queue| queue.settings.max_bytes),
         gauge("queue_oldest_age_seconds", "How long the event at the head has waited", |queue| {
             queue.oldest_age.0 / 1000
         }),

@@ -1,4 +1,4 @@
-//! Reads of a queue's rows. The store's leader answers them, and they change nothing.
+//! Queries over a queue's rows. The store's leader answers them, and they change nothing.
 
 pub mod metrics;
 pub mod peek;

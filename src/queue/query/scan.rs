@@ -1,4 +1,5 @@
-//! What couriers ask the store: which queues there are, which events are theirs, and what is in a flight.
+//! The queries that consumers send to the store. They ask which queues exist, which events a node should deliver,
+//! and what an in-flight batch contains.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
@@ -10,19 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use super::search::search;
 use crate::config::Name;
-use crate::queue::machine::records;
 use crate::queue::machine::records::{
-    BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
+    self, BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
 };
 use crate::store::{Hex, Query, Rows};
 
-/// It holds the version that was last seen.
+/// Long-polls the list of queues. The field is the catalog version that the caller last saw.
 #[derive(Serialize, Deserialize)]
 pub struct Catalog(pub Option<u64>);
 
 impl Query for Catalog {
     const NAME: &'static str = "queues";
-    /// The version, and the queues if that is news.
+    /// The current version, and every queue's metadata if the caller has not seen that version.
     type Answer = (u64, Option<BTreeMap<String, QueueMetadata>>);
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
@@ -38,35 +38,37 @@ impl Catalog {
     }
 }
 
-/// Finds the waiting events that the grant's holder is to deliver.
+/// Finds the waiting events that the grant's holder should deliver.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Scan {
     pub queue: Name,
     pub grant: Grant,
-    pub range: Range,
+    pub range: ScanRange,
 }
 
+/// The part of a queue that one scan covers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Range {
+pub struct ScanRange {
+    /// The first sequence number to scan.
     pub from: u64,
-    /// For keys that lag: where to stop, and the keys.
+    /// Set for a catch-up scan: the sequence number before which to stop, and the lagging keys to look for.
     pub behind: Option<(u64, HashSet<Arc<str>>)>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Found {
-    /// Sequence number, key and size.
+pub struct ScanResult {
+    /// The sequence number, key and size in bytes of each event that was found.
     pub events: Vec<(u64, Arc<str>, usize)>,
-    /// Keys that have more events than one scan gives, each with the first that is left out.
+    /// The keys that have more events than one scan returns, each with the first sequence number that was left out.
     pub cut: Vec<(u64, Arc<str>)>,
-    /// Everything below this has been looked at.
+    /// The sequence number at which the next scan starts. This scan covered its range up to that number.
     pub next: u64,
 }
 
 impl Query for Scan {
     const NAME: &'static str = "scan";
-    /// `None` if the grant is not this replica's latest, or the index is not yet whole.
-    type Answer = Option<Found>;
+    /// `None` if the grant does not match this replica's state, or if the index is not yet complete.
+    type Answer = Option<ScanResult>;
 
     fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
         Ok(true)
@@ -82,7 +84,7 @@ impl Query for Scan {
 }
 
 impl Scan {
-    pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<Found>> {
+    pub fn answer(self, rows: &dyn Rows) -> io::Result<Option<ScanResult>> {
         let Self { grant, range, .. } = self;
         let is_current = |metadata: &Rc<QueueMetadata>| {
             (metadata.id, metadata.epoch) == (grant.queue, grant.epoch) && metadata.is_indexed()
@@ -94,7 +96,7 @@ impl Scan {
     }
 }
 
-/// Which lines may have had events come back between two epochs.
+/// Finds the keys that must be rescanned because of the epochs `after + 1..=up_to`.
 #[derive(Serialize, Deserialize)]
 pub struct Reopened {
     pub queue: Name,
@@ -104,7 +106,7 @@ pub struct Reopened {
 
 impl Query for Reopened {
     const NAME: &'static str = "reopened";
-    /// Their positions, or `None` if it may be any.
+    /// The ring positions of those keys, or `None` if any key may be affected.
     type Answer = Option<HashSet<u32>>;
 }
 
@@ -113,22 +115,24 @@ impl Reopened {
         let Some(metadata) = records::metadata(rows, &self.queue)? else { return Ok(None) };
         let mut all = HashSet::new();
         for epoch in self.after + 1..=self.up_to {
-            let Some(lines) = metadata.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
-            all.extend(lines);
+            let Some(positions) = metadata.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
+            all.extend(positions);
         }
         Ok(Some(all))
     }
 }
 
+/// Reads the events of an in-flight batch.
 #[derive(Serialize, Deserialize)]
 pub struct Fetch(pub BatchId);
 
 impl Query for Fetch {
     const NAME: &'static str = "fetch";
-    /// A replica that has the flight has all that came before it.
-    /// Each sequence number of the flight, with its row unless that is gone.
+    /// Each sequence number in the batch, with the event's row unless the event is gone. `None` if the batch or its
+    /// queue is unknown.
     type Answer = Option<Vec<(u64, Option<Bytes>)>>;
 
+    /// A stale read is safe, because a replica that has the batch's record also has every earlier write.
     fn may_be_stale(&self, _: &dyn Rows) -> io::Result<bool> {
         Ok(true)
     }
@@ -136,13 +140,13 @@ impl Query for Fetch {
 
 impl Fetch {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
-        let Some(flight) = IN_FLIGHT.get(rows, self.0.key())? else { return Ok(None) };
+        let Some(batch) = IN_FLIGHT.get(rows, self.0.key())? else { return Ok(None) };
         let metadata =
-            records::metadata(rows, &flight.queue)?.filter(|metadata| metadata.id == self.0.grant.queue);
-        let Some(waiting) = metadata.map(|metadata| metadata.pile(EventState::Waiting)) else {
+            records::metadata(rows, &batch.queue)?.filter(|metadata| metadata.id == self.0.grant.queue);
+        let Some(waiting) = metadata.map(|metadata| metadata.events(EventState::Waiting)) else {
             return Ok(None);
         };
-        flight
+        batch
             .seqs
             .into_iter()
             .map(|seq| Ok((seq, waiting.raw(rows, Hex(seq))?)))

@@ -1,11 +1,11 @@
-//! One scan's walk through a queue's [index](crate::queue::machine::index).
+//! The walk through a queue's [index](crate::queue::machine::index) that answers one scan.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
-use super::scan::{Found, Range};
-use crate::queue::machine::index::{BLOCK, Entry, Mark};
+use super::scan::{ScanRange, ScanResult};
+use crate::queue::machine::index::{BLOCK, Entry, KeyHash};
 use crate::queue::machine::records::{
     COUNTERS, Event, EventHeader, EventState, Grant, QueueCounters, QueueMetadata, Size,
 };
@@ -14,36 +14,48 @@ use crate::ring::{Position, Ring, Sieve};
 use crate::roster;
 use crate::store::{Hex, Rows, Table, decode};
 
-/// One scan holds up the store's leader for no more than these.
+// These four limits bound the time for which one scan occupies the store's leader.
 const MAX_BLOCKS: usize = 256;
 const MAX_CANDIDATES: usize = 65_536;
 const MAX_READS: usize = 4096;
 const MAX_FOUND: usize = 1024;
-/// Over fewer sequence numbers, a sieve costs more to make than it saves.
-const SIEVE_PAST: u64 = 4096;
-/// Stepping over this many bytes of rows is quicker than looking up the row after them.
-const NEAR: u64 = 4096;
-/// Once a scan is half full, it cuts a key that has this many events, to leave room for the keys behind.
+/// A scan builds a [`Sieve`] only if it spans more sequence numbers than this. For a shorter span, the sieve costs
+/// more than it saves.
+const MIN_SIEVE_SPAN: u64 = 4096;
+/// Stepping over up to this many bytes of unwanted rows is quicker than a new lookup of the next wanted row.
+const MAX_STEP_BYTES: u64 = 4096;
+/// The most events that one key gets once a scan's result is half full. The limit leaves room for the keys further
+/// on.
 const FAIR_SHARE: usize = 16;
 
-/// `None` if the grant's roster is forgotten.
+/// Finds the events in `range` that the grant's holder should deliver. Returns `None` if the store does not have
+/// the roster version that the grant names.
 pub fn search(
     rows: &dyn Rows,
     metadata: &QueueMetadata,
     grant: Grant,
-    range: &Range,
-) -> io::Result<Option<Found>> {
-    let Some(wanted) = Wanted::by(rows, metadata, grant, range)? else { return Ok(None) };
+    range: &ScanRange,
+) -> io::Result<Option<ScanResult>> {
+    let Some(wanted) = Wanted::for_scan(rows, metadata, grant, range)? else { return Ok(None) };
     let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
     let from = range.from.max(counters.floor);
     let end = range.behind.as_ref().map_or(u64::MAX, |(end, _)| *end).min(counters.last_seq + 1);
-    let sieve = (end > from + SIEVE_PAST).then(|| wanted.sieve()).flatten();
+    let sieve = (end > from + MIN_SIEVE_SPAN).then(|| wanted.sieve()).flatten();
     let passes = |entry: &Entry| sieve.as_ref().is_none_or(|sieve| sieve.passes(entry.position()));
 
-    let (found, waiting) =
-        (Found { next: end.max(range.from), ..Found::default() }, &metadata.pile(EventState::Waiting));
-    let (given, spent) = Default::default();
-    let mut search = Search { rows, metadata, counters, waiting, range, wanted, given, spent, found };
+    let found = ScanResult { next: end.max(range.from), ..ScanResult::default() };
+    let waiting = &metadata.events(EventState::Waiting);
+    let mut search = Search {
+        rows,
+        metadata,
+        counters,
+        waiting,
+        range,
+        wanted,
+        per_key: HashMap::new(),
+        spent: Spent::default(),
+        found,
+    };
     metadata.index().scan(rows, Hex(from / BLOCK), |block, entries| {
         let (block, _) = Hex::split(block)?;
         if block * BLOCK >= search.found.next || search.spent.blocks == MAX_BLOCKS {
@@ -57,7 +69,7 @@ pub fn search(
     Ok(Some(search.found))
 }
 
-/// An event's sequence number, and its entry.
+/// An event's sequence number and its index entry.
 type Candidate = (u64, Entry);
 
 struct Search<'a> {
@@ -65,14 +77,15 @@ struct Search<'a> {
     metadata: &'a QueueMetadata,
     counters: QueueCounters,
     waiting: &'a Table<Event>,
-    range: &'a Range,
+    range: &'a ScanRange,
     wanted: Wanted,
-    /// How many events each key has been given, or `None` once the rest are passed over.
-    given: HashMap<Mark, Option<usize>>,
+    /// How many events of each key are in the result. `None` means that the key's remaining events are skipped.
+    per_key: HashMap<KeyHash, Option<usize>>,
     spent: Spent,
-    found: Found,
+    found: ScanResult,
 }
 
+/// The work that a scan has done so far, which is compared with the limits.
 #[derive(Default)]
 struct Spent {
     blocks: usize,
@@ -82,31 +95,37 @@ struct Spent {
 }
 
 impl Search<'_> {
+    /// Reads the rows of the wanted candidates, and adds their events to the result.
     fn read(&mut self, mut candidates: impl Iterator<Item = Candidate>) -> io::Result<()> {
-        let (rows, waiting, mut next) = (self.rows, self.waiting, self.choose(&mut candidates));
+        let rows = self.rows;
+        let waiting = self.waiting;
+        let mut next = self.next_candidate(&mut candidates);
         let Size(count, bytes) = self.counters.piles[EventState::Waiting as usize];
-        let reach = 1 + NEAR * count / bytes.max(1);
+        // The gap is `MAX_STEP_BYTES` expressed in rows of the average size.
+        let max_gap = 1 + MAX_STEP_BYTES * count / bytes.max(1);
         while let Some((start, _)) = next {
             waiting.scan(rows, Hex(start), |seq, row| {
                 let (seq, _) = Hex::split(seq)?;
-                (self.spent.reads, self.spent.bytes) = (self.spent.reads + 1, self.spent.bytes + row.len());
+                self.spent.reads += 1;
+                self.spent.bytes += row.len();
                 if let Some((_, entry)) = next.filter(|(wanted, _)| *wanted == seq) {
-                    self.give(seq, entry.mark(), row)?;
-                    next = self.choose(&mut candidates);
+                    self.collect(seq, entry.key_hash(), row)?;
+                    next = self.next_candidate(&mut candidates);
                 }
-                Ok(next.is_some_and(|(wanted, _)| (seq..=seq + reach).contains(&wanted)))
+                Ok(next.is_some_and(|(wanted, _)| (seq..=seq + max_gap).contains(&wanted)))
             })?;
             if next.is_some_and(|(wanted, _)| wanted == start) {
                 return Err(io::Error::other(format!(
-                    "the event {start} is in the index, and does not wait"
+                    "the event {start} is in the index, but is not among the waiting events"
                 )));
             }
         }
         Ok(())
     }
 
-    /// The next whose row must be read, unless the scan has done all that it may.
-    fn choose(&mut self, candidates: impl Iterator<Item = Candidate>) -> Option<Candidate> {
+    /// Returns the next candidate whose row must be read. Returns `None` if no candidate is left, or if the scan
+    /// has reached a limit.
+    fn next_candidate(&mut self, candidates: impl Iterator<Item = Candidate>) -> Option<Candidate> {
         for (seq, entry) in candidates {
             let Spent { candidates, reads, bytes, .. } = self.spent;
             let is_full = self.found.events.len() == MAX_FOUND || bytes > MAX_BATCH_SIZE;
@@ -115,28 +134,31 @@ impl Search<'_> {
                 break;
             }
             self.spent.candidates += 1;
-            if self.wanted.has(entry.position()) && self.given.get(&entry.mark()) != Some(&None) {
+            if self.wanted.has(entry.position()) && self.per_key.get(&entry.key_hash()) != Some(&None) {
                 return Some((seq, entry));
             }
         }
         None
     }
 
-    fn give(&mut self, seq: u64, mark: Mark, row: &[u8]) -> io::Result<()> {
-        let (EventHeader { key, .. }, settings) = (decode(row)?, &self.metadata.settings);
-        let given = self.given.entry(mark).or_insert(Some(0));
-        let count = given.take().unwrap_or(0);
+    /// Adds an event to the result. If the key is blocked, was not asked for or has had its share, this event and
+    /// the key's later events are skipped instead.
+    fn collect(&mut self, seq: u64, key_hash: KeyHash, row: &[u8]) -> io::Result<()> {
+        let EventHeader { key, .. } = decode(row)?;
+        let settings = &self.metadata.settings;
+        let per_key = self.per_key.entry(key_hash).or_insert(Some(0));
+        let count = per_key.take().unwrap_or(0);
         let is_asked_for = self.range.behind.as_ref().is_none_or(|(_, keys)| keys.contains(key));
         if !is_asked_for || self.metadata.is_blocked(self.rows, &self.counters, key, seq)? {
             return Ok(());
         }
         let is_half_full = self.found.events.len() > MAX_FOUND / 2 || self.spent.bytes > MAX_BATCH_SIZE / 2;
-        let limit = if is_half_full { FAIR_SHARE } else { settings.line_limit() };
+        let limit = if is_half_full { FAIR_SHARE } else { settings.fifo_limit() };
         if count >= limit && self.range.behind.is_none() && !settings.is_serial() {
             self.found.cut.push((seq, key.into()));
         } else {
             self.found.events.push((seq, key.into(), row.len()));
-            *given = Some(count + 1);
+            *per_key = Some(count + 1);
         }
         Ok(())
     }
@@ -146,20 +168,23 @@ impl Search<'_> {
     }
 }
 
-/// The positions whose events a scan reads.
+/// The ring positions whose events a scan reads.
 enum Wanted {
+    /// Every position, in a serial queue.
     All,
+    /// The positions of the keys in a catch-up scan.
     These(HashSet<u32>),
-    /// With `None`, the session has no seat.
+    /// The positions that the member with this index owns on the ring. `None` means that the session is not in the
+    /// roster, and owns nothing.
     OwnedBy(Arc<Ring>, Option<usize>),
 }
 
 impl Wanted {
-    fn by(
+    fn for_scan(
         rows: &dyn Rows,
         metadata: &QueueMetadata,
         grant: Grant,
-        range: &Range,
+        range: &ScanRange,
     ) -> io::Result<Option<Self>> {
         if metadata.settings.is_serial() {
             return Ok(Some(Self::All));
@@ -181,6 +206,7 @@ impl Wanted {
         }
     }
 
+    /// Builds a quick filter that passes every wanted position, and a few others.
     fn sieve(&self) -> Option<Sieve> {
         match self {
             Self::All => None,

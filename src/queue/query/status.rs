@@ -1,4 +1,4 @@
-//! Queues as users see them.
+//! The status of queues as users see it, and the query that waits for a pause or a replay to finish.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config::Name;
-use crate::queue::machine::records;
 use crate::queue::machine::records::{
-    CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata,
+    self, CATALOG, COUNTERS, Event, EventState, METADATA, QueueCounters, QueueMetadata,
 };
 use crate::queue::machine::settings::Settings;
 use crate::queue::types::events::Totals;
@@ -23,18 +22,19 @@ pub struct QueueStatus {
     #[schema(example = "receipts")]
     pub name: String,
     pub state: State,
-    /// Events that are due and have not been acknowledged, with those in flight.
+    /// The events that are due and have not been acknowledged, including the events in flight.
     pub depth: u64,
     pub in_flight: u64,
     /// Events whose `delay` has yet to pass.
     pub delayed: u64,
     pub dead_letters: u64,
     pub retained: u64,
-    /// Of all of those together.
+    /// The size of everything that counts towards `max_bytes`: the waiting, delayed and retained events, the dead
+    /// letters, and the remembered ids.
     pub bytes: u64,
     /// How long the event at the head has waited.
     pub oldest_age: Span,
-    /// Absent while the queue is empty.
+    /// The oldest waiting event. The field is absent while no event is waiting.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Head, required = false)]
     pub head: Option<Head>,
@@ -42,15 +42,16 @@ pub struct QueueStatus {
     #[schema(required)]
     pub last_error: Option<String>,
     pub holds: Vec<HoldStatus>,
-    /// Events a second, over the last 5 to 10 seconds.
+    /// Events published per second, over the last 5 to 10 seconds.
     pub publish_rate: f64,
+    /// Events delivered per second, over the last 5 to 10 seconds.
     pub delivery_rate: f64,
     pub totals: Totals,
     #[schema(value_type = QueueSettings)]
     pub settings: Settings,
 }
 
-/// `pausing` lasts while a batch is still in flight.
+/// A queue that has been paused is `pausing` while a batch is still in flight, and `paused` afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -68,7 +69,7 @@ pub struct Head {
     pub seq: u64,
     pub id: String,
     pub key: String,
-    /// Whether it waits behind a dead letter.
+    /// Whether the event waits behind a dead letter.
     pub blocked: bool,
 }
 
@@ -76,13 +77,13 @@ pub struct Head {
 #[schema(as = Hold)]
 pub struct HoldStatus {
     pub kind: HoldKind,
-    /// Null for a hold on the whole cluster.
+    /// The member that is held, or null for a hold on the whole cluster.
     #[schema(required, value_type = Option<String>)]
     pub node: Option<Name>,
     pub since: Moment,
 }
 
-/// `replay` lasts only while a replay gathers its events.
+/// The reason for a hold. A `replay` hold lasts only while a replay gathers its events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -96,7 +97,7 @@ pub enum HoldKind {
 /// The instance of each running member that has an app.
 pub type Running = BTreeMap<Name, u64>;
 
-/// One queue, or all of them.
+/// Reads the status of one queue, or of every queue if `queue` is `None`.
 #[derive(Serialize, Deserialize)]
 pub struct Inspect {
     pub queue: Option<Name>,
@@ -109,15 +110,15 @@ impl Query for Inspect {
 }
 
 impl Inspect {
-    pub fn answer(self, rows: &dyn Rows, stamp: ApplyContext) -> io::Result<<Self as Query>::Answer> {
+    pub fn answer(self, rows: &dyn Rows, context: ApplyContext) -> io::Result<<Self as Query>::Answer> {
         refusable(|| {
             if let Some(name) = &self.queue {
                 let (metadata, counters) = records::find(rows, name)?;
-                return Ok(vec![self.status(rows, stamp, name.to_string(), &metadata, counters)?]);
+                return Ok(vec![self.status(rows, context, name.to_string(), &metadata, counters)?]);
             }
             let status = |(name, metadata): (String, QueueMetadata)| {
                 let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
-                Ok(self.status(rows, stamp, name, &metadata, counters)?)
+                Ok(self.status(rows, context, name, &metadata, counters)?)
             };
             METADATA.all(rows)?.into_iter().map(status).collect()
         })
@@ -126,14 +127,14 @@ impl Inspect {
     fn status(
         &self,
         rows: &dyn Rows,
-        stamp: ApplyContext,
+        context: ApplyContext,
         name: String,
         metadata: &QueueMetadata,
         counters: QueueCounters,
     ) -> io::Result<QueueStatus> {
-        let flights = metadata.flights().all(rows)?;
-        let first = metadata.pile(EventState::Waiting).page(rows, Hex(counters.floor), 1)?.pop();
-        let oldest_age = Span(first.as_ref().map_or(0, |(_, event)| stamp.now.saturating_sub(event.since)));
+        let batches = metadata.in_flight_batches().all(rows)?;
+        let first = metadata.events(EventState::Waiting).page(rows, Hex(counters.floor), 1)?.pop();
+        let oldest_age = Span(first.as_ref().map_or(0, |(_, event)| context.now.saturating_sub(event.since)));
         let head = |(seq, Event { id, key, .. }): (String, Event)| -> io::Result<Head> {
             let (seq, _) = Hex::split(&seq)?;
             Ok(Head { seq, blocked: metadata.is_blocked(rows, &counters, &key, seq)?, id, key })
@@ -142,20 +143,20 @@ impl Inspect {
             name,
             state: match metadata.paused_since {
                 None => State::Running,
-                Some(_) if flights.is_empty() => State::Paused,
+                Some(_) if batches.is_empty() => State::Paused,
                 Some(_) => State::Pausing,
             },
             depth: counters.count(EventState::Waiting),
-            in_flight: flights.iter().map(|(_, flight)| flight.seqs.len() as u64).sum(),
+            in_flight: batches.iter().map(|(_, batch)| batch.seqs.len() as u64).sum(),
             delayed: counters.count(EventState::Delayed),
             dead_letters: counters.count(EventState::Dead),
             retained: counters.count(EventState::Retained),
             bytes: counters.bytes(),
             oldest_age,
             head: first.map(head).transpose()?,
-            holds: metadata.holds(&self.running, Moment(stamp.wall)),
-            publish_rate: counters.publishing.per_second(stamp.now),
-            delivery_rate: counters.delivering.per_second(stamp.now),
+            holds: metadata.holds(&self.running, Moment(context.wall)),
+            publish_rate: counters.publishing.per_second(context.now),
+            delivery_rate: counters.delivering.per_second(context.now),
             last_error: counters.last_error,
             totals: counters.totals.into(),
             settings: metadata.settings.clone(),
@@ -164,6 +165,7 @@ impl Inspect {
 }
 
 impl QueueMetadata {
+    /// Lists the holds that apply. A hold on a new start that the store has not yet recorded is dated `now`.
     pub fn holds(&self, running: &Running, now: Moment) -> Vec<HoldStatus> {
         let hold = |kind, node: Option<&Name>, since: Option<Moment>| {
             Some(HoldStatus { kind, node: node.cloned(), since: since? })
@@ -172,11 +174,13 @@ impl QueueMetadata {
             hold(HoldKind::Cluster, None, self.paused_since),
             hold(HoldKind::Replay, None, self.replaying_since),
         ];
-        // Where every start is held anyway, the hold of a node that is down says nothing.
+        // With `resume_on_start: false`, only running nodes are listed. A stopped node will be held at its next
+        // start anyway, so its hold tells the user nothing.
         let nodes: BTreeSet<_> =
             self.nodes.keys().filter(|_| self.settings.resume_on_start).chain(running.keys()).collect();
         for node in nodes {
-            let (holds, instance) = (self.nodes.get(node).cloned().unwrap_or_default(), running.get(node));
+            let holds = self.nodes.get(node).cloned().unwrap_or_default();
+            let instance = running.get(node);
             let is_new_start = instance.is_some_and(|instance| self.is_new_start(node, *instance));
             all.push(hold(HoldKind::Node, Some(node), holds.held_since.or(is_new_start.then_some(now))));
             all.push(hold(HoldKind::Readiness, Some(node), instance.and(holds.unready_since)));
@@ -185,15 +189,17 @@ impl QueueMetadata {
     }
 }
 
-/// Whether something that an order began is over. It can be waited for.
+/// Asks whether a process in the named queue has finished. The caller can long-poll for the end.
 #[derive(Serialize, Deserialize)]
 pub struct IsOver(pub Name, pub Process);
 
+/// A process whose end [`IsOver`] can wait for.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Process {
-    /// Those of one node, or of all.
+    /// The in-flight batches of one node, or of every node.
     Flights(Option<Name>),
+    /// A replay's gathering of its events.
     Replay,
 }
 
@@ -206,8 +212,8 @@ impl Query for IsOver {
         let Process::Flights(node) = &self.1 else {
             return Ok(metadata.replaying_since.map(|_| CATALOG.key("")));
         };
-        let mut flights = metadata.flights().all(rows)?.into_iter();
-        let flight = flights.find(|(_, flight)| node.as_ref().is_none_or(|node| *node == flight.node));
-        Ok(flight.map(|(key, _)| metadata.flights().key(key)))
+        let mut batches = metadata.in_flight_batches().all(rows)?.into_iter();
+        let batch = batches.find(|(_, batch)| node.as_ref().is_none_or(|node| *node == batch.node));
+        Ok(batch.map(|(key, _)| metadata.in_flight_batches().key(key)))
     }
 }

@@ -1,4 +1,4 @@
-//! Scans of a backlog that several members share, against a plain search of it.
+//! Tests of scans over a backlog that several members share, by comparison with a plain search of the backlog.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::scan::{Found, Range};
+use super::scan::{ScanRange, ScanResult};
 use crate::queue::machine::batches::AckBatch;
 use crate::queue::machine::index::{BLOCK, BuildIndex};
 use crate::queue::machine::rig::{Rig, name};
@@ -20,7 +20,7 @@ use serde_json::json;
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
-/// Counts the rows that are read.
+/// A wrapper that counts the rows that are read.
 struct Counted<'a>(&'a dyn Rows, Cell<usize>);
 
 impl Rows for Counted<'_> {
@@ -51,7 +51,7 @@ fn keys_of(member: usize) -> impl Iterator<Item = String> {
     (0..).map(|number| format!("key-{number}")).filter(move |key| owner(key) == member)
 }
 
-/// Two keys of n1 that have one position.
+/// Returns two keys that n1 owns and that have the same ring position.
 fn twins() -> [String; 2] {
     let mut seen = HashMap::new();
     let keys = (0..).map(|number| format!("twin-{number}"));
@@ -65,14 +65,16 @@ fn publish<'a>(rig: &mut Rig, keys: impl IntoIterator<Item = &'a String>) -> Vec
     rig.publish(&events).unwrap().iter().map(|receipt| receipt.seq.unwrap()).collect()
 }
 
-/// Scans to the end as a courier would, catching up on what is cut. Also gives how many rows that read.
-fn scan_all(rig: &Rig, session: u64, range: Range, end: u64) -> (Vec<u64>, usize) {
-    let (mut seqs, mut reads) = (Vec::new(), 0);
+/// Scans up to `end` as a consumer would, with a catch-up scan for each key that is cut. Returns the sequence
+/// numbers that were found, and the number of rows that the main scans read.
+fn scan_all(rig: &Rig, session: u64, range: ScanRange, end: u64) -> (Vec<u64>, usize) {
+    let mut seqs = Vec::new();
+    let mut reads = 0;
     for (found, count) in scans(rig, session, range, end) {
         seqs.extend(found.events.iter().map(|(seq, ..)| seq));
         for (from, key) in found.cut {
             let behind = Some((found.next, [key].into()));
-            seqs.extend(scan_all(rig, session, Range { from, behind }, found.next).0);
+            seqs.extend(scan_all(rig, session, ScanRange { from, behind }, found.next).0);
         }
         reads += count;
     }
@@ -80,11 +82,16 @@ fn scan_all(rig: &Rig, session: u64, range: Range, end: u64) -> (Vec<u64>, usize
     (seqs, reads)
 }
 
-fn scans(rig: &Rig, session: u64, mut range: Range, end: u64) -> impl Iterator<Item = (Found, usize)> {
+fn scans(
+    rig: &Rig,
+    session: u64,
+    mut range: ScanRange,
+    end: u64,
+) -> impl Iterator<Item = (ScanResult, usize)> {
     let grant = rig.grant(session);
     std::iter::from_fn(move || {
-        let (rows, scan) =
-            (Counted(&rig.store.rows, Cell::new(0)), Scan { queue: name(), grant, range: range.clone() });
+        let rows = Counted(&rig.store.rows, Cell::new(0));
+        let scan = Scan { queue: name(), grant, range: range.clone() };
         let found = (range.from < end).then(|| scan.answer(&rows).unwrap().unwrap())?;
         assert!(found.next > range.from && found.next <= end);
         range.from = found.next;
@@ -92,15 +99,17 @@ fn scans(rig: &Rig, session: u64, mut range: Range, end: u64) -> impl Iterator<I
     })
 }
 
-fn from_the_start() -> Range {
-    Range { from: 0, behind: None }
+fn from_the_start() -> ScanRange {
+    ScanRange { from: 0, behind: None }
 }
 
 #[test]
 fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read() {
     let mut rig = Rig::new(json!({ "path": "/" }));
-    let _ = (rig.join("n2"), rig.join("n3"));
-    let (mine, theirs) = (Vec::from_iter(keys_of(0).take(21)), Vec::from_iter(keys_of(1).take(10_000)));
+    rig.join("n2");
+    rig.join("n3");
+    let mine = Vec::from_iter(keys_of(0).take(21));
+    let theirs = Vec::from_iter(keys_of(1).take(10_000));
     let first = publish(&mut rig, &mine[..1]);
     for seq in publish(&mut rig, &mine[1..]) {
         rig.store.apply(Bury { queue: name(), seq }).unwrap();
@@ -110,7 +119,7 @@ fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read
 
     let end = last[0] + 1;
     for behind in [None, Some((end, [mine[0].as_str().into()].into()))] {
-        let (seqs, reads) = scan_all(&rig, rig.session, Range { from: 0, behind }, end);
+        let (seqs, reads) = scan_all(&rig, rig.session, ScanRange { from: 0, behind }, end);
         assert_eq!(seqs, [first[0], last[0]]);
         assert!(reads < 100, "{reads} rows were read");
     }
@@ -119,7 +128,8 @@ fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read
 #[test]
 fn large_events_of_another_member_are_not_stepped_over() {
     let mut rig = Rig::new(json!({ "path": "/" }));
-    let _ = (rig.join("n2"), rig.join("n3"));
+    rig.join("n2");
+    rig.join("n3");
     let event = |(key, size): (String, usize)| {
         serde_json::from_str(&json!({ "key": key, "data": "x".repeat(size) }).to_string()).unwrap()
     };
@@ -144,7 +154,8 @@ fn one_scan_gets_past_the_backlogs_of_keys_that_are_stuck() {
 #[test]
 fn a_dead_letter_hides_no_other_key_at_its_position() {
     for bad in [0, 1] {
-        let (mut rig, twins) = (Rig::new(json!({ "path": "/" })), twins());
+        let mut rig = Rig::new(json!({ "path": "/" }));
+        let twins = twins();
         let seqs = publish(&mut rig, twins.iter().cycle().take(8));
         rig.store.apply(Bury { queue: name(), seq: seqs[2 + bad] }).unwrap();
         let expected = [vec![1, 2, 4, 6, 8], vec![1, 2, 3, 5, 7]];
@@ -157,10 +168,12 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
     let keys = Vec::from_iter((0..3).flat_map(|member| keys_of(member).take(3)).chain(twins()));
     let owners: HashMap<_, _> = keys.iter().map(|key| (key, owner(key))).collect();
     for seed in 0..4 {
-        let (mut random, mut rig) =
-            (SmallRng::seed_from_u64(seed), Rig::salted(json!({ "path": "/", "batch_size": 10 }), None));
+        let mut random = SmallRng::seed_from_u64(seed);
+        let mut rig = Rig::salted(json!({ "path": "/", "batch_size": 10 }), None);
         let sessions = [rig.session, rig.join("n2"), rig.join("n3")];
-        let (mut waiting, mut dead, mut end) = (BTreeMap::new(), BTreeMap::new(), 1);
+        let mut waiting = BTreeMap::new();
+        let mut dead = BTreeMap::new();
+        let mut end = 1;
         for step in 0..40 {
             match if step == 0 { 0 } else { random.random_range(0..6) } {
                 0 => {
@@ -184,10 +197,10 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
                     waiting.extend(is_retry.then_some((seq, key)));
                 }
                 4 if rig.metadata().is_indexed() => {
-                    let Some((ticket, events)) = rig.take(700, &HashSet::new()) else { continue };
+                    let Some((batch_id, events)) = rig.claim(700, &HashSet::new()) else { continue };
                     let acknowledged = Vec::from_iter(events.iter().map(|(seq, _)| *seq).take(600));
                     acknowledged.iter().for_each(|seq| assert!(waiting.remove(seq).is_some()));
-                    rig.store.apply(AckBatch { flight: ticket.key(), acknowledged, ..AckBatch::default() });
+                    rig.store.apply(AckBatch { flight: batch_id.key(), acknowledged, ..AckBatch::default() });
                 }
                 _ => rig.store.apply(BuildIndex { queue: name(), salt: random.random() }),
             }
@@ -196,7 +209,8 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
                 waiting.range(..metadata.indexed_below).map(|(seq, _)| seq).eq(&rig.indexed()),
                 "seed {seed}"
             );
-            let (member, from) = (random.random_range(0..3), random.random_range(0..end));
+            let member = random.random_range(0..3);
+            let from = random.random_range(0..end);
             if !metadata.is_indexed() {
                 let scan = Scan { queue: name(), grant: rig.grant(rig.session), range: from_the_start() };
                 assert!(rig.store.answer(scan).is_none());
@@ -208,12 +222,13 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
                     waiting.range(from..end).filter(|(seq, key)| is_wanted(key) && is_free(**seq, **key));
                 Vec::from_iter(found.map(|(seq, _)| *seq))
             };
-            let (found, _) = scan_all(&rig, sessions[member], Range { from, behind: None }, end);
+            let (found, _) = scan_all(&rig, sessions[member], ScanRange { from, behind: None }, end);
             assert_eq!(found, search(end, &|key| owners[key] == member), "seed {seed}");
 
-            let (key, stop) = (keys.choose(&mut random).unwrap(), random.random_range(from..=end));
+            let key = keys.choose(&mut random).unwrap();
+            let stop = random.random_range(from..=end);
             let behind = Some((stop, [key.as_str().into()].into()));
-            let (found, _) = scan_all(&rig, sessions[owners[key]], Range { from, behind }, stop);
+            let (found, _) = scan_all(&rig, sessions[owners[key]], ScanRange { from, behind }, stop);
             assert_eq!(found, search(stop, &|other| other == key), "seed {seed}");
         }
         assert!(rig.metadata().is_indexed(), "seed {seed}");

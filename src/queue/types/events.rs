@@ -1,4 +1,4 @@
-//! Events as users publish them, and what they are told of them.
+//! Events as users publish them, and the receipts and totals that users get back.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -16,18 +16,19 @@ const MAX_ID_SIZE: usize = 256;
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"key": "alice", "data": {"total": 12}}))]
 pub struct NewEvent {
-    /// Events of one key are delivered in order, to its owner. A whole number stands for its digits.
+    /// The events of one key are delivered in order, to the key's owner. A whole number is read as a string, so `7`
+    /// means `"7"`.
     #[serde(deserialize_with = "text_or_integer")]
     #[schema(min_length = 1)]
     pub key: String,
-    /// Any JSON up to 1 MiB. It is delivered byte for byte.
+    /// Any JSON, up to 1 MiB. The app receives it byte for byte.
     #[schema(value_type = Value)]
     pub data: Verbatim,
-    /// An event whose `id` was seen within the queue's `id_window` is not stored again.
+    /// Identifies the event. If the queue has seen this `id` within its `id_window`, the event is not stored again.
     #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false, min_length = 1, max_length = 256)]
     pub id: Option<String>,
-    /// It joins the order after this long.
+    /// How long to wait before the event joins the queue's order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Span, required = false)]
     pub delay: Option<Span>,
@@ -37,31 +38,31 @@ pub struct NewEvent {
 pub struct Receipt {
     #[schema(example = "order-17")]
     pub id: String,
-    /// Null for an event with a `delay`, which gets one when it falls due.
+    /// The event's sequence number. It is null for an event with a `delay`, which is numbered when it falls due.
     #[schema(required, example = 42)]
     pub seq: Option<u64>,
-    /// Its `id` had been seen, and this is the first one's receipt.
+    /// Whether the queue had already seen this `id`. If so, this is the receipt of the original event.
     pub duplicate: bool,
 }
 
-/// Events since the queue was declared.
+/// Counts of events since the queue was declared.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = QueueTotals)]
 pub struct Totals {
     pub published: u64,
-    /// Not stored, since their `id` had been seen.
+    /// Events that were not stored, because the queue had already seen their `id`.
     pub duplicates: u64,
     pub delivered: u64,
     pub dead_lettered: u64,
     pub replayed: u64,
-    /// Dropped by `conflate`.
+    /// Events that `conflate` dropped.
     pub conflated: u64,
-    /// Dropped by `ttl`.
+    /// Events that `ttl` dropped.
     pub expired: u64,
     pub purged: u64,
     /// Dead letters that were discarded.
     pub discarded: u64,
-    /// Delivered, and dropped at the end of `retain`.
+    /// Delivered events that were dropped at the end of `retain`.
     pub forgotten: u64,
 }
 

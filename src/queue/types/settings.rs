@@ -10,61 +10,63 @@ use crate::problem::{Code, Problem};
 use crate::queue::machine::settings::{self as stored, MAX_BATCH_EVENTS, Settings};
 use crate::units::{Span, byte_count, check_range};
 
-/// What is left out takes its default.
+/// A queue's settings. A setting that you leave out takes its default.
 #[derive(Clone, Debug, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"path": "/internal/receipts"}))]
 pub struct QueueSettings {
-    /// Where batches are posted. It must lie under `/internal`, or under a route that the config names.
+    /// The app's path to which batches are posted. It must lie under `/internal`, or under a route in the config.
     pub path: String,
     #[serde(default)]
     pub order: Order,
-    /// Whose leader gets a serial queue's events. Without one, `primary`.
+    /// The role whose leader gets a serial queue's events. `primary` by default.
     #[serde(default)]
     #[schema(value_type = String, required = false)]
     pub role: Option<Name>,
-    /// Each batch then has one key, and takes a turn in that actor's mailbox.
+    /// Makes the queue a durable mailbox of this actor. Each batch then has one key, and runs as one turn of the
+    /// actor.
     #[serde(default)]
     #[schema(value_type = String, required = false)]
     pub actor: Option<Name>,
-    /// Creates the queue paused. It does nothing to a queue that exists.
+    /// Creates the queue paused. This setting has no effect on a queue that already exists.
     #[serde(default)]
     pub start_paused: bool,
-    /// With `false`, each start of a node holds deliveries to it, until `resume?node=`.
+    /// With `false`, delivery to a node is held each time the node starts, until you call `resume?node=`.
     #[serde(default = "yes")]
     pub resume_on_start: bool,
-    /// A node delivers nothing until its app answers 200 here.
+    /// A node delivers nothing until its app answers 200 at this path.
     #[serde(default)]
     #[schema(nullable = false)]
     pub ready_path: Option<String>,
-    /// The most events in a delivery. 100 by default.
+    /// The most events in one batch. 100 by default.
     #[serde(default = "count::<100>")]
     #[schema(minimum = 1, maximum = 1000)]
     pub batch_size: u32,
     /// How long a batch waits to fill. 2 ms by default.
     #[serde(default = "milliseconds::<2>")]
     pub batch_wait: Span,
-    /// The most batches in flight on each node. 8 by default; a serial queue has one.
+    /// The most batches in flight on each node. 8 by default. A serial queue has only one batch in flight.
     #[serde(default = "count::<8>")]
     #[schema(minimum = 1, maximum = 256)]
     pub concurrency: u32,
-    /// How long the app may take over a batch. 30 s by default.
+    /// How long the app has to answer a batch. 30 s by default.
     #[serde(default = "milliseconds::<30_000>")]
     pub timeout: Span,
-    /// Attempts that a bad event is charged before it is a dead letter. 10 by default.
+    /// How many failures make an event a dead letter. A failure counts only when the app is known to work. 10 by
+    /// default.
     #[serde(default = "count::<10>")]
     #[schema(minimum = 1, maximum = 1_000_000)]
     pub max_attempts: u32,
     /// The wait after a first failure. 100 ms by default.
     #[serde(default = "milliseconds::<100>")]
     pub initial_delay: Span,
-    /// The wait doubles up to this. 5 s by default.
+    /// The longest wait after a failure. The wait doubles until it reaches this value. 5 s by default.
     #[serde(default = "milliseconds::<5000>")]
     pub max_delay: Span,
     #[serde(default)]
     pub on_dead_letter: OnDeadLetter,
-    /// What the queue may hold, with its dead letters and what it retains. 4 GiB by default. It may also be
-    /// given as a string, such as `"1GiB"`.
+    /// The most bytes that the queue may hold, including dead letters, retained events and remembered ids. 4 GiB by
+    /// default. The size may also be a string, such as `"1GiB"`.
     #[serde(default = "four_gibibytes", deserialize_with = "byte_count")]
     #[schema(minimum = 1024)]
     pub max_bytes: u64,
@@ -84,7 +86,8 @@ pub struct QueueSettings {
     pub retain: Option<Span>,
 }
 
-/// `key`: each key's events in order, to its owner. `serial`: all in order, to a role's leader.
+/// With `key`, each key's events go to the key's owner, in order. With `serial`, all events go to a role's leader,
+/// in one order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = QueueOrder)]
@@ -94,7 +97,7 @@ pub enum Order {
     Serial,
 }
 
-/// Whether the events behind a dead letter wait for it, or go on.
+/// With `hold`, the events behind a dead letter wait for it. With `skip`, they are delivered without it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnDeadLetter {
@@ -149,20 +152,22 @@ impl From<OnDeadLetter> for stored::OnDeadLetter {
 }
 
 impl Settings {
-    /// `actor_and_role` gives the actor or role that the config puts in front of a path.
+    /// Checks that each setting is in range, and that the settings agree with each other and with the routes.
+    ///
+    /// `actor_and_role` returns the actor or role of the route that matches a path.
     pub fn check(
         &self,
         actor_and_role: impl Fn(&PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem>,
     ) -> Result<(), Problem> {
-        let (hour, years) = (Span::seconds(3600), Span::MAX);
+        let hour = Span::seconds(3600);
         check_range("batch_size", self.batch_size as usize, 1, MAX_BATCH_EVENTS)?;
         check_range("batch_wait", self.batch_wait, Span(0), hour)?;
         check_range("concurrency", self.concurrency, 1, 256)?;
         check_range("timeout", self.timeout, Span(1), hour)?;
         check_range("max_attempts", self.max_attempts, 1, 1_000_000)?;
         check_range("max_bytes", self.max_bytes, 1024, 1 << 50)?;
-        check_range("ttl", self.ttl.unwrap_or(hour), Span(1), years)?;
-        check_range("retain", self.retain.unwrap_or(hour), Span(1), years)?;
+        check_range("ttl", self.ttl.unwrap_or(hour), Span(1), Span::MAX)?;
+        check_range("retain", self.retain.unwrap_or(hour), Span(1), Span::MAX)?;
         self.backoff().check()?;
         self.ready_path.as_deref().map(|path| parse_path("ready_path", path)).transpose()?;
         let fault = match actor_and_role(&parse_path("path", &self.path)?)? {
@@ -171,7 +176,7 @@ impl Settings {
             (Some(actor), _) if self.actor.as_ref() != Some(&actor) => {
                 format!("`path` is under a route of the actor {actor}, so set `\"actor\": \"{actor}\"`")
             }
-            (_, Some(role)) if self.leader_of() != Some(&role) => {
+            (_, Some(role)) if self.leader_role() != Some(&role) => {
                 format!(
                     "`path` is under a leader route, so set `\"order\": \"serial\", \"role\": \"{role}\"`"
                 )

@@ -1,7 +1,7 @@
-//! Mailboxes: on a key's owner, one turn at a time, in order of arrival.
+//! Mailboxes make the requests for one key take turns on the key's owner, in order of arrival.
 //!
-//! A turn starts only while the roster gives this node the key and its lease is good. A mailbox exists only
-//! while something is in it.
+//! A turn starts only while the roster assigns the key to this node and the node's lease is valid. A mailbox exists
+//! only while it holds a request.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -20,56 +20,70 @@ use crate::store::RETRY_PAUSE;
 
 const SHARDS: usize = 64;
 
-/// Keys compare as bytes.
+/// The identity of one mailbox: an actor's name and one of its keys. Keys are compared as bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Actor {
     pub name: Name,
     pub key: Arc<[u8]>,
 }
 
+/// All the mailboxes on this node.
 pub struct Mailboxes {
     roster: Arc<Roster>,
     lease: Lease,
-    /// How many may wait behind the one that runs.
+    /// The number of requests that may wait for one key, not counting the request that is running.
     capacity: usize,
+    /// The mailboxes, split by ring position to reduce lock contention.
     shards: [Mutex<HashMap<Actor, Arc<Mailbox>>>; SHARDS],
 }
 
+/// The queue for one key. A request acquires `queue_head`, then acquires `turn_lock`, and releases `queue_head` once
+/// its turn begins.
 struct Mailbox {
     position: Position,
-    /// Fair, so it is the queue. Only its holder may wait for `front`, beside those that have followed the key here.
-    /// A request that follows the key elsewhere keeps it until its reply, so that the others stay behind.
-    next: Semaphore,
-    front: Semaphore,
-    /// Those of the running turn, or 0.
+    /// The single permit for being first in the queue. The semaphore is fair, so its waiters form the queue.
+    ///
+    /// A request that is forwarded to the key's new owner keeps this permit until its reply arrives, so the requests
+    /// behind it stay in order.
+    queue_head: Semaphore,
+    /// The single permit for running a turn. Only the holder of `queue_head` waits for this permit, along with any
+    /// requests that have followed the key here from its previous owner.
+    turn_lock: Semaphore,
+    /// The fence of the running turn, or 0 if no turn is running.
     fence: AtomicU64,
-    id: AtomicU64,
+    /// The id of the running turn, or 0 if no turn is running.
+    turn_id: AtomicU64,
 }
 
-/// Nothing was sent.
+/// The reason why a request could not join a mailbox. The request was not sent to the app.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Refusal {
+    /// The mailbox already has `capacity` waiting requests.
     Full,
-    /// The request waits on the very turn that waits on it.
+    /// The key's running turn is waiting for this request, so the request would deadlock.
     Cycle,
 }
 
-/// A request's place in a mailbox. Dropping it lets the next one in.
+/// A request's slot in a mailbox. Dropping the slot ends the request's turn, and lets the next request proceed.
 pub struct MailboxSlot {
     mailboxes: Arc<Mailboxes>,
     actor: Actor,
-    /// `None` only while it is being dropped.
+    /// The mailbox, which is `None` only while the slot is being dropped.
     mailbox: Option<Arc<Mailbox>>,
+    /// Whether the request followed the key here from its previous owner. Such a request skips the queue.
     has_followed: bool,
-    is_next: bool,
-    is_in_front: bool,
+    /// Whether this slot holds the mailbox's `queue_head` permit.
+    is_queue_head: bool,
+    /// Whether this slot holds the mailbox's `turn_lock` permit.
+    holds_turn_lock: bool,
     _acting: Acting,
 }
 
+/// A turn that has begun.
 #[derive(Clone, Copy)]
 pub struct Turn {
     pub fence: u64,
-    /// For `Ringway-Chain`.
+    /// A random, non-zero id that identifies the turn in `Ringway-Chain`.
     pub id: u64,
 }
 
@@ -86,13 +100,15 @@ impl Mailboxes {
         Arc::new(Self { roster, lease, capacity: capacity as usize, shards })
     }
 
-    /// Keeps the roster told which turns still run under its earlier versions.
+    /// Keeps reporting to the roster which turns are still running under its earlier versions.
     pub async fn keep_reporting(self: Arc<Self>, me: Name, view: watch::Receiver<View>) {
         self.roster.keep_reporting(&me, &self.lease, view, |fence| self.running_below(fence)).await
     }
 
-    /// `chain` holds the ids of the turns that wait on this request. One that `has_followed` its key here has
-    /// had its wait, so it is not refused, and does not go to the back.
+    /// Adds a request to the actor's mailbox. `chain` holds the ids of the turns that are waiting for this request.
+    ///
+    /// A request that `has_followed` its key here has already waited on the previous owner. Such a request skips the
+    /// queue, and is accepted even if the mailbox is full.
     pub fn join(
         self: &Arc<Self>,
         actor: &Actor,
@@ -104,41 +120,44 @@ impl Mailboxes {
         let mailbox = shard.entry(actor.clone()).or_insert_with(|| {
             Arc::new(Mailbox {
                 position,
-                next: Semaphore::new(1),
-                front: Semaphore::new(1),
+                queue_head: Semaphore::new(1),
+                turn_lock: Semaphore::new(1),
                 fence: 0.into(),
-                id: 0.into(),
+                turn_id: 0.into(),
             })
         });
-        let running = mailbox.id.load(Relaxed);
+        let running = mailbox.turn_id.load(Relaxed);
         if running != 0 && chain.contains(&running) {
             return Err(Refusal::Cycle);
         }
-        // The map holds one reference, and each place another.
+        // The map holds one reference to the mailbox, and each slot holds another.
         if Arc::strong_count(mailbox) > self.capacity + 1 && !has_followed {
             return Err(Refusal::Full);
         }
-        let (mailboxes, mailbox) = (self.clone(), Some(mailbox.clone()));
         Ok(MailboxSlot {
-            mailboxes,
+            mailboxes: self.clone(),
             actor: actor.clone(),
-            mailbox,
+            mailbox: Some(mailbox.clone()),
             has_followed,
-            is_next: false,
-            is_in_front: false,
+            is_queue_head: false,
+            holds_turn_lock: false,
             _acting: self.lease.act(),
         })
     }
 
+    /// Returns the number of mailboxes that exist.
     pub fn count(&self) -> usize {
         self.shards.iter().map(|shard| lock(shard).len()).sum()
     }
 
+    /// Returns the position and fence of each running turn whose fence is lower than `fence`, in sorted order.
     fn running_below(&self, fence: u64) -> Vec<(u32, u64)> {
         let mut running = Vec::new();
         for shard in &self.shards {
             let turn = |mailbox: &Arc<Mailbox>| (mailbox.position.0, mailbox.fence.load(Relaxed));
-            running.extend(lock(shard).values().map(turn).filter(|(_, theirs)| (1..fence).contains(theirs)));
+            running.extend(
+                lock(shard).values().map(turn).filter(|(_, turn_fence)| (1..fence).contains(turn_fence)),
+            );
         }
         running.sort_unstable();
         running
@@ -150,45 +169,49 @@ impl Mailboxes {
 }
 
 impl MailboxSlot {
-    /// Waits for this place's turn. `None` if by then the key is not this node's, or its lease has run out.
+    /// Waits for this slot's turn. Returns `None` if by then this node no longer owns the key, or its lease has run
+    /// out.
     pub async fn turn(&mut self) -> Option<Turn> {
         let mailbox = self.mailbox.as_ref()?;
-        if !self.has_followed && !self.is_next {
-            mailbox.next.acquire().await.ok()?.forget();
-            self.is_next = true;
+        if !self.has_followed && !self.is_queue_head {
+            mailbox.queue_head.acquire().await.ok()?.forget();
+            self.is_queue_head = true;
         }
-        mailbox.front.acquire().await.ok()?.forget();
-        self.is_in_front = true;
+        mailbox.turn_lock.acquire().await.ok()?.forget();
+        self.holds_turn_lock = true;
         let turn = self.begin_turn(mailbox).await;
         if turn.is_none() {
-            // If the key moves back, a request that follows it here may be the very one that this one waits for.
-            self.is_in_front = false;
-            mailbox.front.add_permits(1);
-        } else if std::mem::take(&mut self.is_next) {
-            mailbox.next.add_permits(1);
+            // Release `turn_lock` while this request is forwarded. If the key moves back, a request that is ahead of this
+            // request on the new owner may follow the key here. Holding `turn_lock` would then deadlock the two requests.
+            self.holds_turn_lock = false;
+            mailbox.turn_lock.add_permits(1);
+        } else if std::mem::take(&mut self.is_queue_head) {
+            mailbox.queue_head.add_permits(1);
         }
         turn
     }
 
-    /// Waits until no other node can be running a turn for the key.
+    /// Waits until no other node can be running a turn for the key, and then begins the turn.
     async fn begin_turn(&self, mailbox: &Mailbox) -> Option<Turn> {
-        let all = &self.mailboxes;
+        let mailboxes = &self.mailboxes;
         let mut changes = None;
         loop {
             {
-                // Under the lock, so that a report either shows this turn or is older than what it read.
-                let (_shard, assignment) = (all.shard(mailbox.position), all.roster.assignment());
-                let session = all.lease.live_session()?;
+                // The shard stays locked from reading the assignment to recording the turn. A report to the roster
+                // therefore either lists this turn, or adopts a version no newer than this turn's.
+                let _shard = mailboxes.shard(mailbox.position);
+                let assignment = mailboxes.roster.assignment();
+                let session = mailboxes.lease.live_session()?;
                 assignment.owner(mailbox.position).filter(|seat| seat.session == session)?;
                 if assignment.is_free_for(session, mailbox.position) {
                     let turn = Turn { fence: assignment.fence(), id: rand::random_range(1..=u64::MAX) };
                     mailbox.fence.store(turn.fence, Relaxed);
-                    mailbox.id.store(turn.id, Relaxed);
+                    mailbox.turn_id.store(turn.id, Relaxed);
                     return Some(turn);
                 }
             }
             match &mut changes {
-                None => changes = Some(all.roster.changes()),
+                None => changes = Some(mailboxes.roster.changes()),
                 Some(changes) => drop(Box::pin(timeout(RETRY_PAUSE, changes.changed())).await),
             }
         }
@@ -198,21 +221,26 @@ impl MailboxSlot {
 impl Drop for MailboxSlot {
     fn drop(&mut self) {
         let Some(mailbox) = self.mailbox.take() else { return };
-        let (roster, mut shard) = (&self.mailboxes.roster, self.mailboxes.shard(mailbox.position));
-        if self.is_in_front {
-            mailbox.id.store(0, Relaxed);
+        let roster = &self.mailboxes.roster;
+        let mut shard = self.mailboxes.shard(mailbox.position);
+        if self.holds_turn_lock {
+            mailbox.turn_id.store(0, Relaxed);
             if (1..roster.assignment().fence()).contains(&mailbox.fence.swap(0, Relaxed)) {
-                roster.let_go.notify_one();
+                // The turn began under an earlier version of the roster, so a new owner may be waiting for the turn
+                // to end.
+                roster.old_turn_ended.notify_one();
             }
-            mailbox.front.add_permits(1);
+            mailbox.turn_lock.add_permits(1);
         }
-        if self.is_next {
-            mailbox.next.add_permits(1);
+        if self.is_queue_head {
+            mailbox.queue_head.add_permits(1);
         }
         if Arc::strong_count(&mailbox) == 2 {
+            // Only the map and this slot refer to the mailbox, so the mailbox is empty.
             shard.remove(&self.actor);
         }
-        // While the lock is held, so that the count is never read halfway.
+        // Drop the reference while the shard is locked, so that no other thread counts the reference of a slot that
+        // has left.
         drop(mailbox);
     }
 }

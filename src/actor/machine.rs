@@ -1,7 +1,7 @@
-//! An actor's state: one JSON value per key, saved together with the events that the actor sends.
+//! An actor's state: one JSON value per key, saved atomically with the events that the actor sends.
 //!
-//! A save names the version that it read and the fence of its turn, and is refused if either is stale.
-//! Turns themselves are given by [`crate::mailbox`].
+//! A save names the version that the app read and the fence of the app's turn. The save is refused if either is
+//! stale. [`crate::mailbox`] grants the turns.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,13 +20,15 @@ use crate::store::{
 };
 use crate::units::Span;
 
-/// By actor and key.
+/// The saved states, keyed by actor and key.
 const STATES: Table<State> = Table::new("actor/");
-/// By actor: the highest version that was deleted. New states begin above it, so no version comes twice.
+/// The highest version of any deleted state, keyed by actor. A new state starts above this version, so a key never
+/// has the same version twice.
 const DELETED: Table<u64> = Table::new("actor-deleted/");
-/// By actor and key: the fence of a state that was deleted, for as long as a straggler might come.
+/// The fence of each recently deleted state, keyed by actor and key. The fence is kept for [`LAST_FENCE_RETENTION`], so
+/// that a late save from an earlier turn is still refused.
 const LAST_FENCES: Table<u64> = Table::new("actor-fence/");
-const KEEP_LAST_FENCE: Span = Span::seconds(3600);
+const LAST_FENCE_RETENTION: Span = Span::seconds(3600);
 pub const MAX_STATE_SIZE: usize = 1 << 20;
 
 /// An actor's saved value, with the version and the fence of its latest save. Version 0 means that nothing is saved.
@@ -37,21 +39,26 @@ pub struct State {
     pub fence: u64,
 }
 
+/// The name of one actor's key. As a query, an address reads the key's state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
     pub actor: Name,
     pub key: String,
 }
 
+/// Saves a state and publishes the actor's events. Either both happen or neither does.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Save {
     pub address: Address,
-    /// With the version that was read.
+    /// The new value, with the version that the app read and the fence of the app's turn.
     pub state: State,
+    /// The events to publish, by queue.
     pub send: BTreeMap<Name, Vec<IncomingEvent>>,
+    /// The `traceparent` to attach to the events.
     pub trace: Option<String>,
 }
 
+/// Deletes a state. The version and the fence are checked as for a save, if they are given.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Erase {
     pub address: Address,
@@ -59,7 +66,7 @@ pub struct Erase {
     pub fence: Option<u64>,
 }
 
-/// The keys of one actor that have state.
+/// Lists the keys of one actor that have a saved state, starting at `from`.
 #[derive(Serialize, Deserialize)]
 pub struct Keys {
     pub actor: Name,
@@ -68,7 +75,7 @@ pub struct Keys {
 }
 
 pub fn register(machines: &mut Machines) {
-    register_commands!(machines, Save, Erase, Forget);
+    register_commands!(machines, Save, Erase, ForgetFence);
     machines
         .query(|address: Address, rows, _| address.load(rows))
         .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
@@ -97,25 +104,27 @@ impl Command for Save {
         self.address.actor.as_str()
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, state, send, trace } = self;
         refusable(|| {
-            address.check(rows, stamp, Some(state.version), Some(state.fence))?;
+            address.check(rows, context, Some(state.version), Some(state.fence))?;
             let sends =
                 send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
             let sends: Vec<_> = sends.collect();
-            sends.iter().try_for_each(|send| send.validate(rows, stamp))?;
+            sends.iter().try_for_each(|send| send.validate(rows, context))?;
             for send in sends {
-                send.apply(rows, stamp)??;
+                send.apply(rows, context)??;
             }
-            let version = 1 + if state.version == 0 {
+            let previous_version = if state.version == 0 {
                 DELETED.get(rows, &address.actor)?.unwrap_or(0)
             } else {
                 state.version
             };
-            // Such as a role's fence, sent by mistake. It must not shut out the turns that follow.
+            let version = previous_version + 1;
+            // The app may send a fence above the roster's by mistake, such as a role's fence. Raise the roster's
+            // fence above that value, so that later turns can still save.
             if state.fence > roster::current_fence(rows)? {
-                roster::Command::Raise { above: state.fence }.apply(rows, stamp)?;
+                roster::Command::Raise { above: state.fence }.apply(rows, context)?;
             }
             STATES.put(rows, address.row(), &State { version, ..state });
             Ok(version)
@@ -127,29 +136,35 @@ impl Command for Erase {
     const NAME: &'static str = "erase_actor";
     type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, version, fence } = self;
         refusable(|| {
-            let State { version: last, fence: saved, .. } = address.check(rows, stamp, version, fence)?;
-            let fence = saved.max(fence.unwrap_or(0)).min(roster::current_fence(rows)?);
-            let highest = DELETED.get(rows, &address.actor)?.unwrap_or(0);
-            if last > highest {
-                DELETED.put(rows, &address.actor, &last);
+            let saved = address.check(rows, context, version, fence)?;
+            let fence = saved.fence.max(fence.unwrap_or(0)).min(roster::current_fence(rows)?);
+            let highest_deleted = DELETED.get(rows, &address.actor)?.unwrap_or(0);
+            if saved.version > highest_deleted {
+                DELETED.put(rows, &address.actor, &saved.version);
             }
             STATES.remove(rows, address.row());
             if fence > 0 {
                 LAST_FENCES.put(rows, address.row(), &fence);
-                set_timer(rows, stamp.now + KEEP_LAST_FENCE.0, address.row(), &Forget(address.row(), fence));
+                set_timer(
+                    rows,
+                    context.now + LAST_FENCE_RETENTION.0,
+                    address.row(),
+                    &ForgetFence(address.row(), fence),
+                );
             }
             Ok(())
         })
     }
 }
 
+/// Removes a row from [`LAST_FENCES`], if the row still holds this fence. The fields are the row's key and the fence.
 #[derive(Serialize, Deserialize)]
-struct Forget(String, u64);
+struct ForgetFence(String, u64);
 
-impl Command for Forget {
+impl Command for ForgetFence {
     const NAME: &'static str = "forget_actor_fence";
     type Reply = ();
 
@@ -170,11 +185,12 @@ impl Address {
         Ok(STATES.get(rows, self.row())?.unwrap_or_default())
     }
 
-    /// Returns what is saved.
+    /// Refuses a stale version or fence, and otherwise returns the saved state. An argument that is `None` is not
+    /// checked.
     fn check(
         &self,
         rows: &dyn Rows,
-        stamp: ApplyContext,
+        context: ApplyContext,
         version: Option<u64>,
         fence: Option<u64>,
     ) -> Result<State, ApplyError> {
@@ -183,12 +199,12 @@ impl Address {
             saved.fence = LAST_FENCES.get(rows, self.row())?.unwrap_or(0);
         }
         let fault = match (fence, version) {
-            // It would shut out every real turn.
-            (Some(fence), _) if fence > stamp.fence => {
+            // Saving a fence that the store has not reached yet would make every real turn's fence stale.
+            (Some(fence), _) if fence > context.fence => {
                 format!("the fence {fence} has never been given; send the turn's `Ringway-Fence`")
             }
             (Some(fence), _) if fence < saved.fence => {
-                format!("the fence {fence} is stale: {} has been saved", saved.fence)
+                format!("the fence {fence} is stale: the fence {} has been saved", saved.fence)
             }
             (Some(fence), _) if !roster::has_stayed(rows, Position::of(self.key.as_bytes()), fence)? => {
                 format!("the fence {fence} is stale: the key has moved since")

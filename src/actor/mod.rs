@@ -1,4 +1,4 @@
-//! Actors' state in the store. Their mailboxes and turns are part of dispatching a request.
+//! Actors' state in the store. Mailboxes and turns are in [`crate::mailbox`] and [`crate::dispatch`].
 
 mod machine;
 

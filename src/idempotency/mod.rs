@@ -1,10 +1,11 @@
-//! `Idempotency-Key`: a request runs once, and its reply is given again to whoever repeats it.
+//! Handles `Idempotency-Key`: a request runs once, and a repeat of the request gets the stored reply.
 //!
-//! - The key is claimed in the store before the request is sent, and the reply stored before it is passed on.
-//! - A repeat of a key is a read, and writes nothing.
-//! - A key is freed only when the app surely did nothing.
-//! - A 307 or 308 admits the key once more, for the same request at its `Location`.
-//! - All of it happens on the first node, and goes on if the caller hangs up.
+//! - The key is claimed in the store before the request is sent to the app. The reply is stored before the caller
+//!   gets it.
+//! - A repeated request only reads from the store.
+//! - A key is freed only when the app is known to have done nothing.
+//! - A 307 or 308 allows the key to be used once more, for the same request at the reply's `Location`.
+//! - All this work happens on the node that the request reached first, and continues if the caller hangs up.
 
 mod machine;
 mod query;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use http::{HeaderValue, Response};
 pub use machine::admin::{Clear, ClearRoute, Lookup};
 use machine::usage::Budget;
-use machine::{Claim, Claimed, Earlier, Ending, REDIRECT_MARK, Recall, Settle};
+use machine::{Claim, ClaimResult, EarlierUse, Ending, REDIRECT_MARK, Recall, Settle};
 pub use query::{AllUsage, Status, UsageStatus, metrics};
 use reply::{read_ending, replay};
 use request::KeyedRequest;
@@ -33,8 +34,9 @@ use crate::store::{Machines, Store, StoreError};
 
 const MAX_KEY_SIZE: usize = 256;
 pub const MAX_REQUEST_SIZE: usize = 1 << 20;
-/// The longest chain of redirects that one key is admitted along.
+/// The longest chain of redirects that a request may follow with one key.
 const MAX_REDIRECTS: usize = 10;
+/// How long a request waits for this node to have a valid lease.
 const SESSION_WAIT: Duration = Duration::from_secs(1);
 /// How long a caller waits for a reply to be stored.
 const STORE_WAIT: Duration = Duration::from_secs(10);
@@ -44,16 +46,20 @@ pub fn register(machines: &mut Machines) {
     query::register(machines);
 }
 
-/// Where a key means something.
+/// The scope within which an idempotency key is unique, which is one route and one routing key, and that route's
+/// settings.
 pub struct Scope<'a> {
     pub route: &'a Name,
     pub routing_key: Vec<u8>,
     pub settings: &'a Idempotency,
+    /// Whether the route says that the app deduplicates requests. A request whose outcome is unknown may then run
+    /// again.
     pub dedupes: bool,
 }
 
 impl Scope<'_> {
-    /// The request's key, without its quotes. A safe method needs none, and is never replayed.
+    /// Returns the request's idempotency key, without its quotes. A request with a safe method needs no key, and is
+    /// never replayed.
     pub fn key_of(&self, request: &Outbound) -> Result<Option<String>, Problem> {
         let mut values = request.headers.get_all(IDEMPOTENCY_KEY).iter();
         let fault = match (values.next(), values.next()) {
@@ -68,7 +74,8 @@ impl Scope<'_> {
         Err(Code::BadRequest.because(fault))
     }
 
-    /// Reads the whole body. `caller` is what was found where the route says, unless that says `none`.
+    /// Reads the request's whole body, so that the request can be fingerprinted. `caller` holds the values found at
+    /// the route's `caller` setting, and is `None` if that setting is `none`.
     pub async fn read_request(
         &self,
         request: &Outbound,
@@ -100,7 +107,8 @@ impl IdempotencyKeys {
         Self { store, lease }
     }
 
-    /// Runs `send` unless the key has been used.
+    /// Runs `send` if the key is unused. Otherwise replays the earlier reply, or returns an error that says why the
+    /// request cannot run.
     pub async fn run_once(
         &self,
         scope: &Scope<'_>,
@@ -127,7 +135,8 @@ impl IdempotencyKeys {
         if let Some(earlier) = recall_along_redirects(&mut claim, &request, store).await? {
             return answer_repeat(earlier, &memory);
         }
-        let (store, acting) = (store.clone(), lease.act());
+        let store = store.clone();
+        let acting = lease.act();
         see_through(async move {
             let _acting = acting;
             run(claim, request, store, memory, send).await
@@ -136,35 +145,41 @@ impl IdempotencyKeys {
     }
 }
 
-/// What keeps the request from running, if anything. Each redirect that a key has followed has a row of its own, and
-/// `claim` is left pointing at the one for this request.
+/// Returns the earlier use of the key that keeps this request from running, if there is one.
+///
+/// Each request in a chain of redirects has its own row. This function walks the chain, and leaves `claim.row` at the
+/// row for this request. For example, suppose that `POST /a` got a 307 to `/b`. A repeat of `POST /a` gets the stored
+/// 307, `POST /b` may claim the next row, and `POST /c` is refused.
 async fn recall_along_redirects(
     claim: &mut Claim,
     request: &KeyedRequest,
     store: &Store,
-) -> Result<Option<Earlier>, Problem> {
+) -> Result<Option<EarlierUse>, Problem> {
+    // Whether this request may claim the current row. Any request may claim the first row, but a later row is only
+    // for the request that the previous redirect asked for.
     let mut is_admitted = true;
     for _ in 0..=MAX_REDIRECTS {
         let (redirect, own_ending) = match recall(claim, store).await? {
             None if is_admitted => return Ok(None),
             None => break,
-            Some(Earlier::Redirected { redirect, own_ending }) => (redirect, own_ending),
+            Some(EarlierUse::Redirected { redirect, own_ending }) => (redirect, own_ending),
             earlier => return Ok(earlier),
         };
         is_admitted = redirect.fingerprint == claim.fingerprint
             && redirect.origin.is_none_or(|origin| origin == request.origin);
         if let Some(ending) = own_ending.filter(|_| !is_admitted) {
-            return Ok(Some(Earlier::Ended(ending)));
+            return Ok(Some(EarlierUse::Ended(ending)));
         }
         claim.row.push(REDIRECT_MARK);
     }
-    Ok(Some(Earlier::Different))
+    Ok(Some(EarlierUse::Different))
 }
 
-async fn recall(claim: &Claim, store: &Store) -> Result<Option<Earlier>, Problem> {
+async fn recall(claim: &Claim, store: &Store) -> Result<Option<EarlierUse>, Problem> {
     store.read(&Recall(claim.clone())).await.map_err(not_sent)
 }
 
+/// Claims the key, runs `send`, and stores the outcome.
 async fn run(
     claim: Claim,
     request: KeyedRequest,
@@ -178,21 +193,22 @@ async fn run(
         see_through(async move { store.write_until_stored(&settle).await })
     };
     let reply_room = match store.write(&claim).await {
-        Ok(Claimed::Granted { reply_room }) => reply_room,
-        // Another request has come between the read and the claim. If that has freed the key again, it was running.
-        Ok(Claimed::Taken) => {
-            return answer_repeat(recall(&claim, &store).await?.unwrap_or(Earlier::Running), &memory);
+        Ok(ClaimResult::Granted { reply_room }) => reply_room,
+        // Another request claimed the key between the read and this claim. If the record is already gone again,
+        // report that the other request was running.
+        Ok(ClaimResult::Taken) => {
+            return answer_repeat(recall(&claim, &store).await?.unwrap_or(EarlierUse::Running), &memory);
         }
-        Ok(Claimed::OverBudget) => {
-            let detail = "this route has its limit of idempotency keys, set by `max_keys` and by the free disk space, until some expire";
+        Ok(ClaimResult::OverBudget) => {
+            let detail = "this route has reached its limit of idempotency keys, set by `max_keys` and by the free disk space; try again after some keys expire";
             return Err(Failure::not_sent(Code::TooManyKeys, detail).into());
         }
-        Ok(Claimed::NoSession) => {
+        Ok(ClaimResult::NoSession) => {
             return Err(not_sent(StoreError::Unavailable("this node's session has expired".into())));
         }
         Err(error) => {
             if matches!(error, StoreError::Unavailable(_)) {
-                // The claim may take effect all the same.
+                // The claim may still take effect, so free the key in the background.
                 tokio::spawn(settle(None, None));
             }
             return Err(not_sent(error));
@@ -203,32 +219,35 @@ async fn run(
     let is_reply = !matches!(ending, None | Some(Ending::Unknown));
     match timeout(STORE_WAIT, settle(ending, redirect)).await {
         Err(_) | Ok(Err(_)) if is_reply => {
-            let detail = "the app answered, but the store has yet to keep its reply; repeat the request with the same key";
+            let detail = "the app answered, but the reply has not been stored yet; repeat the request with the same key";
             Err(Code::StoreUnavailable.because(detail).with_outcome(Outcome::Unknown))
         }
         _ => Ok(result?),
     }
 }
 
-fn answer_repeat(earlier: Earlier, memory: &Account) -> Result<Response<Reply>, Problem> {
+/// Answers a request whose key has already been used.
+fn answer_repeat(earlier: EarlierUse, memory: &Account) -> Result<Response<Reply>, Problem> {
     match earlier {
-        Earlier::Ended(ending) | Earlier::Redirected { own_ending: Some(ending), .. } => {
+        EarlierUse::Ended(ending) | EarlierUse::Redirected { own_ending: Some(ending), .. } => {
             replay(ending, memory)
         }
-        Earlier::Running => {
+        EarlierUse::Running => {
             Err(Code::KeyInUse
                 .because("a request with this `Idempotency-Key` is still running; try again later"))
         }
-        Earlier::Different | Earlier::Redirected { own_ending: None, .. } => Err(Code::KeyReused
+        EarlierUse::Different | EarlierUse::Redirected { own_ending: None, .. } => Err(Code::KeyReused
             .because("this `Idempotency-Key` was used with another method, target, body or caller")),
     }
 }
 
+/// Converts a store error to a problem that tells the caller that the app did not get the request.
 fn not_sent(error: StoreError) -> Problem {
     Failure::from(Problem::from(error)).into()
 }
 
-/// A quoted value is a string of RFC 9651, in which `\` escapes a quote or itself.
+/// Returns the key in a header's value, or `None` if the key is malformed, empty or too long. A quoted value is an
+/// RFC 9651 string, in which `\` escapes a quote or a backslash.
 fn unquote(value: &HeaderValue) -> Option<String> {
     let text = value.to_str().ok()?;
     let key = if text.starts_with('"') { serde_json::from_str(text).ok()? } else { text.to_owned() };

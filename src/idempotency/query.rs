@@ -1,4 +1,4 @@
-//! What operators are shown of idempotency keys: one key's records, and each route's usage.
+//! Queries that show idempotency keys to operators: one key's records, and each route's usage.
 
 use std::io;
 
@@ -21,11 +21,11 @@ pub fn register(machines: &mut Machines) {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = IdempotencyRecord)]
 pub struct Status {
-    /// Empty on a route with none.
+    /// The key by which the request was routed. The value is empty on a route that has no key.
     #[schema(example = "alice")]
     pub routing_key: String,
     pub state: State,
-    /// Of the app's reply. The reply itself is shown only to its caller.
+    /// The HTTP status of the app's reply. The reply itself is shown only to the caller that sent the request.
     #[schema(required, example = 201)]
     pub status: Option<u16>,
     pub started: Moment,
@@ -84,18 +84,19 @@ pub struct UsageStatus {
     pub route: String,
     #[schema(example = 1200)]
     pub keys: u64,
-    /// The size of all its records, with their replies.
+    /// The size of all the route's records in bytes, including their replies.
     pub bytes: u64,
     /// The size of the replies alone, which `max_bytes` limits.
     pub reply_bytes: u64,
-    /// Null until the route has had a new key under this version.
+    /// The route's limit on `reply_bytes`. The value is null until the route has had a new key under a version of
+    /// Ringway that has this limit.
     #[schema(required)]
     pub max_bytes: Option<u64>,
     #[schema(required)]
     pub max_keys: Option<u64>,
-    /// Replies that were not kept for lack of room, since the route last had no keys.
+    /// The number of replies that were not kept for lack of room, since the route last had no keys.
     pub replies_not_kept: u64,
-    /// New keys that were refused, since the route last had no keys.
+    /// The number of new keys that were refused, since the route last had no keys.
     pub keys_refused: u64,
     /// Whether a reply was not kept within the last minute.
     pub is_dropping_replies: bool,

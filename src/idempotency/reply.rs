@@ -1,4 +1,4 @@
-//! Decides what to remember of an app's reply, and gives it again to a repeat.
+//! Decides what to store of an app's reply, and replays the stored reply to a repeated request.
 
 use std::time::Duration;
 
@@ -15,40 +15,46 @@ use crate::resilience::{Account, FREE_BODY_SIZE};
 
 const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 const MAX_REPLY_SIZE: usize = 256 << 10;
-/// How long a reply is left unread while the node has no memory for it. After that it is passed on, and not kept.
+/// How long a reply waits unread while the node has no memory to buffer it. After this time the reply is passed on to
+/// the caller without being stored.
 const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
-/// What to remember, where `None` frees the key, and what to give the caller.
-type Outcomes = (Option<Ending>, Result<Response<Reply>, Failure>);
+/// The outcome to store, and the result to give to the caller. An outcome of `None` frees the key.
+type EndingAndResult = (Option<Ending>, Result<Response<Reply>, Failure>);
 
+/// Decides what to store for the result of a request. `reply_room` is the size of the largest reply that the store
+/// would keep.
 pub async fn read_ending(
     result: Result<Response<Reply>, Failure>,
     reply_room: u64,
     memory: &Account,
-) -> Outcomes {
+) -> EndingAndResult {
     let mut reply = match result {
         Ok(reply) => reply,
         Err(failure) => {
             return ((failure.outcome == Outcome::Unknown).then_some(Ending::Unknown), Err(failure));
         }
     };
+    // Some statuses mean that the app did not act on the request. They free the key, so that the caller can try
+    // again.
     match reply.status().as_u16() {
         401 | 403 | 408 | 429 => (None, Ok(reply)),
         503 if reply.headers().contains_key(RETRY_AFTER) => {
             match reply.body_mut().read_up_to(FREE_BODY_SIZE).await {
                 Read::Whole(body) if says_outcome_is_unknown(&body) => {
-                    keep(reply.map(|_| body.into()), reply_room, memory).await
+                    buffer_for_storage(reply.map(|_| body.into()), reply_room, memory).await
                 }
                 Read::Whole(body) => (None, Ok(reply.map(|_| body.into()))),
-                Read::Beginning(beginning) => (None, Ok(resume(reply, beginning))),
+                Read::Beginning(beginning) => (None, Ok(reassemble(reply, beginning))),
                 Read::CutOff => cut_off(),
             }
         }
-        _ => keep(reply, reply_room, memory).await,
+        _ => buffer_for_storage(reply, reply_room, memory).await,
     }
 }
 
-/// Another Ringway cluster says so of a request that it may have passed on.
+/// Whether the body is a problem whose `outcome` is `unknown`. Another Ringway cluster sends such a body when it may
+/// have passed the request on.
 fn says_outcome_is_unknown(body: &[u8]) -> bool {
     #[derive(Deserialize)]
     struct Body {
@@ -57,7 +63,13 @@ fn says_outcome_is_unknown(body: &[u8]) -> bool {
     serde_json::from_slice(body).is_ok_and(|Body { outcome }| outcome == Outcome::Unknown)
 }
 
-async fn keep(mut reply: Response<Reply>, reply_room: u64, memory: &Account) -> Outcomes {
+/// Buffers the reply so that it can be stored. Only the status is stored for a reply that is a stream, has trailers,
+/// or does not fit.
+async fn buffer_for_storage(
+    mut reply: Response<Reply>,
+    reply_room: u64,
+    memory: &Account,
+) -> EndingAndResult {
     let status = reply.status().as_u16();
     let has_trailers = reply.headers().contains_key(TRAILER) || grpc::is_call(reply.headers());
     let size = reply.body().size_hint().exact().map_or(MAX_REPLY_SIZE, |size| size as usize);
@@ -89,14 +101,14 @@ async fn keep(mut reply: Response<Reply>, reply_room: u64, memory: &Account) -> 
             (Some(Ending::Replied { status, headers, body: body.clone() }), Ok(reply.map(|_| body.into())))
         }
         Read::Beginning(beginning) => {
-            (Some(Ending::TooLarge { status }), Ok(resume(reply, counted(beginning))))
+            (Some(Ending::TooLarge { status }), Ok(reassemble(reply, counted(beginning))))
         }
         Read::CutOff => cut_off(),
     }
 }
 
-/// The whole of a reply whose `beginning` has been read.
-fn resume(reply: Response<Reply>, beginning: Bytes) -> Response<Reply> {
+/// Reassembles a reply whose `beginning` has already been read from its body.
+fn reassemble(reply: Response<Reply>, beginning: Bytes) -> Response<Reply> {
     reply.map(|rest| {
         let (piped, feed) = rest.pipe(beginning);
         tokio::spawn(feed);
@@ -104,10 +116,11 @@ fn resume(reply: Response<Reply>, beginning: Bytes) -> Response<Reply> {
     })
 }
 
-fn cut_off() -> Outcomes {
+fn cut_off() -> EndingAndResult {
     (Some(Ending::Unknown), Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")))
 }
 
+/// Rebuilds the stored reply for a repeated request, or returns an error that says why no reply was stored.
 pub fn replay(ending: Ending, memory: &Account) -> Result<Response<Reply>, Problem> {
     match ending {
         Ending::Replied { status, headers, mut body } => {

@@ -1,4 +1,4 @@
-//! What makes two requests with one key the same request.
+//! Fingerprints a request, to tell whether two requests with one idempotency key are the same request.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
@@ -21,7 +21,7 @@ pub struct KeyedRequest {
     body: Upload,
     /// The delimiter between the parts of a multipart body.
     delimiter: Option<String>,
-    /// The values that tell its caller from others.
+    /// The values that identify the request's caller.
     caller: Vec<Vec<u8>>,
 }
 
@@ -41,19 +41,21 @@ impl KeyedRequest {
         }
     }
 
+    /// Returns a SHA-256 hash of the request's method, target, body and caller.
     pub fn fingerprint(&self) -> Bytes {
         self.fingerprint_at(&self.target)
     }
 
-    /// Where a reply of 307 or 308 has the caller send this very request next.
+    /// If the reply is a 307 or 308, returns the request that the caller is asked to send next. A redirect to the
+    /// same URL gives `None`.
     pub fn redirect_in<B>(&self, reply: &Response<B>) -> Option<Redirect> {
         if !matches!(reply.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
             return None;
         }
         let location = String::from_utf8_lossy(reply.headers().get(LOCATION)?.as_bytes());
         let next = Url::parse(&format!("{}{}", self.origin, self.target)).ok()?.join(&location).ok()?;
-        let (target, origin) =
-            (&next[Position::BeforePath..Position::AfterQuery], &next[..Position::BeforePath]);
+        let target = &next[Position::BeforePath..Position::AfterQuery];
+        let origin = &next[..Position::BeforePath];
         if target != self.target {
             return Some(Redirect { fingerprint: self.fingerprint_at(target), origin: None });
         }
@@ -61,6 +63,7 @@ impl KeyedRequest {
             .then(|| Redirect { fingerprint: self.fingerprint(), origin: Some(origin.into()) })
     }
 
+    /// Returns the fingerprint that this request would have with another target.
     fn fingerprint_at(&self, target: &str) -> Bytes {
         let mut hash = Context::new(&SHA256);
         let mut add = |part: &[u8]| {

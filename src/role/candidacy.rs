@@ -1,4 +1,4 @@
-//! Tells the store whether this node is fit to lead.
+//! Reports this node's candidacy, which tells the store whether the node is fit to lead.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,20 +9,23 @@ use super::Roles;
 use super::machine::{Candidacy, Command, Offer};
 use crate::config::{Name, Role};
 
-/// When nodes start together, one with a lower priority gives the others this long to stand first.
-const COURTESY: Duration = Duration::from_secs(1);
+/// How long a node delays its first candidacy if a live member has a higher priority. When nodes start together, the
+/// delay lets the preferred node get the role.
+const OUTRANKED_DELAY: Duration = Duration::from_secs(1);
 
 impl Roles {
-    pub(super) async fn keep_standing(self: Arc<Self>) {
-        let (mut view, mut session) = (self.view.clone(), self.lease.watch());
+    /// Reports this node's candidacy whenever the candidacy or the session changes.
+    pub(super) async fn keep_reporting_candidacy(self: Arc<Self>) {
+        let mut view = self.view.clone();
+        let mut session = self.lease.watch();
         let _ = session.wait_for(|session| session.id != 0).await;
         if self.is_outranked() {
-            sleep(COURTESY).await;
+            sleep(OUTRANKED_DELAY).await;
         }
-        let mut told = None;
+        let mut last_reported = None;
         loop {
-            self.stand(&mut told).await;
-            // Renewals come often, and so also notice the end of a rest.
+            self.report_candidacy(&mut last_reported).await;
+            // Every renewal wakes this loop, so the end of a cooldown needs no timer.
             tokio::select! {
                 Ok(()) = view.changed() => {}
                 Ok(()) = session.changed() => {}
@@ -30,28 +33,33 @@ impl Roles {
         }
     }
 
-    /// Stays out of the running for a while. The store hears of it before the role is released.
-    pub(super) async fn rest_from(&self, role: &str, span: Duration) {
-        self.resting.lock().expect("no holder panics").insert(role.into(), Instant::now() + span);
+    /// Withdraws this node as a candidate for the role for `span`. The function waits until the store has recorded
+    /// the withdrawal, so that the role is not granted straight back after its release.
+    pub(super) async fn cool_down(&self, role: &str, span: Duration) {
+        self.cooldowns.lock().expect("no holder panics").insert(role.into(), Instant::now() + span);
         let mut standings = self.standings.subscribe();
-        let is_out = standings.wait_for(|all| {
+        let withdrawal_recorded = standings.wait_for(|all| {
             all.as_ref()
                 .and_then(|all| all.get(role))
                 .is_none_or(|role| role.candidates.iter().all(|node| node != self.me.as_str()))
         });
-        let _ = timeout(span, is_out).await;
+        let _ = timeout(span, withdrawal_recorded).await;
     }
 
-    async fn stand(&self, told: &mut Option<(u64, Candidacy)>) {
+    /// Writes the candidacy to the store, unless `last_reported` shows that the store already has it for this session.
+    async fn report_candidacy(&self, last_reported: &mut Option<(u64, Candidacy)>) {
         let Some(session) = self.lease.live_session() else { return };
-        let now = Some((session, self.candidacy()));
-        if let Some((_, candidacy)) = now.clone().filter(|_| now != *told) {
-            *told = self.store.write(&Command::Stand { session, candidacy }).await.ok().and(now);
+        let candidacy = self.candidacy();
+        let current = Some((session, candidacy.clone()));
+        if current != *last_reported {
+            let written = self.store.write(&Command::Stand { session, candidacy }).await;
+            *last_reported = if written.is_ok() { current } else { None };
         }
     }
 
     fn candidacy(&self) -> Candidacy {
-        let (view, resting) = (self.view.borrow(), self.resting.lock().expect("no holder panics"));
+        let view = self.view.borrow();
+        let cooldowns = self.cooldowns.lock().expect("no holder panics");
         let offer = |(name, role): (&Name, &Role)| {
             let offer = Offer {
                 priority: role.priorities.get(&self.me).copied().unwrap_or(0),
@@ -59,7 +67,7 @@ impl Roles {
                 has_commands: [&role.on_promote, &role.on_demote, &role.run]
                     .iter()
                     .any(|command| !command.is_empty()),
-                is_resting: resting.get(name.as_str()).is_some_and(|until| *until > Instant::now()),
+                is_resting: cooldowns.get(name.as_str()).is_some_and(|until| *until > Instant::now()),
             };
             (name.to_string(), offer)
         };
@@ -70,6 +78,7 @@ impl Roles {
         }
     }
 
+    /// Whether this node's config gives any live member a higher priority than this node, for any role.
     fn is_outranked(&self) -> bool {
         let view = self.view.borrow();
         self.configured.values().any(|role| {

@@ -8,16 +8,16 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use crate::config;
-use crate::config::Name;
-use crate::process;
-use crate::process::{Group, NO_DEADLINE, Reach, Signal, uptime};
+use crate::config::{self, Name};
+use crate::process::{self, Group, NO_DEADLINE, Reach, Signal, uptime};
 use crate::resilience::Backoff;
 use crate::session::Lease;
 use crate::units::Span;
 
-const RESTARTS: Backoff = Backoff { initial_delay: Span(100), max_delay: Span::seconds(10) };
+/// The backoff between restarts of a `run` command that keeps ending.
+const RESTART_BACKOFF: Backoff = Backoff { initial_delay: Span(100), max_delay: Span::seconds(10) };
 
+/// The `on_promote`, `run` and `on_demote` commands for one grant of a role.
 pub struct Commands<'a> {
     pub settings: &'a config::Role,
     pub me: &'a Name,
@@ -28,23 +28,26 @@ pub struct Commands<'a> {
 }
 
 impl Commands<'_> {
-    /// It is killed if the lease runs out.
+    /// Runs `on_promote`. The command is killed if the lease runs out.
     pub async fn promote(&self) -> io::Result<()> {
-        self.once(&self.settings.on_promote, true).await
+        self.run_to_completion(&self.settings.on_promote, true).await
     }
 
+    /// Runs `on_demote`. The command runs even if the lease has run out.
     pub async fn demote(&self) -> io::Result<()> {
-        self.once(&self.settings.on_demote, false).await
+        self.run_to_completion(&self.settings.on_demote, false).await
     }
 
-    /// Keeps `run` alive. Returns after `stop`, once all that it started is dead.
+    /// Runs the `run` command, and restarts the command whenever it ends. After `stop` is cancelled, this function
+    /// returns once the command and all its descendants are dead.
     pub async fn keep_running(&self, stop: &CancellationToken) {
         let mut failures = 0;
         while !self.settings.run.is_empty() && !stop.is_cancelled() {
             let started = Instant::now();
             let ended = self.supervise(&self.settings.run, Reach::Tree, true, NO_DEADLINE, stop).await;
-            failures = if started.elapsed() > RESTARTS.max_delay.duration() { 1 } else { failures + 1 };
-            let delay = RESTARTS.after(failures, 0.0);
+            failures =
+                if started.elapsed() > RESTART_BACKOFF.max_delay.duration() { 1 } else { failures + 1 };
+            let delay = RESTART_BACKOFF.after(failures, 0.0);
             if !stop.is_cancelled() {
                 let cause = ended.map_or_else(|error| error.to_string(), |status| status.to_string());
                 warn!(role = self.role, %cause, "the role's `run` command ended; restarting it in {delay:?}");
@@ -53,7 +56,8 @@ impl Commands<'_> {
         }
     }
 
-    async fn once(&self, arguments: &[String], needs_lease: bool) -> io::Result<()> {
+    /// Runs a command to its end, within the role's `timeout`. An empty command succeeds at once.
+    async fn run_to_completion(&self, arguments: &[String], needs_lease: bool) -> io::Result<()> {
         if arguments.is_empty() {
             return Ok(());
         }
@@ -70,7 +74,11 @@ impl Commands<'_> {
         }
     }
 
-    /// The watchdog holds the deadline, so it is kept even if this process is frozen.
+    /// Runs a command until it exits. The command is killed at the uptime `limit`, or at the end of the lease if
+    /// `needs_lease` is set and the lease ends first. Cancelling `stop` sends SIGTERM, and gives the command the
+    /// role's `timeout` to exit.
+    ///
+    /// A separate watchdog process enforces the deadline, so the command is killed even if this process is frozen.
     async fn supervise(
         &self,
         arguments: &[String],
@@ -82,7 +90,8 @@ impl Commands<'_> {
         let deadline = |limit: Duration| {
             if needs_lease { limit.min(self.lease.good_until(self.session)) } else { limit }
         };
-        let (mut renewals, mut is_stopping) = (self.lease.watch(), false);
+        let mut renewals = self.lease.watch();
+        let mut is_stopping = false;
         let mut command = process::command(arguments, reach, deadline(limit))?;
         command
             .env("RINGWAY_ROLE", self.role)
@@ -98,7 +107,8 @@ impl Commands<'_> {
                 status = group.wait() => return status,
                 Ok(()) = renewals.changed() => {}
                 () = stop.cancelled(), if !is_stopping => {
-                    (is_stopping, limit) = (true, uptime() + self.settings.timeout);
+                    is_stopping = true;
+                    limit = uptime() + self.settings.timeout;
                     group.signal_tree(Signal::SIGTERM);
                 }
             }

@@ -1,7 +1,7 @@
-//! Roles: one fenced leader among the app's instances.
+//! Roles: leader election among the app's instances, with a fence for each leader.
 //!
-//! No two nodes claim a role at the same time. The store grants it to a session, and this node acts on
-//! a grant only while its own lease is good, judged at each use.
+//! No two nodes claim a role at the same time. The store grants a role to a session. This node acts on a grant only
+//! while its own lease is valid, and checks the lease each time it uses the grant.
 
 mod candidacy;
 mod commands;
@@ -23,8 +23,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use crate::config;
-use crate::config::{Config, Gate, Gates, Name, PRIMARY};
+use crate::config::{self, Config, Gate, Gates, Name, PRIMARY};
 use crate::events::Events;
 use crate::gossip::View;
 use crate::problem::{Code, Problem};
@@ -32,19 +31,24 @@ use crate::process::spawn_forever;
 use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
+/// Every role with its ranked candidates, by role name.
 pub type Standings = BTreeMap<String, Standing>;
 
+/// This node's part in all roles. The node offers itself as a candidate, and leads the roles that it is granted.
 pub struct Roles {
     me: Name,
+    /// The roles in this node's config. `primary` is always present.
     configured: BTreeMap<Name, config::Role>,
     store: Store,
     lease: Lease,
     view: watch::Receiver<View>,
-    /// A recent copy of the store's table. It routes requests, and no promise rests on it.
+    /// A recent copy of the store's table of roles, or `None` before the first read. The copy is used to route
+    /// requests. It may be stale, so no safety guarantee depends on it.
     standings: watch::Sender<Option<Arc<Standings>>>,
     /// The roles that this node has been promoted to.
     tenures: RwLock<HashMap<String, Arc<Tenure>>>,
-    resting: Mutex<HashMap<String, Instant>>,
+    /// For each role whose `on_promote` has failed here, the time until which this node is not a candidate.
+    cooldowns: Mutex<HashMap<String, Instant>>,
     events: Events,
 }
 
@@ -67,19 +71,21 @@ impl Roles {
             view,
             standings: watch::Sender::new(None),
             tenures: RwLock::default(),
-            resting: Mutex::default(),
+            cooldowns: Mutex::default(),
             events,
         });
         spawn_forever(&roles.store.thread, "following the roles", roles.clone().follow());
-        spawn_forever(&roles.store.thread, "standing for roles", roles.clone().keep_standing());
+        spawn_forever(&roles.store.thread, "standing for roles", roles.clone().keep_reporting_candidacy());
         roles
     }
 
-    /// Leave to act for the role, if this node leads it and its lease is good at this very moment.
+    /// Returns a permit to act as the role's leader, if this node leads the role and its lease is valid at this
+    /// moment.
     pub fn admit(&self, role: &str) -> Option<LeaderPermit> {
         self.tenure(role)?.admit()
     }
 
+    /// Returns this node's tenure of the role while the lease is valid, even if a handover has begun.
     fn tenure(&self, role: &str) -> Option<Arc<Tenure>> {
         let tenures = self.tenures.read().expect("no holder panics");
         tenures.get(role).filter(|tenure| self.lease.live_session() == Some(tenure.session)).cloned()
@@ -93,22 +99,28 @@ impl Roles {
         self.standings.subscribe()
     }
 
+    /// Returns the gates that are in effect for the role.
     pub fn gates(&self, role: &str) -> Result<Gates, Problem> {
-        // A gate that the cluster has closed must not be taken for open.
+        // Fail until the table has been read, because a default could treat a closed gate as open.
         let standings =
             self.standings.borrow().clone().ok_or_else(|| StoreError::Unavailable(self.store.trouble()))?;
         Ok(standings.get(role).ok_or(Refusal::NoSuchRole)?.role.effective_gates())
     }
 
-    /// Whether the output gate drops a call. `source` is the `Ringway-Source` of the request that caused it.
+    /// Whether the role's output gate drops a call from the app. `source` is the `Ringway-Source` of the request that
+    /// caused the call.
     pub fn drops_output(&self, role: &str, source: Option<&[u8]>) -> Result<bool, Problem> {
-        // A leader that is handing over still has requests to finish.
-        let is_standbys = source.map_or_else(|| self.tenure(role).is_none(), |source| source == b"copy");
-        Ok(self.gates(role)?.output == Gate::Drop && is_standbys)
+        // This uses `tenure` instead of `is_leader`, because a leader that is handing over still has requests to
+        // finish.
+        let is_from_standby = source.map_or_else(|| self.tenure(role).is_none(), |source| source == b"copy");
+        Ok(self.gates(role)?.output == Gate::Drop && is_from_standby)
     }
 
+    /// Long-polls the table of roles, announces each change, and starts a tenure for each role that is granted to
+    /// this node.
     async fn follow(self: Arc<Self>) {
-        let (mut version, mut served) = (None, HashMap::new());
+        let mut version = None;
+        let mut tenure_tasks = HashMap::new();
         loop {
             let (standings, latest) = self.store.long_poll(&AllRoles(version)).await;
             version = Some(latest);
@@ -117,30 +129,35 @@ impl Roles {
                 let before = self.standings.send_replace(Some(standings.clone()));
                 self.announce(&before.unwrap_or_default(), &standings);
             }
-            self.take_up_grants(&standings, &mut served);
+            self.start_new_tenures(&standings, &mut tenure_tasks);
         }
     }
 
-    /// A tenure begins only after the one before it has ended, so commands run in order.
-    fn take_up_grants(
+    /// Starts a task for each new grant to this node. `tenure_tasks` holds the fence and the task of each role's latest
+    /// tenure.
+    ///
+    /// A tenure begins only after the role's previous tenure on this node has ended, so the role's commands run in
+    /// order.
+    fn start_new_tenures(
         self: &Arc<Self>,
         standings: &Standings,
-        served: &mut HashMap<String, (u64, JoinHandle<()>)>,
+        tenure_tasks: &mut HashMap<String, (u64, JoinHandle<()>)>,
     ) {
         let session = self.lease.watch().borrow().id;
-        served.retain(|role, (_, task)| standings.contains_key(role) || !task.is_finished());
+        tenure_tasks.retain(|role, (_, task)| standings.contains_key(role) || !task.is_finished());
         for (name, Standing { role, .. }) in standings {
             let is_mine = role.holder.as_ref().is_some_and(|holder| holder.session == session);
-            if is_mine && served.get(name).is_none_or(|(fence, _)| *fence < role.fence) {
-                let (roles, tenure, earlier) =
-                    (self.clone(), Tenure::new(name, role.fence, session), served.remove(name));
+            if is_mine && tenure_tasks.get(name).is_none_or(|(fence, _)| *fence < role.fence) {
+                let roles = self.clone();
+                let tenure = Tenure::new(name, role.fence, session);
+                let earlier = tenure_tasks.remove(name);
                 let task = tokio::spawn(async move {
                     if let Some((_, earlier)) = earlier {
                         let _ = earlier.await;
                     }
                     roles.serve(tenure).await;
                 });
-                served.insert(name.clone(), (role.fence, task));
+                tenure_tasks.insert(name.clone(), (role.fence, task));
             }
         }
     }
@@ -148,7 +165,7 @@ impl Roles {
 
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
-        if refusal == Refusal::NoSuchRole { Code::NotFound } else { Code::Conflict }
-            .because(refusal.to_string())
+        let code = if refusal == Refusal::NoSuchRole { Code::NotFound } else { Code::Conflict };
+        code.because(refusal.to_string())
     }
 }

@@ -1,4 +1,4 @@
-//! Tells users about roles.
+//! The form in which users see roles: statuses, metrics and events.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,24 +18,24 @@ pub struct RoleStatus {
     #[schema(example = "primary")]
     pub name: String,
     pub state: RoleState,
-    /// Null unless the state is `leading`.
+    /// The member that leads the role. The value is null unless the state is `leading`.
     #[schema(example = "n1", required)]
     pub leader: Option<String>,
-    /// Who has the role, also while it is being promoted or demoted.
+    /// The member that holds the role, including while that member is being promoted or demoted.
     #[schema(example = "n1", required)]
     pub holder: Option<String>,
-    /// Of the latest grant. It never falls, and is below 2^53.
+    /// The fence of the latest grant. The fence never falls, and is below 2^53.
     #[schema(example = 1_798_750_000_000_042_u64)]
     pub fence: u64,
-    /// Whether the answering node leads, judged from its own lease as it answers.
+    /// Whether the node that answers leads the role. The node checks its own lease as it answers.
     pub is_leader: bool,
     pub stopped: bool,
-    /// The likeliest next leader first.
+    /// The members that could lead the role, with the most likely next leader first.
     pub candidates: Vec<String>,
-    /// Those set through the API.
+    /// The priorities that were set through the API, by member name.
     pub priorities: BTreeMap<String, i32>,
     pub gates: Gates,
-    /// Rises with each change. Pass it as `after` to wait for the next.
+    /// A number that rises with each change to the role. Pass the number as `after` to wait for the next change.
     pub version: u64,
 }
 
@@ -54,7 +54,7 @@ pub enum RoleState {
 impl Roles {
     pub fn status(&self, name: &str, Standing { role, candidates }: &Standing) -> RoleStatus {
         let is_leader =
-            self.admit(name).is_some_and(|turn| turn.fence() == role.fence) && role.leader().is_some();
+            self.admit(name).is_some_and(|permit| permit.fence() == role.fence) && role.leader().is_some();
         RoleStatus {
             name: name.into(),
             state: match role.holder.as_ref().map(|holder| holder.phase) {
@@ -76,7 +76,7 @@ impl Roles {
         }
     }
 
-    /// As this node last heard.
+    /// Returns the status of every role from this node's copy of the table, which may be stale.
     pub fn statuses(&self) -> Vec<RoleStatus> {
         let standings = self.standings.borrow().clone().unwrap_or_default();
         standings.iter().map(|(name, standing)| self.status(name, standing)).collect()
@@ -93,10 +93,11 @@ impl Roles {
         per_role("role_has_leader", "1 if any node leads the role", |role| role.leader.is_some().into());
     }
 
+    /// Emits an event for each role that was created, changed or deleted between the two tables.
     pub(super) fn announce(&self, before: &Standings, now: &Standings) {
-        for (name, standing) in
-            now.iter().filter(|(name, now)| before.get(*name).is_none_or(|was| was.role != now.role))
-        {
+        let changed =
+            now.iter().filter(|(name, new)| before.get(*name).is_none_or(|old| old.role != new.role));
+        for (name, standing) in changed {
             self.events.announce("role", &self.status(name, standing));
         }
         for name in before.keys().filter(|name| !now.contains_key(*name)) {

@@ -1,4 +1,4 @@
-//! One grant of one role on this node, from promotion to release.
+//! A tenure is one grant of one role to this node, from promotion to release.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,25 +15,30 @@ use super::{Roles, Standings};
 use crate::gossip::AppHealth;
 use crate::store::RETRY_PAUSE;
 
-/// How long a node stays out of the running after its `on_promote` failed.
-const REST: Duration = Duration::from_secs(5);
+/// How long a node withdraws as a candidate after its `on_promote` has failed.
+const PROMOTION_COOLDOWN: Duration = Duration::from_secs(5);
 
-/// How long a handover waits for the requests of an app that is unhealthy, and may have hung.
-const SICK_APP_GRACE: Duration = Duration::from_secs(1);
+/// How long a handover waits for open requests once the app is unhealthy. Such an app may have hung.
+const UNHEALTHY_APP_GRACE: Duration = Duration::from_secs(1);
 
 pub struct Tenure {
     pub role: String,
     pub fence: u64,
     pub session: u64,
+    /// Counts the [`LeaderPermit`]s that are held.
     requests: TaskTracker,
-    /// No new request is admitted, and endless streams end.
+    /// Cancelled when a handover begins, or when `finished` is cancelled. No new request is then admitted, and endless
+    /// streams end.
     closing: CancellationToken,
-    /// Requests that are still open end too.
-    over: CancellationToken,
+    /// Cancelled when the handover stops waiting for requests, or when the lease runs out. All open requests then
+    /// end.
+    finished: CancellationToken,
+    /// The time at which a permit first saw that `closing` was cancelled. Grace periods are counted from this time.
     closed_at: OnceLock<Instant>,
 }
 
-/// Leave for one request to reach the leader's app. A handover waits until it is dropped.
+/// Permission for one request to reach the leader's app. A handover waits for the permit to be dropped, up to the
+/// role's `timeout`.
 #[derive(Clone)]
 pub struct LeaderPermit {
     tenure: Arc<Tenure>,
@@ -42,25 +47,27 @@ pub struct LeaderPermit {
 
 impl Tenure {
     pub fn new(role: &str, fence: u64, session: u64) -> Arc<Self> {
-        let over = CancellationToken::new();
+        let finished = CancellationToken::new();
         Arc::new(Self {
             role: role.into(),
             fence,
             session,
             requests: TaskTracker::new(),
-            closing: over.child_token(),
-            over,
+            closing: finished.child_token(),
+            finished,
             closed_at: OnceLock::new(),
         })
     }
 
-    /// Counted before it is checked, so that a handover either waits for the request or refuses it.
+    /// Returns a permit unless a handover has begun. The request is counted before `closing` is checked, so a
+    /// concurrent handover either waits for the request or refuses it.
     pub fn admit(self: &Arc<Self>) -> Option<LeaderPermit> {
-        Some(LeaderPermit { tenure: self.clone(), _open: self.requests.token() })
-            .filter(|_| !self.closing.is_cancelled())
+        let permit = LeaderPermit { tenure: self.clone(), _open: self.requests.token() };
+        (!self.closing.is_cancelled()).then_some(permit)
     }
 
-    fn is_wanted_in(&self, standings: &Option<Arc<Standings>>) -> bool {
+    /// Whether the table of roles still shows this grant, and does not ask this node to release the role.
+    fn is_granted_in(&self, standings: &Option<Arc<Standings>>) -> bool {
         let role =
             standings.as_ref().and_then(|standings| standings.get(&self.role)).map(|standing| &standing.role);
         role.is_some_and(|role| {
@@ -75,39 +82,43 @@ impl LeaderPermit {
         self.tenure.fence
     }
 
-    /// Completes once a handover has been under way for `grace`.
+    /// Completes once a handover has been under way for `grace`, or sooner if the tenure ends.
     pub async fn handed_over(&self, grace: Duration) {
         self.tenure.closing.cancelled().await;
-        self.tenure
-            .over
-            .run_until_cancelled(sleep_until(*self.tenure.closed_at.get_or_init(Instant::now) + grace))
-            .await;
+        let closed_at = *self.tenure.closed_at.get_or_init(Instant::now);
+        self.tenure.finished.run_until_cancelled(sleep_until(closed_at + grace)).await;
     }
 
-    /// Completes when the request must stop.
+    /// Completes when the request must stop. An endless stream stops as soon as a handover begins, and any other
+    /// request may run until the tenure ends.
     pub async fn ended(&self, is_endless: bool) {
-        if is_endless { &self.tenure.closing } else { &self.tenure.over }.cancelled().await;
+        let stop = if is_endless { &self.tenure.closing } else { &self.tenure.finished };
+        stop.cancelled().await;
     }
 }
 
 impl Roles {
+    /// Runs a whole tenure: promotes this node, leads, demotes this node, and releases the role.
     pub(super) async fn serve(&self, tenure: Arc<Tenure>) {
-        let (role, fence, session) = (tenure.role.as_str(), tenure.fence, tenure.session);
+        let role = tenure.role.as_str();
+        let Tenure { fence, session, .. } = *tenure;
         let settings = self.configured.get(role).cloned().unwrap_or_default();
         let commands =
             Commands { settings: &settings, me: &self.me, role, fence, lease: &self.lease, session };
-        let (acting, mut has_failed) = (self.lease.act(), false);
-        if tenure.is_wanted_in(&self.standings.borrow().clone()) && self.lease.live_session() == Some(session)
+        let acting = self.lease.act();
+        let mut has_failed = false;
+        if tenure.is_granted_in(&self.standings.borrow().clone())
+            && self.lease.live_session() == Some(session)
         {
             match commands.promote().await {
                 Ok(()) => self.lead(&tenure, &commands).await,
                 Err(cause) => {
                     warn!(role, %cause, "`on_promote` failed, so the role goes to another candidate");
-                    self.rest_from(role, REST).await;
+                    self.cool_down(role, PROMOTION_COOLDOWN).await;
                     has_failed = true;
                 }
             }
-            // After a failed promotion too, which may have got halfway.
+            // `on_demote` also runs after a failed promotion, because `on_promote` may have done part of its work.
             if let Err(cause) = commands.demote().await {
                 warn!(role, %cause, "`on_demote` failed");
             }
@@ -117,14 +128,18 @@ impl Roles {
             .await;
     }
 
+    /// Admits requests and keeps the `run` command alive, until a handover has finished or the lease has run out.
     async fn lead(&self, tenure: &Arc<Tenure>, commands: &Commands<'_>) {
-        let (role, fence, stop_running) = (tenure.role.as_str(), tenure.fence, CancellationToken::new());
+        let role = tenure.role.as_str();
+        let fence = tenure.fence;
+        let stop_running = CancellationToken::new();
         self.tenures.write().expect("no holder panics").insert(role.into(), tenure.clone());
         info!(role, fence, "this node leads");
-        let until_asked_to_let_go = async {
+        let handover = async {
             let mut standings = self.standings.subscribe();
+            // Report the promotion in the background, and wait until the table of roles no longer grants the role.
             tokio::select! {
-                _ = standings.wait_for(|standings| !tenure.is_wanted_in(standings)) => {}
+                _ = standings.wait_for(|standings| !tenure.is_granted_in(standings)) => {}
                 never = async { self.report(tenure, || Change::Promoted { fence }).await; std::future::pending().await } => never,
             }
             tenure.closing.cancel();
@@ -135,7 +150,7 @@ impl Roles {
                     .clone()
                     .wait_for(|view| view.me(&self.me).profile.app != AppHealth::Healthy)
                     .await;
-                sleep(SICK_APP_GRACE).await;
+                sleep(UNHEALTHY_APP_GRACE).await;
             };
             tokio::select! {
                 _ = timeout(commands.settings.timeout, tenure.requests.wait()) => {}
@@ -144,17 +159,18 @@ impl Roles {
         };
         let hold = async {
             tokio::select! {
-                () = until_asked_to_let_go => info!(role, fence, "this node lets go of the role"),
+                () = handover => info!(role, fence, "this node lets go of the role"),
                 () = self.lease.lapse(tenure.session) => warn!(role, fence, "this node's lease ran out, so it no longer leads"),
             }
-            tenure.over.cancel();
+            tenure.finished.cancel();
             stop_running.cancel();
         };
         tokio::join!(hold, commands.keep_running(&stop_running));
         self.tenures.write().expect("no holder panics").remove(role);
     }
 
-    /// Tries until the store has it, or the session has closed and taken the grant with it.
+    /// Writes a change to the store, and retries after transient errors. Retries stop once the session has closed,
+    /// because the grant ends with the session.
     async fn report(&self, tenure: &Tenure, change: impl Fn() -> Change) {
         while self.lease.watch().borrow().id == tenure.session {
             match self.store.write(&Command::Change { role: tenure.role.clone(), change: change() }).await {

@@ -1,3 +1,5 @@
+//! Tests of the replicated state of roles, on a simulated store.
+
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
@@ -6,29 +8,28 @@ use proptest::test_runner::RngSeed;
 use super::machine::{Candidacy, Offer, Phase, Role};
 use super::{AllRoles, Change, Command, Refusal};
 use crate::session;
-use crate::store;
-use crate::store::Sandbox;
+use crate::store::{self, Sandbox};
 
-struct Log(Sandbox);
+struct Rig(Sandbox);
 
-impl Default for Log {
+impl Default for Rig {
     fn default() -> Self {
         Self(Sandbox::with(&[session::register, super::register]))
     }
 }
 
-impl Log {
+impl Rig {
     fn apply<C: store::Command>(&mut self, command: C) -> C::Reply {
         self.0.apply(command)
     }
 
     fn join(&mut self, node: &str, priority: i32) -> u64 {
         let session = self.apply(session::Command::Open { node: node.into() });
-        self.stand(session, node, true, priority);
+        self.report_candidacy(session, node, true, priority);
         session
     }
 
-    fn stand(&mut self, session: u64, node: &str, is_fit: bool, priority: i32) {
+    fn report_candidacy(&mut self, session: u64, node: &str, is_fit: bool, priority: i32) {
         let candidacy = Candidacy {
             node: node.into(),
             is_fit,
@@ -61,66 +62,66 @@ impl Log {
 
 #[test]
 fn priority_chooses_a_successor_and_never_unseats_a_leader() {
-    let mut log = Log::default();
-    let first = log.join("a", 0);
-    log.join("b", 1);
-    log.join("c", 9);
-    assert_eq!(log.holder(), Some(("a".into(), Phase::Promoting)));
-    log.expire(first);
-    assert_eq!(log.holder(), Some(("c".into(), Phase::Promoting)));
+    let mut rig = Rig::default();
+    let first = rig.join("a", 0);
+    rig.join("b", 1);
+    rig.join("c", 9);
+    assert_eq!(rig.holder(), Some(("a".into(), Phase::Promoting)));
+    rig.expire(first);
+    assert_eq!(rig.holder(), Some(("c".into(), Phase::Promoting)));
 
-    log.change(Change::Resign).unwrap();
-    log.release();
-    assert_eq!(log.holder().unwrap().0, "b");
+    rig.change(Change::Resign).unwrap();
+    rig.release();
+    assert_eq!(rig.holder().unwrap().0, "b");
 }
 
 #[test]
 fn a_transfer_waits_for_the_release_and_needs_a_candidate() {
-    let mut log = Log::default();
-    log.join("a", 0);
-    log.join("b", 9);
-    log.join("c", 0);
-    assert_eq!(log.change(Change::Transfer { to: "z".into() }), Err(Refusal::NoCandidate("z".into())));
-    log.change(Change::Transfer { to: "c".into() }).unwrap();
-    assert_eq!(log.holder(), Some(("a".into(), Phase::Demoting)));
-    log.release();
-    assert_eq!(log.holder().unwrap().0, "c");
+    let mut rig = Rig::default();
+    rig.join("a", 0);
+    rig.join("b", 9);
+    rig.join("c", 0);
+    assert_eq!(rig.change(Change::Transfer { to: "z".into() }), Err(Refusal::NoCandidate("z".into())));
+    rig.change(Change::Transfer { to: "c".into() }).unwrap();
+    assert_eq!(rig.holder(), Some(("a".into(), Phase::Demoting)));
+    rig.release();
+    assert_eq!(rig.holder().unwrap().0, "c");
 }
 
 #[test]
 fn a_node_whose_config_lacks_a_role_never_leads_it() {
-    let mut log = Log::default();
-    log.join("a", 0);
-    let session = log.apply(session::Command::Open { node: "b".into() });
+    let mut rig = Rig::default();
+    rig.join("a", 0);
+    let session = rig.apply(session::Command::Open { node: "b".into() });
     let candidacy = Candidacy { node: "b".into(), is_fit: true, configured: BTreeMap::new() };
-    log.apply(Command::Stand { session, candidacy }).unwrap();
-    log.expire(1);
-    assert_eq!(log.holder(), None);
+    rig.apply(Command::Stand { session, candidacy }).unwrap();
+    rig.expire(1);
+    assert_eq!(rig.holder(), None);
 }
 
 #[test]
 fn a_node_without_a_roles_commands_gives_way_to_one_with_them() {
-    let mut log = Log::default();
-    log.join("a", 9);
-    let session = log.apply(session::Command::Open { node: "b".into() });
+    let mut rig = Rig::default();
+    rig.join("a", 9);
+    let session = rig.apply(session::Command::Open { node: "b".into() });
     let configured = [("primary".into(), Offer { has_commands: true, ..Offer::default() })].into();
-    log.apply(Command::Stand {
+    rig.apply(Command::Stand {
         session,
         candidacy: Candidacy { node: "b".into(), is_fit: true, configured },
     })
     .unwrap();
-    assert_eq!(log.holder(), Some(("a".into(), Phase::Demoting)));
-    log.release();
-    assert_eq!(log.holder().unwrap().0, "b");
+    assert_eq!(rig.holder(), Some(("a".into(), Phase::Demoting)));
+    rig.release();
+    assert_eq!(rig.holder().unwrap().0, "b");
 }
 
 #[test]
 fn candidates_that_fail_go_behind_all_others() {
-    let mut log = Log::default();
-    ["a", "b", "c"].into_iter().for_each(|name| _ = log.join(name, 0));
+    let mut rig = Rig::default();
+    ["a", "b", "c"].into_iter().for_each(|name| _ = rig.join(name, 0));
     for expected in ["a", "b", "c", "a"] {
-        assert_eq!(log.holder().unwrap().0, expected);
-        log.change(Change::Fail { fence: log.role().fence }).unwrap();
+        assert_eq!(rig.holder().unwrap().0, expected);
+        rig.change(Change::Fail { fence: rig.role().fence }).unwrap();
     }
 }
 
@@ -129,21 +130,25 @@ proptest! {
 
     #[test]
     fn a_grant_ends_only_by_release_or_expiry_and_fences_rise(steps in prop::collection::vec((0..9u8, 0..3usize), 1..80)) {
-        let (mut log, names) = (Log::default(), ["a", "b", "c"]);
-        let mut sessions = names.map(|name| log.join(name, 0));
+        let mut rig = Rig::default();
+        let names = ["a", "b", "c"];
+        let mut sessions = names.map(|name| rig.join(name, 0));
         for (action, who) in steps {
-            let (before, name) = (log.role(), names[who]);
+            let before = rig.role();
+            let name = names[who];
             match action {
-                0 => sessions[who] = log.join(name, 0),
-                1 => log.expire(sessions[who]),
-                2 | 3 => log.stand(sessions[who], name, action == 2, 0),
-                4 => drop(log.change(Change::Transfer { to: name.into() })),
-                5 => drop(log.change(Change::Resign)),
-                6 => drop(log.change(Change::Release { fence: before.fence - who as u64 })),
-                7 => drop(log.change(Change::Promoted { fence: before.fence })),
-                _ => drop(log.apply(Command::Put { role: "primary".into(), is_stopped: Some(who == 0), priorities: None })),
+                0 => sessions[who] = rig.join(name, 0),
+                1 => rig.expire(sessions[who]),
+                2 | 3 => rig.report_candidacy(sessions[who], name, action == 2, 0),
+                4 => drop(rig.change(Change::Transfer { to: name.into() })),
+                5 => drop(rig.change(Change::Resign)),
+                6 => drop(rig.change(Change::Release { fence: before.fence - who as u64 })),
+                7 => drop(rig.change(Change::Promoted { fence: before.fence })),
+                _ => drop(rig.apply(Command::Put { role: "primary".into(), is_stopped: Some(who == 0), priorities: None })),
             }
-            let (after, session) = (log.role(), |role: &Role| role.holder.as_ref().map(|holder| holder.session));
+            let after = rig.role();
+            let session = |role: &Role| role.holder.as_ref().map(|holder| holder.session);
+            // A grant ends by a release with the current fence, or by the expiry of the holder's session.
             let has_ended = session(&before).is_none_or(|held| (action, who) == (6, 0) || (action == 1 && held == sessions[who]));
             if has_ended {
                 prop_assert!(after.holder.is_none() || after.fence > before.fence);

@@ -1,7 +1,10 @@
-//! The roster as the store keeps it.
+//! The replicated state of the roster.
 //!
-//! A version is unsettled until each of its members has adopted a later one or lost its session. A member
-//! that adopts one says which turns it is still running, and starts no other for a key that has left it.
+//! Each change of membership makes a new version of the roster. A member adopts a version by reporting the version's
+//! fence, along with the turns that it is still running under earlier versions. From then on, the member starts no
+//! turn for a key that has moved away from it.
+//!
+//! An earlier version is *unsettled* until each of its members has adopted a later version or lost its session.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,36 +13,38 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::ring;
-use crate::ring::{Position, Ring};
+use crate::ring::{self, Position, Ring};
 use crate::session;
-use crate::store;
-use crate::store::{ApplyContext, Hex, Machines, Query, Rows, RowsMut, Table, register_commands};
+use crate::store::{self, ApplyContext, Hex, Machines, Query, Rows, RowsMut, Table, register_commands};
 
 const ROSTER_STATE: Table<RosterState> = Table::new("roster/roll");
-/// One row: the current version's fence.
+/// A single row with the current version's fence, so that commands can read the fence without decoding the whole
+/// roster.
 const FENCE: Table<u64> = Table::new("roster/fence");
-/// The latest versions by fence, to tell whether a key has moved since one of them.
+/// The latest [`HISTORY_LENGTH`] versions, keyed by fence. They show whether a key has moved since a given fence.
 const HISTORY: Table<Version> = Table::new("roster/version/");
 const HISTORY_LENGTH: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RosterState {
-    /// Rises with every change.
+    /// A number that rises with every roster command, including commands that make no new version.
     pub revision: u64,
     pub current: Version,
+    /// The earlier versions under which some member may still start turns, oldest first.
     pub unsettled: Vec<Version>,
-    /// By session.
+    /// The latest report from each member, by session id.
     pub members: BTreeMap<u64, Member>,
 }
 
+/// One version of the roster: the members that own keys, and the fence that their turns carry.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Version {
     pub fence: u64,
-    /// Sorted by name, as a ring's members are.
+    /// The members that own keys. They are sorted by name, so their indexes match those of the ring's members.
     pub seats: Vec<Seat>,
 }
 
+/// One member's entry in a version of the roster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seat {
     pub node: Name,
@@ -47,43 +52,44 @@ pub struct Seat {
     pub session: u64,
 }
 
-/// What a node says of itself. It lasts as long as its session.
+/// A node's report about itself. The report lasts as long as the node's session.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub node: Name,
     pub weight: u32,
+    /// Whether the node can own keys: its app is healthy, and it is neither draining nor damped.
     pub is_fit: bool,
-    /// The fence of the latest version that it goes by.
+    /// The fence of the latest version that the node has adopted. The node starts no turn under an earlier version.
     pub adopted: u64,
-    /// The position and fence of each turn that it began under an earlier one, and is still running.
+    /// The ring position and fence of each turn that the node began under an earlier version and is still running.
     pub running: Vec<(u32, u64)>,
 }
 
+/// A command on the roster. Every command also removes the members whose sessions have closed, and makes a new
+/// version if the seats have changed.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Command {
-    Report {
-        session: u64,
-        member: Member,
-    },
-    /// Makes sure that the current fence is higher than this.
-    Raise {
-        above: u64,
-    },
-    /// A session has closed.
+    /// Records a member's report.
+    Report { session: u64, member: Member },
+    /// Makes a new version if the current fence is not higher than `above`.
+    Raise { above: u64 },
+    /// Has no effect of its own. The store's leader proposes this command when a member's session has closed.
     Settle,
 }
 
-/// It holds the revision that was last seen.
+/// Reads the roster. The field is the revision that the caller last saw. As a long poll, the query waits until the
+/// revision differs.
 #[derive(Serialize, Deserialize)]
 pub struct WatchRoster(pub Option<u64>);
 
 pub fn register(machines: &mut Machines) {
     let due = |rows: &dyn Rows, _| {
-        Ok(closed_sessions(rows, &roll(rows)?)?.first().map(|_| Command::Settle).into_iter().collect())
+        let closed = closed_sessions(rows, &load_state(rows)?)?;
+        Ok(if closed.is_empty() { Vec::new() } else { vec![Command::Settle] })
     };
     register_commands!(machines, Command);
-    machines.query(|_: WatchRoster, rows, _| roll(rows)).due(due);
+    machines.query(|_: WatchRoster, rows, _| load_state(rows)).due(due);
 }
 
 impl Version {
@@ -91,20 +97,22 @@ impl Version {
         Ring::shared(self.seats.iter().map(|seat| (seat.node.clone(), seat.weight)).collect())
     }
 
-    /// `ring` must be this version's.
+    /// Returns the key's owner in this version. `ring` must come from [`Self::ring`] of the same version.
     pub fn owner(&self, ring: &Ring, key: Position) -> Option<&Seat> {
         self.seats.get(ring.preference(key).next()?)
     }
 }
 
 impl RosterState {
-    /// Whether the session may yet start turns under this version.
-    pub fn still_goes_by(&self, session: u64, version: &Version) -> bool {
+    /// Whether the session may still start turns under this version, because it has not adopted a later version.
+    pub fn still_uses(&self, session: u64, version: &Version) -> bool {
         self.members.get(&session).is_some_and(|member| member.adopted <= version.fence)
     }
 
+    /// Returns a seat for each node that is fit to own keys, sorted by name.
     fn seats(&self) -> Vec<Seat> {
-        // After a restart the old session lingers, and only the newer can act.
+        // After a node restarts, its old session stays open until it expires. Only the newest session can act, and
+        // that session overwrites the others here because it has the highest id.
         let latest: BTreeMap<_, _> =
             self.members.iter().map(|(session, member)| (&member.node, (*session, member))).collect();
         let fit = latest.into_values().filter(|(_, member)| member.is_fit);
@@ -118,29 +126,29 @@ impl store::Command for Command {
     const IS_URGENT: bool = true;
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
-        let mut roll = roll(rows)?;
-        let must_rise = matches!(self, Command::Raise { above } if above >= roll.current.fence);
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
+        let mut state = load_state(rows)?;
+        let must_rise = matches!(self, Command::Raise { above } if above >= state.current.fence);
         if let Command::Report { session, member } = self {
-            roll.members.insert(session, member);
+            state.members.insert(session, member);
         }
-        for session in closed_sessions(rows, &roll)? {
-            roll.members.remove(&session);
+        for session in closed_sessions(rows, &state)? {
+            state.members.remove(&session);
         }
-        let next = Version { fence: stamp.fence, seats: roll.seats() };
-        if must_rise || next.seats != roll.current.seats {
+        let next = Version { fence: context.fence, seats: state.seats() };
+        if must_rise || next.seats != state.current.seats {
             HISTORY.put(rows, Hex(next.fence), &next);
             FENCE.put(rows, "", &next.fence);
             let history = HISTORY.keys(rows, "", usize::MAX)?;
             history.iter().rev().skip(HISTORY_LENGTH).for_each(|old| HISTORY.remove(rows, old));
-            let last = std::mem::replace(&mut roll.current, next);
-            // One that was made by this very entry has been seen by nobody.
-            roll.unsettled.extend((last.fence < stamp.fence).then_some(last));
+            let last = std::mem::replace(&mut state.current, next);
+            // Several commands can share a log entry. No node has seen a version that this same entry made, so such a
+            // version is already settled.
+            state.unsettled.extend((last.fence < context.fence).then_some(last));
         }
-        let mut unsettled = std::mem::take(&mut roll.unsettled);
-        unsettled
-            .retain(|version| version.seats.iter().any(|seat| roll.still_goes_by(seat.session, version)));
-        ROSTER_STATE.put(rows, "", &RosterState { revision: stamp.fence, unsettled, ..roll });
+        let mut unsettled = std::mem::take(&mut state.unsettled);
+        unsettled.retain(|version| version.seats.iter().any(|seat| state.still_uses(seat.session, version)));
+        ROSTER_STATE.put(rows, "", &RosterState { revision: context.fence, unsettled, ..state });
         Ok(())
     }
 }
@@ -150,7 +158,7 @@ impl Query for WatchRoster {
     type Answer = RosterState;
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(roll(rows)?.revision)).then(|| ROSTER_STATE.key("")))
+        Ok((self.0 == Some(load_state(rows)?.revision)).then(|| ROSTER_STATE.key("")))
     }
 }
 
@@ -158,40 +166,48 @@ pub fn current_fence(rows: &dyn Rows) -> io::Result<u64> {
     Ok(FENCE.get(rows, "")?.unwrap_or(0))
 }
 
-/// The version with this fence, if it is among the latest.
+/// Returns the version with this fence, if the version is still in the history.
 pub fn version(rows: &dyn Rows, fence: u64) -> io::Result<Option<Version>> {
     HISTORY.get(rows, Hex(fence))
 }
 
-/// Whether the member that had the key under this fence has had it ever since.
+/// Whether the member that owned the key under this fence has held the key ever since. A key that has moved in the
+/// roster still counts as held until that member adopts the move and ends the key's turn.
 pub fn has_stayed(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool> {
     if fence >= current_fence(rows)? {
         return Ok(true);
     }
-    let (roll, history) = (roll(rows)?, HISTORY.all(rows)?);
+    let state = load_state(rows)?;
+    let history = HISTORY.all(rows)?;
     let is_running = |member: &Member| member.running.contains(&(key.0, fence));
-    let Some(then) = history.iter().rposition(|(_, version)| version.fence <= fence) else {
-        return Ok(roll.members.values().any(is_running));
+    let Some(start) = history.iter().rposition(|(_, version)| version.fence <= fence) else {
+        // The fence is older than the history, so it is valid only for a turn that is still running.
+        return Ok(state.members.values().any(is_running));
     };
     // This runs inside `apply`, where building a ring for each version would hold up the store's heartbeats.
     let owner = |version: &Version| {
         let nearest = version.seats.iter().min_by_key(|seat| ring::distance(&seat.node, seat.weight, key));
         nearest.map(|seat| seat.session)
     };
-    let first = owner(&history[then].1);
-    let Some(member) = first.and_then(|session| roll.members.get(&session)) else { return Ok(false) };
-    let moved_at = history[then..].iter().find(|(_, later)| owner(later) != first);
-    // Until it has let go, nobody else has begun.
+    let original_owner = owner(&history[start].1);
+    let Some(member) = original_owner.and_then(|session| state.members.get(&session)) else {
+        return Ok(false);
+    };
+    let moved_at = history[start..].iter().find(|(_, later)| owner(later) != original_owner);
+    // No other member can begin a turn until the original owner has adopted the move and ended its own turn.
     Ok(moved_at.is_none_or(|(_, later)| member.adopted < later.fence) || is_running(member))
 }
 
-fn roll(rows: &dyn Rows) -> io::Result<RosterState> {
+fn load_state(rows: &dyn Rows) -> io::Result<RosterState> {
     Ok(ROSTER_STATE.get(rows, "")?.unwrap_or_default())
 }
 
-fn closed_sessions(rows: &dyn Rows, roll: &RosterState) -> io::Result<Vec<u64>> {
-    let closed = |session: &u64| {
-        session::is_open(rows, *session).map(|is_open| (!is_open).then_some(*session)).transpose()
-    };
-    roll.members.keys().filter_map(closed).collect()
+fn closed_sessions(rows: &dyn Rows, state: &RosterState) -> io::Result<Vec<u64>> {
+    let mut closed = Vec::new();
+    for &session in state.members.keys() {
+        if !session::is_open(rows, session)? {
+            closed.push(session);
+        }
+    }
+    Ok(closed)
 }

@@ -1,7 +1,8 @@
-//! The ring that actors and queues go by, built from a list in the store instead of from gossip.
+//! The roster is the ring that assigns keys for actors and queues. It is built from a member list in the store
+//! instead of from gossip.
 //!
-//! A key's new owner starts only once every earlier owner has finished that key's turn and let go, or has
-//! lost its session. A key that does not move never waits.
+//! A key's new owner starts a turn only after every earlier owner has either lost its session, or adopted the new
+//! version and ended the key's turn. A key that does not move never waits.
 
 mod machine;
 #[cfg(test)]
@@ -23,72 +24,81 @@ use crate::ring::{Position, Ring};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
 
+/// This node's copy of the roster, which a long poll keeps up to date.
 pub struct Roster {
     store: Store,
     assignment: ArcSwap<KeyAssignment>,
+    /// Notified each time `assignment` is replaced.
     changes: watch::Sender<()>,
-    /// A turn that held up a move has ended.
-    pub let_go: Notify,
+    /// Notified when a turn that began under an earlier version ends. The node then reports again, because a new
+    /// owner may be waiting for that turn.
+    pub old_turn_ended: Notify,
 }
 
-/// The roster as this node last heard it.
+/// One revision of the roster, with its rings built for lookups.
 #[derive(Default)]
 pub struct KeyAssignment {
-    roll: RosterState,
+    state: RosterState,
+    /// The ring of the current version.
     ring: Arc<Ring>,
-    /// Those of the unsettled versions.
+    /// The ring of each unsettled version, in the same order as the versions.
     earlier_rings: Vec<Arc<Ring>>,
-    /// Each position for which a turn is running under an earlier version, with its session.
+    /// Each session that is still running turns under an earlier version, with the ring positions of those turns.
     running: Vec<(u64, HashSet<u32>)>,
 }
 
 impl KeyAssignment {
-    fn new(roll: RosterState) -> Self {
-        let busy = roll.members.iter().filter(|(_, member)| !member.running.is_empty());
+    fn new(state: RosterState) -> Self {
+        let busy = state.members.iter().filter(|(_, member)| !member.running.is_empty());
         Self {
-            ring: roll.current.ring(),
-            earlier_rings: roll.unsettled.iter().map(machine::Version::ring).collect(),
+            ring: state.current.ring(),
+            earlier_rings: state.unsettled.iter().map(machine::Version::ring).collect(),
             running: busy
                 .map(|(session, member)| (*session, member.running.iter().map(|(key, _)| *key).collect()))
                 .collect(),
-            roll,
+            state,
         }
     }
 
-    /// It rises whenever any key moves.
+    /// Returns the current version's fence, which rises whenever any key moves.
     pub fn fence(&self) -> u64 {
-        self.roll.current.fence
+        self.state.current.fence
     }
 
     pub fn owner(&self, key: Position) -> Option<&Seat> {
-        self.roll.current.owner(&self.ring, key)
+        self.state.current.owner(&self.ring, key)
     }
 
+    /// Whether the session is among the owners of keys in the current version.
     pub fn has_seat(&self, session: u64) -> bool {
-        self.roll.current.seats.iter().any(|seat| seat.session == session)
+        self.state.current.seats.iter().any(|seat| seat.session == session)
     }
 
-    /// Whether no session but this one can be running a turn for the key.
+    /// Whether no other session can be running a turn for the key, or can still start one under an earlier version.
     pub fn is_free_for(&self, session: u64, key: Position) -> bool {
-        let holds_on = |(version, ring): (&machine::Version, &Arc<Ring>)| {
+        let is_held_by_other = |(version, ring): (&machine::Version, &Arc<Ring>)| {
             version
                 .owner(ring, key)
-                .is_some_and(|seat| seat.session != session && self.roll.still_goes_by(seat.session, version))
+                .is_some_and(|seat| seat.session != session && self.state.still_uses(seat.session, version))
         };
-        !self.roll.unsettled.iter().zip(&self.earlier_rings).any(holds_on)
+        !self.state.unsettled.iter().zip(&self.earlier_rings).any(is_held_by_other)
             && !self.running.iter().any(|(other, keys)| *other != session && keys.contains(&key.0))
     }
 }
 
 impl Roster {
     pub fn start(store: &Store) -> Arc<Self> {
-        let (assignment, changes, let_go) = Default::default();
-        let roster = Arc::new(Self { store: store.clone(), assignment, changes, let_go });
+        let roster = Arc::new(Self {
+            store: store.clone(),
+            assignment: ArcSwap::default(),
+            changes: watch::Sender::default(),
+            old_turn_ended: Notify::new(),
+        });
         spawn_forever(&store.thread, "following the roster", roster.clone().follow());
         roster
     }
 
-    /// Takes no lock. Hold it only briefly.
+    /// Returns the latest assignment without taking a lock. Callers should hold the guard only briefly.
     pub fn assignment(&self) -> Guard<Arc<KeyAssignment>> {
         self.assignment.load()
     }
@@ -97,18 +107,23 @@ impl Roster {
         self.changes.subscribe()
     }
 
+    /// Waits until this node's copy of the roster has at least this fence.
     pub async fn until_fence(&self, at_least: u64) {
         let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
     }
 
-    /// Returns once every turn that this node starts has a higher fence than this.
+    /// Raises the roster's fence. Once this function returns, every turn that this node starts has a higher fence
+    /// than `above`.
     pub async fn raise(&self, above: u64) {
         let _ = self.store.write_until_stored(&Command::Raise { above }).await;
         self.until_fence(above + 1).await;
     }
 
-    /// Keeps the store told whether this node can own keys, and what it has let go of. `running` gives the
-    /// turns with a lower fence than the one it is given, and no such turn may begin afterwards.
+    /// Keeps reporting to the store whether this node can own keys, which version it has adopted, and which earlier
+    /// turns it is still running.
+    ///
+    /// `running(fence)` must return the position and fence of every running turn with a lower fence. No turn with a
+    /// lower fence may begin after that call.
     pub async fn keep_reporting(
         &self,
         me: &Name,
@@ -116,19 +131,22 @@ impl Roster {
         mut view: watch::Receiver<View>,
         running: impl Fn(u64) -> Vec<(u32, u64)>,
     ) {
-        let (mut changes, mut renewals, mut told) = (self.changes(), lease.watch(), None);
+        let mut changes = self.changes();
+        let mut renewals = lease.watch();
+        let mut last_reported = None;
         loop {
-            let (session, adopted) = (lease.await_session().await, self.assignment().fence());
+            let session = lease.await_session().await;
+            let adopted = self.assignment().fence();
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))
             };
-            let now =
-                (session, Member { node: me.clone(), weight, is_fit, adopted, running: running(adopted) });
-            if told.as_ref() != Some(&now) {
-                let report = Command::Report { session, member: now.1.clone() };
-                told = self.store.write(&report).await.ok().map(|()| now);
-                if told.is_none() {
+            let member = Member { node: me.clone(), weight, is_fit, adopted, running: running(adopted) };
+            let current = (session, member);
+            if last_reported.as_ref() != Some(&current) {
+                let report = Command::Report { session, member: current.1.clone() };
+                last_reported = self.store.write(&report).await.ok().map(|()| current);
+                if last_reported.is_none() {
                     sleep(RETRY_PAUSE).await;
                     continue;
                 }
@@ -137,7 +155,7 @@ impl Roster {
                 Ok(()) = view.changed() => {}
                 Ok(()) = changes.changed() => {}
                 _ = renewals.wait_for(|renewed| renewed.id != session) => {}
-                () = self.let_go.notified() => {}
+                () = self.old_turn_ended.notified() => {}
             }
         }
     }
@@ -145,10 +163,10 @@ impl Roster {
     async fn follow(self: Arc<Self>) {
         let mut seen = None;
         loop {
-            let roll = self.store.long_poll(&WatchRoster(seen)).await;
-            if seen.replace(roll.revision) != Some(roll.revision) {
-                // A large ring takes a while to build.
-                let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(roll)).await else {
+            let state = self.store.long_poll(&WatchRoster(seen)).await;
+            if seen.replace(state.revision) != Some(state.revision) {
+                // Building a large ring is slow, and must not block the store's thread.
+                let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(state)).await else {
                     return;
                 };
                 self.assignment.store(assignment.into());

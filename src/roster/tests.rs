@@ -1,3 +1,5 @@
+//! A property test of how keys are handed over, on a simulated store.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -7,7 +9,7 @@ use crate::store::Sandbox;
 
 const KEYS: [Position; 4] = [Position(1 << 28), Position(5 << 28), Position(9 << 28), Position(13 << 28)];
 
-/// A node, which hears of the roster and reports to it only when the test says so.
+/// A simulated node, which reads the roster and reports to the store only when the test says so.
 struct Node {
     session: u64,
     assignment: KeyAssignment,
@@ -27,15 +29,17 @@ proptest! {
             Node { session, assignment: KeyAssignment::default(), running: Vec::new() }
         };
         let mut nodes = [(); 3].map(|()| open(&mut store));
-        // The session and fence of each key's latest turn.
+        // `latest` holds the session and fence of each key's latest turn.
         let mut latest = [(0, 0); 4];
         for (index, action, which) in steps {
-            let (key, elsewhere) = (KEYS[which], nodes.iter().any(|node| node.running.iter().any(|turn| turn.0 == KEYS[which].0)));
+            let key = KEYS[which];
+            let is_running_anywhere = nodes.iter().any(|node| node.running.iter().any(|turn| turn.0 == key.0));
             let node = &mut nodes[index];
             match action {
                 0..=2 => node.assignment = KeyAssignment::new(store.answer(WatchRoster(None))),
                 3..=5 => {
-                    let (adopted, name) = (node.assignment.fence(), format!("n{index}").parse().unwrap());
+                    let adopted = node.assignment.fence();
+                    let name = format!("n{index}").parse().unwrap();
                     let running = node.running.iter().copied().filter(|turn| turn.1 < adopted).collect();
                     let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running };
                     store.apply(Command::Report { session: node.session, member });
@@ -50,7 +54,7 @@ proptest! {
                     && node.assignment.is_free_for(node.session, key)
                     && node.running.iter().all(|turn| turn.0 != key.0) =>
                 {
-                    prop_assert!(!elsewhere);
+                    prop_assert!(!is_running_anywhere);
                     let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence()));
                     if session != node.session {
                         prop_assert!(fence < node.assignment.fence() && !has_stayed(&store.rows, key, fence).unwrap());

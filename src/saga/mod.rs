@@ -1,9 +1,10 @@
-//! Sagas: steps that all complete, or are undone in reverse order.
+//! Sagas: sequences of steps that either all complete, or are undone in reverse order.
 //!
-//! - Every call is claimed in the store before it is made, and its outcome recorded before the next.
-//! - A step is compensated if any attempt may have been acted on, and only once that attempt's timeout
-//!   has passed.
-//! - A saga whose compensation has failed is `stuck` until an operator decides.
+//! - A node claims every call in the store before making the call, and records the outcome before making the next
+//!   call.
+//! - A step is compensated if the app may have acted on any attempt of its action. When an attempt's outcome is
+//!   unknown, the compensation waits until that attempt's timeout has passed.
+//! - A saga whose compensation has failed is `stuck` until an operator retries or skips the compensation.
 
 mod machine;
 mod query;
@@ -24,10 +25,12 @@ pub fn register(machines: &mut Machines) {
         machines,
         machine::commands::Start,
         machine::commands::Claim,
-        machine::commands::Record,
-        machine::commands::Alarm,
+        machine::commands::RecordAttempt,
+        machine::commands::SagaTimer,
         OperatorCommand
     );
-    machines.due(|rows, _| machine::commands::orphans(rows)).on_restore(machine::commands::after_restore);
+    machines
+        .due(|rows, _| machine::commands::orphaned_claims(rows))
+        .on_restore(machine::commands::after_restore);
     query::register(machines);
 }

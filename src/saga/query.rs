@@ -1,4 +1,4 @@
-//! Reading sagas, and showing them to users.
+//! Queries that read sagas from the store, and the form in which users see a saga.
 
 use std::io;
 
@@ -7,8 +7,8 @@ use strum::VariantArray;
 use utoipa::ToSchema;
 
 use super::machine::plan::{Plan, Side, Step};
-use super::machine::progress::{End, State, StepProgress, Task};
-use super::machine::records::{BELL, BY_STATE, COUNTS, PLANS, READY, RunState, SAGAS, Saga};
+use super::machine::progress::{CallOutcome, State, StepProgress, Task};
+use super::machine::records::{BY_STATE, COUNTS, PLANS, READY, READY_SIGNAL, RunState, SAGAS, Saga};
 use super::types::SagaState;
 use crate::json::Verbatim;
 use crate::store::{Machines, Query, Rows, decode};
@@ -21,13 +21,13 @@ pub struct SagaStatus {
     #[schema(example = "order-17")]
     pub id: String,
     pub state: SagaState,
-    /// Why it is, or was, compensated.
+    /// The reason why the saga is being compensated, or was compensated.
     #[schema(required)]
     pub reason: Option<String>,
-    /// It came from a backup, and waits for `resume`.
+    /// Whether the saga was restored from a backup and is waiting for `resume`.
     pub paused: bool,
     pub started: Moment,
-    /// Absent until it is completed or compensated.
+    /// The time at which the saga became completed or compensated. The field is absent until then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Moment, required = false)]
     pub finished: Option<Moment>,
@@ -40,16 +40,17 @@ pub struct StepStatus {
     pub name: String,
     pub state: StepState,
     pub attempts: u32,
-    /// The action's last five that differ.
+    /// The action's last five errors. An error that repeats in a row is listed once.
     pub errors: Vec<String>,
-    /// The action's reply: its JSON, or else its text. Null until it succeeds, and in lists.
+    /// The action's reply, as JSON if it parses and otherwise as text. The output is null until the action succeeds,
+    /// and is always null in a list of sagas.
     #[schema(value_type = Value)]
     pub output: Verbatim,
     pub compensation_attempts: u32,
     pub compensation_errors: Vec<String>,
 }
 
-/// `skipped` is a compensation that an operator passed over.
+/// The state of one step. `skipped` means that an operator skipped the step's compensation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -65,18 +66,20 @@ pub enum StepState {
     Skipped,
 }
 
-/// All that is stored of one saga.
+/// Everything that the store holds for one saga.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SagaSnapshot {
     pub saga: Saga,
     pub plan: Plan,
+    /// The output of each step's action, indexed by step. An entry is `None` until the action succeeds.
     pub outputs: Vec<Option<Verbatim>>,
 }
 
-/// As news, it waits until the saga is finished or stuck.
+/// Reads the saga with this id. As a long poll, the query waits until the saga is finished or stuck.
 #[derive(Serialize, Deserialize)]
 pub struct Load(pub String);
 
+/// Reads a page of sagas in order of id, starting at `from`. If `state` is set, only sagas in that state are listed.
 #[derive(Serialize, Deserialize)]
 pub struct List {
     pub state: Option<State>,
@@ -84,9 +87,11 @@ pub struct List {
     pub limit: usize,
 }
 
+/// Reads the number of sagas in each state. The answer is indexed by [`State`].
 #[derive(Serialize, Deserialize)]
 pub struct Counts;
 
+/// Asks whether any saga is ready to be claimed. As a long poll, the query waits until a saga is ready.
 #[derive(Serialize, Deserialize)]
 pub struct AnyReady;
 
@@ -96,9 +101,9 @@ impl Query for Load {
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         for state in [State::Running, State::Compensating] {
-            let listing = BY_STATE.key(format_args!("{state}/{}", self.0));
-            if rows.read(&listing)?.is_some() {
-                return Ok(Some(listing));
+            let index_key = BY_STATE.key(format_args!("{state}/{}", self.0));
+            if rows.read(&index_key)?.is_some() {
+                return Ok(Some(index_key));
             }
         }
         Ok(None)
@@ -107,7 +112,7 @@ impl Query for Load {
 
 impl Query for List {
     const NAME: &'static str = "sagas";
-    /// A page, and whether there are more.
+    /// A page of sagas, and whether more sagas follow.
     type Answer = (Vec<SagaStatus>, bool);
 }
 
@@ -125,7 +130,7 @@ impl Query for AnyReady {
     }
 
     fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok(READY.keys(rows, "", 1)?.is_empty().then(|| BELL.key("")))
+        Ok(READY.keys(rows, "", 1)?.is_empty().then(|| READY_SIGNAL.key("")))
     }
 }
 
@@ -143,6 +148,7 @@ pub fn register(machines: &mut Machines) {
 }
 
 impl List {
+    /// A page ends early once more than this many bytes of rows have been read for it.
     const MAX_READ: usize = 4 << 20;
 
     fn answer(self, rows: &dyn Rows) -> io::Result<(Vec<SagaStatus>, bool)> {
@@ -150,12 +156,12 @@ impl List {
             Some(state) => BY_STATE.below::<()>(state).keys(rows, self.from, self.limit + 1)?,
             None => SAGAS.keys(rows, self.from, self.limit + 1)?,
         };
-        let (mut page, mut size) = (Vec::new(), 0);
+        let mut page = Vec::new();
+        let mut size = 0;
         for id in ids.iter().take(self.limit) {
             let Some((saga, plan)) = SAGAS.raw(rows, id)?.zip(PLANS.raw(rows, id)?) else { continue };
-            page.push(
-                SagaSnapshot { saga: decode(&saga)?, plan: decode(&plan)?, outputs: Vec::new() }.status(),
-            );
+            let snapshot = SagaSnapshot { saga: decode(&saga)?, plan: decode(&plan)?, outputs: Vec::new() };
+            page.push(snapshot.status());
             size += saga.len() + plan.len();
             if size > Self::MAX_READ {
                 break;
@@ -172,19 +178,22 @@ impl SagaSnapshot {
         let mut outputs = self.outputs.into_iter();
         let status =
             |(step, (Step { name, .. }, StepProgress { action, compensation, .. })): (usize, (_, _))| {
-                let is_at = |side| matches!(place, RunState::Claimed(_, task) if task == Task { step, side });
+                let is_in_flight =
+                    |side| matches!(place, RunState::Claimed(_, task) if task == Task { step, side });
                 let has_begun = !action.errors.is_empty();
                 StepStatus {
                     name,
                     state: match (compensation.end, action.end) {
-                        (Some(End::Succeeded), _) => StepState::Compensated,
-                        (Some(End::Failed), _) => StepState::Stuck,
-                        (Some(End::Skipped), _) => StepState::Skipped,
-                        _ if is_at(Side::Compensation) || compensation.setbacks > 0 => {
+                        (Some(CallOutcome::Succeeded), _) => StepState::Compensated,
+                        (Some(CallOutcome::Failed), _) => StepState::Stuck,
+                        (Some(CallOutcome::Skipped), _) => StepState::Skipped,
+                        _ if is_in_flight(Side::Compensation) || compensation.setbacks > 0 => {
                             StepState::Compensating
                         }
-                        (_, Some(End::Succeeded)) => StepState::Completed,
-                        _ if is_at(Side::Action) || (has_begun && progress.state == State::Running) => {
+                        (_, Some(CallOutcome::Succeeded)) => StepState::Completed,
+                        _ if is_in_flight(Side::Action)
+                            || (has_begun && progress.state == State::Running) =>
+                        {
                             StepState::Running
                         }
                         _ if has_begun => StepState::Failed,

@@ -1,10 +1,10 @@
-//! Sagas on a simulated store, with a node that dies at chosen moments.
+//! Tests of sagas on a simulated store, with a node that dies at chosen moments.
 
 use serde_json::json;
 
-use super::machine::commands::{Claim, Record, Start};
+use super::machine::commands::{Claim, RecordAttempt, Start};
 use super::machine::plan::Side;
-use super::machine::progress::{Report, State, Task};
+use super::machine::progress::{AttemptResult, State, Task};
 use super::machine::records::Claimant;
 use super::*;
 use crate::json::Verbatim;
@@ -14,7 +14,7 @@ use crate::units::Span;
 
 const ID: &str = "order/1";
 
-/// Where a node dies.
+/// The point at which a node dies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Crash {
     BeforeCall,
@@ -23,7 +23,8 @@ enum Crash {
 
 struct Rig {
     store: Sandbox,
-    /// Each call that reached the app, such as `+0` or `-2`, and when.
+    /// Each call that was attempted, with its log time. `+0` is the action of step 0, and `-2` is the compensation of
+    /// step 2.
     calls: Vec<(String, u64)>,
 }
 
@@ -52,8 +53,9 @@ impl Rig {
         self.store.answer(Load(ID.into())).unwrap().status()
     }
 
-    /// Runs for a minute. The node dies once, at the assignment with this number.
-    fn run(&mut self, crash: Option<(usize, Crash)>, mut app: impl FnMut(&str) -> Report) -> State {
+    /// Runs the saga for a minute of log time. If `crash` is set, the node dies once, at the assignment with that
+    /// number.
+    fn run(&mut self, crash: Option<(usize, Crash)>, mut app: impl FnMut(&str) -> AttemptResult) -> State {
         let mut count = 0;
         for _ in 0..600 {
             let session = self.store.apply(session::Command::Open { node: String::new() });
@@ -61,8 +63,8 @@ impl Rig {
             self.store.apply(Claim { claimant, count: 1 });
             let mut next = self.store.answer(Load(ID.into())).unwrap().saga.assignment(claimant);
             while let Some(assignment) = next {
-                let (dies, Task { step, side }) =
-                    (crash.filter(|(at, _)| *at == count).map(|(_, how)| how), assignment.task);
+                let dies = crash.filter(|(at, _)| *at == count).map(|(_, how)| how);
+                let Task { step, side } = assignment.task;
                 count += 1;
                 if dies == Some(Crash::BeforeCall) {
                     break;
@@ -73,7 +75,7 @@ impl Rig {
                 if dies.is_some() {
                     break;
                 }
-                let record = || Record {
+                let record = || RecordAttempt {
                     id: ID.into(),
                     claimant,
                     turn: Some(assignment.turn),
@@ -90,21 +92,22 @@ impl Rig {
         self.status().state.into()
     }
 
-    fn story(&self) -> String {
+    /// Returns all the calls in order, as in `+0+1-0`.
+    fn call_history(&self) -> String {
         self.calls.iter().map(|(call, _)| call.as_str()).collect()
     }
 }
 
-fn ok() -> Report {
-    Report::Succeeded(Verbatim::default())
+fn ok() -> AttemptResult {
+    AttemptResult::Succeeded(Verbatim::default())
 }
 
-fn error() -> Report {
-    Report::Failed { error: "500".into(), elapsed: Span(0), retry_after: Span(0) }
+fn error() -> AttemptResult {
+    AttemptResult::Failed { error: "500".into(), elapsed: Span(0), retry_after: Span(0) }
 }
 
-fn refusing(calls: &[&str]) -> impl Fn(&str) -> Report {
-    move |call| if calls.contains(&call) { Report::Refused("422".into()) } else { ok() }
+fn refusing(calls: &[&str]) -> impl Fn(&str) -> AttemptResult {
+    move |call| if calls.contains(&call) { AttemptResult::Refused("422".into()) } else { ok() }
 }
 
 #[test]
@@ -115,16 +118,17 @@ fn a_crash_at_any_boundary_repeats_at_most_that_call() {
     ] {
         for (at, how) in (0..calls.len()).flat_map(|at| [(at, Crash::BeforeCall), (at, Crash::BeforeRecord)])
         {
-            let (mut rig, mut expected) = (Rig::new(None), calls.to_vec());
+            let mut rig = Rig::new(None);
+            let mut expected = calls.to_vec();
             if refused.contains(&calls[at]) {
-                // The lost attempt may have been acted on, though the next was refused.
+                // The app may have acted on the lost attempt, although it refused the next attempt.
                 expected.insert(at + 1, "-2");
             }
             if how == Crash::BeforeRecord {
                 expected.insert(at, calls[at]);
             }
             assert_eq!(
-                (rig.run(Some((at, how)), refusing(refused)), rig.story()),
+                (rig.run(Some((at, how)), refusing(refused)), rig.call_history()),
                 (end, expected.concat()),
                 "{at} {how:?}"
             );
@@ -136,25 +140,27 @@ fn a_crash_at_any_boundary_repeats_at_most_that_call() {
 fn a_step_in_doubt_is_compensated_once_its_timeout_has_passed() {
     let mut rig = Rig::new(None);
     assert_eq!(rig.run(None, |call| if call == "+1" { error() } else { ok() }), State::Compensated);
-    assert_eq!(rig.story(), "+0+1+1+1-1-0");
+    assert_eq!(rig.call_history(), "+0+1+1+1-1-0");
     assert_eq!(rig.calls[4].1 - rig.calls[3].1, 10_000);
 }
 
 #[test]
 fn a_step_that_was_never_sent_is_not_compensated_and_being_held_back_uses_no_attempt() {
-    let (mut rig, mut waits) = (Rig::new(None), 0..4);
+    let mut rig = Rig::new(None);
+    let mut waits = 0..4;
     rig.run(None, |call| match call {
-        "+1" if waits.next().is_some() => Report::HeldBack("breaker".into()),
-        "+1" => Report::NotSent("refused".into()),
+        "+1" if waits.next().is_some() => AttemptResult::HeldBack("breaker".into()),
+        "+1" => AttemptResult::NotSent("refused".into()),
         _ => ok(),
     });
-    assert_eq!((rig.story(), rig.status().steps[1].attempts), (format!("+0{}-0", "+1".repeat(7)), 3));
+    assert_eq!((rig.call_history(), rig.status().steps[1].attempts), (format!("+0{}-0", "+1".repeat(7)), 3));
 }
 
 #[test]
 fn a_deadline_turns_a_waiting_saga_back() {
     let mut rig = Rig::new(Some("1s"));
-    let state = rig.run(None, |call| if call == "+1" { Report::HeldBack("breaker".into()) } else { ok() });
+    let state =
+        rig.run(None, |call| if call == "+1" { AttemptResult::HeldBack("breaker".into()) } else { ok() });
     assert_eq!((state, rig.calls.last()), (State::Compensated, Some(&("-0".into(), 1000))));
 }
 
@@ -168,7 +174,10 @@ fn a_compensation_that_cannot_succeed_is_stuck_until_it_is_retried_or_skipped() 
     rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: false }).unwrap();
     assert_eq!(rig.run(None, refusing(&["-1"])), State::Stuck);
     rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: true }).unwrap();
-    assert_eq!((rig.run(None, refusing(&[])), rig.story()), (State::Compensated, "+0+1+2-1-1-1-0".into()));
+    assert_eq!(
+        (rig.run(None, refusing(&[])), rig.call_history()),
+        (State::Compensated, "+0+1+2-1-1-1-0".into())
+    );
     assert_eq!(
         rig.status().steps.iter().map(|step| step.state.to_string()).collect::<Vec<_>>(),
         ["compensated", "skipped", "failed"]
@@ -189,8 +198,8 @@ fn a_finished_saga_expires_and_leaves_nothing() {
 fn a_restored_saga_waits_with_no_deadline_and_undoes_every_step_that_it_may_have_run() {
     let mut rig = Rig::new(Some("1s"));
     machine::commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
-    assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Running, String::new()));
+    assert_eq!((rig.run(None, |_| ok()), rig.call_history()), (State::Running, String::new()));
     rig.store.apply(OperatorCommand::Cancel(ID.into())).unwrap();
     rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: false }).unwrap();
-    assert_eq!((rig.run(None, |_| ok()), rig.story()), (State::Compensated, "-2-1-0".into()));
+    assert_eq!((rig.run(None, |_| ok()), rig.call_history()), (State::Compensated, "-2-1-0".into()));
 }

@@ -12,6 +12,7 @@ use crate::problem::{Code, Problem};
 use crate::units::{Span, check_range};
 
 const MAX_STEPS: usize = 100;
+/// The limit on the combined size of the inputs of all steps, in bytes.
 const MAX_INPUT_SIZE: usize = 1 << 20;
 const MAX_NAME_SIZE: usize = 128;
 
@@ -22,7 +23,7 @@ const MAX_NAME_SIZE: usize = 128;
 pub struct SagaPlan {
     #[schema(min_items = 1, max_items = 100)]
     pub steps: Vec<SagaStep>,
-    /// A saga that is still running after this long is compensated.
+    /// The time limit for the whole saga. A saga that is still running after this long is compensated.
     #[serde(default)]
     #[schema(value_type = Span, required = false)]
     pub deadline: Option<Span>,
@@ -31,36 +32,37 @@ pub struct SagaPlan {
 #[derive(Clone, Debug, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SagaStep {
-    /// Later steps find its output under this name.
+    /// The step's name, which must be unique within the saga. Later steps find this step's output under this name.
     #[schema(min_length = 1, max_length = 128)]
     pub name: String,
     pub action: SagaCall,
-    /// Without one, the step is not undone.
+    /// The call that undoes the action. A step with no compensation is not undone.
     #[serde(default)]
     #[schema(value_type = SagaCall, required = false)]
     pub compensation: Option<SagaCall>,
-    /// Any JSON. Both calls get it byte for byte.
+    /// Any JSON value. The action and the compensation both receive the value byte for byte.
     #[serde(default)]
     #[schema(value_type = Value)]
     pub input: Verbatim,
-    /// For each attempt of either call. 10 s by default.
+    /// The time limit for each attempt of the action or the compensation. The default is 10 s.
     #[serde(default = "ten_seconds")]
     pub timeout: Span,
-    /// For the action: by default 10 attempts.
+    /// The retry policy for the action. The default is 10 attempts.
     #[serde(default)]
     pub retry: SagaRetry,
-    /// By default 200 attempts, which take over an hour.
+    /// The retry policy for the compensation. The default is 200 attempts, which take over an hour.
     #[serde(default)]
     pub compensation_retry: SagaRetry,
 }
 
-/// A POST to the app, or with `service` to an outside service.
+/// A POST request. The request goes to the app, or to an outside service if `service` is set.
 #[derive(Clone, Debug, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SagaCall {
-    /// For the app, it must lie under `/internal` or under a route that the config names.
+    /// The request's path. For a call to the app, the path must lie under `/internal` or under a route in the config.
     pub path: String,
-    /// The call goes to its owner. A route that has its key in the path goes by that instead.
+    /// The key whose owner receives the call. If the route takes its key from the path, the key in the path is used
+    /// instead.
     #[serde(default, deserialize_with = "optional_text_or_integer")]
     #[schema(nullable = false)]
     pub key: Option<String>,
@@ -74,10 +76,10 @@ pub struct SagaCall {
 pub struct SagaRetry {
     #[schema(nullable = false, minimum = 1, maximum = 1_000_000)]
     pub max_attempts: Option<u32>,
-    /// The wait after a first failure. 100 ms by default.
+    /// The delay after the first failure. The default is 100 ms.
     #[schema(value_type = Span, required = false)]
     pub initial_delay: Option<Span>,
-    /// The wait doubles up to this. 30 s by default.
+    /// The longest delay. The delay doubles after each failure until it reaches this value. The default is 30 s.
     #[schema(value_type = Span, required = false)]
     pub max_delay: Option<Span>,
 }
@@ -152,22 +154,22 @@ impl From<SagaState> for State {
 }
 
 impl Plan {
-    /// `validate` refuses a call that could never be sent.
+    /// Checks the plan against the limits. `validate` must refuse any call that could never be sent.
     pub fn check(&self, validate: impl Fn(&Call) -> Result<(), Problem>) -> Result<(), Problem> {
         if !(1..=MAX_STEPS).contains(&self.steps.len()) {
             return Err(Code::BadRequest.because(format!("`steps` must have from 1 to {MAX_STEPS} steps")));
         }
-        if self.steps.iter().map(|step| step.input.bytes().len()).sum::<usize>() > MAX_INPUT_SIZE {
+        let input_size: usize = self.steps.iter().map(|step| step.input.bytes().len()).sum();
+        if input_size > MAX_INPUT_SIZE {
             return Err(Code::BodyTooLarge
                 .because(format!("the inputs may have at most {MAX_INPUT_SIZE} bytes together")));
         }
         check_range("deadline", self.deadline.unwrap_or(Span::MAX), Span(1), Span::MAX)?;
         for (index, step) in self.steps.iter().enumerate() {
-            let is_twin = self.steps[..index].iter().any(|earlier| earlier.name == step.name);
-            if is_twin || !(1..=MAX_NAME_SIZE).contains(&step.name.len()) {
-                return Err(Code::BadRequest.because(format!(
-                    "step {index} needs a `name` of its own, of 1 to {MAX_NAME_SIZE} bytes"
-                )));
+            let is_duplicate = self.steps[..index].iter().any(|earlier| earlier.name == step.name);
+            if is_duplicate || !(1..=MAX_NAME_SIZE).contains(&step.name.len()) {
+                return Err(Code::BadRequest
+                    .because(format!("step {index} needs a unique `name` of 1 to {MAX_NAME_SIZE} bytes")));
             }
             for side in [Side::Action, Side::Compensation] {
                 step.check(side, &validate)

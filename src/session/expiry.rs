@@ -1,4 +1,5 @@
-//! How the store's leader renews and expires sessions. It keeps the times in its own memory, so a renewal writes nothing.
+//! Renews and expires sessions on the store's leader. The leader keeps the renewal times in memory, so a renewal
+//! writes nothing.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,26 +11,27 @@ use serde::{Deserialize, Serialize};
 use super::machine::{Command, OPEN, is_open};
 use crate::store::{LeaderTerm, Machines, Query, Rows};
 
-/// The leader closes a session that it has not renewed for this long.
+/// The leader closes a session that has not been renewed for this long.
 const EXPIRY: Duration = Duration::from_secs(3);
 
-/// Renews this session, and answers whether it could.
+/// Renews the session with this id. The answer is `false` if the session is closed or is being closed.
 #[derive(Serialize, Deserialize)]
 pub struct Renew(pub u64);
 
 #[derive(Default)]
-struct Sessions(Mutex<Renewals>);
+struct SessionExpiry(Mutex<Renewals>);
 
-/// What only the leader knows, and only for its own reign.
+/// The renewal times that the leader has recorded in one Raft term. The times are not replicated.
 #[derive(Default)]
 struct Renewals {
     term: u64,
-    /// `None` once the leader has proposed closing the session.
+    /// The time of each session's latest renewal. An entry becomes `None` once the leader has proposed closing the
+    /// session, and the session then cannot be renewed in this term.
     latest: HashMap<u64, Option<Instant>>,
 }
 
 pub fn register(machines: &mut Machines) {
-    let sessions = Arc::new(Sessions::default());
+    let sessions = Arc::new(SessionExpiry::default());
     let expiring = sessions.clone();
     machines
         .query(move |Renew(session), rows, leader_term| sessions.renew(rows, leader_term, session))
@@ -42,7 +44,8 @@ impl Query for Renew {
     type Answer = bool;
 }
 
-impl Sessions {
+impl SessionExpiry {
+    /// Runs `act` on the renewal times, after discarding any times from an earlier term.
     fn in_term<T>(
         &self,
         leader_term: LeaderTerm,
@@ -57,25 +60,26 @@ impl Sessions {
 
     fn renew(&self, rows: &dyn Rows, leader_term: LeaderTerm, session: u64) -> io::Result<bool> {
         let renew = |latest: &mut HashMap<_, Option<Instant>>| {
-            latest
-                .entry(session)
-                .or_insert(Some(leader_term.now))
-                .as_mut()
-                .map(|at| *at = leader_term.now.max(*at))
-                .is_some()
+            let Some(renewed_at) = latest.entry(session).or_insert(Some(leader_term.now)) else {
+                return false;
+            };
+            *renewed_at = leader_term.now.max(*renewed_at);
+            true
         };
         Ok(is_open(rows, session)? && self.in_term(leader_term, renew))
     }
 
-    /// A session that this reign has not seen counts as just renewed, since an earlier leader may have done so.
+    /// Returns a command to close each expired session. A session that the leader has not yet seen in this term
+    /// counts as just renewed, because the previous leader may have just renewed it.
     fn due(&self, rows: &dyn Rows, leader_term: LeaderTerm) -> io::Result<Vec<Command>> {
         let open: Vec<u64> = OPEN.all(rows)?.iter().filter_map(|(session, _)| session.parse().ok()).collect();
         Ok(self.in_term(leader_term, |latest| {
-            let still_counts = |at: &Instant| leader_term.now.saturating_duration_since(*at) < EXPIRY;
+            let is_recent = |at: &Instant| leader_term.now.saturating_duration_since(*at) < EXPIRY;
             *latest = open
                 .iter()
                 .map(|id| {
-                    (*id, latest.get(id).copied().unwrap_or(Some(leader_term.now)).filter(still_counts))
+                    let renewed_at = latest.get(id).copied().unwrap_or(Some(leader_term.now));
+                    (*id, renewed_at.filter(is_recent))
                 })
                 .collect();
             open.into_iter()
@@ -95,7 +99,9 @@ mod tests {
 
     #[test]
     fn a_session_expires_unrenewed_and_then_only_a_new_leader_can_save_it() {
-        let (sessions, mut rows, start) = (Sessions::default(), BTreeMap::new(), Instant::now());
+        let sessions = SessionExpiry::default();
+        let mut rows = BTreeMap::new();
+        let start = Instant::now();
         let at = |term, ms| LeaderTerm {
             term,
             now: start + Duration::from_millis(ms),

@@ -1,4 +1,4 @@
-//! Sessions as the store keeps them. Opening and closing are log entries; renewing writes nothing.
+//! The replicated state of sessions. Opening and closing a session are log entries, but a renewal writes nothing.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -7,18 +7,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::{self, ApplyContext, Hex, Machines, Rows, RowsMut, Table, register_commands};
 
-/// The name of each open session's node.
+/// The name of the node that holds each open session, keyed by session id.
 pub const OPEN: Table<String> = Table::new("session/");
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Command {
-    Open { node: String },
-    Close { session: u64 },
+    /// Opens a session. The session's id is the log entry's fence, so a later session has a higher id.
+    Open {
+        node: String,
+    },
+    Close {
+        session: u64,
+    },
 }
 
 pub fn register(machines: &mut Machines) {
     register_commands!(machines, Command);
+    // A restore closes every session, which frees all the grants in the backup.
     machines.on_restore(|rows, _| {
         OPEN.keys(rows, "", usize::MAX)?.iter().for_each(|session| OPEN.remove(rows, session));
         Ok(())
@@ -29,11 +35,13 @@ pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {
     OPEN.has(rows, session)
 }
 
+/// Returns the names of the nodes that have an open session.
 pub fn open_nodes(rows: &dyn Rows) -> io::Result<BTreeSet<String>> {
     Ok(OPEN.all(rows)?.into_iter().map(|(_, node)| node).collect())
 }
 
-/// The closed sessions that still have rows in a table whose keys start with a session's id.
+/// Returns the closed sessions that still have rows in `table`. Each key of the table must start with a session's id,
+/// written as [`Hex`].
 pub fn closed_holders<T>(rows: &dyn Rows, table: &Table<T>) -> io::Result<Vec<u64>> {
     let (mut closed, mut from) = (Vec::new(), 0);
     while let Some(key) = table.keys(rows, Hex(from), 1)?.pop() {
@@ -50,11 +58,11 @@ impl store::Command for Command {
     /// The session's id.
     type Reply = u64;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<u64> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<u64> {
         match self {
             Command::Open { node } => {
-                OPEN.put(rows, stamp.fence, &node);
-                Ok(stamp.fence)
+                OPEN.put(rows, context.fence, &node);
+                Ok(context.fence)
             }
             Command::Close { session } => {
                 OPEN.remove(rows, session);

@@ -1,7 +1,7 @@
-//! This process's session with the store. Every grant names one, and ends with it.
+//! This process's session with the store. Every grant belongs to a session, and ends when that session closes.
 //!
-//! The holder counts from when it *sent* a renewal and stops at 2.5 s. The leader counts from when it
-//! *got* that renewal and closes at 3 s. So the holder always stops before a successor can start.
+//! A node's lease ends 2.5 s after the node *sent* its last successful renewal. The store's leader closes the session
+//! 3 s after it *received* that renewal. So the node always stops acting before a successor can start.
 
 mod expiry;
 mod machine;
@@ -27,6 +27,7 @@ use crate::process::uptime;
 use crate::store::{Machines, Store};
 
 const RENEW_EVERY: Duration = Duration::from_millis(250);
+/// The length of a lease, counted from when its renewal was sent. This must be shorter than the leader's `EXPIRY`.
 const GOOD_FOR: Duration = Duration::from_millis(2500);
 
 pub fn register(machines: &mut Machines) {
@@ -34,28 +35,34 @@ pub fn register(machines: &mut Machines) {
     expiry::register(machines);
 }
 
+/// This node's current session, and the end of its lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Session {
-    /// 0 for none.
+    /// The session's id, or 0 if the node has no session.
     pub id: u64,
-    /// In uptime, which counts a suspend too.
+    /// The [`uptime`] at which the lease ends. Uptime includes the time for which the machine was suspended.
     pub good_until: Duration,
 }
 
+/// A guard that shows that the node is acting on a grant. [`Lease::close`] waits until every guard is dropped.
 pub type Acting = TaskTrackerToken;
 
+/// A handle to this node's session, which says whether the node may act on its grants.
 #[derive(Clone)]
 pub struct Lease {
     store: Store,
     session: watch::Sender<Session>,
+    /// Cancelled to stop the task that opens and renews sessions.
     closing: CancellationToken,
+    /// Counts the [`Acting`] guards.
     acting: TaskTracker,
     is_stuck: Arc<AtomicBool>,
 }
 
 impl Lease {
-    /// Keeps a session open from now on, opening another whenever one expires. While `is_stuck` is set it renews
-    /// nothing, since the node could not act on what it holds.
+    /// Starts a task that keeps a session open, and opens a new session whenever the current one expires.
+    ///
+    /// The task sends no renewal while `is_stuck` is set, because a stuck node could not act on its grants.
     pub fn start(me: Name, store: Store, is_stuck: Arc<AtomicBool>) -> Self {
         let lease = Self {
             store,
@@ -64,7 +71,10 @@ impl Lease {
             acting: TaskTracker::new(),
             is_stuck,
         };
-        lease.store.thread.spawn(lease.closing.clone().run_until_cancelled_owned(lease.clone().keep(me)));
+        lease
+            .store
+            .thread
+            .spawn(lease.closing.clone().run_until_cancelled_owned(lease.clone().keep_session_open(me)));
         lease
     }
 
@@ -72,27 +82,30 @@ impl Lease {
         self.session.subscribe()
     }
 
-    /// The session's id, if it is good at this very moment.
+    /// Returns the session's id if the lease is valid at this moment.
     pub fn live_session(&self) -> Option<u64> {
         let session = *self.session.borrow();
         (uptime() < session.good_until).then_some(session.id)
     }
 
-    /// When this session's time runs out: in the past, if it is no longer the current one.
+    /// Returns the uptime at which this session's lease ends. The result is zero if `session` is no longer the
+    /// current session.
     pub fn good_until(&self, session: u64) -> Duration {
         Some(*self.session.borrow()).filter(|current| current.id == session).unwrap_or_default().good_until
     }
 
+    /// Waits until this session's lease has run out.
     pub async fn lapse(&self, session: u64) {
         while let Some(left) = self.good_until(session).checked_sub(uptime()) {
             sleep(left.min(RENEW_EVERY)).await;
         }
     }
 
-    /// Runs `work` only while the session is good. That is judged before each step, so a process that
-    /// wakes from a freeze does nothing more of it.
+    /// Runs `work` only while the session's lease is valid, and returns `None` if the lease runs out first. The lease
+    /// is checked before every poll, so a process that wakes from a freeze does not continue the work.
     pub async fn within<T>(&self, session: u64, work: impl Future<Output = T>) -> Option<T> {
-        let (mut work, mut lapse) = (pin!(work), pin!(self.lapse(session)));
+        let mut work = pin!(work);
+        let mut lapse = pin!(self.lapse(session));
         std::future::poll_fn(|cx| {
             if self.live_session() != Some(session) || lapse.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(None);
@@ -102,33 +115,34 @@ impl Lease {
         .await
     }
 
-    /// Waits until a session is good, and returns its id.
+    /// Waits until the node has a valid lease, and returns the session's id.
     pub async fn await_session(&self) -> u64 {
         let mut session = self.watch();
         session.wait_for(|session| uptime() < session.good_until).await.expect("the sender is in `self`").id
     }
 
-    /// To be held while acting on a grant.
+    /// Returns a guard that the caller must hold while acting on a grant.
     pub fn act(&self) -> Acting {
         self.acting.token()
     }
 
-    /// Gives up all grants at once, when nothing is acting on one. The node must already be draining.
+    /// Waits until nothing is acting on a grant, and then closes the session, which gives up all its grants. The node
+    /// must already be draining.
     pub async fn close(&self) {
         self.acting.close();
         self.acting.wait().await;
         self.closing.cancel();
-        let was_live = self.live_session();
+        let live_session = self.live_session();
         self.session.send_replace(Session::default());
-        if let Some(session) = was_live {
-            // Failing that, it expires.
+        if let Some(session) = live_session {
+            // If this write fails, the session expires by itself.
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), self.store.write(&Command::Close { session }))
                     .await;
         }
     }
 
-    async fn keep(self, me: Name) {
+    async fn keep_session_open(self, me: Name) {
         self.store.until_founded().await;
         loop {
             match self.store.write(&Command::Open { node: me.to_string() }).await {
@@ -154,9 +168,10 @@ impl Lease {
                 Err(error) if was_available => warn!("{error}"),
                 Err(_) => {}
             }
-            if !std::mem::replace(&mut was_available, renewed.is_ok()) && renewed.is_ok() {
+            if renewed.is_ok() && !was_available {
                 info!("the store is available");
             }
+            was_available = renewed.is_ok();
             sleep((sent_at + RENEW_EVERY).saturating_sub(uptime())).await;
         }
         self.session.send_replace(Session::default());

@@ -1,4 +1,4 @@
-//! What operators do with idempotency keys: look them up, and clear them.
+//! The queries and commands with which operators look up and clear idempotency keys.
 
 use std::io;
 
@@ -8,11 +8,12 @@ use super::{RECORDS, Record, row};
 use crate::config::Name;
 use crate::store::{ApplyContext, Command, Rows, RowsMut};
 
-/// One key may have been used under many routing keys.
+/// The most records that one lookup returns. One idempotency key may have been used with many routing keys.
 const MAX_LISTED: usize = 100;
 const CLEARED_AT_ONCE: usize = 500;
 
-/// An operator's name for a key.
+/// Selects the records of one idempotency key on one route. Without a `routing_key`, the lookup matches every routing
+/// key.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Lookup {
     pub route: Name,
@@ -20,10 +21,12 @@ pub struct Lookup {
     pub routing_key: Option<String>,
 }
 
+/// Deletes the records that the lookup finds, including those of requests that are still running.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Clear(pub Lookup);
 
-/// Clears some of a route's keys, from the row `from` on. It leaves those whose requests are running.
+/// Deletes one page of a route's records, starting at the row `from`. Records of requests that are still running are
+/// kept.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ClearRoute {
     pub route: Name,
@@ -43,7 +46,7 @@ impl Lookup {
 
 impl Command for Clear {
     const NAME: &'static str = "clear_key";
-    /// How many records.
+    /// The number of records that were deleted.
     type Reply = usize;
 
     fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<usize> {
@@ -55,12 +58,13 @@ impl Command for Clear {
 
 impl Command for ClearRoute {
     const NAME: &'static str = "clear_route_keys";
-    /// How many records, and the `from` of the next command, unless the route's end was reached.
+    /// The number of records that were deleted, and the `from` for the next command. The second value is `None` once
+    /// no rows are left to visit.
     type Reply = (usize, Option<String>);
 
     fn apply(self, rows: &mut dyn RowsMut, _: ApplyContext) -> io::Result<Self::Reply> {
-        let (page, mut count) =
-            (RECORDS.below::<Record>(&self.route).page(rows, &self.from, CLEARED_AT_ONCE)?, 0);
+        let page = RECORDS.below::<Record>(&self.route).page(rows, &self.from, CLEARED_AT_ONCE)?;
+        let mut count = 0;
         for (_, record) in &page {
             if record.ending(rows)?.is_some() {
                 record.remove(rows)?;

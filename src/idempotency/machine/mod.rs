@@ -1,6 +1,8 @@
-//! Idempotency keys as the store keeps them.
+//! The replicated state of idempotency keys.
 //!
-//! A claim names its node's session. If that closes before the claim is settled, the outcome is unknown.
+//! A node claims a key before it sends the request, and *settles* the claim afterwards by storing the outcome or
+//! freeing the key. A claim names the node's session. If the session closes before the claim is settled, the outcome
+//! is unknown.
 
 pub mod admin;
 #[cfg(test)]
@@ -24,58 +26,63 @@ use crate::units::{Moment, Span};
 use admin::{Clear, ClearRoute};
 use usage::{Budget, RouteUsage, Size};
 
-/// By [`row`].
+/// The record of each claimed key. [`row`] builds the table's keys.
 pub const RECORDS: Table<Record> = Table::new("idempotency/");
-/// The row of a request that follows a redirect is the row of that redirect, with this appended.
+/// The suffix for following a redirect. If the request in the row `r` was redirected, the request that follows the
+/// redirect uses the row `r>`.
 pub const REDIRECT_MARK: char = '>';
-/// About what a record and its timer take, beside the routing key and the reply.
+/// The approximate size in bytes of a record and its timer, without the routing key and the reply.
 const OVERHEAD: usize = 640;
 
+/// The stored state of one use of an idempotency key.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
     pub claim: Claim,
-    /// `None` while the request runs.
+    /// The request's outcome, or `None` until the claim is settled.
     ending: Option<Ending>,
+    /// The request that the reply redirects to, if the reply was a 307 or 308.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     redirect: Option<Redirect>,
-    /// It has taken over from an attempt whose outcome is unknown, so it can no longer be freed.
+    /// Whether this attempt replaced an attempt whose outcome is unknown. The key can then no longer be freed,
+    /// because the app may have acted on the earlier attempt.
     is_second_try: bool,
     pub started: Moment,
+    /// The log time at which the record's expiry timer fires.
     pub expires_at: u64,
 }
 
+/// Claims a key for one attempt of a request. The claim is also stored in the key's record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
+    /// The record's key in [`RECORDS`].
     pub row: String,
-    /// For operators.
+    /// The routing key as text, which is kept only to show to operators.
     pub routing_key: String,
+    /// A hash of the request, which tells a true repeat from another request with the same key.
     pub fingerprint: Bytes,
     pub session: u64,
-    /// Tells this attempt from any other.
+    /// A random number that identifies this attempt. Only a [`Settle`] with the same token can settle the claim.
     pub token: u64,
+    /// How long the record is kept after the claim is settled.
     pub expiry: Span,
-    /// It may take over from an attempt whose outcome is unknown.
+    /// Whether the app deduplicates requests. If so, this claim may replace an attempt whose outcome is unknown.
     pub dedupes: bool,
-    /// A claim from before format 4 has none.
+    /// The route's storage limits. A claim that was written before format 4 has no limits.
     #[serde(default)]
     pub budget: Option<Budget>,
 }
 
+/// The stored outcome of a request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    Replied {
-        status: u16,
-        headers: Vec<(String, Bytes)>,
-        body: Bytes,
-    },
-    TooLarge {
-        status: u16,
-    },
-    /// There was no room for the reply.
-    OverBudget {
-        status: u16,
-    },
+    /// The app answered, and the whole reply is stored.
+    Replied { status: u16, headers: Vec<(String, Bytes)>, body: Bytes },
+    /// The app answered, but the reply was a stream, had trailers or was too large to store.
+    TooLarge { status: u16 },
+    /// The app answered, but the route's budget, the disk or the node's memory had no room for the reply.
+    OverBudget { status: u16 },
+    /// The app may or may not have acted on the request.
     Unknown,
 }
 
@@ -83,52 +90,60 @@ pub enum Ending {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Redirect {
     pub fingerprint: Bytes,
-    /// Set if only its scheme or host differs from the first request's, since a fingerprint covers neither.
+    /// The scheme and host that the next request must have. The field is set only if the redirect keeps the same
+    /// target, because a fingerprint covers neither the scheme nor the host.
     pub origin: Option<String>,
 }
 
+/// The store's reply to a [`Claim`].
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Claimed {
-    /// A reply with more than `reply_room` bytes would not be kept, so the node need not send it to the store.
-    Granted {
-        reply_room: u64,
-    },
-    /// Another request has the key. [`Recall`] says more, so that no stored reply ever passes through the log.
+pub enum ClaimResult {
+    /// The request may run. A reply larger than `reply_room` bytes would not be kept, so the node need not send such
+    /// a reply to the store.
+    Granted { reply_room: u64 },
+    /// Another request holds the key. The node reads the details with [`Recall`], so that a stored reply is never
+    /// part of a command's reply.
     Taken,
     /// The route has no room for another key.
     OverBudget,
+    /// The claim's session has closed.
     NoSession,
 }
 
-/// Asks what keeps a claim from being granted. A repeat of a key needs only this read.
+/// Asks which earlier use of the key would keep this claim from being granted. A repeated request needs only this
+/// read.
 #[derive(Serialize, Deserialize)]
 pub struct Recall(pub Claim);
 
+/// An earlier use of a key, which keeps a new request from running.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Earlier {
+pub enum EarlierUse {
+    /// The same request is still running.
     Running,
     /// The key was used by a request with another fingerprint.
     Different,
+    /// The same request has already ended with this outcome.
     Ended(Ending),
     /// The earlier request got a 307 or 308. `own_ending` is that reply, if the claim has the same fingerprint.
-    Redirected {
-        redirect: Redirect,
-        own_ending: Option<Ending>,
-    },
+    Redirected { redirect: Redirect, own_ending: Option<Ending> },
 }
 
+/// Stores the outcome of a claimed request, or frees the key. The command is ignored unless `token` matches the
+/// record's claim.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Settle {
     pub row: String,
     pub token: u64,
-    /// `None` frees the key.
+    /// The outcome to store. `None` means that the app did nothing, and frees the key.
     pub ending: Option<Ending>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub redirect: Option<Redirect>,
 }
 
+/// Deletes the record in this row when its timer fires. If the request is still running, the timer is set again
+/// instead.
 #[derive(Serialize, Deserialize)]
 struct Expire(String);
 
@@ -139,7 +154,10 @@ pub fn register(machines: &mut Machines) {
         .on_upgrade(count_usage);
 }
 
-/// Hashed, so that a row's key is short and one part cannot pass for another.
+/// Returns a record's key in [`RECORDS`]. Without a `routing_key`, the result is the prefix of all the records of
+/// `key`.
+///
+/// Both keys are hashed, so that the result is short and a `/` within a key cannot be mistaken for a separator.
 pub fn row(route: &Name, key: &str, routing_key: Option<&[u8]>) -> String {
     let hash = |bytes| {
         digest(&SHA256, bytes)
@@ -158,17 +176,15 @@ fn route_of(row: &str) -> &str {
     row.split('/').next().unwrap_or_default()
 }
 
-/// Formats before 4 kept no usage.
+/// Recomputes every route's usage from its records. An upgrade needs this, because formats before 4 stored no usage.
 pub fn count_usage(rows: &mut dyn RowsMut) -> io::Result<()> {
     let mut sizes = BTreeMap::<String, Size>::new();
     RECORDS.scan(rows, "", |row, record| {
-        let (Size { keys, bytes, reply_bytes }, sum) =
-            (decode::<Record>(record)?.size(), sizes.entry(route_of(row).into()).or_default());
-        *sum = Size {
-            keys: sum.keys + keys,
-            bytes: sum.bytes + bytes,
-            reply_bytes: sum.reply_bytes + reply_bytes,
-        };
+        let size = decode::<Record>(record)?.size();
+        let sum = sizes.entry(route_of(row).into()).or_default();
+        sum.keys += size.keys;
+        sum.bytes += size.bytes;
+        sum.reply_bytes += size.reply_bytes;
         Ok(true)
     })?;
     usage::reset(rows)?;
@@ -188,6 +204,8 @@ impl Ending {
 }
 
 impl Record {
+    /// Returns the request's outcome, or `None` while the request is running. An unsettled claim whose session has
+    /// closed has the outcome `Unknown`.
     pub fn ending(&self, rows: &dyn Rows) -> io::Result<Option<Ending>> {
         let is_orphan = self.ending.is_none() && !session::is_open(rows, self.claim.session)?;
         Ok(if is_orphan { Some(Ending::Unknown) } else { self.ending.clone() })
@@ -198,6 +216,7 @@ impl Record {
         Size { keys: 1, bytes: (OVERHEAD + self.claim.routing_key.len()) as u64 + reply_bytes, reply_bytes }
     }
 
+    /// Writes the record, and restarts its expiry timer from `now`.
     fn save(mut self, rows: &mut dyn RowsMut, now: u64) {
         cancel_timer::<Expire>(rows, self.expires_at, &self.claim.row);
         self.expires_at = now + self.claim.expiry.0;
@@ -220,27 +239,29 @@ impl Record {
 }
 
 impl Claim {
-    /// `earlier` is the key's record, if it has one.
-    fn conflict(&self, rows: &dyn Rows, earlier: Option<&Record>) -> io::Result<Option<Earlier>> {
+    /// Returns the earlier use of the key that keeps this claim from being granted. `earlier` is the key's record, if
+    /// there is one.
+    fn conflict(&self, rows: &dyn Rows, earlier: Option<&Record>) -> io::Result<Option<EarlierUse>> {
         let Some(earlier) = earlier else { return Ok(None) };
         let is_same = earlier.claim.fingerprint == self.fingerprint;
         Ok(match earlier.ending(rows)? {
             ending if let Some(redirect) = earlier.redirect.clone() => {
-                Some(Earlier::Redirected { redirect, own_ending: ending.filter(|_| is_same) })
+                Some(EarlierUse::Redirected { redirect, own_ending: ending.filter(|_| is_same) })
             }
-            _ if !is_same => Some(Earlier::Different),
-            None => Some(Earlier::Running),
+            _ if !is_same => Some(EarlierUse::Different),
+            None => Some(EarlierUse::Running),
             Some(Ending::Unknown) if self.dedupes => None,
-            Some(ending) => Some(Earlier::Ended(ending)),
+            Some(ending) => Some(EarlierUse::Ended(ending)),
         })
     }
 }
 
 impl Query for Recall {
     const NAME: &'static str = "recall_key";
-    type Answer = Option<Earlier>;
+    type Answer = Option<EarlierUse>;
 
-    /// The claim that follows finds any record that a deposed leader has missed.
+    /// An answer that finds no record may be stale. If a deposed leader has missed a record, the claim that follows
+    /// finds it.
     fn may_be_stale(&self, rows: &dyn Rows) -> io::Result<bool> {
         Ok(!RECORDS.has(rows, &self.0.row)?)
     }
@@ -248,7 +269,7 @@ impl Query for Recall {
 
 impl Command for Claim {
     const NAME: &'static str = "claim_key";
-    type Reply = Claimed;
+    type Reply = ClaimResult;
 
     fn adds_data(&self) -> bool {
         true
@@ -258,35 +279,35 @@ impl Command for Claim {
         route_of(&self.row)
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Claimed> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<ClaimResult> {
         let earlier = RECORDS.get(rows, &self.row)?;
         if self.conflict(rows, earlier.as_ref())?.is_some() {
-            return Ok(Claimed::Taken);
+            return Ok(ClaimResult::Taken);
         }
         if !session::is_open(rows, self.session)? {
-            return Ok(Claimed::NoSession);
+            return Ok(ClaimResult::NoSession);
         }
         let mut usage = RouteUsage::load(rows, route_of(&self.row))?;
-        let limits = self.budget.zip(stamp.disk_room);
+        let limits = self.budget.zip(context.disk_room);
         if let Some((budget, disk_room)) = limits.filter(|_| earlier.is_none())
-            && !usage.admit_key(budget, disk_room, stamp.now)
+            && !usage.admit_key(budget, disk_room, context.now)
         {
             usage.save(rows);
-            return Ok(Claimed::OverBudget);
+            return Ok(ClaimResult::OverBudget);
         }
         let record = Record {
             claim: self,
             ending: None,
             redirect: None,
             is_second_try: earlier.is_some(),
-            started: Moment(stamp.wall),
+            started: Moment(context.wall),
             expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
         };
         usage.resize(earlier.map(|earlier| earlier.size()).unwrap_or_default(), record.size());
         let reply_room = limits.map_or(u64::MAX, |(budget, disk_room)| usage.reply_room(budget, disk_room));
         usage.save(rows);
-        record.save(rows, stamp.now);
-        Ok(Claimed::Granted { reply_room })
+        record.save(rows, context.now);
+        Ok(ClaimResult::Granted { reply_room })
     }
 }
 
@@ -298,7 +319,7 @@ impl Command for Settle {
         route_of(&self.row)
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         let Some(record) = RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token)
         else {
             return Ok(());
@@ -306,31 +327,33 @@ impl Command for Settle {
         if self.ending.is_none() && !record.is_second_try {
             return record.remove(rows);
         }
-        // A settlement that is sent again must not replace the reply that it has stored, nor be counted twice.
-        if stamp.disk_room.is_some() && record.ending.is_some() {
+        // A repeated `Settle` must not replace the stored reply, or be counted twice. Entries from before format 4
+        // have no `disk_room`, and are applied without this check.
+        if context.disk_room.is_some() && record.ending.is_some() {
             return Ok(());
         }
-        let (mut usage, mut ending) =
-            (RouteUsage::load(rows, route_of(&self.row))?, self.ending.unwrap_or(Ending::Unknown));
+        let mut usage = RouteUsage::load(rows, route_of(&self.row))?;
+        let mut ending = self.ending.unwrap_or(Ending::Unknown);
         if let (Ending::Replied { status, .. }, Some((budget, disk_room))) =
-            (&ending, record.claim.budget.zip(stamp.disk_room))
+            (&ending, record.claim.budget.zip(context.disk_room))
             && ending.reply_size() as u64 > usage.reply_room(budget, disk_room)
         {
             ending = Ending::OverBudget { status: *status };
         }
         if matches!(ending, Ending::OverBudget { .. }) {
-            usage.count_reply_not_kept(stamp.now);
+            usage.count_reply_not_kept(context.now);
         }
         let size_before = record.size();
         let record = Record { ending: Some(ending), redirect: self.redirect, ..record };
         usage.resize(size_before, record.size());
         usage.save(rows);
-        record.save(rows, stamp.now);
-        renew_redirects(rows, &self.row, stamp.now)
+        record.save(rows, context.now);
+        renew_redirects(rows, &self.row, context.now)
     }
 }
 
-/// A record is found only through the redirects that lead to it, so those are kept for as long as it is.
+/// Restarts the expiry timers of the redirects that lead to this row. A record can be found only through those
+/// redirects, so they must be kept for as long as the record is.
 fn renew_redirects(rows: &mut dyn RowsMut, mut row: &str, now: u64) -> io::Result<()> {
     while let Some(earlier_row) = row.strip_suffix(REDIRECT_MARK) {
         row = earlier_row;
@@ -345,9 +368,9 @@ impl Command for Expire {
     const NAME: &'static str = "expire_key";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         match RECORDS.get(rows, &self.0)? {
-            Some(record) if record.ending(rows)?.is_none() => record.save(rows, stamp.now + 1000),
+            Some(record) if record.ending(rows)?.is_none() => record.save(rows, context.now + 1000),
             Some(record) => record.remove_row(rows)?,
             None => {}
         }

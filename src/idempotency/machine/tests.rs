@@ -1,3 +1,5 @@
+//! Tests of the storage budgets for idempotency keys, on a simulated store.
+
 use bytes::Bytes;
 
 use super::{count_usage, row};
@@ -32,14 +34,15 @@ impl Keys {
         }
     }
 
-    /// Whether the key was granted. Its reply has `size` bytes.
+    /// Claims a key, and settles the claim with a reply of `size` bytes. Returns whether the claim was granted.
     fn run(&mut self, claim: Claim, size: usize) -> bool {
         let ending = Some(Ending::Replied { status: 200, headers: Vec::new(), body: vec![0; size].into() });
-        let is_granted = matches!(self.store.apply(claim.clone()), Claimed::Granted { .. });
+        let is_granted = matches!(self.store.apply(claim.clone()), ClaimResult::Granted { .. });
         self.store.apply(Settle { row: claim.row, token: claim.token, ending, redirect: None });
         is_granted
     }
 
+    /// Returns each route's name, with its `keys`, `bytes` and `reply_bytes`.
     fn sizes(&self) -> Vec<(String, [u64; 3])> {
         let usage = self.store.answer(AllUsage).into_iter();
         usage.map(|usage| (usage.route, [usage.keys, usage.bytes, usage.reply_bytes])).collect()
@@ -63,7 +66,7 @@ fn on_a_small_disk_all_routes_together_leave_as_much_room_as_they_take() {
         }
         assert!(count > 20, "an earlier flood has left room for the route {route}");
         let first = keys.store.answer(Recall(keys.claim(route, 0, None)));
-        assert!(matches!(first, Some(Earlier::Ended(_))), "no key is forgotten early");
+        assert!(matches!(first, Some(EarlierUse::Ended(_))), "no key is forgotten early");
     }
     assert!((DISK / 3..DISK / 2).contains(&taken), "{taken}");
     assert!(keys.store.answer(AllUsage)[0].replies_not_kept > 0);
@@ -82,7 +85,7 @@ fn a_small_route_keeps_its_replies_when_the_disk_fills_after_a_flood_on_another(
     for key in 0..20 {
         assert!(keys.run(keys.claim("small", key, Some(GENEROUS)), 100));
         let repeat = keys.store.answer(Recall(keys.claim("small", key, None)));
-        assert!(matches!(repeat, Some(Earlier::Ended(Ending::Replied { .. }))), "{repeat:?}");
+        assert!(matches!(repeat, Some(EarlierUse::Ended(Ending::Replied { .. }))), "{repeat:?}");
     }
 }
 
@@ -92,7 +95,7 @@ fn a_granted_claim_says_how_large_a_reply_would_be_kept() {
     let budget = Some(Budget { max_bytes: 1000, ..GENEROUS });
     keys.run(keys.claim("a", 0, budget), 700);
     let claimed = keys.store.apply(keys.claim("a", 1, budget));
-    assert!(matches!(claimed, Claimed::Granted { reply_room: 300 }), "{claimed:?}");
+    assert!(matches!(claimed, ClaimResult::Granted { reply_room: 300 }), "{claimed:?}");
 }
 
 #[test]

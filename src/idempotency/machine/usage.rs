@@ -1,8 +1,8 @@
-//! What each route's idempotency records take in the store, and the budgets that they must stay within.
+//! Tracks the space that each route's idempotency records use in the store, and enforces the route's budget.
 //!
-//! A route has two limits of its own. Past `max_bytes` a key keeps its outcome but not its reply, and past `max_keys`
-//! a new key is refused. Both happen sooner on a small disk, so that the records of all routes together leave the
-//! rest of the store its space. No record is ever dropped to make room.
+//! Each route has two limits. Above `max_bytes`, a key keeps its outcome but not its reply. At `max_keys`, new keys
+//! are refused. Both happen sooner on a small disk, so that the records of all routes together leave space for the
+//! rest of the store. No record is ever dropped to make room.
 
 use std::io;
 
@@ -10,23 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::store::{Rows, RowsMut, Table};
 
-/// By route, for each that has records.
+/// The usage of each route that has records, keyed by route.
 pub const USAGES: Table<Usage> = Table::new("idempotency-usage/");
-/// One row, with the empty key. It exists while any route has records.
+/// A single row with the sums over all routes. The row exists only while some route has records.
 const TOTALS: Table<Totals> = Table::new("idempotency-totals/");
 
-/// A route's limits, as the config of the node that claims a key gives them.
+/// A route's limits, taken from the config of the node that claims a key.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Budget {
     pub max_bytes: u64,
     pub max_keys: u64,
 }
 
-/// What some records take.
+/// The space that a set of records uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size {
     pub keys: u64,
-    /// Replies included.
+    /// The size of the records, including their replies.
     pub bytes: u64,
     pub reply_bytes: u64,
 }
@@ -38,8 +38,9 @@ pub struct Usage {
     pub budget: Option<Budget>,
     pub replies_not_kept: u64,
     pub keys_refused: u64,
-    /// The log time at which each of those last happened.
+    /// The log time at which a reply was last not kept.
     pub last_not_kept: Option<u64>,
+    /// The log time at which a key was last refused.
     pub last_refused: Option<u64>,
 }
 
@@ -50,7 +51,7 @@ struct Totals {
     bytes: u64,
 }
 
-/// One route's usage, loaded so that a command can change it.
+/// One route's usage, loaded so that a command can change and save it.
 pub struct RouteUsage {
     route: String,
     usage: Usage,
@@ -69,7 +70,8 @@ impl RouteUsage {
         Ok(Self { route: route.into(), usage, others })
     }
 
-    /// Whether the route may have one more key. A refusal is counted. `disk_room` is the free space that is left.
+    /// Returns whether the route may have one more key, and counts a refusal. `disk_room` is the store's free disk
+    /// space, in bytes.
     pub fn admit_key(&mut self, budget: Budget, disk_room: u64, now: u64) -> bool {
         self.usage.budget = Some(budget);
         let is_admitted =
@@ -81,18 +83,21 @@ impl RouteUsage {
         is_admitted
     }
 
-    /// The size of the largest reply that the route can keep now.
+    /// Returns the size of the largest reply that the route can keep now.
     pub fn reply_room(&self, budget: Budget, disk_room: u64) -> u64 {
         let in_budget = budget.max_bytes.saturating_sub(self.usage.size.reply_bytes);
         let on_disk = self.share_of(disk_room / 2).saturating_sub(self.usage.size.bytes);
         in_budget.min(on_disk)
     }
 
-    /// How many bytes the route's records may take of a pool that all routes share.
+    /// Returns how many bytes the route's records may use of a pool that all routes share.
     ///
-    /// A route may take half of what the other routes have left, so the largest route is stopped first. The pool
-    /// shrinks whenever anything fills the disk, and the other routes may then hold all of it. So a quarter of the pool
-    /// is also divided evenly, and no route can take another's part of that.
+    /// A route may use half of what the other routes have left free, so the largest route is stopped first. However,
+    /// the pool shrinks whenever anything fills the disk, and the other routes may then hold the whole pool. So each
+    /// route is also guaranteed an equal share of a quarter of the pool.
+    ///
+    /// For example, take a pool of 800 MB and one other route. This route may use 300 MB if the other route uses 200
+    /// MB, and 100 MB if the other route uses all 800 MB.
     fn share_of(&self, pool: u64) -> u64 {
         let half_of_the_rest = pool.saturating_sub(self.others.bytes) / 2;
         let guaranteed = pool / 4 / (self.others.routes + 1);
@@ -104,7 +109,7 @@ impl RouteUsage {
         self.usage.last_not_kept = Some(now);
     }
 
-    /// Takes account of records that have changed from one size to another.
+    /// Updates the usage for records whose size has changed from `from` to `to`.
     pub fn resize(&mut self, from: Size, to: Size) {
         let size = &mut self.usage.size;
         size.keys = (size.keys + to.keys).saturating_sub(from.keys);
@@ -128,7 +133,7 @@ impl RouteUsage {
     }
 }
 
-/// Forgets all usage, so that it can be counted afresh.
+/// Deletes all usage rows, so that usage can be recomputed from the records.
 pub fn reset(rows: &mut dyn RowsMut) -> io::Result<()> {
     USAGES.keys(rows, "", usize::MAX)?.iter().for_each(|route| USAGES.remove(rows, route));
     TOTALS.remove(rows, "");

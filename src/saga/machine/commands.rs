@@ -1,13 +1,14 @@
-//! What changes a saga.
+//! The commands that change a saga.
 //!
-//! A call is claimed in the store before it is made. So whatever a dead node may have sent is known.
+//! A node claims a call in the store before making the call. The store therefore knows every call that a dead node
+//! may have sent.
 
 use std::io;
 
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, Side};
-use super::progress::{Progress, Report, State};
+use super::progress::{AttemptResult, Progress, State};
 use super::records::{Assignment, BY_STATE, CLAIMS, Claimant, PLANS, READY, RunState, SAGAS, Saga};
 use crate::problem::{Code, Problem};
 use crate::session;
@@ -16,10 +17,10 @@ use crate::store::{
 };
 use crate::units::{Moment, Span};
 
-/// Runs `change` on a saga and saves it, unless that refuses.
+/// Loads a saga, runs `change` on it, and saves the result. The saga is not saved if `change` refuses.
 pub fn edit<T>(
     rows: &mut dyn RowsMut,
-    stamp: ApplyContext,
+    context: ApplyContext,
     id: &str,
     change: impl FnOnce(&mut Saga, &Plan, &mut dyn RowsMut) -> Result<T, ApplyError>,
 ) -> io::Result<CommandResult<T>> {
@@ -27,20 +28,24 @@ pub fn edit<T>(
         let (mut saga, plan) = SAGAS.get(rows, id)?.zip(PLANS.get(rows, id)?).ok_or_else(unknown)?;
         let before = (saga.progress.state, saga.place);
         let reply = change(&mut saga, &plan, rows)?;
-        saga.save(rows, stamp, Some(before))?;
+        saga.save(rows, context, Some(before))?;
         Ok(reply)
     })
 }
 
+/// The error for a saga id that the store does not hold.
 pub fn unknown() -> Problem {
     Code::NotFound.because("there is no such saga; it was never started, or has finished and expired")
 }
 
+/// Returns the claimant if its session is still open.
 fn if_open(rows: &dyn Rows, claimant: Option<Claimant>) -> io::Result<Option<Claimant>> {
     let Some(claimant) = claimant else { return Ok(None) };
     Ok(session::is_open(rows, claimant.session)?.then_some(claimant))
 }
 
+/// Stores a new saga. Repeating the command with the same id and plan changes nothing. The fields are those of
+/// [`Saga`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Start {
     pub id: String,
@@ -48,20 +53,20 @@ pub struct Start {
     pub plan: Plan,
     pub retain: Span,
     pub trace: Option<String>,
-    /// The node that would run it at once.
+    /// The node that offers to run the saga at once. With `None`, the saga waits for any node to claim it.
     pub claimant: Option<Claimant>,
 }
 
 impl Command for Start {
     const NAME: &'static str = "start_saga";
-    /// The saga, if it is new.
+    /// The new saga, or `None` if the saga was already started with the same plan.
     type Reply = CommandResult<Option<Saga>>;
 
     fn adds_data(&self) -> bool {
         true
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { id, nonce, plan, retain, trace, claimant } = self;
         match PLANS.get(rows, &id)? {
             Some(earlier) if earlier == plan => return Ok(Ok(None)),
@@ -79,20 +84,20 @@ impl Command for Start {
             place: RunState::Nowhere,
             turn: 0,
             is_paused: false,
-            started: Moment(stamp.wall),
+            started: Moment(context.wall),
             finished: None,
             deadline_at: None,
             retain,
             trace,
         };
-        saga.start_deadline(&plan, rows, stamp.now);
-        saga.go_on(&plan, stamp.now, 0, if_open(rows, claimant)?);
-        saga.save(rows, stamp, None)?;
+        saga.start_deadline(&plan, rows, context.now);
+        saga.schedule_next(&plan, context.now, 0, if_open(rows, claimant)?);
+        saga.save(rows, context, None)?;
         Ok(Ok(Some(saga)))
     }
 }
 
-/// Claims ready sagas until the claimant has `count`, so it can be repeated.
+/// Claims ready sagas until the claimant holds `count` of them. Repeating the command is therefore harmless.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub claimant: Claimant,
@@ -101,97 +106,99 @@ pub struct Claim {
 
 impl Command for Claim {
     const NAME: &'static str = "claim_sagas";
-    /// The ids of all that it has.
+    /// The ids of all the sagas that the claimant now holds.
     type Reply = Vec<String>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Vec<String>> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Vec<String>> {
         let Some(claimant) = if_open(rows, Some(self.claimant))? else { return Ok(Vec::new()) };
         let held = claimant.claims().keys(rows, "", usize::MAX)?.len();
         for key in READY.keys(rows, "", self.count.saturating_sub(held))? {
             let claim = |saga: &mut Saga, plan: &Plan, _: &mut dyn RowsMut| {
-                saga.go_on(plan, stamp.now, 0, Some(claimant));
+                saga.schedule_next(plan, context.now, 0, Some(claimant));
                 Ok(())
             };
-            let _ = edit(rows, stamp, Hex::split(&key)?.1, claim)?;
+            let _ = edit(rows, context, Hex::split(&key)?.1, claim)?;
         }
         claimant.claims().keys(rows, "", usize::MAX)
     }
 }
 
+/// Records the result of an attempt, and schedules the saga's next call. The command changes nothing unless the
+/// claimant still holds the assignment, so a result that is sent twice counts once.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct RecordAttempt {
     pub id: String,
     pub claimant: Claimant,
-    /// Of the assignment. `None` for whichever the claimant has.
+    /// The [`Assignment::turn`] that the result belongs to. `None` matches any assignment that the claimant holds.
     pub turn: Option<u64>,
-    pub report: Report,
-    /// From 0 to 1, for the jitter.
+    pub report: AttemptResult,
+    /// A random number from 0 to 1, which sets the backoff's jitter. The node draws the number because `apply` must
+    /// be deterministic.
     pub chance: f64,
-    /// Whether the node would make the next call too.
+    /// Whether the node offers to make the next call too. A node that is stopping does not.
     pub goes_on: bool,
 }
 
-impl Command for Record {
+impl Command for RecordAttempt {
     const NAME: &'static str = "record_saga";
+    /// The call that the claimant must make next, if there is one.
     type Reply = Option<Assignment>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let record = |saga: &mut Saga, plan: &Plan, rows: &mut dyn RowsMut| {
             let current = saga
                 .assignment(self.claimant)
                 .filter(|current| self.turn.is_none_or(|turn| turn == current.turn));
             if let Some(Assignment { task, .. }) = current {
-                if let (Report::Succeeded(output), Side::Action) = (&self.report, task.side) {
+                if let (AttemptResult::Succeeded(output), Side::Action) = (&self.report, task.side) {
                     saga.outputs().put(rows, task.step, output);
                 }
-                let wait = Span::from(saga.progress.record(plan, task, &self.report, stamp.now, self.chance));
-                saga.go_on(
-                    plan,
-                    stamp.now,
-                    stamp.now + wait.0,
-                    if_open(rows, self.goes_on.then_some(self.claimant))?,
-                );
+                let wait =
+                    Span::from(saga.progress.record(plan, task, &self.report, context.now, self.chance));
+                let not_before = context.now + wait.0;
+                let next_claimant = if_open(rows, self.goes_on.then_some(self.claimant))?;
+                saga.schedule_next(plan, context.now, not_before, next_claimant);
             }
             Ok(saga.assignment(self.claimant))
         };
-        Ok(edit(rows, stamp, &self.id, record)?.ok().flatten())
+        Ok(edit(rows, context, &self.id, record)?.ok().flatten())
     }
 }
 
-/// Takes back some of the claims of the sessions that have closed.
-pub fn orphans(rows: &dyn Rows) -> io::Result<Vec<Record>> {
-    let mut orphans = Vec::new();
+/// Returns commands that take back the claims of closed sessions, up to 200 for each session.
+pub fn orphaned_claims(rows: &dyn Rows) -> io::Result<Vec<RecordAttempt>> {
+    let mut orphaned_claims = Vec::new();
     for session in session::closed_holders(rows, &CLAIMS)? {
         for key in CLAIMS.below::<()>(Hex(session)).keys(rows, "", 200)? {
             let (token, id) = Hex::split(&key)?;
             let claimant = Claimant { session, token };
-            orphans.push(Record {
+            orphaned_claims.push(RecordAttempt {
                 id: id.into(),
                 claimant,
                 turn: None,
-                report: Report::Lost,
+                report: AttemptResult::Lost,
                 chance: 0.0,
                 goes_on: false,
             });
         }
     }
-    Ok(orphans)
+    Ok(orphaned_claims)
 }
 
-/// Pauses every saga that has calls to make, since it may have made them after the backup was taken.
-pub fn after_restore(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+/// Pauses every saga that has calls left to make, because those calls may have been made after the backup was taken.
+pub fn after_restore(rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
     for state in [State::Running, State::Compensating] {
         for id in BY_STATE.below::<()>(state).keys(rows, "", usize::MAX)? {
-            let _ = edit(rows, stamp, &id, |saga, plan, rows| {
+            let _ = edit(rows, context, &id, |saga, plan, rows| {
                 if let RunState::Claimed(_, task) = saga.place {
-                    saga.progress.record(plan, task, &Report::Lost, stamp.now, 0.0);
+                    saga.progress.record(plan, task, &AttemptResult::Lost, context.now, 0.0);
                 }
-                saga.progress.doubt_the_rest(stamp.now);
+                saga.progress.mark_remaining_in_doubt(context.now);
                 if let Some(deadline) = saga.deadline_at.take() {
-                    cancel_timer::<Alarm>(rows, deadline, Alarm::Deadline(id.clone()));
+                    cancel_timer::<SagaTimer>(rows, deadline, SagaTimer::Deadline(id.clone()));
                 }
                 saga.is_paused = true;
-                saga.go_on(plan, stamp.now, 0, None);
+                saga.schedule_next(plan, context.now, 0, None);
                 Ok(())
             })?;
         }
@@ -199,11 +206,13 @@ pub fn after_restore(rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<
     Ok(())
 }
 
-/// What an operator asks of a saga.
+/// An operator's request to change a saga.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OperatorCommand {
+    /// Starts to compensate the saga with this id.
     Cancel(String),
+    /// Resumes a paused or stuck saga. A stuck compensation is retried, or is skipped if `skips` is set.
     Resume { id: String, skips: bool },
 }
 
@@ -211,77 +220,85 @@ impl Command for OperatorCommand {
     const NAME: &'static str = "order_saga";
     type Reply = CommandResult<()>;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<Self::Reply> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         match self {
-            Self::Cancel(id) => edit(rows, stamp, &id, |saga, plan, _| {
+            Self::Cancel(id) => edit(rows, context, &id, |saga, plan, _| {
                 if saga.progress.state == State::Completed {
                     return Err(Code::Conflict
                         .because("the saga has completed, and cannot be cancelled")
                         .into());
                 }
-                saga.turn_back(plan, stamp.now, "it was cancelled");
+                saga.begin_compensation(plan, context.now, "it was cancelled");
                 Ok(())
             }),
-            Self::Resume { id, skips } => edit(rows, stamp, &id, |saga, plan, rows| {
+            Self::Resume { id, skips } => edit(rows, context, &id, |saga, plan, rows| {
                 let state = saga.progress.state;
                 if state != State::Stuck && (skips || !saga.is_paused) {
                     return Err(Code::Conflict.because(format!("the saga is {state}, and not stuck")).into());
                 }
                 saga.is_paused = false;
-                saga.start_deadline(plan, rows, stamp.now);
+                saga.start_deadline(plan, rows, context.now);
                 saga.progress.resume(skips);
-                saga.go_on(plan, stamp.now, 0, None);
+                saga.schedule_next(plan, context.now, 0, None);
                 Ok(())
             }),
         }
     }
 }
 
-/// It is also the timer's id.
+/// The command that runs when one of a saga's timers fires. Each variant holds the saga's id. The `Display` form is
+/// the timer's id.
 #[derive(Debug, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
-pub enum Alarm {
+pub enum SagaTimer {
+    /// Fires when the saga's next call is due.
     #[strum(to_string = "wake/{0}")]
     Wake(String),
+    /// Fires when a running saga reaches its plan's `deadline`.
     #[strum(to_string = "deadline/{0}")]
     Deadline(String),
+    /// Fires when a finished saga has been kept for its `retain` time, and deletes the saga.
     #[strum(to_string = "forget/{0}")]
     Forget(String),
 }
 
-impl Command for Alarm {
+impl Command for SagaTimer {
     const NAME: &'static str = "saga_alarm";
     type Reply = ();
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<()> {
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         let id = match &self {
             Self::Forget(id) => return SAGAS.get(rows, id)?.map_or(Ok(()), |saga| saga.remove(rows)),
             Self::Wake(id) | Self::Deadline(id) => id,
         };
-        let ring = |saga: &mut Saga, plan: &Plan, _: &mut dyn RowsMut| {
+        let fire = |saga: &mut Saga, plan: &Plan, _: &mut dyn RowsMut| {
             match self {
-                Self::Wake(_) => saga.go_on(plan, stamp.now, 0, None),
-                _ => saga.turn_back(plan, stamp.now, "it passed its deadline"),
+                Self::Wake(_) => saga.schedule_next(plan, context.now, 0, None),
+                _ => saga.begin_compensation(plan, context.now, "it passed its deadline"),
             }
             Ok(())
         };
-        edit(rows, stamp, id, ring).map(drop)
+        edit(rows, context, id, fire).map(drop)
     }
 }
 
 impl Saga {
+    /// Sets the deadline's timer, if the plan has a deadline and the saga is running.
     fn start_deadline(&mut self, plan: &Plan, rows: &mut dyn RowsMut, now: u64) {
         if let Some(deadline) = plan.deadline.filter(|_| self.progress.state == State::Running) {
-            Alarm::Deadline(self.id.clone()).set(rows, *self.deadline_at.insert(now + deadline.0));
+            let deadline_at = now + deadline.0;
+            self.deadline_at = Some(deadline_at);
+            SagaTimer::Deadline(self.id.clone()).set(rows, deadline_at);
         }
     }
 
-    /// A call that is in flight ends first.
-    fn turn_back(&mut self, plan: &Plan, now: u64, reason: &str) {
+    /// Starts to compensate a running saga. If a call is in flight, compensation begins once that call's result is
+    /// recorded.
+    fn begin_compensation(&mut self, plan: &Plan, now: u64, reason: &str) {
         if self.progress.state == State::Running {
-            self.progress.turn_back(reason.into());
+            self.progress.begin_compensation(reason.into());
             if !matches!(self.place, RunState::Claimed(..)) {
-                self.go_on(plan, now, 0, None);
+                self.schedule_next(plan, now, 0, None);
             }
         }
     }

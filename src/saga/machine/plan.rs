@@ -1,4 +1,4 @@
-//! A saga as its starter wrote it. It never changes.
+//! The stored form of a saga's plan. A plan never changes once its saga has started.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,8 @@ use crate::json::Verbatim;
 use crate::resilience::Backoff;
 use crate::units::Span;
 
-/// [`SagaPlan`](crate::saga::SagaPlan) says what each field means, here and in the types below.
+/// The stored form of [`SagaPlan`](crate::saga::SagaPlan), which documents the fields of this type and of the types
+/// below.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub steps: Vec<Step>,
@@ -45,7 +46,7 @@ pub struct Retry {
     pub max_delay: Option<Span>,
 }
 
-/// Which of a step's two calls.
+/// Selects one of a step's two calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -59,14 +60,17 @@ impl Step {
         if side == Side::Action { Some(&self.action) } else { self.compensation.as_ref() }
     }
 
-    /// The most attempts, and the waits between them.
+    /// Returns the call's maximum number of attempts and its backoff, with the defaults filled in.
     pub fn policy(&self, side: Side) -> (u32, Backoff) {
-        let (retry, attempts) =
-            if side == Side::Action { (self.retry, 10) } else { (self.compensation_retry, 200) };
+        let (retry, default_attempts) = match side {
+            Side::Action => (self.retry, 10),
+            Side::Compensation => (self.compensation_retry, 200),
+        };
+        // A default delay is adjusted to the delay that the user set, so that `initial_delay <= max_delay`.
         let initial_delay =
             retry.initial_delay.unwrap_or(Span(100).min(retry.max_delay.unwrap_or(Span::MAX)));
         let max_delay = retry.max_delay.unwrap_or(Span::seconds(30).max(initial_delay));
-        (retry.max_attempts.unwrap_or(attempts), Backoff { initial_delay, max_delay })
+        (retry.max_attempts.unwrap_or(default_attempts), Backoff { initial_delay, max_delay })
     }
 }
 

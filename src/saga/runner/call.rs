@@ -1,4 +1,4 @@
-//! One attempt of one of a saga's calls.
+//! Makes one attempt of a saga's call, and classifies the result.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,16 +16,17 @@ use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Read};
 use crate::resilience::Ending;
 use crate::saga::machine::plan::{Call, Side};
-use crate::saga::machine::progress::{Report, Task};
+use crate::saga::machine::progress::{AttemptResult, Task};
 use crate::saga::query::SagaSnapshot;
 use crate::telemetry::TRACEPARENT;
 use crate::units::Span;
 
-/// On a compensation: its action's `Idempotency-Key`.
+/// The header in which a compensation carries the `Idempotency-Key` of the action that it undoes.
 const RINGWAY_COMPENSATES: HeaderName = HeaderName::from_static("ringway-compensates");
 const MAX_OUTPUT_SIZE: usize = 64 << 10;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
+/// The JSON body of an action or a compensation.
 #[derive(Serialize)]
 struct Body<'a> {
     saga: &'a str,
@@ -33,18 +34,24 @@ struct Body<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<&'a str>,
     input: &'a Verbatim,
+    /// The outputs of the earlier steps, by step name. A compensation also gets its own step's output, if there is
+    /// one.
     outputs: BTreeMap<&'a str, &'a Verbatim>,
+    /// For a compensation, the `Idempotency-Key` of the action to undo.
     #[serde(skip_serializing_if = "Option::is_none")]
     compensates: Option<&'a str>,
 }
 
+/// Refuses a call that could never be sent.
 pub fn validate(calls: &OwnCalls, call: &Call) -> Result<(), Problem> {
     calls.validate(&mut calls.post(parse_path("path", &call.path)?, "saga", Bytes::new()), addressee_of(call))
 }
 
-pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> Report {
-    let (step, started) = (&snapshot.plan.steps[task.step], Instant::now());
-    let failed = |error, retry_after: Duration| Report::Failed {
+/// Sends the call once, and reads the reply. Both must finish within the step's timeout.
+pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> AttemptResult {
+    let step = &snapshot.plan.steps[task.step];
+    let started = Instant::now();
+    let failed = |error, retry_after: Duration| AttemptResult::Failed {
         error,
         elapsed: Span(started.elapsed().as_millis() as u64),
         retry_after: retry_after.min(MAX_RETRY_AFTER).into(),
@@ -62,8 +69,10 @@ pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> R
     let mut reply = match send.await {
         Ok(reply) => reply,
         Err(Failure { outcome: Outcome::Unknown, detail, .. }) => return failed(detail, Duration::ZERO),
-        Err(Failure { code, detail, .. }) if is_ringways_own(code) => return Report::HeldBack(detail),
-        Err(Failure { detail, .. }) => return Report::NotSent(detail),
+        Err(Failure { code, detail, .. }) if is_caused_by_cluster_state(code) => {
+            return AttemptResult::HeldBack(detail);
+        }
+        Err(Failure { detail, .. }) => return AttemptResult::NotSent(detail),
     };
     let read =
         timeout_at(started + step.timeout.duration(), reply.body_mut().read_up_to(MAX_OUTPUT_SIZE)).await;
@@ -73,16 +82,21 @@ pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> R
         calls.note_answer(&call.path, status, body);
     }
     match read {
-        Read::CutOff => failed(format!("the reply, a {}, was cut off", status.as_u16()), Duration::ZERO),
-        _ if status.is_success() && task.side == Side::Compensation => Report::Succeeded(Verbatim::default()),
-        Read::Whole(body) if status.is_success() => Report::Succeeded(output(&body)),
+        Read::CutOff => {
+            failed(format!("the reply with status {} was cut off", status.as_u16()), Duration::ZERO)
+        }
+        _ if status.is_success() && task.side == Side::Compensation => {
+            AttemptResult::Succeeded(Verbatim::default())
+        }
+        Read::Whole(body) if status.is_success() => AttemptResult::Succeeded(output(&body)),
         _ if status.is_success() => {
-            Report::Unusable(format!("its output has more than {MAX_OUTPUT_SIZE} bytes"))
+            AttemptResult::Unusable(format!("its output has more than {MAX_OUTPUT_SIZE} bytes"))
         }
         Read::Whole(body) | Read::Beginning(body) => {
             let error = describe_reply(status, &body);
+            // A 4xx is a final refusal, apart from the four statuses that ask the caller to try again.
             if status.is_client_error() && !matches!(status.as_u16(), 408 | 409 | 425 | 429) {
-                return Report::Refused(error);
+                return AttemptResult::Refused(error);
             }
             failed(error, Ending::answered(status.as_u16(), reply.headers()).retry_after())
         }
@@ -95,21 +109,24 @@ fn request(
     task: Task,
     call: &Call,
 ) -> Result<Outbound, Failure> {
-    let (step, key_of) = (&plan.steps[task.step], |side| format!("{}-{}-{side}", saga.nonce, task.step));
-    let compensates = (task.side == Side::Compensation).then(|| key_of(Side::Action));
-    // Only those that every attempt has, so that the body is the same each time.
-    let known = plan.steps.iter().zip(outputs).take(task.step + usize::from(compensates.is_some()));
+    let step = &plan.steps[task.step];
+    let idempotency_key_of = |side| format!("{}-{}-{side}", saga.nonce, task.step);
+    let compensates = (task.side == Side::Compensation).then(|| idempotency_key_of(Side::Action));
+    // The body holds only the outputs that were known before the first attempt, so every attempt has the same body.
+    let known_outputs = plan.steps.iter().zip(outputs).take(task.step + usize::from(compensates.is_some()));
     let body = Body {
         saga: &saga.id,
         step: &step.name,
         key: call.key.as_deref(),
         input: &step.input,
-        outputs: known.filter_map(|(step, output)| Some((step.name.as_str(), output.as_ref()?))).collect(),
+        outputs: known_outputs
+            .filter_map(|(step, output)| Some((step.name.as_str(), output.as_ref()?)))
+            .collect(),
         compensates: compensates.as_deref(),
     };
     let mut request = calls.post(parse_path("path", &call.path)?, "saga", Verbatim::of(&body).into());
     let headers = [
-        (IDEMPOTENCY_KEY, Some(key_of(task.side))),
+        (IDEMPOTENCY_KEY, Some(idempotency_key_of(task.side))),
         (RINGWAY_COMPENSATES, compensates),
         (TRACEPARENT, saga.trace.clone()),
     ];
@@ -119,8 +136,8 @@ fn request(
     Ok(request)
 }
 
-/// Whether the call was held back by the cluster's own state, which says nothing about the step.
-fn is_ringways_own(code: Code) -> bool {
+/// Whether the cluster's own state kept the call from being sent. Such a failure says nothing about the step.
+fn is_caused_by_cluster_state(code: Code) -> bool {
     use Code::*;
     matches!(
         code,
@@ -136,6 +153,8 @@ fn is_ringways_own(code: Code) -> bool {
     )
 }
 
+/// Converts a reply's body to a step's output. An empty body becomes null, and a body that is not JSON becomes a
+/// string.
 fn output(body: &[u8]) -> Verbatim {
     let text = String::from_utf8_lossy(body);
     match text.trim_start_matches('\u{feff}').trim() {

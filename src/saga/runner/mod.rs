@@ -1,4 +1,4 @@
-//! Runs the sagas that this node has claimed, call by call, and claims more as they become ready.
+//! Runs the sagas that this node has claimed, one call at a time, and claims more sagas as they become ready.
 
 pub mod call;
 
@@ -8,9 +8,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::machine::commands::{Claim, Record, Start};
+use super::machine::commands::{Claim, RecordAttempt, Start};
 use super::machine::plan::{Plan, Side};
-use super::machine::progress::Report;
+use super::machine::progress::AttemptResult;
 use super::machine::records::Claimant;
 use super::query::{AnyReady, Load, SagaSnapshot};
 use crate::config;
@@ -29,6 +29,7 @@ pub struct Runner {
     /// Cancelled when the node begins to stop. The runner then claims no more work.
     stopping: CancellationToken,
     settings: config::Sagas,
+    /// One permit for each saga that this node may run at the same time, as set by `sagas.concurrency`.
     slots: Arc<Semaphore>,
 }
 
@@ -52,7 +53,9 @@ impl Runner {
         runner
     }
 
-    /// Checks the plan and stores it. Returns the saga if it is new.
+    /// Checks the plan and stores the saga. If this node has a free slot, it claims the saga in the same write.
+    ///
+    /// Returns the saga if it is new, and `None` if it was already started with the same plan.
     pub async fn begin(
         self: &Arc<Self>,
         id: String,
@@ -66,12 +69,16 @@ impl Runner {
             .live_session()
             .filter(|_| slot.is_some() && !self.stopping.is_cancelled())
             .map(claimant);
-        let (nonce, runner) = (format!("{:032x}", rand::random::<u128>()), self.clone());
+        let nonce = format!("{:032x}", rand::random::<u128>());
+        let runner = self.clone();
         let start = Start { id, nonce, plan, retain: self.settings.retain.into(), trace, claimant };
-        // A claim that was given must be taken up, even if the caller has gone.
+        // Once the store has granted the claim, this node must run the saga, even if the caller has hung up.
         see_through(async move {
-            let (written, claim) = (runner.store.write(&start).await, claimant.zip(slot));
+            let written = runner.store.write(&start).await;
+            let claim = claimant.zip(slot);
             if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
+                // The write may still have taken effect. A claim with no slots finds the saga if the store granted
+                // it.
                 tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
             let Some(saga) = written?? else { return Ok(None) };
@@ -86,28 +93,30 @@ impl Runner {
     }
 
     async fn keep_claiming(self: Arc<Self>) {
-        let (store, lease) = (&self.store, &self.lease);
         while !self.stopping.is_cancelled() {
-            if !store.long_poll(&AnyReady).await {
+            if !self.store.long_poll(&AnyReady).await {
                 continue;
             }
             let first = self.slots.clone().acquire_owned().await.ok();
             let more = std::iter::from_fn(|| self.slots.clone().try_acquire_owned().ok());
             let slots = first.into_iter().chain(more).take(MAX_CLAIMED_AT_ONCE).collect();
-            let claimant = claimant(lease.await_session().await);
+            let claimant = claimant(self.lease.await_session().await);
             if !self.stopping.is_cancelled() && self.clone().claim(claimant, slots).await == 0 {
                 sleep(RETRY_PAUSE / 10).await;
             }
         }
     }
 
-    /// Claims a saga for each slot, and starts all that the claimant then has. Returns how many.
+    /// Claims up to one saga for each slot, and starts every saga that the claimant then holds. Returns the number of
+    /// sagas started.
     async fn claim(self: Arc<Self>, claimant: Claimant, mut slots: Vec<OwnedSemaphorePermit>) -> usize {
         let ids =
             self.store.write_until_stored(&Claim { claimant, count: slots.len() }).await.unwrap_or_default();
         for id in &ids {
-            let (runner, load, slot, acting) =
-                (self.clone(), Load(id.clone()), slots.pop(), self.lease.act());
+            let runner = self.clone();
+            let load = Load(id.clone());
+            let slot = slots.pop();
+            let acting = self.lease.act();
             tokio::spawn(async move {
                 let _acting = acting;
                 if let Some(snapshot) = runner.store.read_when_available(&load).await {
@@ -118,16 +127,19 @@ impl Runner {
         ids.len()
     }
 
+    /// Makes the saga's calls, and records each result, for as long as the store assigns the next call to `claimant`.
     async fn run(
         self: Arc<Self>,
         mut snapshot: SagaSnapshot,
         claimant: Claimant,
         _slot: Option<OwnedSemaphorePermit>,
     ) {
-        let (store, lease) = (&self.store, &self.lease);
-        let (_acting, mut next) = (lease.act(), snapshot.saga.assignment(claimant));
+        let Self { store, lease, .. } = &*self;
+        let _acting = lease.act();
+        let mut next = snapshot.saga.assignment(claimant);
         while let Some(assignment) = next {
-            // A lease that has lapsed may yet be renewed. If the session has closed, the store has taken the saga back.
+            // A lease that has run out may still be renewed, so wait for it. A different session means that the old
+            // session has closed, and the store then takes the saga back.
             if lease.await_session().await != claimant.session {
                 return;
             }
@@ -135,21 +147,24 @@ impl Runner {
             let report = lease
                 .within(claimant.session, call::attempt(&self.calls, &snapshot, task))
                 .await
-                .unwrap_or(Report::Lost);
-            if let (Report::Succeeded(output), Side::Action) = (&report, task.side) {
+                .unwrap_or(AttemptResult::Lost);
+            if let (AttemptResult::Succeeded(output), Side::Action) = (&report, task.side) {
                 snapshot.outputs[task.step] = Some(output.clone());
             }
-            let (id, turn, goes_on) =
-                (snapshot.saga.id.clone(), Some(assignment.turn), !self.stopping.is_cancelled());
-            next = store
-                .write_until_stored(&Record { id, claimant, turn, report, chance: rand::random(), goes_on })
-                .await
-                .ok()
-                .flatten();
+            let record = RecordAttempt {
+                id: snapshot.saga.id.clone(),
+                claimant,
+                turn: Some(assignment.turn),
+                report,
+                goes_on: !self.stopping.is_cancelled(),
+                chance: rand::random(),
+            };
+            next = store.write_until_stored(&record).await.ok().flatten();
         }
     }
 }
 
+/// Returns a claimant with a new random token.
 fn claimant(session: u64) -> Claimant {
     Claimant { session, token: rand::random_range(0..1 << 53) }
 }

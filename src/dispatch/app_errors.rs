@@ -1,4 +1,5 @@
-//! Tells the cluster how an app turns away Ringway's own calls, so that `ringway status` can quote it on any node.
+//! Gossips the error with which the app refuses Ringway's own calls, so that `ringway status` can quote the error
+//! on any node.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -12,9 +13,9 @@ use crate::proxy::{describe_refusal, may_refuse_host};
 
 pub struct AppErrors {
     membership: Membership,
-    /// An app has accepted one of Ringway's calls, so a later refusal cannot be about their `Host`.
+    /// Whether the app has accepted any of Ringway's own calls. If so, a later refusal cannot be caused by `Host`.
     has_succeeded: AtomicBool,
-    /// The refusal of a batch, a saga's call or a `ready_path` that is being reported. Only the first is.
+    /// The reported refusal of a batch, a saga's call or a `ready_path`. Only the first refusal is reported.
     refusal: Mutex<Option<String>>,
 }
 
@@ -23,14 +24,14 @@ impl AppErrors {
         Self { membership, has_succeeded: false.into(), refusal: Mutex::default() }
     }
 
-    /// `error` is why the health check fails, or `None` if it passes.
+    /// Records a change in the app's health. `error` is why the health check fails, or `None` if it passes.
     pub fn note_health(&self, error: Option<String>, has_health_path: bool) {
         self.has_succeeded.fetch_or(error.is_none() && has_health_path, Relaxed);
         self.refusal.lock().expect("no holder panics").take();
         self.report(error);
     }
 
-    /// Takes note of the app's answer to a call other than the health check.
+    /// Records the app's answer to a call other than the health check.
     pub fn note_answer(&self, path: &str, status: StatusCode, body: &[u8]) {
         if self.has_succeeded.load(Relaxed) {
             return;

@@ -1,8 +1,8 @@
 //! Tries a request until it is answered, or must not be tried again. Only the entry node does this.
 //!
-//! One attempt walks down the key's preference list past members that cannot be reached. That is free:
-//! nothing was sent, so it is safe for any method and adds no load. Only further attempts wait, and
-//! draw on the budget. An owner that can be reached keeps its keys, however it fails their requests.
+//! One attempt walks down the key's preference list, and skips the members that cannot be reached. Skipping is safe
+//! for any method and adds no load, because nothing was sent. Only a further attempt waits for a backoff and draws
+//! on the retry budget. An owner that can be reached keeps its keys, even if it fails their requests.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,18 +27,21 @@ use crate::telemetry::{Counters, Metrics};
 
 /// The most members that one attempt tries to connect to.
 const MAX_CONNECTS: usize = 3;
-/// How often a leader or owner that refused is tried again, while nothing shows a change.
+/// How often an unavailable leader or owner is tried again, if no change of roles or roster is seen sooner.
 const HOLDER_POLL: Duration = Duration::from_millis(50);
-const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The timeout of an attempt, unless the policy sets one or the request is a gRPC call.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A reply, and who gave it.
+/// A reply, and the destination that gave it.
 type Answer = (Response<Reply>, Arc<Destination>);
 
+/// Where a request must go.
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
-    /// The key's owner, or with no key any app.
+    /// The owner of the key at this position, or any app if there is no key.
     Apps(Option<Position>),
     Service(&'a Service),
+    /// A role's leader or an actor's owner, for which no other member may stand in.
     Holder(Holder<'a>),
 }
 
@@ -69,14 +72,15 @@ impl Target<'_> {
 /// Sends requests to their targets, with stand-ins and retries.
 pub struct Sender {
     directory: Arc<Directory>,
-    /// Gossip is told when a peer fails to answer, so that it probes that peer at once.
+    /// The handle through which gossip is told to probe a peer that failed to answer.
     membership: Membership,
     holders: Arc<Holders>,
     /// The retry budget that all apps share.
     budget: Budget,
     limits: Limits,
     retry_counts: Counters,
-    /// Cancelled when the node stops, to cut the WebSockets and event streams that it carries.
+    /// A token that is cancelled when the node stops, to cut the WebSockets and event streams that the node
+    /// carries.
     ending_streams: CancellationToken,
 }
 
@@ -101,7 +105,8 @@ impl Sender {
         })
     }
 
-    /// `is_repeatable` says that the request may be sent again even after an app has seen it.
+    /// Sends a request, with retries. `is_repeatable` means that it may be sent again even after an app has seen
+    /// it.
     pub(super) async fn send(
         &self,
         request: &mut Outbound,
@@ -133,11 +138,11 @@ struct Attempts<'a> {
     request: &'a mut Outbound,
     target: Target<'a>,
     retries: Retries<'a>,
-    /// Read again only after a wait, since a look at the clock is a cost that shows.
+    /// The cached time. It is refreshed only after a wait, because reading the clock has a measurable cost.
     now: Instant,
-    /// Those that the next choice passes over.
-    passed_over: Vec<Arc<Destination>>,
-    /// The last that lost this request's connection.
+    /// The destinations that [`Self::choose`] skips.
+    skipped: Vec<Arc<Destination>>,
+    /// The last destination whose connection broke during this request.
     lost_by: Option<Arc<Destination>>,
 }
 
@@ -149,15 +154,15 @@ impl<'a> Attempts<'a> {
         policy: &'a Policy,
         is_repeatable: bool,
     ) -> Self {
-        let usual_timeout = if request.is_grpc { sender.limits.stream_timeout } else { USUAL_TIMEOUT };
+        let default_timeout = if request.is_grpc { sender.limits.stream_timeout } else { DEFAULT_TIMEOUT };
         let can_repeat =
             is_repeatable && request.fits_replay(sender.limits.replay_size) && policy.max_attempts > 1;
         let now = request.arrived;
-        let retries = Retries::new(policy, is_repeatable, usual_timeout, now);
-        Self { sender, can_repeat, request, target, retries, now, passed_over: Vec::new(), lost_by: None }
+        let retries = Retries::new(policy, is_repeatable, default_timeout, now);
+        Self { sender, can_repeat, request, target, retries, now, skipped: Vec::new(), lost_by: None }
     }
 
-    /// The options of an attempt that starts now.
+    /// Returns the options for an attempt that starts now.
     fn options(&self) -> SendOptions {
         SendOptions {
             is_repeatable: self.can_repeat,
@@ -178,18 +183,23 @@ impl<'a> Attempts<'a> {
             let was_sent = !result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent);
             let Some(delay) = delay else { return last_sent.filter(|_| !was_sent).unwrap_or(result) };
             if was_sent {
-                // Giving up now would store a passing failure as the reply to an idempotency key.
-                (last_sent, self.request.abandoned) = (Some(result), None);
+                // The retries now continue even if the caller goes away. Giving up would store a transient failure
+                // as the reply to an idempotency key.
+                last_sent = Some(result);
+                self.request.abandoned = None;
             }
             Box::pin(tokio::time::sleep(delay)).await;
             self.now = Instant::now();
         }
     }
 
-    /// Also gives the last destination that was tried.
+    /// Makes one attempt, and fails over past unreachable members. If the attempt ends at a destination that failed
+    /// the request, that destination is returned too.
     async fn attempt(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
-        let (request, key) = (&*self.request, self.target.key());
-        let (mut unreachable, mut connects) = (None, 0);
+        let request = &*self.request;
+        let key = self.target.key();
+        let mut unreachable = None;
+        let mut connects = 0;
         while let Some(destination) = self.choose() {
             let options = self.options();
             let failure = match destination
@@ -210,9 +220,9 @@ impl<'a> Attempts<'a> {
             if !may_go_elsewhere || !self.may_fail_over() {
                 return (Err(failure), Some(destination));
             }
-            self.passed_over.push(destination);
+            self.skipped.push(destination);
             connects += usize::from(failure.code == Code::Unreachable);
-            // A failure to connect is worth a retry, where open breakers alone are not.
+            // Prefer to report a failure to connect, because that can be retried and an open breaker cannot.
             unreachable =
                 unreachable.filter(|first: &Failure| first.code == Code::Unreachable).or(Some(failure));
             if connects == MAX_CONNECTS {
@@ -223,13 +233,14 @@ impl<'a> Attempts<'a> {
             }
         }
         if self.choose().is_none() {
-            self.passed_over.clear();
+            self.skipped.clear();
         }
         let nobody = "no member is in the ring: none has a healthy app, or all are drained";
         (Err(unreachable.unwrap_or_else(|| Failure::not_sent(Code::NoOwner, nobody))), None)
     }
 
-    /// Waits out a failover, which like a stand-in is free because nothing is sent.
+    /// Makes one attempt on a leader or an actor's owner, and waits if a failover is under way. The wait needs no
+    /// retry budget, because nothing has been sent.
     async fn attempt_holder(
         &mut self,
         holder: Holder<'_>,
@@ -239,8 +250,8 @@ impl<'a> Attempts<'a> {
         let began = self.now;
         loop {
             let failure = match holders.find(holder) {
-                Err(Vacancy::Lasting(failure)) => return (Err(failure), None),
-                Err(Vacancy::Passing(failure)) => failure,
+                Err(Vacancy::Permanent(failure)) => return (Err(failure), None),
+                Err(Vacancy::Transient(failure)) => failure,
                 Ok(found) => match holders.send(holder, &found, self.request, &self.options()).await {
                     Err(failure)
                         if matches!(failure.code, NoLeader | NoOwner | Unreachable | BreakerOpen) =>
@@ -260,7 +271,7 @@ impl<'a> Attempts<'a> {
                 return (Err(no_store), None);
             }
             if waited >= holders.max_wait || !self.may_fail_over() {
-                // The request has had its wait, so it gets a code that no policy retries.
+                // The request has already waited, so it fails with a code that no policy retries.
                 let code = if matches!(holder, Holder::OwnerOf(_)) { Code::NotReady } else { NoLeader };
                 return (Err(Failure::not_sent(code, failure.detail)), None);
             }
@@ -272,7 +283,7 @@ impl<'a> Attempts<'a> {
         has_time && self.retries.allows(Ending::Failed(FailureKind::NotSent)) && self.request.can_be_sent()
     }
 
-    /// The wait before another attempt, if there is to be one.
+    /// Returns the delay before another attempt, or `None` if there will be no retry.
     fn plan_retry(
         &mut self,
         result: &Result<Answer, Failure>,
@@ -280,61 +291,77 @@ impl<'a> Attempts<'a> {
     ) -> Option<Duration> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
-        let is_paid_for = self.budget().take_retry();
-        if ending == Ending::Failed(FailureKind::Timeout) && is_paid_for && self.target.key().is_none() {
-            tried.clone().and_then(|slow| self.pass_over(slow));
+        let has_budget = self.budget().take_retry();
+        if ending == Ending::Failed(FailureKind::Timeout) && has_budget && self.target.key().is_none() {
+            tried.clone().and_then(|slow| self.skip(slow));
         }
-        let loser = tried.filter(|_| ending == Ending::Failed(FailureKind::ConnectionLost));
-        if !loser.map_or(is_paid_for, |loser| self.route_around(loser, is_paid_for)) {
+        let lost_by = tried.filter(|_| ending == Ending::Failed(FailureKind::ConnectionLost));
+        let may_retry =
+            lost_by.map_or(has_budget, |lost_by| self.retry_after_lost_connection(lost_by, has_budget));
+        if !may_retry {
             self.sender.count_retry("over_budget");
             return None;
         }
-        self.request.can_be_sent().then(|| self.sender.count_retry("retried")).map(|()| delay)
+        if !self.request.can_be_sent() {
+            return None;
+        }
+        self.sender.count_retry("retried");
+        Some(delay)
     }
 
-    /// Whether to try again after a lost connection. The first such retry needs no budget, so that a crash during a
-    /// storm of errors loses nothing. A request with a key goes back to its owner, and finds out there whether that
-    /// has crashed. One with no key leaves a member that has lost it twice.
-    fn route_around(&mut self, loser: Arc<Destination>, is_paid_for: bool) -> bool {
+    /// Decides whether to retry after the connection to `broken` broke, and whether the retry skips `broken`.
+    ///
+    /// The first such retry needs no budget, so that a crash during a storm of errors loses no requests.
+    ///
+    /// - A request for a leader or an actor never needs budget here.
+    /// - A request with a key returns to its owner. If the owner has crashed, connecting fails and a stand-in
+    ///   serves.
+    /// - A request with no key skips a member that has broken its connection twice in a row. Without budget it
+    ///   skips the member at once, and is retried only if the next member has no recent failures.
+    fn retry_after_lost_connection(&mut self, broken: Arc<Destination>, has_budget: bool) -> bool {
         if matches!(self.target, Target::Holder(_)) {
             return true;
         }
-        let earlier = self.lost_by.replace(loser.clone());
+        let earlier = self.lost_by.replace(broken.clone());
         if self.target.key().is_some() {
-            return is_paid_for || earlier.is_none();
+            return has_budget || earlier.is_none();
         }
-        if is_paid_for && !earlier.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &loser)) {
+        if has_budget && !earlier.as_ref().is_some_and(|earlier| Arc::ptr_eq(earlier, &broken)) {
             return true;
         }
-        let next = self.pass_over(loser);
-        is_paid_for || (earlier.is_none() && next.is_some_and(|next| next.guard.is_calm()))
+        let next = self.skip(broken);
+        has_budget || (earlier.is_none() && next.is_some_and(|next| next.guard.is_calm()))
     }
 
-    /// Returns who is next. If nobody is, all get another chance.
-    fn pass_over(&mut self, destination: Arc<Destination>) -> Option<Arc<Destination>> {
-        self.passed_over.push(destination);
+    /// Skips `destination` from now on, and returns the next choice. If none is left, all become eligible again.
+    fn skip(&mut self, destination: Arc<Destination>) -> Option<Arc<Destination>> {
+        self.skipped.push(destination);
         let next = self.choose();
         if next.is_none() {
-            self.passed_over.clear();
+            self.skipped.clear();
         }
         next
     }
 
-    /// Looks the owner up afresh. Every node walks the same list, so all agree on who stands in.
+    /// Chooses the next destination from the current ring. Every node walks the same preference list, so all nodes
+    /// agree on the stand-in. A request with no key prefers the local app.
     fn choose(&self) -> Option<Arc<Destination>> {
-        let is_open = |candidate: &&Arc<Destination>| {
-            !self.passed_over.iter().any(|passed| Arc::ptr_eq(passed, candidate))
+        let is_eligible = |candidate: &&Arc<Destination>| {
+            !self.skipped.iter().any(|skipped| Arc::ptr_eq(skipped, candidate))
         };
         let key = match self.target {
-            Target::Service(service) => return Some(&service.destination).filter(is_open).cloned(),
+            Target::Service(service) => return Some(&service.destination).filter(is_eligible).cloned(),
             Target::Apps(key) => key,
             Target::Holder(_) => return None,
         };
         let directory = &self.sender.directory;
         let topology = directory.topology();
-        let local = if key.is_none() { topology.owner_named(&directory.me).filter(is_open) } else { None };
+        let local =
+            if key.is_none() { topology.owner_named(&directory.me).filter(is_eligible) } else { None };
         local
-            .or_else(|| topology.preference(key.unwrap_or_else(|| Position(rand::random()))).find(is_open))
+            .or_else(|| {
+                topology.preference(key.unwrap_or_else(|| Position(rand::random()))).find(is_eligible)
+            })
             .cloned()
     }
 
@@ -346,7 +373,8 @@ impl<'a> Attempts<'a> {
     }
 }
 
-/// `None` for what no policy retries: a success, the caller's own fault, or a guard's refusal.
+/// Classifies a result for the retry policy. Returns `None` for a result that no policy retries, such as a success,
+/// a fault of the caller's or a guard's refusal.
 fn ending_of(result: &Result<Answer, Failure>) -> Option<Ending> {
     match result {
         Ok((reply, _)) if reply.status().as_u16() < 400 => None,
@@ -361,7 +389,7 @@ fn ending_of(result: &Result<Answer, Failure>) -> Option<Ending> {
     }
 }
 
-/// Whether the service is another Ringway cluster that has made its own attempts.
+/// Whether the reply comes from another Ringway cluster, which has already made its own retries.
 fn was_retried_there(reply: &Response<Reply>) -> bool {
     let is_ringways =
         reply.headers().get(PROXY_STATUS).is_some_and(|status| status.as_bytes().starts_with(b"ringway;"));

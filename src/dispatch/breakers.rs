@@ -11,7 +11,7 @@ use super::plan::CurrentPlan;
 use crate::process::spawn_forever;
 use crate::telemetry::Metrics;
 
-/// How often the breakers are read, so that one that turns half-open is announced even with no traffic.
+/// How often the breakers are read, so that a change to half-open is announced even when there is no traffic.
 const READ_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]

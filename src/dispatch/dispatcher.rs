@@ -1,4 +1,4 @@
-//! Requests for which this node is the entry node: callers' requests, and the app's calls to outside services.
+//! Handles the requests for which this node is the entry node: callers' requests, and the app's calls to services.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub struct Dispatcher {
     sender: Arc<Sender>,
     idempotency_keys: IdempotencyKeys,
     body_memory: Arc<BodyMemory>,
-    /// `limits.replay_size`.
+    /// The setting `limits.replay_size`.
     replay_size: usize,
 }
 
@@ -69,6 +69,7 @@ impl Dispatcher {
         Ok(self.sender.send(request, target, &route_policy.policy, is_repeatable).await?)
     }
 
+    /// Gives the request a new affinity cookie, routes it by that cookie, and sets the cookie in the reply.
     async fn dispatch_with_new_affinity(&self, request: &mut Outbound) -> Result<Response<Reply>, Problem> {
         let set_cookie = affinity::assign(&mut request.headers);
         let mut reply = self.dispatch(request).await?;
@@ -106,7 +107,7 @@ impl Dispatcher {
     }
 }
 
-/// Where a caller's request goes. A request for a service is also given that service's address.
+/// Returns where a caller's request goes. A request for a service is also rewritten to that service's address.
 fn target_of<'a>(routing: &'a Routing<'a>, request: &mut Outbound) -> Result<Target<'a>, Failure> {
     if let Some(service) = routing.service {
         let whole_target = request.target.to_string();

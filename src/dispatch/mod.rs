@@ -1,15 +1,15 @@
-//! The one way to call an app or a service: find the route, the key and its owner, and keep trying for
-//! as long as that is safe.
+//! Makes every call to an app or a service. It finds the route, the key and the key's owner, and retries for as
+//! long as that is safe.
 //!
-//! Requests come in by three ways:
+//! Requests come in three ways:
 //!
 //! - [`Dispatcher`] takes callers' requests, and the app's calls to outside services.
 //! - [`PeerRequests`] takes the requests that another node has forwarded.
 //! - [`OwnCalls`] makes Ringway's own calls, for queues and sagas.
 //!
-//! Only the node that a request first reaches, its *entry node*, chooses a destination and retries. A node that is
-//! forwarded a request gives it to its own app once, whatever its ring says. So attempts never multiply, and no request
-//! can loop.
+//! Only the node that a request first reaches, its *entry node*, chooses a destination and retries. A node that
+//! receives a forwarded request gives it to its own app once, whatever its own ring says. So attempts never
+//! multiply, and no request can loop.
 
 mod app_errors;
 mod attempts;

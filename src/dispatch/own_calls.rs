@@ -1,4 +1,4 @@
-//! The calls that Ringway itself makes to the app, for queues and sagas. Each is one attempt.
+//! Makes Ringway's own calls, for queues and sagas. Each call is one attempt, and is not retried here.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,9 +21,11 @@ use crate::mailbox::Actor;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 
+/// Where one of Ringway's own calls goes.
 #[derive(Clone, Copy)]
 pub enum Addressee<'a> {
-    /// With the key, unless the route finds one in the path.
+    /// An app, with the call's key. If the route takes its key from the path or the query, that key is used
+    /// instead.
     App(Option<&'a [u8]>),
     Service(&'a Name),
 }
@@ -37,7 +39,7 @@ pub struct OwnCalls {
 }
 
 impl OwnCalls {
-    /// The actor or role that a call to this path must go through. Refuses a path that is open to forgery.
+    /// Returns the actor and the role of this path's route. Fails if an outsider could forge a call to the path.
     pub fn actor_and_role(&self, path: &PathAndQuery) -> Result<(Option<Name>, Option<String>), Problem> {
         self.plan.get().routes.actor_and_role(&path.clone().into())
     }
@@ -50,7 +52,7 @@ impl OwnCalls {
         Outbound::post(host, path, source, json)
     }
 
-    /// Gives a queue's batch to this node's app, in the actor's turn if it has one.
+    /// Sends a queue's batch to this node's app. If `actor` is given, the batch waits for that actor's turn.
     pub async fn send_here(
         &self,
         request: &mut Outbound,
@@ -70,7 +72,7 @@ impl OwnCalls {
         }
     }
 
-    /// Refuses what [`Self::send_once`] would refuse before sending.
+    /// Checks the request as [`Self::send_once`] does, without sending it.
     pub fn validate(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
         match to {
             Addressee::App(key) => self.plan.get().routes.resolve_own(&request.target, key).map(drop),
@@ -99,11 +101,12 @@ impl OwnCalls {
         }
     }
 
-    /// Takes note of the app's answer to one of these calls, so that `status` can quote a refusal.
+    /// Records the app's answer to one of these calls, so that `ringway status` can quote a refusal.
     pub fn note_answer(&self, path: &str, status: StatusCode, body: &[u8]) {
         self.app_errors.note_answer(path, status, body);
     }
 
+    /// Looks up a service, and rewrites the request to that service's address.
     fn address(&self, name: &Name, request: &mut Outbound) -> Result<Arc<Service>, Problem> {
         let unknown = || Code::BadRequest.because(format!("the config names no service {name}"));
         let service = self.plan.service(name.as_str()).ok_or_else(unknown)?;
@@ -128,7 +131,7 @@ impl OwnCalls {
     }
 }
 
-/// For the record of an attempt that failed.
+/// Summarizes a reply in one line, for the record of a failed attempt.
 pub fn describe_reply(status: StatusCode, body: &[u8]) -> String {
     let text = excerpt(&String::from_utf8_lossy(&body[..body.len().min(4096)]));
     format!("the answer was {}{}{text}", status.as_u16(), if text.is_empty() { "" } else { ": " })

@@ -1,4 +1,5 @@
-//! Requests that another node has forwarded. Each goes to this node's app once, whatever its ring says.
+//! Handles the requests that another node has forwarded. Each goes to this node's app once, whatever this node's
+//! ring says.
 
 use std::sync::Arc;
 
@@ -26,12 +27,14 @@ pub struct PeerRequests {
     pub holders: Arc<Holders>,
     pub body_memory: Arc<BodyMemory>,
     pub limits: Limits,
-    /// Cancelled when the node stops, to cut the WebSockets and event streams that it carries.
+    /// A token that is cancelled when the node stops, to cut the WebSockets and event streams that the node
+    /// carries.
     pub ending_streams: CancellationToken,
 }
 
 impl PeerRequests {
-    /// The entry node enforces the timeout, by closing the link.
+    /// Gives a forwarded request to the local app. The entry node enforces the route's timeout, by closing the
+    /// link.
     pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
         if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
             return self.holders.actors.forwarder.withdraw(ticket);
@@ -59,8 +62,10 @@ impl PeerRequests {
         Ok(reply)
     }
 
-    /// The role that a forwarded request is for, if any, its key and its terms. It is refused if this node's routes
-    /// are stricter with it than the sender's were, so a config that is half rolled out breaks no promise.
+    /// Returns a forwarded request's role, the position of its key, and its route's policy.
+    ///
+    /// The request is refused if this node's routes require a leader or an actor that the sender's routes did not.
+    /// A config change that has reached only some nodes therefore breaks no promise.
     fn validate_forwarded<'a>(
         &self,
         plan: &'a Plan,
@@ -70,8 +75,8 @@ impl PeerRequests {
         let headers = &request.headers;
         let role =
             headers.get(RINGWAY_LEADER_OF).map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
-        let (source, actor) =
-            (headers.get(RINGWAY_SOURCE), forwarded_turn.map(|forwarded_turn| &forwarded_turn.actor));
+        let source = headers.get(RINGWAY_SOURCE);
+        let actor = forwarded_turn.map(|forwarded_turn| &forwarded_turn.actor);
         let is_from = |name: &str| source.is_some_and(|source| source == name);
         let ours = if is_from("saga") {
             plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))

@@ -20,7 +20,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Fails as a node would fail on this config.
+    /// Checks that a node could build its routes and services from this config.
     pub fn check(config: &Config) -> Result<()> {
         let factory = DestinationFactory::new(config, Events::default(), Semaphore::new(0).into());
         Self::new(config, &factory, &Services::new()).map(drop)
@@ -35,7 +35,7 @@ impl Plan {
 pub struct CurrentPlan {
     plan: ArcSwap<Plan>,
     factory: DestinationFactory,
-    /// Gossip carries a checksum of the routes, so that `status` can show members whose routes differ.
+    /// The handle through which a checksum of the routes is gossiped, so that `status` can show differing routes.
     membership: Membership,
 }
 
@@ -47,7 +47,7 @@ impl CurrentPlan {
         Ok(current.into())
     }
 
-    /// Takes on new routes, services and policies. After an error nothing has changed.
+    /// Replaces the routes, services and policies. After an error nothing has changed.
     pub fn reload(&self, config: &Config) -> Result<()> {
         self.plan.store(Plan::new(config, &self.factory, &self.get().services)?.into());
         self.publish_checksum();
@@ -59,7 +59,7 @@ impl CurrentPlan {
     }
 
     pub fn has_route_to_service(&self) -> bool {
-        self.plan.load().routes.lead_to_a_service
+        self.plan.load().routes.has_service_route
     }
 
     pub(super) fn get(&self) -> Arc<Plan> {

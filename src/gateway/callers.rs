@@ -25,7 +25,7 @@ use crate::problem::Problem;
 use crate::proxy::{Outbound, Reply, grpc};
 use crate::telemetry::{Access, Metrics};
 
-/// A service that takes requests whose extensions hold their [`Caller`].
+/// The proxy as a tower service. Each request must have its [`Caller`] in its extensions.
 #[derive(Clone)]
 pub struct CallerProxy(Arc<Shared>);
 
@@ -76,7 +76,7 @@ impl tower::Service<Request> for CallerProxy {
                 Ok(request) => shared.dispatcher.dispatch(request).await,
                 Err(problem) => Err(problem.clone()),
             };
-            // gRPC has its errors in replies of 200, so those are counted by the status that any other caller would get.
+            // A gRPC error is sent with status 200, so the metrics use the status that any other caller would get.
             let (status, reply) = match result {
                 Ok(reply) => (reply.status(), reply),
                 Err(problem) => {
@@ -92,6 +92,7 @@ impl tower::Service<Request> for CallerProxy {
 }
 
 impl Shared {
+    /// Validates a request, and sets its forwarding headers.
     fn check(&self, caller: &Caller, request: Request, arrived: Instant) -> Result<Outbound, Problem> {
         let mut request = Outbound::new(request, &self.limits, arrived)?;
         request.check_size(&self.limits)?;
@@ -102,8 +103,9 @@ impl Shared {
     }
 }
 
-/// axum adds `Content-Length` to a reply whose body has a known size. That would be untrue of a 304 or of the reply to a
-/// HEAD, which describe a body that they do not carry.
+/// Converts a reply for axum. axum adds `Content-Length` to a reply whose body has a known size, so an absent body
+/// must state no size. A length of 0 would be wrong in a 304 or a reply to HEAD, which describe a body that they do
+/// not carry.
 fn for_router(reply: http::Response<Reply>) -> Response {
     if reply.body().is_end_stream() && !reply.headers().contains_key(CONTENT_LENGTH) {
         return reply.map(|_| Body::new(AbsentBody));

@@ -1,4 +1,4 @@
-//! The paths under `/_ringway`, for load balancers.
+//! Serves the health checks under `/_ringway`, which are for load balancers.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -24,9 +24,9 @@ pub struct HealthChecks {
     pub directory: Arc<Directory>,
     pub plan: Arc<CurrentPlan>,
     pub roles: Arc<Roles>,
-    /// Set while one of the node's threads makes no progress.
+    /// Whether one of the node's threads makes no progress.
     pub is_stuck: Arc<AtomicBool>,
-    /// Cancelled when the node begins to stop.
+    /// A token that is cancelled when the node begins to stop.
     pub stopping: CancellationToken,
 }
 
@@ -60,7 +60,8 @@ impl HealthChecks {
         require(!self.is_stuck.load(Relaxed), "one of this node's threads is stuck")
     }
 
-    /// It goes by the cluster's view, in which an app that hangs counts as unhealthy only while another app is healthy.
+    /// Checks the app's health as gossip reports it. There, a hung app is unhealthy only while another app is
+    /// healthy.
     fn app_health(&self) -> Result<(), Problem> {
         require(self.own_profile_has(|me| me.app == AppHealth::Healthy), "this node has no healthy app")
     }

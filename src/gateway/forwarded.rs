@@ -1,4 +1,5 @@
-//! Tells the app who called. Only the first node does this, and it believes only trusted proxies.
+//! Sets the headers that tell the app who called. Only the entry node does this, and it keeps such headers only
+//! from trusted proxies.
 
 use std::net::IpAddr;
 
@@ -6,17 +7,17 @@ use http::header::HOST;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::config::Network;
-use crate::proxy::headers;
-use crate::proxy::headers::{RINGWAY_SOURCE, X_FORWARDED_HOST, X_FORWARDED_PROTO};
+use crate::proxy::headers::{self, RINGWAY_SOURCE, X_FORWARDED_HOST, X_FORWARDED_PROTO};
 
 const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
-/// The far end of one connection.
+/// The client at the far end of one connection.
 pub struct Caller {
     pub ip: IpAddr,
-    /// `ip` as text.
+    /// The text of `ip`.
     address: HeaderValue,
     scheme: HeaderValue,
+    /// Whether `ip` is in `trusted_proxies`.
     is_trusted: bool,
 }
 
@@ -35,8 +36,8 @@ impl Caller {
         self.address.to_str().unwrap_or_default()
     }
 
-    /// Removes what this caller may not say, and adds what Ringway knows. Returns whether the caller spoke as a proxy
-    /// and was not believed.
+    /// Removes the headers that this caller may not set, and adds Ringway's own. Returns whether the caller sent
+    /// forwarding headers without being a trusted proxy.
     pub fn mark(&self, headers: &mut HeaderMap) -> bool {
         let mut is_untrusted_proxy = false;
         headers::remove_where(headers, |name| {
@@ -44,7 +45,7 @@ impl Caller {
                 return headers::is_reserved(name);
             }
             is_untrusted_proxy = !self.is_trusted;
-            // No proxy spells these with `_`, so such a header has come from behind the proxy.
+            // No proxy spells these names with `_`, so such a header came from the proxy's own client.
             !self.is_trusted || name.contains('_')
         });
         let chain = if self.is_trusted { self.appended_to(headers) } else { self.address.clone() };
@@ -57,6 +58,7 @@ impl Caller {
         is_untrusted_proxy
     }
 
+    /// Returns `X-Forwarded-For` with this caller's address appended.
     fn appended_to(&self, headers: &HeaderMap) -> HeaderValue {
         let hops: Vec<_> =
             headers::elements(headers, &X_FORWARDED_FOR).chain([self.address.as_bytes()]).collect();

@@ -1,7 +1,7 @@
-//! HTTP in, from callers on the gateway port and from other nodes on peer links.
+//! Receives HTTP requests from callers on the gateway port, and from other nodes on peer links.
 //!
-//! A request counts as forwarded only because it came over a peer link. No header says so, so there is
-//! none that a caller could forge or an app could see.
+//! A request counts as forwarded only because it came over a peer link. No header marks it, so a caller has nothing
+//! to forge.
 
 mod callers;
 mod checks;
@@ -35,7 +35,7 @@ pub struct Gateway {
     pub callers: Server,
     pub peers: Server,
     pub certificate: ArcSwapOption<ServerConfig>,
-    /// For callers: the paths under `/_ringway`, with the proxy as the fallback.
+    /// The router for callers. It serves the paths under `/_ringway`, and its fallback is the proxy.
     router: Router,
     peer_requests: Arc<PeerRequests>,
     trusted_proxies: Vec<Network>,
@@ -81,7 +81,7 @@ impl Gateway {
     }
 }
 
-/// The future is boxed, since hyper would otherwise copy all of it from layer to layer.
+/// Serves one forwarded request. The future is boxed, because hyper would otherwise copy it from layer to layer.
 fn handle_peer(gateway: Arc<Gateway>, request: Request<CallerBody>) -> impl Future<Output = Response<Reply>> {
     let entry = gateway.logs_access.then(|| Box::new(Access::begin(&request, "peer")));
     let mut request = Outbound::new(request, gateway.peers.limits(), Instant::now());

@@ -1,4 +1,4 @@
-//! Notices a load balancer that is missing from `trusted_proxies`, and says so once.
+//! Detects a load balancer that is missing from `trusted_proxies`, and reports it once.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,11 +11,11 @@ use tokio::time::sleep;
 
 use crate::gossip::Membership;
 
-/// An address that has sent forwarding headers this often looks like a proxy.
+/// An address that has sent this many requests with forwarding headers is taken for a proxy.
 const MIN_REQUESTS: u32 = 10;
-/// Past this many addresses, the counts begin again.
+/// The counts are cleared when they cover this many addresses.
 const MAX_COUNTED: usize = 1024;
-/// The advice leaves `status` once the address has sent no such request for this long.
+/// `ringway status` stops showing the address once the address has sent no such request for this long.
 const QUIET_TIME: Duration = Duration::from_secs(600);
 
 pub struct UntrustedProxies {
@@ -23,7 +23,7 @@ pub struct UntrustedProxies {
     counts: Mutex<HashMap<IpAddr, u32>>,
     /// The one address that has been reported.
     reported: OnceLock<IpAddr>,
-    /// Set by each request from that address.
+    /// Whether the reported address has sent such a request since the last check.
     is_active: Arc<AtomicBool>,
 }
 
@@ -55,7 +55,8 @@ impl UntrustedProxies {
         tracing::warn!(
             "{address} keeps sending forwarding headers, which are removed; if it is your load balancer, add it to `trusted_proxies`"
         );
-        let (membership, is_active) = (self.membership.clone(), self.is_active.clone());
+        let membership = self.membership.clone();
+        let is_active = self.is_active.clone();
         membership.describe(move |me| me.untrusted_proxy = Some(address));
         tokio::spawn(async move {
             sleep(QUIET_TIME).await;

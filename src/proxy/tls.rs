@@ -1,4 +1,4 @@
-//! Certificates: the gateway's own, and those that vouch for outside services.
+//! Loads TLS certificates: the gateway's own, and the authorities that sign those of outside services.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::config::{Protocol, Service, Tls};
 use crate::peer::tls_provider;
 
 pub fn load_certificate(tls: &Tls) -> Result<Arc<ServerConfig>> {
-    let (cert, key) = (tls.cert.get_ref().display(), tls.key.get_ref().display());
+    let cert = tls.cert.get_ref().display();
+    let key = tls.key.get_ref().display();
     let private_key = PrivateKeyDer::from_pem_slice(read(tls.key.get_ref())?.as_bytes())
         .with_context(|| format!("{key} holds no unencrypted PEM private key"))?;
     let mut config = ServerConfig::builder_with_provider(tls_provider())
@@ -24,7 +25,7 @@ pub fn load_certificate(tls: &Tls) -> Result<Arc<ServerConfig>> {
     Ok(config.into())
 }
 
-/// Whom a service's certificate must be signed by. Empty for a service without TLS.
+/// Returns the authorities that may sign a service's certificate. The list is empty for a service without TLS.
 pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>> {
     match &service.ca_file {
         _ if !service.url.uses_tls => Ok(Vec::new()),
@@ -33,7 +34,8 @@ pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>>
     }
 }
 
-/// For the CLI. The system's authorities take a while to read, so that is done only if they are needed.
+/// Builds the CLI's TLS settings. The system's authorities are slow to read, so they are loaded only if
+/// `is_needed`.
 pub fn trusting_the_system(is_needed: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if is_needed {
@@ -74,6 +76,7 @@ fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
+/// Reads a text file, without its byte order mark.
 fn read(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').into())

@@ -1,4 +1,4 @@
-//! The waits between the attempts of lasting work: deliveries, a saga's calls, and a role's `run`.
+//! Computes the delays between attempts at long-lived work: deliveries, a saga's calls, and a role's `run`.
 
 use std::time::Duration;
 
@@ -19,7 +19,8 @@ impl Backoff {
         check_range("max_delay", self.max_delay, self.initial_delay, day)
     }
 
-    /// It doubles with each failure in a row. `chance`, from 0 to 1, takes off up to half.
+    /// Returns the delay after `failures` failures in a row. The delay doubles with each failure, up to
+    /// `max_delay`. `chance` is a random number from 0 to 1, which shortens the delay by up to half.
     pub fn after(self, failures: u32, chance: f64) -> Duration {
         backoff(self.initial_delay.duration()..self.max_delay.duration(), 2.0, failures)
             .mul_f64(1.0 - chance / 2.0)

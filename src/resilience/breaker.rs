@@ -1,7 +1,7 @@
-//! A circuit breaker, as a state machine with no clock.
+//! A circuit breaker, written as a state machine that is given the time.
 //!
-//! It opens only for what its failures had in common. If they were all for one key or one path, it
-//! refuses that key or path, and everyone else keeps the upstream.
+//! The breaker opens only for what its failures had in common. If they were all for one key or one path, it refuses
+//! that key or path, and other requests still reach the upstream. Each such scope has its own [`Circuit`].
 //!
 //! A refusal says why the breaker opened, because only an upstream that cannot be reached may be replaced by another.
 
@@ -12,23 +12,26 @@ use utoipa::ToSchema;
 
 use crate::config;
 
-/// Past this many, the oldest is closed.
+/// The most circuits that can be open or half-open. To open another, the oldest is closed.
 const MAX_CIRCUITS: usize = 64;
-/// Distinct failing requests that are told apart.
+/// The most distinct subjects in a streak. Beyond that, the two oldest are merged.
 const MAX_STREAK: usize = 32;
-/// A key or path that nobody has asked for in this long is given a fresh start.
+/// A circuit for only some keys or paths is closed once it has been half-open for this long.
 const FORGET_NARROW_AFTER: Duration = Duration::from_secs(60);
 /// How often an upstream that cannot be reached is tried on behalf of requests that wait for it.
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The traits of a request that could be why it fails, as hashes, with its key and its path first.
-/// As a scope, `None` matches anything.
+/// Hashes of the traits of a request that could explain its failure. The first two are its key and its path.
+///
+/// A subject also serves as a circuit's scope, in which `None` matches anything. For example, the scope `[Some(k),
+/// None, None, None]` covers every request whose key has the hash `k`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Subject(pub [Option<u32>; 4]);
 
 impl Subject {
     const EVERYTHING: Self = Self([None; 4]);
 
+    /// Keeps only the traits that both subjects have in common.
     fn shared_with(self, other: Self) -> Self {
         Self(std::array::from_fn(|index| self.0[index].filter(|_| self.0[index] == other.0[index])))
     }
@@ -37,22 +40,23 @@ impl Subject {
         self.shared_with(other).0[..2] != [None; 2]
     }
 
+    /// Whether `other` falls within this scope.
     fn covers(self, other: Self) -> bool {
         self.shared_with(other) == self
     }
 }
 
-/// What a request showed of the upstream.
+/// What a request's outcome shows about the upstream's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Healthy,
-    /// The fault may lie in this request.
+    /// The upstream timed out, or gave an invalid reply, a 502, a 503 or a 504. The fault may lie in this request.
     Failed,
     /// The connection broke. The fault may lie in this request, or the upstream may have crashed.
     ConnectionLost,
-    /// The fault cannot lie in this request, since it was never sent.
+    /// Connecting failed. The fault cannot lie in this request, because it was never sent.
     Unreachable,
-    /// Nothing, as when the caller hung up.
+    /// The outcome shows nothing, as when the caller hung up.
     Inconclusive,
 }
 
@@ -82,57 +86,64 @@ pub enum BreakerState {
 /// Why a breaker is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
-    /// The upstream took requests, and failed them.
+    /// The upstream received requests, and failed them.
     Failing,
+    /// The upstream could not be connected to.
     Unreachable,
 }
 
 /// What a request does when its upstream cannot be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IfUnreachable {
-    /// It fails, or goes to a stand-in. The breaker spares it the attempt to connect.
+    /// The request fails, or goes to a stand-in. An open breaker saves it from trying to connect.
     Leaves,
-    /// It waits for this upstream, so it may probe before `open_for` has passed.
+    /// The request waits for this upstream, so it may be a probe before `open_for` has passed.
     Waits,
 }
 
-/// A breaker as users see it.
+/// A breaker's state, as users see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Reading {
     pub state: BreakerState,
-    /// The state holds only for some keys or paths.
+    /// Whether the state holds only for some keys or paths.
     pub partial: bool,
 }
 
-/// Numbers admitted requests in order, so that one from before a circuit opened is not taken for its probe.
+/// The sequence number of an admitted request. It tells a circuit's probes from requests admitted before it opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
 
 pub struct Breaker {
     settings: config::Breaker,
-    /// The requests that have failed since the last success, and how often each has.
+    /// The subjects that have failed since the last success, each with its number of failures.
     streak: Vec<(Subject, u32)>,
-    /// Those that are not closed.
+    /// The open and half-open circuits, oldest first. A circuit closes by being removed.
     circuits: Vec<Circuit>,
+    /// The number of the latest ticket.
     tickets: u64,
-    /// The last ticket that had been given out when a lost connection was last counted. One crash breaks many
-    /// connections, so only a request that was admitted later counts as another failure.
+    /// The latest ticket at the time when a lost connection was last counted. One crash breaks many connections, so
+    /// only a request with a later ticket counts as another failure.
     lost_after: Ticket,
 }
 
+/// The breaker's state for one scope. It is open until `open_until`, and then half-open until enough probes
+/// succeed.
 struct Circuit {
     scope: Subject,
     cause: Cause,
-    /// When it opened, or last admitted a probe.
+    /// When the circuit opened, or last admitted a probe.
     tried_at: Instant,
     open_until: Instant,
-    /// The last ticket given out before it opened. Later ones in its scope are probes.
+    /// The latest ticket at the time when the circuit opened. Requests in its scope with later tickets are probes.
     opened_after: Ticket,
-    /// The probes that hold a place. One that hangs loses its place, though its result still counts.
+    /// The probes in flight, with their start times. A probe that takes longer than `open_for` is removed to make
+    /// room for another, but its result still counts.
     probes: Vec<(Ticket, Instant)>,
+    /// How many probes have succeeded since the circuit last opened.
     successes: u32,
-    /// The request whose probe failed last. Its like goes last, so that one bad key cannot keep the rest out.
-    spoiler: Subject,
+    /// The subject of the probe that last failed. Requests with the same key or path wait an extra `open_for`
+    /// before they may probe, so that one bad key cannot keep the circuit open for all other keys.
+    last_failed_probe: Subject,
 }
 
 impl Breaker {
@@ -140,11 +151,12 @@ impl Breaker {
         Self { settings, streak: Vec::new(), circuits: Vec::new(), tickets: 0, lost_after: Ticket(0) }
     }
 
-    /// Closed, with no failure since the last success. A success then changes nothing.
+    /// Whether the breaker is closed, with no failure since the last success. A success then changes nothing.
     pub fn is_calm(&self) -> bool {
         self.streak.is_empty() && self.circuits.is_empty()
     }
 
+    /// Admits a request if every circuit that covers it has room for a probe. Otherwise returns why it is refused.
     pub fn admit(
         &mut self,
         subject: Subject,
@@ -152,21 +164,21 @@ impl Breaker {
         now: Instant,
     ) -> Result<Ticket, Cause> {
         self.expire(now);
-        let places = self.settings.probes as usize;
-        let has_place = |circuit: &Circuit| {
+        let max_probes = self.settings.probes as usize;
+        let admits_probe = |circuit: &Circuit| {
             if (circuit.cause, if_unreachable) == (Cause::Unreachable, IfUnreachable::Waits) {
                 return now >= circuit.tried_at + RECONNECT_INTERVAL;
             }
-            let handicap = if circuit.spoiler.has_key_or_path_of(subject) {
+            let extra_wait = if circuit.last_failed_probe.has_key_or_path_of(subject) {
                 self.settings.open_for
             } else {
                 Duration::ZERO
             };
-            now >= circuit.open_until + handicap
-                && circuit.probes.len() + (circuit.successes as usize) < places
+            now >= circuit.open_until + extra_wait
+                && circuit.probes.len() + (circuit.successes as usize) < max_probes
         };
         let refusing =
-            self.circuits.iter().filter(|circuit| circuit.scope.covers(subject) && !has_place(circuit));
+            self.circuits.iter().filter(|circuit| circuit.scope.covers(subject) && !admits_probe(circuit));
         if let Some(cause) = refusing.map(|circuit| circuit.cause).max() {
             return Err(cause);
         }
@@ -178,8 +190,10 @@ impl Breaker {
         Ok(Ticket(self.tickets))
     }
 
+    /// Records the outcome of an admitted request, which may open, reopen or close circuits.
     pub fn record(&mut self, ticket: Ticket, subject: Subject, verdict: Verdict, now: Instant) {
-        let (latest, open_for) = (Ticket(self.tickets), self.settings.open_for);
+        let latest = Ticket(self.tickets);
+        let open_for = self.settings.open_for;
         for circuit in self
             .circuits
             .iter_mut()
@@ -192,8 +206,8 @@ impl Breaker {
                 (Verdict::Healthy, _) | (Verdict::Failed, Cause::Unreachable) => circuit.successes += 1,
                 (Verdict::Failed | Verdict::ConnectionLost, cause) => {
                     let may_be_at_fault = !circuit.scope.has_key_or_path_of(subject);
-                    let spoiler = if may_be_at_fault { subject } else { Subject::EVERYTHING };
-                    *circuit = Circuit { spoiler, ..reopened(cause) };
+                    let last_failed_probe = if may_be_at_fault { subject } else { Subject::EVERYTHING };
+                    *circuit = Circuit { last_failed_probe, ..reopened(cause) };
                 }
                 (Verdict::Unreachable, _) => *circuit = reopened(Cause::Unreachable),
                 (Verdict::Inconclusive, _) => {}
@@ -212,6 +226,8 @@ impl Breaker {
         }
     }
 
+    /// Returns the state of the circuit that covers all requests, or else the worst state among the narrower
+    /// circuits.
     pub fn read(&mut self, now: Instant) -> Reading {
         self.expire(now);
         let state_of = |circuit: &Circuit| {
@@ -230,7 +246,7 @@ impl Breaker {
     }
 
     fn count_failure(&mut self, subject: Subject, cause: Cause, now: Instant) {
-        // What is already shut out says nothing about the rest.
+        // A failure that a circuit already covers says nothing about other requests.
         if self.circuits.iter().any(|circuit| circuit.scope.covers(subject)) {
             return;
         }
@@ -243,8 +259,12 @@ impl Breaker {
         self.circuits.push(Circuit::open(scope, cause, now, self.settings.open_for, Ticket(self.tickets)));
     }
 
-    /// What to open for, if anything. A few requests that fail again and again, as retries do, show only
-    /// that those requests fail.
+    /// Adds a failure to the streak, and returns the scope to open a circuit for, if any.
+    ///
+    /// A subject that reaches the limit alone gets its own circuit. A wider circuit needs failures of many distinct
+    /// subjects, because a few requests that fail repeatedly, as retries do, show only that those requests fail.
+    /// For example, with a limit of 3, failures of A, B, A, A open a circuit for A. Failures of A, B, C open a
+    /// circuit for what the three have in common.
     fn extend_streak(&mut self, subject: Subject) -> Option<Subject> {
         let index = self.streak.iter().position(|(failed, _)| *failed == subject).unwrap_or_else(|| {
             self.streak.push((subject, 0));
@@ -264,6 +284,7 @@ impl Breaker {
         self.streak.iter().map(|(failed, _)| *failed).reduce(Subject::shared_with).filter(|_| is_broad)
     }
 
+    /// Closes stale narrow circuits, and frees the room that hung probes hold.
     fn expire(&mut self, now: Instant) {
         self.circuits.retain(|circuit| {
             circuit.scope == Subject::EVERYTHING || now < circuit.open_until + FORGET_NARROW_AFTER
@@ -284,7 +305,7 @@ impl Circuit {
             opened_after,
             probes: Vec::new(),
             successes: 0,
-            spoiler: Subject::EVERYTHING,
+            last_failed_probe: Subject::EVERYTHING,
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::config;
 
 const OPEN_FOR: Duration = Duration::from_secs(2);
 
+/// A breaker with a simulated clock.
 struct Bench {
     breaker: Breaker,
     now: Instant,
@@ -162,7 +163,8 @@ fn a_bad_key_that_spoiled_a_probe_leaves_the_next_to_others() {
 
 #[test]
 fn a_refusal_says_whether_the_upstream_can_be_reached() {
-    let (mut bench, subject) = (Bench::new(1), request(1, 1));
+    let mut bench = Bench::new(1);
+    let subject = request(1, 1);
     (0..3).for_each(|_| bench.run(subject, Verdict::Failed));
     assert_eq!(bench.try_admit(subject, IfUnreachable::Leaves), Err(Cause::Failing));
     bench.now += OPEN_FOR;
@@ -186,7 +188,8 @@ fn one_crash_counts_as_one_failure_however_many_connections_it_breaks() {
 
 #[test]
 fn requests_that_wait_probe_an_unreachable_upstream_early_and_one_at_a_time() {
-    let (mut bench, subject) = (Bench::new(1), request(0, 0));
+    let mut bench = Bench::new(1);
+    let subject = request(0, 0);
     (0..3).for_each(|_| bench.run(subject, Verdict::Unreachable));
     bench.now += Duration::from_millis(50);
     assert_eq!(bench.admit(subject), None);

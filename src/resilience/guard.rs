@@ -1,4 +1,4 @@
-//! What stands before one upstream: its breaker, and its cap on requests in flight.
+//! Protects one upstream with a circuit breaker and a cap on requests in flight.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use super::breaker::{Breaker, Ticket};
 use super::{Cause, IfUnreachable, Reading, Subject, Verdict};
 use crate::config;
 
-/// Nothing was sent.
+/// Why a guard refused a request. A refused request was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     BreakerOpen(Cause),
@@ -20,24 +20,28 @@ pub enum Refusal {
 }
 
 pub struct Guard {
-    /// With the reading that was last reported.
+    /// The breaker, and the reading that was last passed to `on_change`.
     breaker: Mutex<(Breaker, Reading)>,
     /// A copy of [`Breaker::is_calm`], which lets a healthy upstream's requests skip the lock.
     is_calm: AtomicBool,
     on_change: Box<dyn Fn(Reading) + Send + Sync>,
     overload: config::Overload,
-    places: Semaphore,
-    waiting_room: Semaphore,
+    /// One permit for each request in flight.
+    slots: Semaphore,
+    /// One permit for each request that waits to be in flight. A request that finds no permit here is refused at
+    /// once.
+    waiters: Semaphore,
 }
 
-/// Leave to send one request. Dropped with no verdict, as when the caller hangs up, it counts for nothing.
+/// Permission to send one request. Dropping the pass records `verdict` in the breaker. If no verdict was set, as
+/// when the caller hangs up, the request counts as neither a success nor a failure.
 pub struct Pass<'a, S: Fn() -> Subject> {
     guard: &'a Guard,
     subject: S,
-    /// `None` for a request that the breaker neither refuses nor counts.
+    /// The breaker's ticket. It is `None` for a request that the breaker neither refuses nor counts.
     ticket: Option<Ticket>,
     pub verdict: Verdict,
-    place: Option<SemaphorePermit<'a>>,
+    slot: Option<SemaphorePermit<'a>>,
 }
 
 impl Guard {
@@ -51,12 +55,13 @@ impl Guard {
             is_calm: AtomicBool::new(true),
             on_change: Box::new(on_change),
             overload,
-            places: Semaphore::new(overload.max_in_flight as usize),
-            waiting_room: Semaphore::new(overload.max_in_flight as usize),
+            slots: Semaphore::new(overload.max_in_flight as usize),
+            waiters: Semaphore::new(overload.max_in_flight as usize),
         }
     }
 
-    /// Asks the breaker. `subject` is called only once something has failed.
+    /// Asks the breaker to admit a request. `subject` is called only after a failure, so a healthy upstream's
+    /// requests never compute it.
     pub fn admit<S: Fn() -> Subject>(
         &self,
         subject: S,
@@ -68,33 +73,34 @@ impl Guard {
             self.with_breaker(|breaker, now| breaker.admit(subject(), if_unreachable, now))
                 .map_err(Refusal::BreakerOpen)?
         };
-        Ok(Pass { guard: self, subject, ticket: Some(ticket), verdict: Verdict::Inconclusive, place: None })
+        Ok(Pass { guard: self, subject, ticket: Some(ticket), verdict: Verdict::Inconclusive, slot: None })
     }
 
     /// Admits a request whose sender backs off by itself. The breaker neither refuses nor counts it.
     pub fn bypass_breaker<S: Fn() -> Subject>(&self, subject: S) -> Pass<'_, S> {
-        Pass { guard: self, subject, ticket: None, verdict: Verdict::Inconclusive, place: None }
+        Pass { guard: self, subject, ticket: None, verdict: Verdict::Inconclusive, slot: None }
     }
 
-    /// Whether nothing has failed since the last success.
+    /// Whether the breaker is closed, and nothing has failed since the last success.
     pub fn is_calm(&self) -> bool {
         self.is_calm.load(Relaxed)
     }
 
-    /// Also reports any change that came with time alone.
+    /// Returns the breaker's state, and reports any change that time alone has caused, such as turning half-open.
     pub fn read(&self) -> Reading {
         self.with_breaker(Breaker::read)
     }
 
     pub fn in_flight(&self) -> usize {
-        self.overload.max_in_flight as usize - self.places.available_permits()
+        self.overload.max_in_flight as usize - self.slots.available_permits()
     }
 
-    async fn wait_for_place(&self, limit: Duration) -> Option<SemaphorePermit<'_>> {
-        let _seat = self.waiting_room.try_acquire().ok()?;
-        timeout(limit, self.places.acquire()).await.ok()?.ok()
+    async fn wait_for_slot(&self, limit: Duration) -> Option<SemaphorePermit<'_>> {
+        let _waiter = self.waiters.try_acquire().ok()?;
+        timeout(limit, self.slots.acquire()).await.ok()?.ok()
     }
 
+    /// Runs `act` under the breaker's lock, and reports any change of state before and after it.
     fn with_breaker<T>(&self, act: impl FnOnce(&mut Breaker, Instant) -> T) -> T {
         let (breaker, reported) = &mut *self.breaker.lock().expect("no holder panics");
         let now = Instant::now();
@@ -113,21 +119,21 @@ impl Guard {
 }
 
 impl<S: Fn() -> Subject> Pass<'_, S> {
-    /// Has the request count as in flight, once there is room for one more.
-    pub async fn take_place(&mut self) -> Result<(), Refusal> {
+    /// Counts the request as in flight. At the cap, it waits for up to `overload.max_wait`.
+    pub async fn acquire_slot(&mut self) -> Result<(), Refusal> {
         let guard = self.guard;
-        self.place = Some(match guard.places.try_acquire() {
-            Ok(place) => place,
+        self.slot = Some(match guard.slots.try_acquire() {
+            Ok(slot) => slot,
             Err(_) => {
-                Box::pin(guard.wait_for_place(guard.overload.max_wait)).await.ok_or(Refusal::Overloaded)?
+                Box::pin(guard.wait_for_slot(guard.overload.max_wait)).await.ok_or(Refusal::Overloaded)?
             }
         });
         Ok(())
     }
 
-    /// The request no longer counts as in flight.
-    pub fn give_up_place(&mut self) {
-        self.place = None;
+    /// Stops counting the request as in flight.
+    pub fn release_slot(&mut self) {
+        self.slot = None;
     }
 }
 

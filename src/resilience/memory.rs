@@ -1,9 +1,10 @@
-//! The one budget for the bodies that a node holds in memory.
+//! The budget for all the bodies that a node holds in memory.
 //!
-//! Each route has two shares of it, for small bodies and for large ones, and so has the API. A share may grow only
-//! while it holds less than three times what would stay free. So a flood on one route takes at most three quarters
-//! of the budget, a second flood three quarters of the rest, and the other shares still have room. This is the
-//! dynamic threshold with which network switches share a buffer between their ports.
+//! Each route has two shares of the budget, one for small bodies and one for large bodies. The API has two as well.
+//! A share may grow only while it holds at most three times what would stay free. So a flood on one route takes
+//! about three quarters of the budget, a second flood takes three quarters of the rest, and the other shares still
+//! have room. Network switches share a buffer between their ports by the same rule, which is called a dynamic
+//! threshold.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tokio::time::timeout;
 pub const FREE_BODY_SIZE: usize = 8 << 10;
 /// A reservation of this size or more is taken from the share for large bodies.
 const LARGE: usize = 256 << 10;
+/// How many bytes a share may hold for each byte of the budget that stays free.
 const SHARE_PER_FREE_BYTE: usize = 3;
 
 pub struct BodyMemory {
@@ -27,25 +29,25 @@ pub struct BodyMemory {
     freed: Notify,
 }
 
-/// What one route, or the API, holds. The small share comes first.
+/// The two shares of one route, or of the API: first for small bodies, then for large bodies.
 #[derive(Default)]
 pub struct Shares([Share; 2]);
 
 #[derive(Default)]
 struct Share {
     used: AtomicUsize,
-    /// Held by the first of those that wait, so that they are served in order.
-    turn: Mutex<()>,
+    /// A fair lock that the first waiter holds, so that waiters are served in order.
+    waiters: Mutex<()>,
 }
 
-/// Where one route's bodies get their memory.
+/// A handle for reserving memory from the node's budget, charged to one route's shares.
 #[derive(Clone)]
 pub struct Account {
     memory: Arc<BodyMemory>,
     shares: Arc<Shares>,
 }
 
-/// Dropping it gives the memory back.
+/// Reserved memory, which returns to the budget when this is dropped.
 pub struct Reservation {
     account: Account,
     is_large: bool,
@@ -61,7 +63,7 @@ impl BodyMemory {
         self.used.load(SeqCst)
     }
 
-    /// What one share can take while the others hold nothing.
+    /// Returns how much one share can take while the other shares hold nothing.
     pub fn largest_share(&self) -> usize {
         self.limit / (SHARE_PER_FREE_BYTE + 1) * SHARE_PER_FREE_BYTE
     }
@@ -73,7 +75,8 @@ impl BodyMemory {
 
 impl Account {
     pub fn try_reserve(&self, size: usize) -> Option<Reservation> {
-        let (is_large, BodyMemory { limit, used, .. }) = (size >= LARGE, &*self.memory);
+        let is_large = size >= LARGE;
+        let BodyMemory { limit, used, .. } = &*self.memory;
         let share = self.share(is_large);
         let fits = |total: &usize| {
             limit
@@ -85,10 +88,10 @@ impl Account {
         Some(Reservation { account: self.clone(), is_large, size })
     }
 
-    /// Waits behind earlier calls, for at most `limit`.
+    /// Reserves `size` bytes. It waits behind earlier calls, for at most `limit`.
     pub async fn reserve(&self, size: usize, limit: Duration) -> Option<Reservation> {
         let wait = async {
-            let _turn = self.share(size >= LARGE).turn.lock().await;
+            let _first_waiter = self.share(size >= LARGE).waiters.lock().await;
             loop {
                 let freed = pin!(self.memory.freed.notified());
                 match self.try_reserve(size) {
@@ -110,14 +113,15 @@ impl Reservation {
         self.size
     }
 
-    /// Moves a part into a reservation of its own.
+    /// Moves up to `size` bytes into a new reservation.
     pub fn split_off(&mut self, size: usize) -> Self {
         let size = size.min(self.size);
         self.size -= size;
         Self { account: self.account.clone(), is_large: self.is_large, size }
     }
 
-    /// The same bytes, which keep their size reserved until the last clone of them is dropped.
+    /// Ties the reservation to `bytes`. Their length stays reserved until their last clone is dropped, and the rest
+    /// of the reservation is released now.
     pub fn attach_to(mut self, bytes: Bytes) -> Bytes {
         struct Counted(Bytes, #[expect(dead_code, reason = "it acts when dropped")] Reservation);
         impl AsRef<[u8]> for Counted {

@@ -1,7 +1,6 @@
 //! Retries, circuit breakers and caps on load, for anything that calls an upstream.
 //!
-//! The rule that all of it serves: a request that may have been acted on is sent again only if doing
-//! it twice is harmless.
+//! One rule governs retries: a request that may have been acted on is sent again only if repeating it is harmless.
 
 mod backoff;
 mod breaker;

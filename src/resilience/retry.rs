@@ -1,4 +1,4 @@
-//! Decides whether to try again, and when. It does no waiting itself.
+//! Decides whether to retry a request, and after what delay. The caller does the waiting.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -29,12 +29,13 @@ impl Ending {
         }
     }
 
+    /// Returns the delay that the reply's `Retry-After` asked for, or zero.
     pub fn retry_after(self) -> Duration {
         if let Self::Answered { retry_after: Some(asked), .. } = self { asked } else { Duration::ZERO }
     }
 }
 
-/// One request's attempts under a policy.
+/// Tracks one request's attempts against its retry policy.
 pub struct Retries<'a> {
     policy: &'a Policy,
     is_repeatable: bool,
@@ -44,10 +45,11 @@ pub struct Retries<'a> {
 }
 
 impl<'a> Retries<'a> {
-    /// `is_repeatable` says that doing the request twice is harmless.
-    pub fn new(policy: &'a Policy, is_repeatable: bool, usual_timeout: Duration, now: Instant) -> Self {
-        let (attempt_timeout, deadline) =
-            (policy.attempt_timeout(usual_timeout), now + policy.deadline(usual_timeout));
+    /// `is_repeatable` means that repeating the request is harmless. `default_timeout` applies if the policy sets
+    /// none.
+    pub fn new(policy: &'a Policy, is_repeatable: bool, default_timeout: Duration, now: Instant) -> Self {
+        let attempt_timeout = policy.attempt_timeout(default_timeout);
+        let deadline = now + policy.deadline(default_timeout);
         Self { policy, is_repeatable, attempt_timeout, deadline, attempts: 1 }
     }
 
@@ -56,7 +58,7 @@ impl<'a> Retries<'a> {
         self.attempt_timeout.min(self.deadline.saturating_duration_since(now))
     }
 
-    /// Whether the policy retries such an ending, and it is safe to.
+    /// Whether the policy retries this outcome, and a retry is safe.
     pub fn allows(&self, ending: Ending) -> bool {
         match ending {
             Ending::Answered { status, .. } => {
@@ -68,7 +70,8 @@ impl<'a> Retries<'a> {
         }
     }
 
-    /// How long to wait before the next attempt, if there is to be one. `chance` is random, from 0 to 1.
+    /// Returns the delay before the next attempt, or `None` if there will be no retry. `chance` is a random number
+    /// from 0 to 1, for jitter.
     pub fn next_delay(&mut self, ending: Ending, now: Instant, chance: f64) -> Option<Duration> {
         let policy = self.policy;
         let asked = ending.retry_after();
@@ -84,18 +87,18 @@ impl<'a> Retries<'a> {
     }
 }
 
-/// The wait after this many failures in a row, before jitter.
+/// Returns the delay after `failures` failures in a row, before jitter.
 pub(super) fn backoff(delays: std::ops::Range<Duration>, multiplier: f64, failures: u32) -> Duration {
     let grown = delays.start.as_secs_f64() * multiplier.powf(f64::from(failures.saturating_sub(1)));
     Duration::from_secs_f64(grown.min(delays.end.as_secs_f64()))
 }
 
-/// Keeps retries to a share of the requests, so that they cannot multiply the load on what is failing.
+/// Limits retries to a share of all requests, so that retries cannot multiply the load on a failing upstream.
 pub struct Budget(TpsBudget);
 
 impl Budget {
     pub fn new(settings: RetryBudget) -> Self {
-        // tower truncates `1 / ratio`, which would allow more than was asked for.
+        // tower truncates `1 / ratio`, which would allow more retries than configured. Round it up instead.
         let ratio = match settings.ratio {
             ..0.001 => 0.0,
             ratio @ ..=1.0 => 1.0 / ((1.0 / ratio - 1e-9).ceil() + 0.5),
@@ -108,6 +111,7 @@ impl Budget {
         self.0.deposit();
     }
 
+    /// Withdraws one retry from the budget. Returns false if the budget is spent.
     pub fn take_retry(&self) -> bool {
         self.0.withdraw()
     }
@@ -123,7 +127,7 @@ mod tests {
         toml::from_str(text).unwrap()
     }
 
-    /// The delays, in milliseconds, of a request whose attempts all end like this at once.
+    /// Returns the delays, in milliseconds, for a request whose attempts all end at once with `ending`.
     fn delays(policy: &Policy, is_repeatable: bool, ending: Ending, chance: f64) -> Vec<u128> {
         let mut now = Instant::now();
         let mut retries = Retries::new(policy, is_repeatable, Duration::from_secs(60), now);
@@ -177,10 +181,9 @@ mod tests {
 
     #[test]
     fn nothing_runs_past_the_deadline() {
-        let (policy, now) = (
-            policy("max_attempts = 100\nmultiplier = 1\nattempt_timeout = '100ms'\ndeadline = '120ms'"),
-            Instant::now(),
-        );
+        let policy =
+            policy("max_attempts = 100\nmultiplier = 1\nattempt_timeout = '100ms'\ndeadline = '120ms'");
+        let now = Instant::now();
         assert_eq!(delays(&policy, true, BUSY, 1.0), [50, 50]);
         let retries = Retries::new(&policy, true, Duration::from_secs(60), now);
         assert_eq!(

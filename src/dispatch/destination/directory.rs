@@ -1,4 +1,4 @@
-//! Keeps the current [`Topology`], following gossip.
+//! Keeps the current [`Topology`], and rebuilds it whenever gossip's view changes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::proxy::Upstream;
 use crate::ring::Position;
 use crate::telemetry::Metrics;
 
-/// A member that took a stream because its owner was unreachable has this long to inherit the key.
+/// How long a stand-in may serve a stream before it must own the key. Otherwise the stream is cut.
 const STAND_IN_TIME: Duration = Duration::from_secs(10);
 
 pub struct Directory {
@@ -28,7 +28,7 @@ pub struct Directory {
     factory: DestinationFactory,
     links: Arc<Links>,
     current: ArcSwap<Topology>,
-    /// Sent with each new topology: whether gossip had settled by then.
+    /// A signal for each new topology. Its value is whether gossip had settled when the topology was built.
     changes: watch::Sender<bool>,
 }
 
@@ -60,17 +60,17 @@ impl Directory {
         self.app.as_ref().map(|app| &app.upstream)
     }
 
-    /// Takes no lock. Hold it only briefly.
+    /// Returns the current topology without taking a lock. Hold the guard only briefly.
     pub fn topology(&self) -> Guard<Arc<Topology>> {
         self.current.load()
     }
 
-    /// Waits until the topology shows what the seeds had to say.
+    /// Waits until the topology includes what gossip learned from the seeds.
     pub async fn settled(&self) {
         self.changes.subscribe().wait_for(|is_settled| *is_settled).await.expect("the sender is in `self`");
     }
 
-    /// Waits until the topology is as `condition` wants it.
+    /// Waits until the topology satisfies `condition`.
     pub async fn until(&self, condition: impl Fn(&Topology) -> bool) {
         self.changes
             .subscribe()
@@ -79,7 +79,8 @@ impl Directory {
             .expect("the sender is in `self`");
     }
 
-    /// Completes when a stream for `key` no longer belongs with `holder`.
+    /// Completes when `key` is owned by a member other than `holder`, so that a stream for the key should be cut. A
+    /// `holder` that is a stand-in first gets [`STAND_IN_TIME`] to become the owner.
     pub fn moved_from(
         self: &Arc<Self>,
         holder: &Name,
@@ -98,13 +99,14 @@ impl Directory {
         }
     }
 
-    /// A large ring takes a while to build, so that happens on a thread of its own, and skips views
-    /// that were overtaken meanwhile.
+    /// Builds a topology for each new view. A large ring is slow to build, so that work runs on a blocking thread.
+    /// Of the views that arrive meanwhile, only the latest is used.
     async fn follow(self: Arc<Self>, mut views: watch::Receiver<View>, reporter: Reporter) {
         loop {
             let view = views.borrow_and_update().clone();
             let is_settled = view.is_settled;
-            let (directory, old) = (self.clone(), self.current.load_full());
+            let directory = self.clone();
+            let old = self.current.load_full();
             let build = move || directory.topology().succeeded_by(view, |member| directory.reach(member));
             let began = std::time::Instant::now();
             let Ok(new) = tokio::task::spawn_blocking(build).await.map(Arc::new) else { return };
@@ -113,16 +115,17 @@ impl Directory {
                 reporter.build_time.set(began.elapsed().as_secs_f64());
             }
             old.failed_in(&new).for_each(|destination| destination.upstream.abandon());
-            old.sickened_in(&new).for_each(|destination| destination.upstream.give_up_on_repeatable());
+            old.unhealthy_in(&new).for_each(|destination| destination.upstream.give_up_on_repeatable());
             self.changes.send_replace(is_settled);
             reporter.report(&self.me, &old, &new);
             if views.changed().await.is_err() {
-                // Gossip has stopped, and the process is about to.
+                // Gossip has stopped, so the process is about to exit.
                 return std::future::pending().await;
             }
         }
     }
 
+    /// Returns a destination for a member, or `None` if the member has no app.
     fn reach(&self, member: &Member) -> Option<Arc<Destination>> {
         if member.name == self.me {
             return self.app.clone();

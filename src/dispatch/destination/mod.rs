@@ -1,4 +1,4 @@
-//! One place that requests can be sent, behind its guard.
+//! A destination is an upstream together with its guard, which holds a breaker and a cap on requests in flight.
 
 pub mod directory;
 pub mod report;
@@ -25,11 +25,12 @@ use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Connector, Failure, Outbound, Reply, SendOptions, Upstream};
 use crate::resilience::{BreakerState, Cause, Guard, IfUnreachable, Reading, Refusal, Subject, Verdict};
 
-/// For TCP, TLS and the greeting together. A frozen node still completes the first.
+/// The time limit for the TCP handshake, TLS and the greeting together. A frozen node still completes the TCP
+/// handshake.
 const PEER_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PEER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A request that still waits for its caller's body after this long says nothing of the upstream's load. It gives up
-/// its place in flight, so that unfinished uploads cannot keep other requests from the upstream.
+/// A request that still waits for its caller's body after this long stops counting as in flight. Otherwise
+/// unfinished uploads could keep other requests from an idle upstream.
 const SLOW_UPLOAD: Duration = Duration::from_secs(1);
 
 pub struct Destination {
@@ -37,7 +38,7 @@ pub struct Destination {
     pub name: Name,
     pub upstream: Arc<Upstream>,
     pub guard: Guard,
-    /// `Ringway-Owner`, for the local app's replies.
+    /// The value of `Ringway-Owner` to add to replies. Only the local app's destination has one.
     owner: Option<HeaderValue>,
 }
 
@@ -54,22 +55,22 @@ pub enum Kind {
 /// How a request gets past a destination's guard.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
-    /// It fails, or goes to a stand-in, if the destination cannot be reached.
+    /// The request fails, or goes to a stand-in, if the destination cannot be reached.
     Ordinary,
-    /// It is for a leader or an actor, so it waits for this destination.
+    /// The request is for a leader or an actor, so it waits for this destination.
     Waiting,
-    /// Like `Waiting`, for a peer's mailbox. It does not count as in flight, so that the requests that wait for a hot
-    /// key cannot use up the places of all other keys.
+    /// The request is for a mailbox on a peer. It waits as with `Waiting`, but does not count as in flight.
+    /// Otherwise the requests that wait for one hot key could crowd out all other keys.
     Mailbox,
-    /// It is a queue's batch. Queues back off key by key, so the breaker neither refuses nor counts it.
+    /// The request is a queue's batch. Queues back off key by key, so the breaker neither refuses nor counts it.
     Delivery,
 }
 
-/// The answering node's breaker for one upstream.
+/// The circuit breaker that the answering node keeps for one upstream.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Breaker)]
 pub struct BreakerStatus {
-    /// The kind and the name together, which is unique.
+    /// The breaker's unique id, which is its kind and its name.
     #[schema(example = "peer/n2")]
     pub id: String,
     pub kind: Kind,
@@ -86,7 +87,7 @@ impl BreakerStatus {
     }
 }
 
-/// Makes destinations that are guarded alike.
+/// Creates destinations that share the same settings for their guards.
 #[derive(Clone)]
 pub struct DestinationFactory {
     pub breaker: Breaker,
@@ -118,7 +119,7 @@ impl DestinationFactory {
             self.limits,
             self.descriptors.clone(),
         );
-        // Never freed, so that copying it into each reply touches no counter shared between threads.
+        // The name is leaked, so that copying it into each reply touches no reference count shared between threads.
         let owner = Some(HeaderValue::from_static(me.to_string().leak()));
         Some(Arc::new(Destination { owner, ..self.destination(Kind::App, me, upstream) }))
     }
@@ -139,9 +140,10 @@ impl DestinationFactory {
     }
 
     pub fn destination(&self, kind: Kind, name: &Name, upstream: Arc<Upstream>) -> Destination {
-        let (events, subject) = (self.events.clone(), name.clone());
+        let events = self.events.clone();
+        let breaker_name = name.clone();
         let guard = Guard::new(self.breaker, self.overload, move |reading| {
-            let status = BreakerStatus::new(kind, &subject, reading);
+            let status = BreakerStatus::new(kind, &breaker_name, reading);
             tracing::info!(state = %status.state, partial = status.partial, "breaker {}", status.id);
             events.announce("breaker", &status);
         });
@@ -150,6 +152,7 @@ impl DestinationFactory {
 }
 
 impl Destination {
+    /// Sends a request through the guard, and records the outcome in the breaker.
     pub async fn send(
         &self,
         request: &Outbound,
@@ -164,7 +167,7 @@ impl Destination {
         };
         let mut pass = pass.map_err(|refusal| self.explain(refusal))?;
         if admission != Admission::Mailbox {
-            pass.take_place().await.map_err(|refusal| self.explain(refusal))?;
+            pass.acquire_slot().await.map_err(|refusal| self.explain(refusal))?;
         }
         let mut sending = pin!(self.upstream.send(request, options));
         let mut result = loop {
@@ -173,11 +176,11 @@ impl Destination {
             }
             match timeout(SLOW_UPLOAD, &mut sending).await {
                 Ok(result) => break result,
-                Err(_) if request.body.is_waiting_for_caller() => pass.give_up_place(),
+                Err(_) if request.body.is_waiting_for_caller() => pass.release_slot(),
                 Err(_) => {}
             }
         };
-        pass.verdict = judge(&result);
+        pass.verdict = classify(&result);
         if let (Ok(reply), Some(owner)) = (&mut result, &self.owner) {
             reply.headers_mut().insert(RINGWAY_OWNER, owner.clone());
         }
@@ -198,15 +201,17 @@ impl Destination {
                 Code::BreakerOpen,
                 format!("{title} has been failing, so its breaker is open"),
             ),
-            Refusal::Overloaded => {
-                Failure::not_sent(Code::Overloaded, format!("{title} has its limit of requests in flight"))
-            }
+            Refusal::Overloaded => Failure::not_sent(
+                Code::Overloaded,
+                format!("{title} has reached its limit of requests in flight"),
+            ),
         }
     }
 }
 
-/// Any other status is the app's own business, and any other failure is the caller's or a guard's.
-fn judge(result: &Result<Response<Reply>, Failure>) -> Verdict {
+/// Classifies a result for the breaker. Only 502, 503 and 504 count as failed replies. A failure that the caller or
+/// a guard caused says nothing about the upstream.
+fn classify(result: &Result<Response<Reply>, Failure>) -> Verdict {
     match result {
         Ok(reply) if matches!(reply.status().as_u16(), 502..=504) => Verdict::Failed,
         Ok(_) => Verdict::Healthy,

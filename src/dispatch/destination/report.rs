@@ -1,4 +1,4 @@
-//! Tells users about members: in the API, the log, the control stream and the metrics.
+//! Reports the members' states to users, through the API, the log, the control stream and the metrics.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -31,17 +31,17 @@ pub struct MemberStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = String, required = false)]
     pub untrusted_proxy: Option<IpAddr>,
-    /// Whether it owns keys.
+    /// Whether the member owns keys.
     pub in_ring: bool,
-    /// Whether it is kept out of the ring for flapping.
+    /// Whether the member is kept out of the ring for flapping.
     pub damped: bool,
-    /// Whether it was drained, or is stopping.
+    /// Whether the member was drained, or is stopping.
     pub draining: bool,
-    /// Whether it was retired. It then stays drained, even after a restart, until it is undrained.
+    /// Whether the member was retired. A retired member stays drained, even after a restart, until it is undrained.
     pub retired: bool,
-    /// Whether one of its threads makes no progress. It then owns no keys and holds no role.
+    /// Whether one of the member's threads makes no progress. A stuck member owns no keys and holds no role.
     pub stuck: bool,
-    /// Equal on members whose routes agree.
+    /// A checksum of the member's routes. Members whose routes agree have the same checksum.
     #[schema(example = "7d793037")]
     pub routes_checksum: String,
     #[schema(example = 1)]
@@ -52,10 +52,10 @@ pub struct MemberStatus {
     pub gateway_address: SocketAddr,
     #[schema(value_type = String, example = "10.0.0.1:8081")]
     pub api_address: SocketAddr,
-    /// Of Ringway.
+    /// The version of Ringway that the member runs.
     #[schema(example = "0.1.0")]
     pub version: String,
-    /// Rises when the member changes, restarts or refutes a suspicion.
+    /// A number that rises when the member changes, restarts or refutes a suspicion.
     pub incarnation: u64,
 }
 
@@ -129,10 +129,11 @@ impl Reporter {
         }
     }
 
+    /// Announces and logs what changed between two topologies, and updates the metrics.
     pub fn report(&self, me: &Name, old: &Topology, new: &Topology) {
         for member in &new.members {
-            let (was, is) =
-                (old.member(member.name.as_str()).map(|member| old.status_of(member)), new.status_of(member));
+            let was = old.member(member.name.as_str()).map(|member| old.status_of(member));
+            let is = new.status_of(member);
             if member.state.is_live()
                 && old.member(member.name.as_str()).is_none_or(|known| known.instance != member.instance)
             {
@@ -141,8 +142,8 @@ impl Reporter {
             if was.as_ref() != Some(&is) {
                 self.events.announce("member", &is);
             }
-            let gist = |status: &MemberStatus| (status.state, status.app, status.in_ring, status.damped);
-            if was.is_none_or(|was| gist(&was) != gist(&is)) {
+            let summary = |status: &MemberStatus| (status.state, status.app, status.in_ring, status.damped);
+            if was.is_none_or(|was| summary(&was) != summary(&is)) {
                 match is.state {
                     State::Faulty => warn!(peer = %is.peer_address, "{} is faulty", is.name),
                     State::Alive if is.damped => warn!(app = %is.app, "{} is damped for flapping", is.name),

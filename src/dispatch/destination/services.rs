@@ -1,4 +1,4 @@
-//! Outside services: the only addresses beyond the cluster that Ringway calls.
+//! Outside services, which are the only addresses beyond the cluster that Ringway calls.
 //!
 //! A connection goes to the configured host whatever the request says, and no redirect is followed.
 
@@ -11,8 +11,7 @@ use http::HeaderValue;
 use http::header::{HOST, VIA};
 
 use super::{Destination, DestinationFactory, Kind};
-use crate::config;
-use crate::config::{Config, Name, ServiceUrl};
+use crate::config::{self, Config, Name, ServiceUrl};
 use crate::dispatch::routing::path;
 use crate::dispatch::routing::table::RoutePolicy;
 use crate::problem::{Code, Problem};
@@ -20,10 +19,10 @@ use crate::proxy::{Connector, Outbound, Upstream, headers};
 use crate::resilience::Budget;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// As for the app: some servers close an idle connection after 2 s.
+/// How long an idle connection is kept. The time is short, because some servers close such a connection after 2 s.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const OUR_VIA: &str = "1.1 ringway";
-/// Clusters that one request may be forwarded by.
+/// The most Ringway clusters that may forward one request. The count comes from `Via`.
 const MAX_FORWARDS: usize = 8;
 
 pub type Services = BTreeMap<Name, Arc<Service>>;
@@ -36,7 +35,8 @@ pub struct Service {
     authorities: Vec<rustls::pki_types::CertificateDer<'static>>,
 }
 
-/// A service whose settings and certificates are unchanged keeps its connections, breaker and budget.
+/// Builds the config's services. A service whose settings and certificates are the same as in `before` keeps its
+/// connections, breaker and retry budget.
 pub fn build(config: &Config, factory: &DestinationFactory, before: &Services) -> Result<Services> {
     let build_one = |name: &Name, settings: &config::Service| -> Result<Service> {
         let authorities = crate::proxy::authorities_of(settings)?;
@@ -54,15 +54,11 @@ pub fn build(config: &Config, factory: &DestinationFactory, before: &Services) -
                     factory.limits,
                     factory.descriptors.clone(),
                 );
-                let (breaker, overload) = (
-                    settings.breaker.unwrap_or(factory.breaker),
-                    settings.overload.unwrap_or(factory.overload),
-                );
+                let breaker = settings.breaker.unwrap_or(factory.breaker);
+                let overload = settings.overload.unwrap_or(factory.overload);
                 let factory = DestinationFactory { breaker, overload, ..factory.clone() };
-                (
-                    factory.destination(Kind::Service, name, upstream).into(),
-                    Budget::new(config.retry_budget).into(),
-                )
+                let destination = factory.destination(Kind::Service, name, upstream);
+                (destination.into(), Budget::new(config.retry_budget).into())
             }
         };
         let route_policy = RoutePolicy::new(config.policy(settings.policy.as_ref()), settings.dedupes);
@@ -82,13 +78,13 @@ impl Service {
 
     /// Points the request at `below`, a path and query under the service's URL.
     pub fn address(&self, request: &mut Outbound, below: &str) -> Result<(), Problem> {
-        if path::could_climb(below.split('?').next().unwrap_or_default()) {
+        if path::has_parent_segment(below.split('?').next().unwrap_or_default()) {
             return Err(Code::AmbiguousPath
                 .because("a path to a service may have no `..` segment, however it is spelled"));
         }
-        if headers::elements(&request.headers, &VIA).filter(|hop| *hop == OUR_VIA.as_bytes()).count()
-            >= MAX_FORWARDS
-        {
+        let forwards =
+            headers::elements(&request.headers, &VIA).filter(|hop| *hop == OUR_VIA.as_bytes()).count();
+        if forwards >= MAX_FORWARDS {
             return Err(Code::Loop.because(format!(
                 "{MAX_FORWARDS} clusters have forwarded this request; check their routes for a cycle"
             )));

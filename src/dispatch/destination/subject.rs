@@ -1,10 +1,11 @@
-//! Describes a request to a breaker, so that one bad key or path is shut out alone.
+//! Describes a request to a breaker, so that the breaker can open for just one failing key or path.
 
 use crate::proxy::Outbound;
 use crate::resilience::Subject;
 use crate::ring::{Position, fingerprint32};
 
-/// The key, the path, the path without the segments that look like ids, and its first segment.
+/// Hashes four traits of a request: its key, its path, its path without the segments that look like ids, and its
+/// first segment. For `/carts/7/items`, the last two are `carts//items` and `carts`.
 pub fn of(request: &Outbound, key: Option<Position>) -> Subject {
     let segments = crate::dispatch::routing::path::segments(request.target.path());
     let hash = |segments: &mut dyn Iterator<Item = &[u8]>| {

@@ -1,4 +1,4 @@
-//! One consistent picture of the cluster: the members, their ring, and the way to each of them.
+//! A consistent snapshot of the cluster: the members, their ring, and a destination for each member.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,18 +10,19 @@ use crate::ring::{Position, Ring};
 
 #[derive(Default)]
 pub struct Topology {
-    /// Sorted by name.
+    /// All members, sorted by name.
     pub members: Vec<Arc<Member>>,
     pub ring: Arc<Ring>,
     pub damped: Vec<Name>,
-    /// In the order of the ring's members.
+    /// The destinations of the ring's members, in the same order as `ring.members()`.
     owners: Vec<Arc<Destination>>,
-    /// Every live member that has an app, in the ring or not, so that leaving it cuts no request off.
+    /// A destination for every live member that has an app. Members outside the ring are included, so that leaving
+    /// the ring cuts off no request.
     destinations: HashMap<Name, (Contact, Arc<Destination>)>,
 }
 
 impl Topology {
-    /// The picture that follows this one. `reach` opens the way to a member that is new.
+    /// Builds the next topology from a new view. Existing destinations are reused, and `reach` creates any others.
     pub fn succeeded_by(
         &self,
         View { members, damped, .. }: View,
@@ -38,17 +39,18 @@ impl Topology {
 
         let ready =
             members.iter().filter(|member| member.is_ready() && destinations.contains_key(&member.name));
-        // Those that are stopping or damped own keys only when nobody else can.
-        let reluctance = |member: &Member| (member.profile.is_stopping, damped.contains(&member.name));
-        let least = ready.clone().map(|member| reluctance(member)).min();
-        let in_ring = ready.filter(|member| Some(reluctance(member)) == least);
+        // Members that are stopping or damped own keys only when no other member can.
+        let demotion = |member: &Member| (member.profile.is_stopping, damped.contains(&member.name));
+        let least = ready.clone().map(|member| demotion(member)).min();
+        let in_ring = ready.filter(|member| Some(demotion(member)) == least);
         let weights: Vec<_> = in_ring.map(|member| (member.name.clone(), member.profile.weight)).collect();
         let ring = Ring::shared(weights);
         let owners = ring.members().iter().map(|(name, _)| destinations[name].1.clone()).collect();
         Self { members, ring, damped, owners, destinations }
     }
 
-    /// The destinations that died on the way to `next`. One that left has finished its replies.
+    /// Returns the destinations whose members are faulty, restarted or forgotten in `next`. A member that left
+    /// cleanly is not included, because it has finished its replies.
     pub fn failed_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
         let has_failed = |contact: &Contact| {
             let member = next.member(contact.name.as_str());
@@ -60,13 +62,14 @@ impl Topology {
             .map(|(_, destination)| destination)
     }
 
-    /// The destinations that got stuck, or whose app turned unhealthy, on the way to `next`, if another can serve.
-    pub fn sickened_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
-        let is_sick = |name: &Name| {
+    /// Returns this ring's destinations that are stuck or have an unhealthy app in `next`. Returns none if the ring
+    /// of `next` is empty, because no other member could serve their requests.
+    pub fn unhealthy_in<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = &'a Arc<Destination>> {
+        let is_unhealthy = |name: &Name| {
             next.member(name.as_str())
                 .is_some_and(|member| member.profile.app == AppHealth::Unhealthy || member.profile.is_stuck)
         };
-        self.owners.iter().filter(move |owner| !next.owners.is_empty() && is_sick(&owner.name))
+        self.owners.iter().filter(move |owner| !next.owners.is_empty() && is_unhealthy(&owner.name))
     }
 
     pub fn destination(&self, name: &str) -> Option<&Arc<Destination>> {
@@ -85,11 +88,12 @@ impl Topology {
         self.owner_named(name).is_some()
     }
 
+    /// Returns a member's destination, if the member is in the ring.
     pub fn owner_named(&self, name: &Name) -> Option<&Arc<Destination>> {
         self.owners.get(self.ring.members().binary_search_by(|(member, _)| member.cmp(name)).ok()?)
     }
 
-    /// The key's owner, and then those that would inherit it.
+    /// Returns the key's owner, and then the members that would inherit the key, in order.
     pub fn preference(&self, position: Position) -> impl Iterator<Item = &Arc<Destination>> {
         self.ring.preference(position).map(|index| &self.owners[index])
     }

@@ -1,6 +1,7 @@
-//! The input gate: copies of a leader's requests for its standbys, in the order they were admitted.
+//! Implements the input gate, which copies a leader's requests to its standbys in the order they were admitted.
 //!
-//! Each standby has a bounded queue, and the leader never waits for one. What does not fit is lost and counted.
+//! Each standby has a bounded queue, and the leader never waits for a standby. A copy that does not fit in the
+//! queue is dropped and counted.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -26,50 +27,53 @@ use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
 const COPY_TIMEOUT: Duration = Duration::from_secs(10);
-/// A copy waits this long to learn that the leader's app got the original, and then goes anyway.
+/// How long a copy waits to learn whether the leader's app got the original. After that, the copy is sent anyway.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-/// The longest that waiting copies hold up a handover.
+/// The longest that queued copies can delay a handover.
 const HANDOVER_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Copies {
     directory: Arc<Directory>,
     roles: Arc<Roles>,
     replay_size: usize,
-    /// By role and standby.
+    /// One queue for each pair of role and standby.
     queues: Mutex<HashMap<(String, String), Queue>>,
     lost: Counter,
     events: Events,
 }
 
 struct Queue {
-    copies: mpsc::Sender<Arc<Copy>>,
+    copies: mpsc::Sender<Arc<RequestCopy>>,
     losses: Arc<Losses>,
 }
 
-struct Copy {
+/// A copy of one request, which the queues of all standbys share.
+struct RequestCopy {
     request: Outbound,
-    /// Has a handover wait, so that old copies do not land on top of the new leader's requests.
+    /// The permit that makes a handover wait, so that old copies do not arrive after the new leader's requests.
     permit: LeaderPermit,
-    /// Cancelled once the leader's app has answered, or failed to.
+    /// A token that is cancelled once the leader's app has answered the original, or has failed to answer.
     settled: CancellationToken,
     is_withdrawn: AtomicBool,
 }
 
-/// Held while the original is with the leader's app.
-pub struct Original(Arc<Copy>, #[expect(dead_code, reason = "it acts when dropped")] DropGuard);
+/// A guard that is held while the leader's app handles the original request. Dropping it releases the copies.
+pub struct Original(Arc<RequestCopy>, #[expect(dead_code, reason = "it acts when dropped")] DropGuard);
 
 impl Original {
-    /// The leader's app never saw it, so no standby should.
+    /// Cancels the copies. Call this if the leader's app never saw the request, so that no standby sees it either.
     pub fn withdraw(self) {
         self.0.is_withdrawn.store(true, Relaxed);
     }
 }
 
+/// Counts and announces the copies that one standby did not get.
 struct Losses {
     role: String,
     standby: String,
     count: Counter,
+    /// The metric `copies_lost`, which covers all standbys.
     all: Counter,
     events: Events,
     announcement: Throttle,
@@ -87,6 +91,7 @@ impl Copies {
         Self { directory, roles, replay_size, queues: Mutex::default(), lost, events }
     }
 
+    /// Queues a copy of the request for each standby. Returns `None` if the input gate is not enabled.
     pub fn send_to_standbys(
         &self,
         role: &str,
@@ -97,14 +102,14 @@ impl Copies {
         let standings = self.roles.standings().borrow().clone()?;
         let standbys = &standings.get(role)?.candidates;
         request.keep_body(self.replay_size);
-        let copy = Arc::new(Copy {
+        let copy = Arc::new(RequestCopy {
             request: request.duplicate(),
             permit: permit.clone(),
             settled: CancellationToken::new(),
             is_withdrawn: false.into(),
         });
 
-        // One lock for all standbys gives them one order.
+        // The lock is held across all standbys, so that they all get their copies in the same order.
         let mut queues = self.queues.lock().expect("no holder panics");
         queues.retain(|(of_role, standby), _| of_role != role || standbys.contains(standby));
         for standby in standbys.iter().filter(|standby| *standby != self.directory.me.as_str()) {
@@ -118,29 +123,31 @@ impl Copies {
         Some(Original(copy.clone(), copy.settled.clone().drop_guard()))
     }
 
+    /// Creates a standby's queue, and spawns the task that sends its copies one at a time.
     fn open_queue(&self, role: &str, standby: &str) -> Queue {
-        let (all, events) = (self.lost.clone(), self.events.clone());
         let losses = Arc::new(Losses {
             role: role.into(),
             standby: standby.into(),
             count: Counter::default(),
-            all,
-            events,
+            all: self.lost.clone(),
+            events: self.events.clone(),
             announcement: Throttle::default(),
         });
-        let (copies, mut queue) = mpsc::channel::<Arc<Copy>>(QUEUE_LENGTH);
-        let (directory, roles, theirs) = (self.directory.clone(), self.roles.clone(), losses.clone());
+        let (copies, mut queue) = mpsc::channel::<Arc<RequestCopy>>(QUEUE_LENGTH);
+        let directory = self.directory.clone();
+        let roles = self.roles.clone();
+        let task_losses = losses.clone();
         tokio::spawn(async move {
             while let Some(copy) = queue.recv().await {
-                let is_open = roles.gates(&theirs.role).is_ok_and(|gates| gates.input == Gate::Enabled);
+                let is_open = roles.gates(&task_losses.role).is_ok_and(|gates| gates.input == Gate::Enabled);
                 let sent = tokio::select! {
                     biased;
                     () = async {}, if !is_open => Err("the input gate was closed".into()),
-                    () = copy.permit.handed_over(HANDOVER_GRACE) => Err("the role moved on".into()),
-                    sent = copy.send(&directory, &theirs.standby) => sent,
+                    () = copy.permit.handed_over(HANDOVER_GRACE) => Err("the role was handed over".into()),
+                    sent = copy.send(&directory, &task_losses.standby) => sent,
                 };
                 if let Err(cause) = sent {
-                    theirs.add(&cause);
+                    task_losses.add(&cause);
                 }
             }
         });
@@ -148,10 +155,11 @@ impl Copies {
     }
 }
 
-impl Copy {
+impl RequestCopy {
     async fn send(&self, directory: &Directory, standby: &str) -> Result<(), String> {
         let _ =
             timeout_at(Instant::from_std(self.request.arrived) + HEAD_START, self.settled.cancelled()).await;
+        // The body may still be streaming to the leader's app.
         if self.request.with_own_body().is_none() {
             let _ = timeout(COPY_TIMEOUT, self.settled.cancelled()).await;
         }
@@ -168,7 +176,7 @@ impl Copy {
             .await
             .map_err(|failure| failure.detail)?;
         if !Reply::is_endless(&reply, &request) {
-            // The app may not be done until its reply is, and the next copy must come after.
+            // The app may still be working until its reply ends, and the next copy must not overlap this one.
             let _ = timeout(COPY_TIMEOUT, async { while let Some(Ok(_)) = reply.frame().await {} }).await;
         }
         Ok(())
@@ -178,7 +186,8 @@ impl Copy {
 impl Losses {
     fn add(&self, cause: &str) {
         self.all.inc();
-        let (lost, Self { role, standby, .. }) = (self.count.inc() + 1, self);
+        let lost = self.count.inc() + 1;
+        let Self { role, standby, .. } = self;
         if self.announcement.allows() {
             tracing::warn!(role, standby, lost, cause, "a standby is losing copies");
             self.events.announce(

@@ -1,7 +1,8 @@
-//! Sends a request for an actor to the node that has its mailbox.
+//! Forwards a request for an actor to the node that has the actor's mailbox.
 //!
-//! When a caller goes, its request's link closes and the request leaves the mailbox. But the sender of one
-//! with an idempotency key must learn whether it ran. So it keeps the link, and withdraws it over another.
+//! When a caller goes away, its request's link normally closes, and the request leaves the mailbox. A request with
+//! an idempotency key is different, because the sender must learn whether it ran. The sender keeps that link open,
+//! and asks over a second link for the request to be withdrawn.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -22,23 +23,27 @@ use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::roster::Roster;
 use crate::store::RETRY_PAUSE;
 
-/// Between nodes: a [`ForwardedTurn`].
+/// The header that carries a [`ForwardedTurn`] between nodes.
 pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
-/// Between nodes: the ticket of a request whose caller has gone.
+/// The header that asks a node to withdraw a request whose caller has gone. Its value is the request's ticket.
 pub const RINGWAY_WITHDRAW: HeaderName = HeaderName::from_static("ringway-withdraw");
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a node waits to hear of the roster that the sender goes by.
+/// How long a node waits for its roster to catch up with the sender's.
 const ROSTER_WAIT: Duration = Duration::from_secs(1);
 
+/// What an actor's owner needs to know about a forwarded request.
+///
+/// The header holds the fields in order, separated by spaces. For example, `7 true 60000 carts alice` has fence 7,
+/// may follow its key, has 60,000 ms, is for the key `alice` of the actor `carts`, and has no ticket.
 pub struct ForwardedTurn {
-    /// Of the sender's roster.
+    /// The version of the sender's roster.
     fence: u64,
-    /// Whether the request may be passed on if the key has moved.
+    /// Whether the request may be forwarded again if the key has moved.
     pub may_follow: bool,
-    /// How long the sender waits.
+    /// How long the sender waits for the reply.
     time_limit: Duration,
     pub actor: Actor,
-    /// For a request that can be withdrawn.
+    /// A random id by which the request can be withdrawn. It is `None` if closing the link is enough.
     ticket: Option<u64>,
 }
 
@@ -58,28 +63,28 @@ impl ForwardedTurn {
         })
     }
 
-    /// A little less than the sender waits, so that the sender learns whether the request was sent.
+    /// Returns a little less than the sender's time limit, so that the sender learns whether the request was sent.
     pub fn time_limit_on_owner(&self) -> Duration {
         self.time_limit - (self.time_limit / 10).min(Duration::from_millis(250))
     }
 
     fn write(&self) -> HeaderValue {
         let Self { fence, may_follow, time_limit, actor: Actor { name, key }, ticket } = self;
-        let (time_limit, key) =
-            (time_limit.as_millis().min(u32::MAX.into()), percent_encode(key, NON_ALPHANUMERIC));
+        let time_limit = time_limit.as_millis().min(u32::MAX.into());
+        let key = percent_encode(key, NON_ALPHANUMERIC);
         let ticket = ticket.map(|ticket| format!(" {ticket}")).unwrap_or_default();
         format!("{fence} {may_follow} {time_limit} {name} {key}{ticket}").try_into().expect("plain text")
     }
 }
 
-/// Both ends of forwarding: it sends requests to their owners, and receives those that other nodes send here.
+/// Sends requests to their actors' owners, and receives the requests that other nodes forward to this node.
 pub struct Forwarder {
     roster: Arc<Roster>,
-    /// The requests that other nodes may withdraw from this one, by ticket.
+    /// The forwarded requests that their senders may still withdraw, by ticket.
     withdrawable: Mutex<HashMap<u64, CancellationToken>>,
 }
 
-/// A request can be withdrawn until this is dropped.
+/// A guard that lets a request be withdrawn until the guard is dropped.
 pub struct Withdrawable<'a> {
     forwarder: &'a Forwarder,
     ticket: u64,
@@ -104,6 +109,7 @@ impl Forwarder {
         may_follow: bool,
         options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
+        // Do not forward the request if its caller has already gone.
         request.unless_abandoned(async {}).await?;
         let ticket = request.abandoned.as_ref().map(|_| rand::random());
         let forwarded_turn = ForwardedTurn {
@@ -157,11 +163,12 @@ impl Forwarder {
     }
 }
 
+/// Waits until the caller has gone, and then asks `owner` to withdraw the request. It never completes.
 async fn withdraw(owner: &Destination, ticket: u64, abandoned: &CancellationToken) -> Infallible {
     abandoned.cancelled().await;
     let mut notice = Outbound::get(owner.upstream.connector.host(), PathAndQuery::from_static("/_ringway"));
     notice.headers.insert(RINGWAY_WITHDRAW, ticket.into());
-    // It may overtake the request.
+    // The notice fails if it overtakes the request, so it is repeated until it succeeds.
     while owner.upstream.send(&notice, &SendOptions::within(WITHDRAW_TIMEOUT)).await.is_err() {
         sleep(RETRY_PAUSE).await;
     }

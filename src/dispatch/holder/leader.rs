@@ -1,4 +1,5 @@
-//! Requests for a role's leader. The entry node finds it, and the node beside the app checks its lease.
+//! Handles requests for a role's leader. The entry node finds the leader, and the leader's node checks its own
+//! lease.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::role::Roles;
 use crate::telemetry::Metrics;
 
-/// Between nodes: the role whose leader a request is for.
+/// The header that tells another node which role's leader a request is for.
 pub const RINGWAY_LEADER_OF: HeaderName = HeaderName::from_static("ringway-leader-of");
 
 pub struct Leaders {
@@ -70,9 +71,8 @@ impl Leaders {
             result = app.send(request, Admission::Waiting, || subject::of(request, None), options) => result,
         };
         request.headers.remove(RINGWAY_FENCE);
-        if let Some(copy) =
-            copy.filter(|_| result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent))
-        {
+        let was_not_sent = result.as_ref().is_err_and(|failure| failure.outcome == Outcome::NotSent);
+        if let Some(copy) = copy.filter(|_| was_not_sent) {
             copy.withdraw();
         }
         let mut reply = result?;

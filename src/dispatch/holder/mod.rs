@@ -1,5 +1,5 @@
-//! Requests that only one member may take: a role's leader, or an actor's owner. That member is the request's *holder*,
-//! and no other member stands in for it.
+//! Handles requests that only one member may serve: a role's leader, or an actor's owner. That member is the
+//! request's *holder*, and no other member stands in for it.
 
 mod copies;
 pub mod forwarding;
@@ -33,8 +33,9 @@ pub enum Holder<'a> {
 /// Why there is nowhere to send the request.
 pub enum Vacancy {
     /// A failover may end the vacancy, so the request should wait.
-    Passing(Failure),
-    Lasting(Failure),
+    Transient(Failure),
+    /// Waiting would not help, because the role is stopped or the store has not been founded.
+    Permanent(Failure),
 }
 
 pub struct Holders {
@@ -43,37 +44,38 @@ pub struct Holders {
     pub actors: Actors,
     pub store: Store,
     pub lease: Lease,
-    /// How long a request waits for its holder: `store.leader_wait`.
+    /// How long a request waits for its holder. This is the setting `store.leader_wait`.
     pub max_wait: Duration,
 }
 
 impl Holders {
     pub(super) fn find(&self, holder: Holder<'_>) -> Result<Arc<Destination>, Vacancy> {
-        let passing = |why: &str| Vacancy::Passing(holder.vacant(why));
+        let transient = |why: &str| Vacancy::Transient(holder.vacant(why));
         let no_store = || holder.vacant(&format!("needs the store, and {}", self.store.trouble()));
         let found = match holder {
             Holder::LeaderOf(role) => {
                 match self.leaders.roles.standings().borrow().as_ref().map(|all| all.get(role)) {
-                    None => Err(Vacancy::Passing(no_store())),
-                    Some(None) => Err(passing("does not exist; add it to the config, or PUT it")),
+                    None => Err(Vacancy::Transient(no_store())),
+                    Some(None) => Err(transient("does not exist; add it to the config, or PUT it")),
                     Some(Some(standing)) if standing.role.is_stopped => {
-                        Err(Vacancy::Lasting(holder.vacant("is stopped")))
+                        Err(Vacancy::Permanent(holder.vacant("is stopped")))
                     }
                     Some(Some(standing)) => standing
                         .role
                         .leader()
                         .and_then(|leader| self.directory.topology().destination(leader).cloned())
-                        .ok_or_else(|| passing("has no leader that this node can reach")),
+                        .ok_or_else(|| transient("has no leader that this node can reach")),
                 }
             }
             Holder::OwnerOf(actor) => {
-                self.actors.owner_of(actor).ok_or_else(|| passing("has no owner that this node can reach"))
+                self.actors.owner_of(actor).ok_or_else(|| transient("has no owner that this node can reach"))
             }
         };
-        found.map_err(|vacancy| if self.store.is_founded() { vacancy } else { Vacancy::Lasting(no_store()) })
+        found
+            .map_err(|vacancy| if self.store.is_founded() { vacancy } else { Vacancy::Permanent(no_store()) })
     }
 
-    /// `found` is what [`Self::find`] gave.
+    /// Sends the request to `found`, which is the destination that [`Self::find`] returned for `holder`.
     pub(super) async fn send(
         &self,
         holder: Holder<'_>,

@@ -1,6 +1,6 @@
-//! Requests for an actor, on its owner, which gives each its turn.
+//! Runs an actor's requests on the actor's owner, one turn at a time.
 //!
-//! A turn ends when the app's reply ends, whatever becomes of the caller.
+//! A turn ends when the app's reply ends, even if the caller has gone.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,24 +23,26 @@ use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
 use crate::roster::Roster;
 use crate::units::Span;
 
+/// The longest chain of turns that may wait on each other, as listed in `Ringway-Chain`.
 const MAX_CHAIN: usize = 64;
-/// Two turns that call each other make a cycle that neither one's chain shows.
+/// How long a request that was made from another turn waits for its own turn. The limit breaks the deadlock of two
+/// turns that call each other's actors, which neither request's chain shows.
 const CHAINED_WAIT: Duration = Duration::from_secs(10);
 /// How long an app gets to notice that a request's body was cut off, or that its gRPC deadline has passed.
 const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
 /// An app's timer for a gRPC deadline may fire this much earlier than ours.
 const DEADLINE_TOLERANCE: Duration = Duration::from_millis(5);
-/// A reply up to this size is read at once, so that no caller can stretch the turn.
+/// A reply up to this size is read into memory at once, so that a slow caller cannot prolong the turn.
 const SMALL_REPLY: usize = 64 * 1024;
 
 /// How a request came to a mailbox.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Arrival {
-    /// It follows the key if that moves.
+    /// The request comes from its entry node. If the key moves, the request follows it to the new owner.
     Fresh,
-    /// From the key's last owner.
+    /// The request was passed on by the key's previous owner, and is not passed on again.
     Followed,
-    /// From this node's courier.
+    /// The request is a queue's batch from this node's consumer, and is never passed on.
     Delivered,
 }
 
@@ -49,7 +51,7 @@ pub struct Actors {
     pub(super) roster: Arc<Roster>,
     mailboxes: Arc<Mailboxes>,
     pub forwarder: Forwarder,
-    /// `actors.turn_limit`.
+    /// The setting `actors.turn_limit`.
     turn_limit: Duration,
     /// A body of up to this size is read before its turn.
     replay_size: usize,
@@ -72,7 +74,7 @@ impl Actors {
         }
     }
 
-    /// The actor's owner by the roster, if this node can reach it.
+    /// Returns the actor's owner according to the roster, if this node can reach that owner.
     pub(super) fn owner_of(&self, actor: &Actor) -> Option<Arc<Destination>> {
         let assignment = self.roster.assignment();
         let owner = assignment.owner(actor.position())?;
@@ -96,8 +98,10 @@ impl Actors {
         .await
     }
 
-    /// If the key has moved by the time the request is in front, it may follow. The requests behind it wait
-    /// for its reply, and so keep their order.
+    /// Waits in the actor's mailbox, and then sends the request to the local app.
+    ///
+    /// If the key has moved by the time an [`Arrival::Fresh`] request reaches the front, the request is forwarded to
+    /// the new owner. The requests behind it wait for its reply, and so keep their order.
     pub async fn take_turn(
         &self,
         actor: &Actor,
@@ -113,24 +117,29 @@ impl Actors {
             )
         };
         let app = self.directory.app.clone().ok_or_else(not_here)?;
-        // So that a caller who is slow to send holds up nobody. A gRPC caller may wait for a reply before it sends more.
+        // Read the body before the turn, so that a slow caller delays no other request. gRPC is exempt, because its
+        // caller may wait for a reply before it sends more.
         if !request.is_grpc {
             request.body.read_ahead(self.replay_size).await?;
         }
-        let (chain, deadline) = (chain_of(&request.headers), Instant::now() + time_limit);
-        let mut place = self
+        let chain = chain_of(&request.headers);
+        let deadline = Instant::now() + time_limit;
+        let mut slot = self
             .mailboxes
             .join(actor, &chain, arrival == Arrival::Followed)
             .map_err(|refusal| explain(refusal, actor))?;
         if chain.len() >= MAX_CHAIN {
-            return Err(Failure::not_sent(Code::Loop, format!("{MAX_CHAIN} turns wait on this request")));
+            return Err(Failure::not_sent(
+                Code::Loop,
+                format!("a chain of {MAX_CHAIN} turns waits on this request, which is the limit"),
+            ));
         }
         let wait = if chain.is_empty() { time_limit } else { time_limit.min(CHAINED_WAIT) };
         let waited = |_| match wait < time_limit {
             true => Failure::not_sent(
                 Code::Loop,
                 format!(
-                    "another turn has waited {} for this one's, and they may be waiting for each other",
+                    "this request was made from another turn and has waited {} for its own, so the turns may be waiting for each other",
                     Span::from(wait)
                 ),
             ),
@@ -141,7 +150,7 @@ impl Actors {
         };
         let owner_if = |kind| self.owner_of(actor).filter(|owner| owner.kind == kind);
         let turn = loop {
-            let turn = request.unless_abandoned(timeout_at(deadline - (time_limit - wait), place.turn()));
+            let turn = request.unless_abandoned(timeout_at(deadline - (time_limit - wait), slot.turn()));
             if let Some(turn) = turn.await?.map_err(waited)? {
                 break turn;
             }
@@ -151,19 +160,19 @@ impl Actors {
                 ..options.clone()
             };
             let result = Box::pin(self.forwarder.send(&owner, actor, request, false, &options)).await;
-            // If the key has moved back meanwhile, the request still has its place here.
+            // If the key has moved back meanwhile, the request still has its slot in this mailbox, and waits again.
             let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
             if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
                 return result;
             }
         };
-        let mut own = request.duplicate();
+        let mut turn_request = request.duplicate();
         let chain =
             chain.iter().chain([&turn.id]).map(|id| format!("{id:016x}")).collect::<Vec<_>>().join(", ");
-        own.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
-        own.headers.insert(RINGWAY_FENCE, turn.fence.into());
-        let running = Running {
-            _place: place,
+        turn_request.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
+        turn_request.headers.insert(RINGWAY_FENCE, turn.fence.into());
+        let running = RunningTurn {
+            _slot: slot,
             turn,
             roster: self.roster.clone(),
             limit: Instant::now() + self.turn_limit,
@@ -181,21 +190,28 @@ impl Actors {
         // The turn lasts until the app replies, even if the app turns unhealthy or the caller's time runs out.
         let options =
             SendOptions { ready_path: options.ready_path.clone(), ..SendOptions::within(self.turn_limit) };
-        timeout_at(deadline, see_through(running.run(app, own, admission, options, actor.position())))
-            .await
-            .map_err(too_slow)?
+        timeout_at(
+            deadline,
+            see_through(running.run(app, turn_request, admission, options, actor.position())),
+        )
+        .await
+        .map_err(too_slow)?
     }
 }
 
-struct Running {
-    _place: MailboxSlot,
+/// A turn that has started. Dropping it ends the turn, and lets the actor's next request run.
+struct RunningTurn {
+    _slot: MailboxSlot,
     turn: Turn,
     roster: Arc<Roster>,
+    /// When the turn reaches `actors.turn_limit`.
     limit: Instant,
     grpc_deadline: Option<Instant>,
 }
 
-impl Running {
+impl RunningTurn {
+    /// Sends the request to the app. The turn outlasts this call if the reply streams, or the app may still be
+    /// working.
     async fn run(
         self,
         app: Arc<Destination>,
@@ -204,6 +220,7 @@ impl Running {
         options: SendOptions,
         key: crate::ring::Position,
     ) -> Result<Response<Reply>, Failure> {
+        // The flag in the result says whether the whole reply has been read.
         let exchange = async {
             let mut reply =
                 app.send(&request, admission, || subject::of(&request, Some(key)), &options).await?;
@@ -258,7 +275,7 @@ impl Running {
     }
 }
 
-/// Anything else in the header is dropped.
+/// Parses the ids of the turns in `Ringway-Chain`. Elements that are not ids are dropped.
 fn chain_of(headers: &HeaderMap) -> Vec<u64> {
     let id = |text| u64::from_str_radix(str::from_utf8(text).ok()?, 16).ok();
     headers::elements(headers, &RINGWAY_CHAIN).filter_map(id).collect()
@@ -270,7 +287,7 @@ fn explain(refusal: Refusal, actor: &Actor) -> Failure {
         Refusal::Full => Failure::not_sent(Code::MailboxFull, format!("this {name}'s mailbox is full")),
         Refusal::Cycle => Failure::not_sent(
             Code::Loop,
-            format!("this {name}'s running turn waits on this request, by `Ringway-Chain`"),
+            format!("this {name}'s running turn is waiting for this request, according to `Ringway-Chain`"),
         ),
     }
 }

@@ -1,12 +1,11 @@
-//! Route matching, for a fuzzer. It panics only on a bug.
+//! The fuzz target for route matching. A panic here means a bug.
 
 use std::path::Path;
 use std::sync::LazyLock;
 
 use http::{HeaderMap, HeaderValue, Uri, header};
 
-use super::Routes;
-use super::path;
+use super::{Routes, path};
 use crate::config::Config;
 use crate::dispatch::holder::forwarding::ForwardedTurn;
 
@@ -30,7 +29,7 @@ pub fn route(bytes: &[u8]) {
     let Ok(routing) = ROUTES.resolve(&http::Method::GET, &target, &headers) else { return };
     let segments = path::segments(target.path());
     let is_at =
-        |place: usize, name: &[u8]| segments.get(place).is_some_and(|found| found.eq_ignore_ascii_case(name));
+        |index: usize, name: &[u8]| segments.get(index).is_some_and(|found| found.eq_ignore_ascii_case(name));
     assert!(!is_at(0, b"internal") && !is_at(1, b"h"), "{target} is internal");
     assert_eq!(
         routing.actor.as_ref().map(|actor| &*actor.key),

@@ -1,4 +1,5 @@
-//! Finds a request's key. A key is bytes, and the same bytes wherever it was carried.
+//! Finds a request's key. A key is a byte string, and is the same whether a path, query, header or cookie carried
+//! it.
 
 use std::borrow::Cow;
 
@@ -12,12 +13,12 @@ use crate::problem::{Code, Problem};
 
 pub type Key<'a> = Cow<'a, [u8]>;
 
-/// A header's value is the key as it stands, with nothing decoded.
+/// Returns the values of a header, with nothing decoded.
 pub fn in_header<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = Key<'a>> + use<'a> {
     headers.get_all(name).into_iter().map(|value| value.as_bytes().into())
 }
 
-/// Decoded as a form is, so `+` is a space.
+/// Returns the values of a query parameter. They are decoded as in a form, so `+` is a space.
 pub fn in_query<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item = Key<'a>> {
     let decode = |text: &'a str| -> Key<'a> {
         if text.contains('+') {
@@ -29,7 +30,7 @@ pub fn in_query<'a>(query: Option<&'a str>, name: &'a str) -> impl Iterator<Item
     pairs.filter(move |(found, _)| decode(found) == name.as_bytes()).map(move |(_, value)| decode(value))
 }
 
-/// Without the quotes that a cookie's value may have, and percent-decoded.
+/// Returns the values of a cookie, percent-decoded and without any surrounding quotes.
 pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<Item = Key<'a>> {
     let cookies =
         headers.get_all(COOKIE).into_iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
@@ -41,7 +42,7 @@ pub fn in_cookies<'a>(headers: &'a HeaderMap, name: &'a str) -> impl Iterator<It
     })
 }
 
-/// Whatever the request has at a source outside its path.
+/// Returns every value that the request has at `source`. A source in the path gives nothing here.
 pub fn at<'a>(
     source: &'a KeySource,
     target: &'a Uri,
@@ -56,7 +57,7 @@ pub fn at<'a>(
     }
 }
 
-/// The one key in `found`, which may hold it many times. `source` says where it was looked for.
+/// Returns the single key in `found`, which may repeat that key. `source` names the key's place in error messages.
 pub fn only<'a>(
     mut found: impl Iterator<Item = Key<'a>>,
     source: &dyn std::fmt::Display,

@@ -1,4 +1,5 @@
-//! Decides where a request goes, by its route and its key. A path that apps would read differently is refused.
+//! Decides where a request goes, by its route and its key. A path is refused if apps could read it in ways that
+//! would be routed differently.
 
 pub mod affinity;
 #[cfg(any(test, fuzzing))]
@@ -27,23 +28,24 @@ use table::{Route, RoutePolicy, Table};
 
 pub struct Routes {
     table: Table,
-    /// For requests that match no route.
+    /// The policy for requests that match no route.
     pub default_policy: RoutePolicy,
     max_key_size: usize,
-    pub lead_to_a_service: bool,
+    /// Whether any route leads to an outside service.
+    pub has_service_route: bool,
 }
 
 /// Where a request should go.
 pub struct Routing<'a> {
-    /// `None` for a request with no key, which any app may serve.
+    /// The key's position on the ring. It is `None` for a request with no key, which any app may serve.
     pub position: Option<Position>,
     pub service: Option<&'a Service>,
     pub role: Option<&'a str>,
     pub actor: Option<Actor>,
     pub route_policy: &'a RoutePolicy,
-    /// On a route that honours `Idempotency-Key`.
+    /// The scope of the request's `Idempotency-Key`, if the route honours that header.
     pub scope: Option<Scope<'a>>,
-    /// The route has `key = "affinity"`, and the request has yet to be given that cookie.
+    /// Whether the route has `key = "affinity"`, and the request does not yet have that cookie.
     pub needs_affinity: bool,
 }
 
@@ -53,16 +55,16 @@ impl Routes {
             table: Table::new(config, services),
             default_policy: RoutePolicy::usual(config),
             max_key_size: config.limits.key_size,
-            lead_to_a_service: config.routes.values().any(|route| route.service.is_some()),
+            has_service_route: config.routes.values().any(|route| route.service.is_some()),
         }
     }
 
-    /// Equal on nodes that send every request to the same place, whatever their routes are named.
+    /// Returns a checksum that is equal on nodes that route every request alike, whatever their routes are named.
     pub fn checksum(&self) -> u32 {
         self.table.checksum
     }
 
-    /// Routes a request from outside, to which internal routes are closed.
+    /// Routes a request from outside. Internal routes refuse such a request.
     pub fn resolve(
         &self,
         method: &Method,
@@ -75,7 +77,8 @@ impl Routes {
             self.check_readings(target.path(), route)?;
         }
         let key = self.key(route, &segments, target, headers);
-        // A browser sends a CORS preflight without its cookies and its own headers, and the app acts on none.
+        // A browser sends a CORS preflight without cookies or custom headers, so its key may be missing. A
+        // preflight changes nothing in the app, so it needs no actor's turn.
         if method == Method::OPTIONS && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD) {
             return Ok(Routing {
                 actor: None,
@@ -86,7 +89,11 @@ impl Routes {
         self.routing(route, target, key?)
     }
 
-    /// Refuses a path that any app might read as internal, or as another route than `route` where that matters.
+    /// Refuses a path that some app might read differently from Ringway, in any of these cases:
+    ///
+    /// - Reading `%2F` as a slash would change the route.
+    /// - Any reading of the path is an internal route.
+    /// - Another reading could bypass an actor's turn or an idempotency key.
     fn check_readings(&self, path: &str, route: Option<&Route>) -> Result<(), Problem> {
         let is_internal = |route: Option<&Route>| route.is_some_and(|route| route.is_internal);
         if !is_internal(route)
@@ -116,9 +123,11 @@ impl Routes {
         Ok(())
     }
 
-    /// Routes a call that a queue or saga makes. `key` counts unless the route finds one in the target.
+    /// Routes a call that a queue or saga makes. `key` is used unless the route takes its key from the path or
+    /// query.
     pub fn resolve_own(&self, target: &Uri, key: Option<&[u8]>) -> Result<Routing<'_>, Problem> {
-        let (segments, no_headers) = (path::segments(target.path()), HeaderMap::new());
+        let segments = path::segments(target.path());
+        let no_headers = HeaderMap::new();
         let route = self.find_own(target)?;
         let in_target = matches!(route.key, Some(KeySource::Path(_) | KeySource::Query(_)));
         let found = match key {
@@ -134,17 +143,20 @@ impl Routes {
         self.routing(Some(route), target, found.filter(|_| route.role.is_none()))
     }
 
-    /// The actor or role whose turn any request to this path must wait for.
+    /// Returns the actor and the role of this path's route. A request to the path must go through whichever is set.
     pub fn actor_and_role(&self, target: &Uri) -> Result<(Option<Name>, Option<String>), Problem> {
         self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
     }
 
+    /// Finds the route for one of Ringway's own calls. The path must be unambiguous, and must have a route to the
+    /// app.
     fn find_own(&self, target: &Uri) -> Result<&Route, Problem> {
-        let (path, route) = (target.path(), self.table.find(&path::segments(target.path())));
+        let path = target.path();
+        let route = self.table.find(&path::segments(path));
         let is_another = |segments: &[Segment<'_>]| {
             self.table.find(segments).map(std::ptr::from_ref) != route.map(std::ptr::from_ref)
         };
-        if path::could_climb(path) || path::any_reading(path, is_another) {
+        if path::has_parent_segment(path) || path::any_reading(path, is_another) {
             return Err(Code::AmbiguousPath
                 .because(format!("apps would differ on where {path:?} leads; spell it plainly")));
         }
@@ -179,7 +191,8 @@ impl Routes {
                 route,
                 settings,
                 dedupes: route_policy.dedupes,
-                // A caller whose first reply was lost has no cookie yet, and its repeat gets another.
+                // An affinity cookie is left out. A caller whose first reply was lost has no cookie yet, so its
+                // retry gets a different one.
                 routing_key: key.filter(|_| !has_affinity).unwrap_or_default().into(),
             }),
             service: route.and_then(|route| route.service.as_deref()),
@@ -189,6 +202,7 @@ impl Routes {
         })
     }
 
+    /// Extracts the key from the place that the route names, or else from `Ringway-Key`.
     fn key<'a>(
         &'a self,
         route: Option<&'a Route>,

@@ -1,4 +1,4 @@
-//! Reads a path as an app might, so that no spelling of it slips past its route.
+//! Parses a path in the ways that apps do, so that no spelling of a path can bypass its route.
 
 use std::borrow::Cow;
 
@@ -6,14 +6,15 @@ use percent_encoding::percent_decode;
 
 pub type Segment<'a> = Cow<'a, [u8]>;
 
-/// Split on `/`, without `;` parameters, each segment decoded once, and empty and dot segments resolved.
+/// Returns Ringway's own reading of a path. It splits on `/`, drops `;` parameters, decodes each segment once, and
+/// resolves empty and dot segments. For example, `/x/..//c%61rts;v=1/7` gives `carts` and `7`.
 pub fn segments(path: &str) -> Vec<Segment<'_>> {
     let decoded =
         split(path.as_bytes()).map(without_parameters).map(|segment| percent_decode(segment).into());
     resolve(decoded, Dots::AfterEmpties)
 }
 
-/// Whether every server reads it alike.
+/// Whether every server reads the path alike, because it has no `%`, `;`, `\`, `//` or `/.`.
 pub fn is_plain(path: &str) -> bool {
     let is_odd = |pair: &[u8]| {
         matches!(pair, [_, b'%' | b';' | b'\\'] | [b'%' | b';' | b'\\', _] | [b'/', b'.' | b'/'])
@@ -21,7 +22,7 @@ pub fn is_plain(path: &str) -> bool {
     !path.as_bytes().windows(2).any(is_odd)
 }
 
-/// Like [`segments`], by an app that reads `%2F` as `/`. `None` if the path has no `%2F`.
+/// Like [`segments`], but reads `%2F` as `/`, as some apps do. Returns `None` if the path has no `%2F`.
 pub fn segments_with_slashes_decoded(path: &str) -> Option<Vec<Segment<'_>>> {
     let has_one = path.as_bytes().windows(3).any(|escape| escape.eq_ignore_ascii_case(b"%2f"));
     has_one.then(|| {
@@ -30,7 +31,8 @@ pub fn segments_with_slashes_decoded(path: &str) -> Option<Vec<Segment<'_>>> {
     })
 }
 
-/// Whether `is_forbidden` holds for any way in which a server or framework is known to read the path.
+/// Whether `is_forbidden` holds for any way in which a server or framework is known to read the path. A plain path
+/// has only one reading, so this returns false for it without calling `is_forbidden`.
 pub fn any_reading(path: &str, is_forbidden: impl Fn(&[Segment<'_>]) -> bool) -> bool {
     if is_plain(path) {
         return false;
@@ -57,7 +59,7 @@ pub fn any_reading(path: &str, is_forbidden: impl Fn(&[Segment<'_>]) -> bool) ->
 }
 
 /// Whether any reading has a `..` segment, even by a server that decodes twice.
-pub fn could_climb(path: &str) -> bool {
+pub fn has_parent_segment(path: &str) -> bool {
     let climbs =
         |path: &str| any_reading(path, |segments| segments.iter().any(|segment| **segment == *b".."));
     climbs(path) || climbs(&percent_decode(path.as_bytes()).decode_utf8_lossy())
@@ -66,8 +68,11 @@ pub fn could_climb(path: &str) -> bool {
 /// When `.` and `..` are resolved. In `/a//../b`, that decides whether `..` undoes `a`.
 #[derive(Clone, Copy, PartialEq)]
 enum Dots {
+    /// Empty segments are dropped first, which gives `/b`.
     AfterEmpties,
+    /// Dot segments are resolved first, so `..` removes the empty segment, which gives `/a/b`.
     BeforeEmpties,
+    /// Dot segments are not resolved, which gives `/a/../b`.
     Kept,
 }
 

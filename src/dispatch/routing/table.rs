@@ -1,7 +1,8 @@
-//! The routes, and which of them a path has.
+//! The routing table, which matches a path to a route.
 //!
-//! An internal route beats every route that is not written below it. Otherwise, from left to right, a
-//! literal beats a parameter, and then the longer route wins.
+//! Segments are compared from left to right. A literal beats a parameter, and then the longer route wins. An
+//! internal route overrides that order: it beats every route except those whose paths extend its own. For example,
+//! `/internal` beats `/{tenant}/reports`, but not `/internal/hooks`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,8 +11,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::path::Segment;
-use crate::config;
-use crate::config::{Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::config::{self, Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
 use crate::dispatch::destination::services::{Service, Services};
 use crate::proxy::{Failure, Outbound};
 use crate::resilience::{BodyMemory, Shares};
@@ -24,30 +24,32 @@ pub struct Table {
     pub checksum: u32,
 }
 
-/// How a request may be retried, and whose memory its body takes.
+/// How a route's requests may be retried, and which shares of memory their bodies use.
 pub struct RoutePolicy {
     pub policy: Policy,
+    /// Whether the app discards duplicates, which makes a request of any method safe to repeat.
     pub dedupes: bool,
     pub memory: Arc<Shares>,
 }
 
 pub struct Route {
-    /// The literals in place, with `None` for each parameter.
+    /// The path's segments: the text of each literal, and `None` for each parameter.
     shape: Vec<Option<String>>,
     pub key: Option<KeySource>,
-    /// Where the key is, if it is in the path.
+    /// The index of the segment that holds the key, if the key is in the path.
     pub key_segment: Option<usize>,
     pub is_internal: bool,
     pub route_policy: RoutePolicy,
     pub service: Option<Arc<Service>>,
-    /// For a leader route.
+    /// The role, if this is a leader route.
     pub role: Option<String>,
-    /// For an actor route.
+    /// The actor's name, if this is an actor route.
     pub actor: Option<Name>,
-    /// With the route's name.
+    /// The route's name and its idempotency settings, if the route honours `Idempotency-Key`.
     pub idempotency: Option<(Name, Idempotency)>,
 }
 
+/// A node in the trie of path segments.
 #[derive(Default)]
 struct Branch {
     literals: BTreeMap<Vec<u8>, Branch>,
@@ -88,7 +90,7 @@ impl Table {
         table
     }
 
-    /// Of two routes with one shape, the first stays.
+    /// Adds a route, unless the table already has a route with the same shape.
     fn add(&mut self, route: Route) {
         let branch = route.shape.iter().fold(&mut self.root, |branch, part| match part {
             Some(literal) => branch.literals.entry(literal.clone().into()).or_default(),
@@ -124,7 +126,8 @@ impl Branch {
 
 impl Route {
     fn new(name: &Name, route: &config::Route, config: &Config, services: &Services) -> Self {
-        let (path, key) = (route.path.get_ref(), route.key.as_ref().map(|key| key.get_ref().clone()));
+        let path = route.path.get_ref();
+        let key = route.key.as_ref().map(|key| key.get_ref().clone());
         let service = route.service.as_ref().and_then(|name| services.get(name.get_ref())).cloned();
         let internal = Self::internal(config);
         let inherited = service.as_ref().map_or(&internal.route_policy, |service| &service.route_policy);
@@ -145,7 +148,7 @@ impl Route {
         }
     }
 
-    /// The one that is built in.
+    /// Returns the built-in route for `/internal`.
     fn internal(config: &Config) -> Self {
         Self {
             shape: vec![Some("internal".into())],
@@ -169,20 +172,17 @@ impl Route {
             Some(KeySource::Affinity) => json!("affinity"),
         };
         let service = self.service.as_ref().map(|service| &service.destination.name);
-        fingerprint32(
-            json!([
-                self.shape,
-                key,
-                self.is_internal,
-                self.route_policy.dedupes,
-                service,
-                self.role,
-                self.actor,
-                self.idempotency.as_ref().map(|(name, _)| name)
-            ])
-            .to_string()
-            .as_bytes(),
-        )
+        let behaviour = json!([
+            self.shape,
+            key,
+            self.is_internal,
+            self.route_policy.dedupes,
+            service,
+            self.role,
+            self.actor,
+            self.idempotency.as_ref().map(|(name, _)| name)
+        ]);
+        fingerprint32(behaviour.to_string().as_bytes())
     }
 
     fn matches(&self, segments: &[Segment<'_>]) -> bool {
@@ -193,13 +193,14 @@ impl Route {
             && self.shape.iter().zip(segments.iter().map(|segment| &**segment)).all(fits)
     }
 
-    /// Whether `other` is this route, or is written below it.
+    /// Whether `other` is this route, or has a path that extends this route's path.
     fn covers(&self, other: &Self) -> bool {
         self.shape.len() <= other.shape.len()
             && self.shape.iter().zip(&other.shape).all(|(a, b)| a.is_none() || a == b)
     }
 }
 
+/// Folds a segment's case. Lower-case ASCII needs no allocation.
 fn folded(segment: &[u8]) -> Cow<'_, [u8]> {
     if segment.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
         return segment.into();

@@ -1,7 +1,6 @@
 //! Opens connections to upstreams.
 
 use std::net::SocketAddr;
-
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -12,7 +11,6 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
-
 use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 
@@ -32,7 +30,7 @@ pub enum Connector {
     App {
         address: AppAddress,
         protocol: Protocol,
-        /// `[app] host`.
+        /// The setting `[app] host`.
         host: Option<HeaderValue>,
     },
     Peer {
@@ -40,17 +38,19 @@ pub enum Connector {
         name: Name,
         address: SocketAddr,
     },
-    /// With TLS settings for each protocol, since a WebSocket needs HTTP/1.1 whatever `protocol` is.
+    /// An outside service.
     Service {
         address: HostPort,
         protocol: Protocol,
+        /// The server name, and the TLS settings for HTTP/1.1 and for HTTP/2, in that order. Both are needed,
+        /// because a WebSocket uses HTTP/1.1 whatever `protocol` is.
         tls: Option<(ServerName<'static>, [Arc<ClientConfig>; 2])>,
     },
 }
 
 pub struct Connection {
     sender: Sender,
-    /// The readiness paths that have answered 200 on it.
+    /// The readiness paths that have answered 200 on this connection.
     pub ready_for: Vec<PathAndQuery>,
 }
 
@@ -74,7 +74,7 @@ impl Connector {
         })
     }
 
-    /// The `Host` of a request of Ringway's own.
+    /// Returns the `Host` header for the requests that Ringway itself makes.
     pub fn host(&self) -> HeaderValue {
         match self {
             Self::App { host: Some(host), .. } => host.clone(),
@@ -115,7 +115,7 @@ impl Connector {
                 http.max_headers(MAX_REPLY_HEADERS + 8 * margin)
                     .max_header_size(max_head_size)
                     .max_buf_size(max_head_size)
-                    // RFC 9112, sections 5.1 and 5.2, has a proxy mend both of these in a reply.
+                    // RFC 9112, sections 5.1 and 5.2, requires a proxy to repair both of these faults in a reply.
                     .allow_spaces_after_header_name_in_responses(true)
                     .allow_obsolete_multiline_headers_in_responses(true);
                 let (mut sender, connection) = http.handshake(socket).await?;
@@ -143,7 +143,8 @@ impl Connection {
         }
     }
 
-    /// hyper watches an idle connection, so this turns false when the upstream closes it or speaks unasked.
+    /// Whether the connection can carry a request now. hyper watches an idle connection, so this turns false when
+    /// the upstream closes the connection or sends unexpected bytes.
     pub fn is_ready(&self) -> bool {
         match &self.sender {
             Sender::Http1(sender) => sender.is_ready(),
@@ -151,7 +152,7 @@ impl Connection {
         }
     }
 
-    /// Waits until it can carry another request. False if it has closed instead.
+    /// Waits until the connection can carry another request. Returns false if it has closed instead.
     pub async fn stays_open(&mut self) -> bool {
         match &mut self.sender {
             Sender::Http1(sender) => sender.ready().await.is_ok(),
@@ -159,7 +160,7 @@ impl Connection {
         }
     }
 
-    /// The error gives the request back if none of it was written.
+    /// Sends a request. If none of the request was written, the error returns it.
     pub fn send(
         &mut self,
         request: Request<Reader>,

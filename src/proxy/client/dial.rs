@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::config::HostPort;
 
-/// How long an address may be silent before the next is tried beside it (RFC 8305, section 5).
+/// How long to wait for one address before also trying the next (RFC 8305, section 5).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 pub async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream> {
@@ -21,7 +21,7 @@ pub async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream
     Ok(socket)
 }
 
-/// Has IPv4 and IPv6 take turns, since a network that drops one of them drops all its addresses.
+/// Interleaves the IPv4 and IPv6 addresses, because a network that drops one version drops all its addresses.
 fn alternate_versions(addresses: impl Iterator<Item = SocketAddr>) -> Vec<SocketAddr> {
     let mut counts = [0, 0];
     let with_rank = |address: SocketAddr| {
@@ -35,7 +35,8 @@ fn alternate_versions(addresses: impl Iterator<Item = SocketAddr>) -> Vec<Socket
 }
 
 async fn connect_to_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let (mut untried, mut attempts) = (addresses.into_iter(), FuturesUnordered::new());
+    let mut untried = addresses.into_iter();
+    let mut attempts = FuturesUnordered::new();
     let mut last_error = io::Error::other("the name has no address");
     loop {
         attempts.extend(untried.next().map(TcpStream::connect));
@@ -60,7 +61,7 @@ mod tests {
             let socket = TcpSocket::new_v4().unwrap();
             socket.bind(([127, 0, 0, 1], 0).into()).map(|()| socket).unwrap()
         });
-        // A listener whose backlog is full drops further handshakes without a word.
+        // A listener whose backlog is full silently drops further handshakes.
         let silent = silent.listen(0).unwrap();
         let mut backlog = Vec::new();
         while let Ok(socket) = timeout(ATTEMPT_DELAY, TcpStream::connect(silent.local_addr().unwrap())).await

@@ -1,7 +1,7 @@
-//! Notices an app that accepts connections and answers nothing, where there is no health path to ask.
+//! Detects an app that accepts connections but answers nothing. This is for apps that have no health path.
 //!
-//! An app may rightly keep every request waiting, as with long polls. So it counts as hung only if it does not
-//! answer a probe either.
+//! A working app may keep every request waiting, as with long polls. So an app counts as hung only if it also fails
+//! to answer a probe.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,26 +15,29 @@ use crate::config::App;
 use crate::proxy::Upstream;
 use crate::units::Span;
 
-/// Calls `report` whenever the app turns hung, and when it answers again.
+/// Calls `report(true)` when the app hangs, and `report(false)` when the app answers again.
 pub async fn watch_for_hang(app: Arc<Upstream>, settings: App, hung_after: Duration, report: impl Fn(bool)) {
     let interval = settings.health_interval.min(hung_after / 4);
-    // How long requests have waited since the app last answered anything. A time with no request counts only if it is
-    // short, as between the probes of a breaker that timeouts have opened.
-    let (mut waited, mut gap) = (Duration::ZERO, Duration::ZERO);
+    // `waited` is how long requests have waited since the app last answered anything.
+    let mut waited = Duration::ZERO;
+    // `gap` is how long no request has been waiting. A short gap is added to `waited`, because timeouts open the
+    // breaker, and no request reaches the app between the breaker's probes.
+    let mut gap = Duration::ZERO;
     let mut probe = None::<AbortOnDropHandle<()>>;
     loop {
         sleep(interval).await;
         let was_hung = waited >= hung_after;
         let is_waiting = app.had_slow_request.swap(false, Relaxed) || app.slow_requests.load(Relaxed) > 0;
-        if app.has_responded.swap(false, Relaxed) {
-            (waited, probe) = (Duration::ZERO, None);
+        if app.has_any_reply.swap(false, Relaxed) {
+            waited = Duration::ZERO;
+            probe = None;
         } else if is_waiting {
             let is_short_gap = !waited.is_zero() && gap <= hung_after / 8;
             waited += if is_short_gap { gap + interval } else { interval };
         }
         gap = if is_waiting { Duration::ZERO } else { gap + interval };
         let is_hung = waited >= hung_after;
-        // A hung app gets no more requests, so only a probe can show that it is back.
+        // A hung app gets no more requests, so only a probe can show that it has recovered.
         let needs_probe = is_hung || (is_waiting && waited >= hung_after / 2);
         if needs_probe && probe.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
             let app = app.clone();

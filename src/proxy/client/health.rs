@@ -14,24 +14,25 @@ use crate::proxy::{Outbound, SendOptions, Upstream};
 
 /// A port forwarder accepts connections even while the app behind it is down, and closes them within this time.
 const FORWARDER_DELAY: Duration = Duration::from_millis(20);
+/// The most bytes of an app's reply that a message quotes.
 const MAX_QUOTE_SIZE: usize = 160;
 
 /// Why a check failed.
 struct CheckError {
-    /// `None` if the app did not answer.
+    /// The status of the app's reply, or `None` if the app did not answer.
     status: Option<StatusCode>,
     message: String,
 }
 
-/// Calls `report` with the first result and with each change, giving the error while the app is unhealthy. One
-/// success makes an app healthy.
+/// Checks the app's health for ever, and calls `report` with the first result and with each change. `report`
+/// receives the error, or `None` if the app is healthy. One successful check makes an app healthy.
 pub async fn watch_health(app: Arc<Upstream>, settings: App, report: impl Fn(Option<String>)) {
-    // The last result that was reported, with the status of an error.
+    // This is the last result that was reported. An error holds the status that the app answered with, if any.
     let mut reported = None::<Result<(), Option<StatusCode>>>;
     let mut failures = 0;
     loop {
         if reported.is_some() {
-            // An app that is starting, or has just failed once, is asked sooner.
+            // An app that is starting, or whose last check failed, is checked again sooner.
             sleep(if failures == 0 { settings.health_interval } else { settings.health_interval / 4 }).await;
         }
         let Err(CheckError { status, message: cause }) = check(&app, &settings).await else {
@@ -57,25 +58,26 @@ pub async fn watch_health(app: Arc<Upstream>, settings: App, report: impl Fn(Opt
 }
 
 async fn check(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
-    app.has_answered.store(false, Relaxed);
-    let silence = |message| Err(CheckError { status: None, message });
-    let result = timeout(settings.health_timeout, ask(app, settings)).await.unwrap_or_else(|_| {
-        silence(format!("no answer within {}", humantime::format_duration(settings.health_timeout)))
+    app.has_non_5xx_reply.store(false, Relaxed);
+    let no_answer = |message| Err(CheckError { status: None, message });
+    let result = timeout(settings.health_timeout, query_app(app, settings)).await.unwrap_or_else(|_| {
+        no_answer(format!("no answer within {}", humantime::format_duration(settings.health_timeout)))
     });
     match result {
         // An app that answered requests in the meantime is busy, not dead.
-        Err(CheckError { status: None, .. }) if app.has_answered.load(Relaxed) => Ok(()),
+        Err(CheckError { status: None, .. }) if app.has_non_5xx_reply.load(Relaxed) => Ok(()),
         result => result,
     }
 }
 
-async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
-    let silence = |message| CheckError { status: None, message };
+/// Requests the health path. If there is no health path, it checks only that the app accepts a connection.
+async fn query_app(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
+    let no_answer = |message| CheckError { status: None, message };
     let Some(path) = &settings.health_path else {
         let opened = app.connector.open(settings.protocol).await;
-        let mut socket = opened.map_err(|error| silence(format!("cannot connect: {error}")))?;
+        let mut socket = opened.map_err(|error| no_answer(format!("cannot connect: {error}")))?;
         return match timeout(FORWARDER_DELAY.min(settings.health_timeout / 2), socket.read_u8()).await {
-            Ok(Err(_)) => Err(silence("it closes each connection at once".into())),
+            Ok(Err(_)) => Err(no_answer("it closes each connection at once".into())),
             _ => Ok(()),
         };
     };
@@ -83,7 +85,7 @@ async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
     let mut reply = app
         .send(&request, &SendOptions::within(settings.health_timeout))
         .await
-        .map_err(|failure| silence(failure.detail))?;
+        .map_err(|failure| no_answer(failure.detail))?;
     if reply.status().is_success() {
         return Ok(());
     }
@@ -94,12 +96,12 @@ async fn ask(app: &Arc<Upstream>, settings: &App) -> Result<(), CheckError> {
     })
 }
 
-/// Whether frameworks or servers give this status to a `Host` that they do not know.
+/// Whether web frameworks or servers are known to answer an unknown `Host` with this status.
 pub fn may_refuse_host(status: StatusCode) -> bool {
     status.is_redirection() || matches!(status.as_u16(), 400 | 403 | 404 | 421)
 }
 
-/// Quotes the app's answer to one of Ringway's own calls, in one short line. Of an HTML page it quotes the title.
+/// Quotes the app's answer to one of Ringway's own calls in one short line. For an HTML page it quotes the title.
 pub fn describe_refusal(path: &str, status: StatusCode, body: &[u8]) -> String {
     let body = String::from_utf8_lossy(body);
     let title = body.split_once("<title>").and_then(|(_, rest)| rest.split_once("</title>"));

@@ -1,4 +1,4 @@
-//! Sends one request to one upstream, and says exactly how far it got.
+//! Sends one request to one upstream. A failure says whether the upstream may have received the request.
 
 pub mod connect;
 pub mod dial;
@@ -35,40 +35,47 @@ use connect::Connection;
 use pool::Pool;
 use socket::UpstreamSocket;
 
-/// Most replies come sooner than this, and are spared the cost of watching for anything else.
+/// Most replies begin within this time. Only a request that waits longer pays for [`Upstream::give_up`].
 const USUAL_WAIT: Duration = Duration::from_millis(250);
 
+/// The most bytes that are read of the reply to a readiness check.
 const MAX_READY_REPLY: usize = 64 * 1024;
 
+/// A server that this node sends requests to, with its pooled connections. It is the app, a peer or a service.
 pub struct Upstream {
-    /// How errors name it, such as "the app on n2".
+    /// The upstream's name in error messages, such as "the app on n2".
     title: String,
     pub connector: Connector,
     connect_timeout: Duration,
     limits: Limits,
+    /// One permit for each connection to this upstream.
     slots: Arc<Semaphore>,
+    /// The node-wide [`Descriptors::for_requests`](super::Descriptors::for_requests).
     descriptors: Arc<Semaphore>,
     pool: Pool,
+    /// Cancelled by [`Self::abandon`], when the member has died or restarted.
     gone: CancellationToken,
-    sickness: Notify,
-    /// Set by every reply that is not an error, and cleared by the health check that reads it.
-    pub(super) has_answered: AtomicBool,
-    /// Set by every reply, whatever its status, and cleared by the watch for a hang.
-    pub(super) has_responded: AtomicBool,
-    /// How many requests have waited for longer than [`USUAL_WAIT`], and still wait.
+    /// Notified by [`Self::give_up_on_repeatable`].
+    turned_unhealthy: Notify,
+    /// Whether a reply other than a 5xx has arrived. Each health check clears this flag when it starts.
+    pub(super) has_non_5xx_reply: AtomicBool,
+    /// Whether any reply has arrived, whatever its status. `watch_for_hang` reads and clears this flag.
+    pub(super) has_any_reply: AtomicBool,
+    /// How many requests are still waiting after [`USUAL_WAIT`].
     pub(super) slow_requests: AtomicUsize,
-    /// Set by each such request, and cleared by the watch for a hang, which would miss one that is soon given up.
+    /// Whether any request has been counted in `slow_requests`. `watch_for_hang` reads and clears this flag.
+    /// Without the flag it would miss a slow request that ends between two of its checks.
     pub(super) had_slow_request: AtomicBool,
 }
 
-/// How one attempt to send a request is made.
+/// The settings for one attempt to send a request.
 #[derive(Clone)]
 pub struct SendOptions {
     /// How long the reply may take to begin, not counting the time spent on the request's body.
     pub time_limit: Duration,
-    /// The sender could send the request again elsewhere, so the attempt ends if the upstream turns unhealthy.
+    /// Whether the request may be sent again elsewhere. If so, the attempt ends when the upstream turns unhealthy.
     pub is_repeatable: bool,
-    /// The request goes only over a connection on which this path has answered 200.
+    /// If set, the request is sent only over a connection on which this path has answered 200.
     pub ready_path: Option<PathAndQuery>,
 }
 
@@ -78,6 +85,7 @@ impl SendOptions {
     }
 }
 
+/// A guard that counts one request in [`Upstream::slow_requests`].
 struct SlowRequest<'a>(&'a AtomicUsize);
 
 impl<'a> SlowRequest<'a> {
@@ -109,7 +117,6 @@ impl Upstream {
         descriptors: Arc<Semaphore>,
     ) -> Arc<Self> {
         let slots = Arc::new(Semaphore::new(limits.connections as usize));
-        let (pool, gone) = (Pool::new(idle_timeout), CancellationToken::new());
         Arc::new(Self {
             title,
             connector,
@@ -117,11 +124,11 @@ impl Upstream {
             limits,
             slots,
             descriptors,
-            pool,
-            gone,
-            sickness: Notify::new(),
-            has_answered: AtomicBool::new(false),
-            has_responded: AtomicBool::new(false),
+            pool: Pool::new(idle_timeout),
+            gone: CancellationToken::new(),
+            turned_unhealthy: Notify::new(),
+            has_non_5xx_reply: AtomicBool::new(false),
+            has_any_reply: AtomicBool::new(false),
             slow_requests: AtomicUsize::new(0),
             had_slow_request: AtomicBool::new(false),
         })
@@ -131,16 +138,18 @@ impl Upstream {
         &self.title
     }
 
-    /// Ends everything that waits on this upstream. A frozen host closes no sockets by itself.
+    /// Fails every request and reply that waits on this upstream. A frozen host would never close their sockets.
     pub fn abandon(&self) {
         self.gone.cancel();
     }
 
-    /// Ends the wait of the requests that can be sent elsewhere, since its app may have hung.
+    /// Fails the waiting requests that can be sent elsewhere, because the upstream's app may have hung.
     pub fn give_up_on_repeatable(&self) {
-        self.sickness.notify_waiters();
+        self.turned_unhealthy.notify_waiters();
     }
 
+    /// Sends the request, and returns when the reply's headers arrive. If a pooled connection closes before any of
+    /// the request is written, another connection is tried.
     pub async fn send(
         self: &Arc<Self>,
         request: &Outbound,
@@ -159,7 +168,7 @@ impl Upstream {
             if let Some(path) =
                 options.ready_path.as_ref().filter(|path| !connection.ready_for.contains(path))
             {
-                connection = Box::pin(self.ask_whether_ready(connection, path, time_limit)).await?;
+                connection = Box::pin(self.check_readiness(connection, path, time_limit)).await?;
             }
             let mut exchange = pin!(connection.send(message));
             let result = match timeout(USUAL_WAIT.min(time_limit), &mut exchange).await {
@@ -171,7 +180,7 @@ impl Upstream {
                 },
             };
             match result {
-                Ok(reply) => return self.pass_on(request, reply, connection),
+                Ok(reply) => return self.accept_reply(request, reply, connection),
                 Err(mut error) => match error.take_message() {
                     Some(unsent) if is_reused => message = unsent,
                     Some(_) => return Err(self.unreachable("it closed the connection at once")),
@@ -183,8 +192,8 @@ impl Upstream {
         }
     }
 
-    /// Sends `OPTIONS *` over a new connection, and waits for at most `limit`. Any reply counts as a response. So does
-    /// closing the connection within `promptly`, as a server may that does not know this request.
+    /// Sends `OPTIONS *` over a new connection, and sets `has_any_reply` if any reply arrives within `limit`.
+    /// Closing the connection within `promptly` also counts, because some servers treat this request that way.
     pub(super) async fn probe(&self, promptly: Duration, limit: Duration) {
         let mut probe = Outbound::get(self.connector.host(), PathAndQuery::from_static("*"));
         probe.method = Method::OPTIONS;
@@ -192,27 +201,29 @@ impl Upstream {
         let Ok(message) = probe.to_http(protocol, || self.connector.scheme()) else { return };
         let Ok(mut connection) = self.connect(protocol, limit).await else { return };
         let sent_at = Instant::now();
-        if timeout(limit, connection.send(message))
-            .await
-            .is_ok_and(|reply| reply.is_ok() || sent_at.elapsed() < promptly)
-        {
-            self.has_responded.store(true, Relaxed);
+        let outcome = timeout(limit, connection.send(message)).await;
+        if outcome.is_ok_and(|reply| reply.is_ok() || sent_at.elapsed() < promptly) {
+            self.has_any_reply.store(true, Relaxed);
         }
     }
 
-    /// An app that has restarted can be told only by its new connection, so the question goes over that.
-    async fn ask_whether_ready(
+    /// Checks the readiness path on `connection`, and returns the connection to use for the request. Each
+    /// connection is checked, because a new connection is the only sign that the app may have restarted.
+    async fn check_readiness(
         &self,
         mut connection: Connection,
         path: &PathAndQuery,
         time_limit: Duration,
     ) -> Result<Connection, Failure> {
         let protocol = connection.protocol();
-        let question = Outbound::get(self.connector.host(), path.clone())
+        let readiness_request = Outbound::get(self.connector.host(), path.clone())
             .to_http(protocol, || self.connector.scheme())?;
         let ask = async {
-            let reply =
-                connection.send(question).await.ok().filter(|reply| reply.status() == StatusCode::OK)?;
+            let reply = connection
+                .send(readiness_request)
+                .await
+                .ok()
+                .filter(|reply| reply.status() == StatusCode::OK)?;
             let is_read = Limited::new(reply.into_body(), MAX_READY_REPLY).collect().await.is_ok();
             Some(is_read && connection.stays_open().await)
         };
@@ -221,7 +232,7 @@ impl Upstream {
                 connection.ready_for.push(path.clone());
                 Ok(connection)
             }
-            // An app that closes each connection after one reply.
+            // The app is ready, but the connection cannot be reused, as when the app closes it after each reply.
             Some(false) => self.connect(protocol, time_limit).await,
             None => Err(Failure::not_sent(
                 Code::NotReady,
@@ -230,7 +241,8 @@ impl Upstream {
         }
     }
 
-    /// A peer link speaks what the caller spoke, since only HTTP/2 carries undeclared trailers.
+    /// Chooses the HTTP version. A peer link uses the caller's version, because only HTTP/2 carries undeclared
+    /// trailers.
     fn protocol_for(&self, request: &Outbound) -> Protocol {
         match &self.connector {
             _ if request.upgrade.is_some() => Protocol::Http1,
@@ -246,7 +258,7 @@ impl Upstream {
             permits.clone().try_acquire_owned().map_err(refusal)
         };
         let slot = [
-            take(&self.slots, "its limit of connections")?,
+            take(&self.slots, "reached its limit of connections")?,
             take(&self.descriptors, "all the connections that this node's limit on open files allows")?,
         ];
         let connect = async {
@@ -260,7 +272,7 @@ impl Upstream {
         }
     }
 
-    /// Completes when a reply is no longer worth waiting for. [`USUAL_WAIT`] has already passed.
+    /// Completes when the reply is no longer worth waiting for. Call it only after [`USUAL_WAIT`] has passed.
     async fn give_up(&self, request: &Outbound, options: &SendOptions) -> Failure {
         let time_limit = options.time_limit;
         let timed_out = async {
@@ -278,13 +290,14 @@ impl Upstream {
         let waited = Span::from(time_limit);
         tokio::select! {
             () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
-            () = self.sickness.notified(), if options.is_repeatable => lost("turned unhealthy"),
+            () = self.turned_unhealthy.notified(), if options.is_repeatable => lost("turned unhealthy"),
             () = self.gone.cancelled() => lost("went away"),
             never = self.count_as_slow(request) => match never {},
         }
     }
 
-    /// A request that waits for the rest of its own body says nothing of the upstream, so it does not count then.
+    /// Counts the request as slow until this future is dropped. The request is not counted while it waits for the
+    /// caller to send more of its body, because that delay is not the upstream's fault.
     async fn count_as_slow(&self, request: &Outbound) -> Infallible {
         loop {
             let is_upstreams_turn = !request.body.is_waiting_for_caller();
@@ -294,16 +307,17 @@ impl Upstream {
         }
     }
 
-    fn pass_on(
+    /// Validates an upstream's reply, and prepares it for the next hop.
+    fn accept_reply(
         self: &Arc<Self>,
         request: &Outbound,
         reply: Response<Incoming>,
         connection: Connection,
     ) -> Result<Response<Reply>, Failure> {
         let pooled_connection = PooledConnection { upstream: self.clone(), connection: Some(connection) };
-        // Reading first keeps threads from taking the cache line from each other on every request.
-        if !self.has_responded.load(Relaxed) {
-            self.has_responded.store(true, Relaxed);
+        // Loading before storing keeps threads from contending for the cache line on every request.
+        if !self.has_any_reply.load(Relaxed) {
+            self.has_any_reply.store(true, Relaxed);
         }
         let (mut head, body) = reply.into_parts();
         if let Some(marker) = head.headers.remove(RINGWAY_FAILURE)
@@ -331,16 +345,17 @@ impl Upstream {
         } else if let Some(length) = body.size_hint().exact().filter(|length| *length > 0)
             && headers::elements(&head.headers, &CONTENT_LENGTH).nth(1).is_some()
         {
-            // HTTP/1.1 tolerates a length that is repeated, and HTTP/2 does not.
+            // HTTP/1.1 tolerates a repeated `Content-Length`, but HTTP/2 does not.
             head.headers.insert(CONTENT_LENGTH, length.into());
         }
         head.version = Version::HTTP_11;
-        if !head.status.is_server_error() && !self.has_answered.load(Relaxed) {
-            self.has_answered.store(true, Relaxed);
+        if !head.status.is_server_error() && !self.has_non_5xx_reply.load(Relaxed) {
+            self.has_non_5xx_reply.store(true, Relaxed);
         }
         Ok(Response::from_parts(head, Reply::streamed(body, pooled_connection, hides_length)))
     }
 
+    /// Converts hyper's error into a failure. A refused HTTP/2 stream was not processed, so it counts as not sent.
     fn explain(&self, error: &hyper::Error) -> Failure {
         let reset =
             error.source().and_then(|source| source.downcast_ref::<h2::Error>()).and_then(h2::Error::reason);

@@ -1,4 +1,4 @@
-//! Idle connections to one upstream. Each thread has its own, so a request never crosses threads.
+//! Pools the idle connections to one upstream. Each thread has its own pool, so a request never crosses threads.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -17,8 +17,10 @@ pub struct Pool {
 
 #[derive(Default)]
 struct Idle {
-    /// With when each expires, oldest first. The newest is used first, so that a surplus ages out.
+    /// The idle connections with their expiry times, oldest first. The newest is reused first, so that surplus
+    /// connections expire.
     connections: VecDeque<(Instant, Connection)>,
+    /// Whether a [`reap`] task is running for these connections.
     has_reaper: bool,
 }
 
@@ -40,7 +42,7 @@ impl Pool {
         }
     }
 
-    /// A connection that is not ready for another request is closed instead.
+    /// Returns a connection to the pool, or closes it if it is not ready for another request.
     pub fn give_back(&self, connection: Connection) {
         if !connection.is_ready() {
             return;
@@ -54,12 +56,14 @@ impl Pool {
     }
 }
 
+/// Closes connections as they expire, until the pool is empty or dropped.
 async fn reap(idle: Weak<Mutex<Idle>>) {
     while let Some(next_expiry) = idle.upgrade().and_then(|idle| close_expired(&mut lock(&idle))) {
         sleep_until(next_expiry).await;
     }
 }
 
+/// Returns when the next connection expires, if any remains.
 fn close_expired(idle: &mut Idle) -> Option<Instant> {
     let now = Instant::now();
     while idle.connections.pop_front_if(|(expiry, _)| *expiry <= now).is_some() {}

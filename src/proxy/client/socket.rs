@@ -1,4 +1,4 @@
-//! An upstream's socket.
+//! Wraps an upstream's socket, to time out stalled writes and to keep a failed write from losing an early reply.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -12,10 +12,11 @@ use tokio::time::{Sleep, sleep};
 
 use crate::peer::Stream;
 
-/// It keeps hyper's buffer at 64 KiB. A reply whose caller is slow to read holds about three such buffers.
+/// The most bytes that one read returns, which keeps hyper's buffer at 64 KiB. A reply whose caller is slow to read
+/// holds about three such buffers.
 const MAX_READ: u64 = 63 << 10;
 
-/// A small message is joined first, since copying it costs less than the kernel's longer path for `writev`.
+/// Writes `pieces`. A small head and body are joined first, because the copy costs less than the kernel's `writev`.
 pub fn write_pieces(
     stream: Pin<&mut Stream>,
     cx: &mut Context<'_>,
@@ -32,13 +33,16 @@ pub fn write_pieces(
 
 pub struct UpstreamSocket {
     pub stream: Stream,
-    /// An upstream may refuse an upload and close without reading it. hyper gives up at the first failed
-    /// write, so such failures are hidden, and the read that follows finds the reply or the break.
+    /// Whether a failed write is reported as a success. An upstream may refuse an upload and close without reading
+    /// it, and hyper gives up at the first failed write. With the failure hidden, hyper goes on to read the reply.
     pub hides_failed_writes: bool,
+    /// Whether a failed write has been hidden. Later writes are discarded.
     is_broken: bool,
+    /// How long a write may stay blocked.
     max_stall: Duration,
+    /// The timer for `max_stall`, which exists only while a write is blocked.
     stall: Option<Pin<Box<Sleep>>>,
-    /// One of the upstream's connections, and one of the process's descriptors.
+    /// A permit for one of the upstream's connections, and a permit for one of the process's descriptors.
     _slot: [OwnedSemaphorePermit; 2],
 }
 
@@ -47,14 +51,15 @@ impl UpstreamSocket {
         Self { stream, hides_failed_writes: true, is_broken: false, max_stall, stall: None, _slot: slot }
     }
 
+    /// Runs `write`. Once a failure has been hidden, it returns `fake_result` instead.
     fn write_or<T>(
         &mut self,
         cx: &mut Context<'_>,
-        pretence: T,
+        fake_result: T,
         write: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         if self.is_broken {
-            return Poll::Ready(Ok(pretence));
+            return Poll::Ready(Ok(fake_result));
         }
         let Poll::Ready(result) = write(Pin::new(&mut self.stream), cx) else {
             ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(self.max_stall))).poll_unpin(cx));
@@ -62,7 +67,7 @@ impl UpstreamSocket {
         };
         self.stall = None;
         self.is_broken = result.is_err() && self.hides_failed_writes;
-        Poll::Ready(if self.is_broken { Ok(pretence) } else { result })
+        Poll::Ready(if self.is_broken { Ok(fake_result) } else { result })
     }
 }
 
@@ -74,7 +79,7 @@ impl AsyncRead for UpstreamSocket {
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(Pin::new(&mut (&mut self.stream).take(MAX_READ)).poll_read(cx, buf))?;
-        // The failed write used up the socket's error, so what looks like an orderly end is not one.
+        // The failed write consumed the socket's error, so this end of input is really a reset.
         if self.is_broken && buf.filled().len() == before {
             return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
         }

@@ -1,4 +1,4 @@
-//! Why a request got no reply, and what may have become of it.
+//! Describes why a request got no reply, and whether the upstream may have acted on it.
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response};
@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::problem::{Code, Outcome, Problem};
 
-/// Carries a failure back over a peer link. It is removed from every app's reply, so none can forge it.
+/// The header that carries a [`Failure`] back over a peer link. It is removed from every app's reply, so that no
+/// app can forge it.
 pub const RINGWAY_FAILURE: HeaderName = HeaderName::from_static("ringway-failure");
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,7 +15,8 @@ pub struct Failure {
     pub outcome: Outcome,
     pub code: Code,
     pub detail: String,
-    /// The upstream cannot be reached, or its breaker is open for that reason. Only then may another stand in.
+    /// Whether the upstream cannot be reached, or its breaker is open for that reason. Only then may another member
+    /// stand in for a key's owner.
     #[serde(default)]
     pub is_unreachable: bool,
 }
@@ -36,11 +38,11 @@ impl Failure {
     pub fn no_memory() -> Self {
         Self::not_sent(
             Code::Overloaded,
-            "this route's bodies have their share of `limits.body_memory` on this node",
+            "this route has used up its share of `limits.body_memory` on this node",
         )
     }
 
-    /// The reply that tells the first node, which alone decides what happens next.
+    /// Encodes the failure as a reply to the entry node, which alone decides whether to retry.
     pub fn for_peer<B: From<Bytes>>(self) -> Response<B> {
         let json = serde_json::to_string(&self).expect("a failure is plain data").replace('\x7f', "");
         let marker = HeaderValue::try_from(json).expect("JSON escapes control characters");
@@ -49,7 +51,7 @@ impl Failure {
         reply
     }
 
-    /// A marker that cannot be read says nothing of the outcome.
+    /// Decodes a [`RINGWAY_FAILURE`] header. If the header cannot be parsed, the outcome is unknown.
     pub fn from_peer(marker: &HeaderValue) -> Self {
         serde_json::from_slice(marker.as_bytes()).unwrap_or_else(|_| {
             Self::unknown(Code::BadReply, "the owner reported a failure that this node does not know")
@@ -58,7 +60,7 @@ impl Failure {
 }
 
 impl From<Problem> for Failure {
-    /// A refusal, made before anything was sent.
+    /// Treats the problem as a refusal that was made before anything was sent.
     fn from(problem: Problem) -> Self {
         Self::not_sent(problem.code, problem.detail)
     }

@@ -1,4 +1,4 @@
-//! What a proxy must know of gRPC: how to refuse a call, and how to pass on its deadline.
+//! The parts of gRPC that a proxy needs: refusing a call, and passing on a call's deadline.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
-/// The units of `grpc-timeout` in nanoseconds, from the finest.
+/// The units of `grpc-timeout` and their lengths in nanoseconds, shortest first.
 const UNITS: [(char, u128); 6] = [
     ('n', 1),
     ('u', 1000),
@@ -45,7 +45,7 @@ pub fn is_call(headers: &HeaderMap) -> bool {
     headers::has_media_type(headers, "application/grpc")
 }
 
-/// The problem in the form that the caller can read: for gRPC a trailers-only reply, and otherwise JSON.
+/// Formats a problem for the caller: as a trailers-only reply for gRPC, and otherwise as JSON.
 pub fn reply_to<B: From<Bytes>>(problem: &Problem, is_grpc: bool) -> Response<B> {
     let reply = problem.reply();
     if !is_grpc {
@@ -62,7 +62,8 @@ pub fn reply_to<B: From<Bytes>>(problem: &Problem, is_grpc: bool) -> Response<B>
     refusal
 }
 
-/// Clients retry `UNAVAILABLE` by themselves, so only a call that no app has seen may get it.
+/// Maps a problem to a gRPC status. Clients retry `UNAVAILABLE` by themselves, so only a call that no app has seen
+/// may get that status.
 fn status_of(problem: &Problem) -> Status {
     match problem.status().as_u16() {
         408 | 504 => Status::DeadlineExceeded,
@@ -85,7 +86,7 @@ pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
     Some(Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX)))
 }
 
-/// Takes the time that a call has spent on this node off its `grpc-timeout`. A call with no time left is not sent.
+/// Subtracts the time that a call has spent on this node from its `grpc-timeout`. Fails if no time is left.
 pub fn shorten_timeout(headers: &mut HeaderMap, spent: Duration) -> Result<(), Failure> {
     let Some(timeout) = headers.get(GRPC_TIMEOUT).and_then(parse_timeout) else { return Ok(()) };
     let left = timeout.saturating_sub(spent.as_nanos());
@@ -102,7 +103,8 @@ pub fn shorten_timeout(headers: &mut HeaderMap, spent: Duration) -> Result<(), F
     Ok(())
 }
 
-/// In nanoseconds. A value that is not valid is left for the app to judge.
+/// Returns the timeout in nanoseconds, or `None` if it is invalid. An invalid value is passed on to the app
+/// unchanged.
 fn parse_timeout(value: &HeaderValue) -> Option<u128> {
     let text = value.to_str().ok()?;
     UNITS

@@ -1,4 +1,4 @@
-//! Which headers stop at a proxy, and the names of Ringway's own.
+//! Names Ringway's own headers, and decides which headers a proxy must remove.
 
 use http::header::{CONNECTION, COOKIE, Entry, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -12,11 +12,12 @@ pub const RINGWAY_SOURCE: HeaderName = HeaderName::from_static("ringway-source")
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
-/// The elements of a header that is a list, over all its lines.
+/// Returns the elements of a comma-separated header, from all of its lines.
 pub fn elements<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
     headers.get_all(name).into_iter().flat_map(split_list)
 }
 
+/// Whether a comma-separated header contains `element`, ignoring case.
 pub fn lists(headers: &HeaderMap, name: &HeaderName, element: &str) -> bool {
     elements(headers, name).any(|listed| listed.eq_ignore_ascii_case(element.as_bytes()))
 }
@@ -33,14 +34,15 @@ pub fn remove_where(headers: &mut HeaderMap, mut is_unwanted: impl FnMut(&str) -
     }
 }
 
-/// Whether the app would take this for one of Ringway's headers. Servers in the CGI tradition read
-/// `_` as `-`, and PHP reads `.` so too. A caller may set only the key and the chain.
+/// Whether the app would take this header for one that only Ringway may set. A caller may set `Ringway-Key` and
+/// `Ringway-Chain`. Names with `_` or `.` are reserved too, because CGI-style servers and PHP read those as `-`.
 pub fn is_reserved(name: &str) -> bool {
     name.strip_prefix("ringway").is_some_and(|rest| rest.starts_with(['_', '.']))
         || name.strip_prefix("ringway-").is_some_and(|rest| !matches!(rest, "key" | "chain"))
 }
 
-/// Whether apps take this header for a proxy's word on who called, and how. Here too `_` and `.` count as `-`.
+/// Whether apps trust this header to say who called and how, as they do `X-Forwarded-For`. As in [`is_reserved`],
+/// `_` and `.` count as `-`.
 pub fn is_forwarding(name: &str) -> bool {
     let begins_with = |prefix: &str| {
         let read_as_cgi = name.bytes().map(|byte| if matches!(byte, b'_' | b'.') { b'-' } else { byte });
@@ -78,18 +80,19 @@ pub fn is_hop_by_hop(name: &str) -> bool {
     )
 }
 
-/// hyper undoes only chunking, once. Any other coding would reach the next hop undeclared.
+/// Whether `Transfer-Encoding` is anything other than a single `chunked`. hyper decodes only that, so any other
+/// coding would reach the next hop undeclared.
 pub fn has_other_transfer_coding(headers: &HeaderMap) -> bool {
     let mut codings = elements(headers, &TRANSFER_ENCODING);
     codings.next().is_some_and(|first| !first.eq_ignore_ascii_case(b"chunked") || codings.next().is_some())
 }
 
-/// HTTP/2 may split the cookies over many fields, and HTTP/1.1 allows one (RFC 9113, section 8.2.3).
+/// Joins all `Cookie` headers into one. HTTP/2 allows many, but HTTP/1.1 allows only one (RFC 9113, section 8.2.3).
 pub fn join_cookies(headers: &mut HeaderMap) {
-    let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if crumbs.len() > 1 {
+    let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1 {
         let joined =
-            HeaderValue::try_from(crumbs.join(&b"; "[..])).expect("valid values stay valid when joined");
+            HeaderValue::try_from(cookies.join(&b"; "[..])).expect("valid values stay valid when joined");
         headers.insert(COOKIE, joined);
     }
 }

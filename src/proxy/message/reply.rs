@@ -1,4 +1,4 @@
-//! A reply's body: Ringway's own, or an upstream's as it streams.
+//! A reply's body, which is either held in memory or streamed from an upstream.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -17,8 +17,9 @@ use super::{headers, tunnel};
 use crate::proxy::Outbound;
 use crate::proxy::client::PooledConnection;
 
-/// Ends a body so that the next hop cannot take it for complete. It has no source, since hyper would
-/// pass on an HTTP/2 reset's reason, and some clients read `NO_ERROR` as a proper end.
+/// The error that ends a body early, so that the next hop cannot take the body for complete. The error has no
+/// `source`, because hyper would pass on the reason of an HTTP/2 reset, and some clients read `NO_ERROR` as a clean
+/// end.
 #[derive(Debug, thiserror::Error)]
 #[error("the body was cut off")]
 pub struct CutOff;
@@ -28,14 +29,15 @@ pub struct Reply(Kind);
 enum Kind {
     Whole(Bytes),
     Streamed(Streamed),
-    /// `None` marks the proper end.
+    /// Frames that are fed by [`Reply::pipe`], and the remaining length. `None` marks a clean end. If the channel
+    /// closes without `None`, the body was cut off.
     Piped(mpsc::Receiver<Option<Frame<Bytes>>>, SizeHint),
 }
 
-/// How much of a reply [`Reply::read_up_to`] found.
+/// The result of [`Reply::read_up_to`].
 pub enum Read {
     Whole(Bytes),
-    /// The beginning of one that is larger than the limit.
+    /// The first bytes of a body that is larger than the limit.
     Beginning(Bytes),
     CutOff,
 }
@@ -43,8 +45,9 @@ pub enum Read {
 struct Streamed {
     body: Incoming,
     pooled_connection: PooledConnection,
+    /// Whether to report the length as unknown, so that HTTP/1.1 uses chunks and can carry trailers.
     hides_length: bool,
-    /// Cuts the body off when it completes. Made at the first wait, which most replies never have.
+    /// A future that cuts the body off when it completes. It is created lazily, because most bodies never wait.
     interruption: Option<BoxFuture<'static, ()>>,
 }
 
@@ -59,15 +62,13 @@ impl Reply {
         Self(Kind::Streamed(Streamed { body, pooled_connection, hides_length, interruption: None }))
     }
 
+    /// Reads the body until it ends or more than `limit` bytes have been read. Trailers are discarded.
     pub async fn read_up_to(&mut self, limit: usize) -> Read {
         let mut pieces = Vec::<Bytes>::new();
-        let (mut size, joined) =
-            (
-                0,
-                |mut pieces: Vec<Bytes>| {
-                    if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }
-                },
-            );
+        let mut size = 0;
+        let joined = |mut pieces: Vec<Bytes>| {
+            if pieces.len() == 1 { pieces.remove(0) } else { pieces.concat().into() }
+        };
         while let Some(frame) = self.frame().await {
             let Ok(frame) = frame else { return Read::CutOff };
             pieces.extend(frame.into_data().inspect(|data| size += data.len()));
@@ -78,7 +79,7 @@ impl Reply {
         Read::Whole(joined(pieces))
     }
 
-    /// The first few kilobytes, to quote in a message. They are empty if they are slow to come.
+    /// Reads the first few kilobytes, to quote in a message. Returns nothing if they are slow to arrive.
     pub async fn read_opening(&mut self) -> Bytes {
         match tokio::time::timeout(Duration::from_millis(250), self.read_up_to(4096)).await {
             Ok(Read::Whole(bytes) | Read::Beginning(bytes)) => bytes,
@@ -86,8 +87,10 @@ impl Reply {
         }
     }
 
-    /// A body for the caller, and the work that feeds it `beginning` and then this one. That reads to the
-    /// end even if the caller has gone, and says whether it was a proper one. If dropped, it cuts the body off.
+    /// Returns a new body for the caller, and a future that feeds it `beginning` and then the rest of this body.
+    ///
+    /// The future reads to the end even if the caller has gone, and returns whether the body ended cleanly.
+    /// Dropping the future cuts the new body off.
     pub fn pipe(mut self, beginning: Bytes) -> (Self, impl Future<Output = bool> + Send + use<>) {
         let (pipe, frames) = mpsc::channel(8);
         let length = self.size_hint().exact().map(|rest| SizeHint::with_exact(rest + beginning.len() as u64));
@@ -120,14 +123,16 @@ impl Reply {
             || headers::has_media_type(reply.headers(), "text/event-stream")
     }
 
-    /// Whether the reply is a stream with no end of its own, whose client reconnects when it is cut. An event stream
-    /// that answers any other method than GET is one long answer, and its client would not come back.
+    /// Whether the reply is a stream that never ends by itself, and whose client reconnects when it is cut. An
+    /// event stream counts only in reply to GET. For any other method it is one long answer, and the client would
+    /// not reconnect.
     pub fn is_endless(reply: &Response<Self>, request: &Outbound) -> bool {
         reply.status() == StatusCode::SWITCHING_PROTOCOLS
             || (request.method == Method::GET && Self::is_stream(reply))
     }
 
-    /// Lets a reply flow until `stop` completes, or its upstream is gone.
+    /// Cuts the reply off when `stop` completes or the upstream is gone. For a WebSocket, this also starts the
+    /// tunnel.
     pub fn flow_until(
         reply: &mut Response<Self>,
         request: &mut Outbound,
@@ -137,14 +142,12 @@ impl Reply {
         let sides =
             request.upgrade.take_if(|_| is_upgrade).map(|caller| (caller, hyper::upgrade::on(&mut *reply)));
         let Kind::Streamed(streamed) = &mut reply.body_mut().0 else { return };
-        let interruption = select(
-            stop.boxed(),
-            streamed
-                .interruption
-                .take()
-                .unwrap_or_else(|| streamed.pooled_connection.upstream_gone().boxed()),
-        )
-        .map(drop);
+        let stop = stop.boxed();
+        let earlier = streamed
+            .interruption
+            .take()
+            .unwrap_or_else(|| streamed.pooled_connection.upstream_gone().boxed());
+        let interruption = select(stop, earlier).map(drop);
         match sides {
             Some((caller, upstream)) => drop(tokio::spawn(tunnel::run(caller, upstream, interruption))),
             None => streamed.interruption = Some(interruption.boxed()),
@@ -162,6 +165,7 @@ impl Streamed {
                 .get_or_insert_with(|| self.pooled_connection.upstream_gone().boxed())
                 .poll_unpin(cx)
         );
+        // A finished future must not be polled again, so replace it with one that is ready.
         self.interruption = Some(std::future::ready(()).boxed());
         Poll::Ready(Some(Err(CutOff)))
     }

@@ -1,4 +1,4 @@
-//! A request on its way through: checked, rid of what belonged to the last hop, and ready to be sent.
+//! Validates an incoming request, removes its hop-by-hop headers, and builds the request for the next hop.
 
 use std::time::{Duration, Instant};
 
@@ -21,24 +21,28 @@ use crate::proxy::Failure;
 use crate::proxy::server::caller::{MAX_HEADERS, headers_too_large};
 use crate::resilience::Account;
 
-/// How long a body waits for memory. An HTTP/2 body does not wait, since its caller would fill its window meanwhile.
+/// How long a body waits for memory. An HTTP/2 body does not wait, because its caller would meanwhile fill the
+/// stream's window, which also takes memory.
 const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
+/// A request that is ready to be sent to an upstream, in one attempt or several.
 pub struct Outbound {
     pub method: Method,
-    /// Path and query as they were sent. The host is always in `headers`.
+    /// The path and query, as the caller sent them. The host is always in `headers`.
     pub target: Uri,
     pub headers: HeaderMap,
     pub arrived: Instant,
-    /// What the caller spoke.
+    /// The HTTP version that the caller used.
     pub protocol: Protocol,
     pub body: Upload,
-    /// The caller's side of a WebSocket, should the upstream agree to one.
+    /// The caller's side of a WebSocket, which is used if the upstream accepts the upgrade.
     pub upgrade: Option<OnUpgrade>,
+    /// Whether the caller sent `TE: trailers`.
     accepts_trailers: bool,
-    /// Its messages may be far apart, and its clients set deadlines of their own.
+    /// Whether this is a gRPC call. Such a call gets longer timeouts, because its messages may be far apart and its
+    /// client sets its own deadline.
     pub is_grpc: bool,
-    /// For a request that outlives its caller: cancelled when the caller has gone.
+    /// A token that is cancelled when the caller has gone. Only a request that can outlive its caller has one.
     pub abandoned: Option<CancellationToken>,
 }
 
@@ -57,14 +61,15 @@ impl Outbound {
         if protocol == Protocol::Http2 {
             headers::join_cookies(&mut headers);
         }
-        let (mut upgrade, mut accepts_trailers) = (None, false);
+        let mut upgrade = None;
+        let mut accepts_trailers = false;
         if headers.keys().any(|name| headers::is_hop_by_hop(name.as_str())) {
             if headers::has_other_transfer_coding(&headers) {
                 return Err(
                     Code::NotImplemented.because("the only transfer coding that is supported is `chunked`")
                 );
             }
-            // Any other upgrade, such as h2c, would be a tunnel for requests that no route has checked.
+            // Only a WebSocket is allowed. Another upgrade, such as h2c, would tunnel requests past the routes.
             upgrade = extensions.remove::<OnUpgrade>().filter(|_| {
                 headers::lists(&headers, &UPGRADE, "websocket")
                     && headers::lists(&headers, &CONNECTION, "upgrade")
@@ -98,7 +103,7 @@ impl Outbound {
         })
     }
 
-    /// A request of Ringway's own, with no body.
+    /// Builds a GET that Ringway itself makes.
     pub fn get(host: HeaderValue, target: PathAndQuery) -> Self {
         Self {
             method: Method::GET,
@@ -114,7 +119,7 @@ impl Outbound {
         }
     }
 
-    /// A request of Ringway's own, with a JSON body. `source` is its `Ringway-Source`.
+    /// Builds a POST that Ringway itself makes, with a JSON body. `source` is the value of `Ringway-Source`.
     pub fn post(host: HeaderValue, target: PathAndQuery, source: &'static str, json: Bytes) -> Self {
         let mut request = Self::get(host, target);
         request.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -126,7 +131,7 @@ impl Outbound {
         }
     }
 
-    /// For a wait before the request is sent, which its caller ends by going away.
+    /// Awaits `wait`, or fails as not sent if the caller goes away first. Use it only before the request is sent.
     pub async fn unless_abandoned<T>(&self, wait: impl Future<Output = T>) -> Result<T, Failure> {
         let Some(abandoned) = &self.abandoned else { return Ok(wait.await) };
         let gone =
@@ -138,7 +143,7 @@ impl Outbound {
         self.upgrade.is_some()
     }
 
-    /// hyper holds HTTP/1 to the limits as it parses. This holds HTTP/2 to the same.
+    /// Applies the limits on headers to an HTTP/2 request. hyper applies them to HTTP/1 as it parses.
     pub fn check_size(&self, limits: &Limits) -> Result<(), Problem> {
         let size = || {
             let target = self.target.path_and_query().map_or(0, |target| target.as_str().len());
@@ -151,13 +156,12 @@ impl Outbound {
         if is_too_large { Err(headers_too_large(limits)) } else { Ok(()) }
     }
 
-    /// Shares this request's body, and reads none of it. It asks for no upgrade.
+    /// Returns a copy that shares this request's body, without reading the body. The copy asks for no upgrade.
     pub fn duplicate(&self) -> Self {
-        let (method, target, headers) = (self.method.clone(), self.target.clone(), self.headers.clone());
         Self {
-            method,
-            target,
-            headers,
+            method: self.method.clone(),
+            target: self.target.clone(),
+            headers: self.headers.clone(),
             body: self.body.clone(),
             upgrade: None,
             abandoned: self.abandoned.clone(),
@@ -165,14 +169,14 @@ impl Outbound {
         }
     }
 
-    /// A duplicate that can be sent by itself, once the whole body has been read and kept.
+    /// Returns a copy that can be sent independently, or `None` unless the whole body has been read and kept.
     pub fn with_own_body(&self) -> Option<Self> {
         let mut copy = Self { body: self.body.copy()?, ..self.duplicate() };
         copy.headers.remove(EXPECT);
         Some(copy)
     }
 
-    /// Has the body take its memory from `account`. Up to `keep_limit` bytes of it may be kept.
+    /// Charges the body's memory to `account`. Up to `keep_limit` bytes of the body may be kept.
     pub async fn reserve_memory(&self, account: Account, keep_limit: usize) -> Result<(), Failure> {
         let wait = if self.protocol == Protocol::Http2 { Duration::ZERO } else { MEMORY_WAIT };
         self.body.reserve_memory(account, keep_limit, wait).await
@@ -183,16 +187,17 @@ impl Outbound {
         self.body.keep_up_to(limit);
     }
 
+    /// Whether the body is known to be at most `limit` bytes long.
     pub fn fits_replay(&self, limit: usize) -> bool {
         self.body.length().is_some_and(|length| length <= limit as u64)
     }
 
-    /// Whether all of the body that has been read is still at hand.
+    /// Whether another attempt could send the whole body. If so, earlier attempts are stopped from reading more.
     pub fn can_be_sent(&self) -> bool {
         self.body.is_whole()
     }
 
-    /// The request as the next hop gets it. Any earlier copy loses the body.
+    /// Builds the request for the next hop. Any request that was built earlier can no longer read the body.
     pub fn to_http(
         &self,
         protocol: Protocol,
@@ -221,7 +226,7 @@ impl Outbound {
             headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
         }
         if is_chunked {
-            // Left to itself, hyper would drop such a body from a GET.
+            // Without this header, hyper would drop a GET's body of unknown length.
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         if !request.body().is_end_stream() && headers::lists(&self.headers, &EXPECT, "100-continue") {
@@ -245,7 +250,8 @@ impl Outbound {
     }
 }
 
-/// Returns what is left of the target. A host in the target beats the header (RFC 9112, section 3.2.2).
+/// Sets the `Host` header, and returns the target's path and query. A host in the target overrides the header (RFC
+/// 9112, section 3.2.2).
 fn move_host_to_headers(uri: Uri, version: Version, headers: &mut HeaderMap) -> Result<Uri, Problem> {
     if let Some(authority) = uri.authority() {
         let host = authority.as_str().rsplit('@').next().and_then(|host| HeaderValue::from_str(host).ok());

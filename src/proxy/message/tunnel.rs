@@ -12,34 +12,37 @@ use tokio::time::timeout;
 
 use crate::proxy::client::socket::UpstreamSocket;
 
-/// Once one side has closed, the other has this long to follow.
+/// Once one side has closed, the other side has this long to close too.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs until both sides have closed. If either breaks off, or `interruption` completes, both are reset.
+/// Runs until both sides have closed. If either side breaks, or `interruption` completes, both sides are reset.
 pub async fn run(caller: OnUpgrade, upstream: OnUpgrade, interruption: impl Future<Output = ()>) {
     let Ok((caller, upstream)) = tokio::try_join!(caller, upstream) else { return };
-    let upstream = upstream.downcast::<TokioIo<UpstreamSocket>>().expect("every upstream connection is one");
-    let (early_bytes, mut upstream) = (upstream.read_buf, upstream.io.into_inner());
+    let upstream = upstream
+        .downcast::<TokioIo<UpstreamSocket>>()
+        .expect("every upstream connection is an `UpstreamSocket`");
+    let early_bytes = upstream.read_buf;
+    let mut upstream = upstream.io.into_inner();
     upstream.hides_failed_writes = false;
     let both_ways = async {
-        let ((from_caller, to_caller), (from_upstream, to_upstream)) =
-            (split(TokioIo::new(caller)), split(&mut upstream));
-        let (up, down) =
-            (pin!(pass(from_caller, to_upstream)), pin!(pass(early_bytes.chain(from_upstream), to_caller)));
+        let (from_caller, to_caller) = split(TokioIo::new(caller));
+        let (from_upstream, to_upstream) = split(&mut upstream);
+        let up = pin!(copy_and_close(from_caller, to_upstream));
+        let down = pin!(copy_and_close(early_bytes.chain(from_upstream), to_caller));
         match select(up, down).await {
             Either::Left((first, rest)) => first.map(|()| timeout(CLOSE_TIMEOUT, rest))?.await?,
             Either::Right((first, rest)) => first.map(|()| timeout(CLOSE_TIMEOUT, rest))?.await?,
         }
     };
-    let has_ended_in_order = tokio::select! {
+    let has_ended_cleanly = tokio::select! {
         copied = both_ways => copied.is_ok(),
         () = interruption => false,
     };
-    // The caller's socket resets by itself unless it was closed in order.
-    upstream.stream.reset_on_close(!has_ended_in_order);
+    // The caller's socket resets itself when dropped, unless it was closed cleanly.
+    upstream.stream.reset_on_close(!has_ended_cleanly);
 }
 
-async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn copy_and_close(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
     copy(&mut from, &mut to).await?;
     to.shutdown().await
 }

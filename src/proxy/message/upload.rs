@@ -1,4 +1,4 @@
-//! A request's body. It streams, and its first bytes are kept so that another attempt can send them.
+//! Streams a request's body, and keeps a copy of a small body so that another attempt can send it again.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -23,25 +23,31 @@ use crate::resilience::Account;
 /// An upstream that ignores `Expect: 100-continue` gets the body after this long (RFC 9110, section 10.1.1).
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `None` for a request with no body, which then costs nothing.
+/// A request's body, which all clones share. It holds `None` if there is no body, which avoids an allocation.
 #[derive(Clone, Default)]
 pub struct Upload(Option<Arc<Mutex<Source>>>);
 
+/// The body as it arrives from the caller, with the state that its readers share.
 struct Source {
     body: axum::body::Body,
+    /// The body's total length, if that is known and not hidden.
     length: Option<u64>,
-    /// All that has been read, until that is more than `keep_limit` or than there is memory for.
+    /// All the bytes read so far. This becomes `None` for good once they exceed `keep_limit` or the available
+    /// memory.
     kept: Option<Bytes>,
     keep_limit: usize,
-    /// `None` for a body that is small, or is Ringway's own.
+    /// The body's reserved memory. It is `None` for a small body, and for a request that Ringway itself makes.
     memory: Option<Box<UploadMemory>>,
-    /// Set at the end of the body, with its trailers.
+    /// `Some` once the body has ended. The inner value holds the trailers, if any.
     end: Option<Option<HeaderMap>>,
-    /// Only the latest reader may read.
-    readers: u32,
+    /// The number of the latest [`Reader`]. A reader with any other number is cut off.
+    latest_reader: u32,
     waiting_reader: Option<Waker>,
+    /// When the caller last sent a frame, or else when the body was created.
     last_progress: Instant,
+    /// How long the caller may send nothing.
     max_pause: Duration,
+    /// The timer for `max_pause`, which exists only while a read waits for the caller.
     pause: Option<Pin<Box<Sleep>>>,
     failure: Option<Failure>,
 }
@@ -59,7 +65,7 @@ impl Upload {
                 keep_limit: 0,
                 memory: None,
                 end: None,
-                readers: 0,
+                latest_reader: 0,
                 waiting_reader: None,
                 last_progress: Instant::now(),
                 max_pause,
@@ -97,6 +103,7 @@ impl Upload {
         Ok(())
     }
 
+    /// Keeps up to `limit` bytes for replay. A body that is known to be longer is not kept at all.
     pub fn keep_up_to(&mut self, limit: usize) {
         if let Some(mut source) =
             self.source().filter(|source| source.length.is_none_or(|length| length <= limit as u64))
@@ -105,8 +112,8 @@ impl Upload {
         }
     }
 
-    /// Reads and keeps the body before anything is sent, unless it is larger than `limit`. Returns whether
-    /// all of it is now at hand.
+    /// Reads and keeps the body before anything is sent, unless it is larger than `limit`. Returns whether the
+    /// whole body is now in memory.
     pub async fn read_ahead(&self, limit: usize) -> Result<bool, Failure> {
         std::future::poll_fn(|cx| {
             let Some(mut source) = self.source() else { return Poll::Ready(Ok(true)) };
@@ -115,11 +122,12 @@ impl Upload {
                 if size > limit || source.length.is_some_and(|length| length > limit as u64) {
                     return Poll::Ready(Ok(false));
                 }
-                let usual = std::mem::replace(&mut source.keep_limit, usize::MAX);
+                let keep_limit = std::mem::replace(&mut source.keep_limit, usize::MAX);
                 let read = source.poll_data(cx);
-                source.keep_limit = usual;
+                source.keep_limit = keep_limit;
                 ready!(read).map_err(|failure| Failure::not_sent(failure.code, failure.detail))?;
-                // What was read is gone, so the body cannot stream instead.
+                // If there was no memory to keep the bytes, they are lost, so the body can no longer be streamed
+                // either.
                 source.kept.as_ref().ok_or_else(Failure::no_memory)?;
             }
             Poll::Ready(Ok(source.kept.is_some()))
@@ -131,7 +139,7 @@ impl Upload {
         read(self.source().as_ref().and_then(|source| source.kept.as_deref()).unwrap_or_default())
     }
 
-    /// Whether a new reader would get the whole body. Earlier readers are stopped, so that it stays so.
+    /// Whether a new reader would get the whole body. If so, earlier readers are stopped, so that this stays true.
     pub fn is_whole(&self) -> bool {
         self.source().is_none_or(|mut source| {
             let is_whole = source.kept.is_some() && source.failure.is_none();
@@ -142,7 +150,7 @@ impl Upload {
         })
     }
 
-    /// A body of its own with the same bytes, if all of them have been read and kept.
+    /// Returns an independent body with the same bytes, if all of them have been read and kept.
     pub fn copy(&self) -> Option<Self> {
         let Some(source) = self.source() else { return Some(Self::default()) };
         let kept = source
@@ -166,15 +174,16 @@ impl Upload {
         self.source().is_some_and(|source| source.pause.is_some())
     }
 
-    /// Since when the upstream, and not the caller, has been the one to wait for.
+    /// Returns when the request began to wait for the upstream. While it waits for the caller, that time is now.
     pub fn stalled_since(&self) -> Option<Instant> {
         self.source().map(|source| if source.pause.is_some() { Instant::now() } else { source.last_progress })
     }
 
+    /// Returns a reader that starts at the body's first byte. Any earlier reader is cut off.
     pub fn reader(&self) -> Reader {
         let (number, remaining) = self.source().map_or((0, Some(0)), |mut source| {
             source.stop_reader();
-            (source.readers, source.length)
+            (source.latest_reader, source.length)
         });
         Reader {
             upload: self.clone(),
@@ -193,14 +202,14 @@ impl Upload {
 
 impl Source {
     fn stop_reader(&mut self) {
-        self.readers += 1;
+        self.latest_reader += 1;
         self.pause = None;
         if let Some(reader) = self.waiting_reader.take() {
             reader.wake();
         }
     }
 
-    /// The next data from the caller, or `None` once `end` is set.
+    /// Reads the next data from the caller. Returns `None` once the body has ended.
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
         if self.end.is_some() {
             return Poll::Ready(Ok(None));
@@ -219,7 +228,8 @@ impl Source {
                 format!("the request's body paused for {}", humantime::format_duration(self.max_pause));
             return Poll::Ready(Err(Failure::unknown(Code::RequestTimeout, detail)));
         };
-        (self.pause, self.last_progress) = (None, Instant::now());
+        self.pause = None;
+        self.last_progress = Instant::now();
         let frame = frame
             .transpose()
             .map_err(|_| Failure::unknown(Code::BadRequest, "the request's body was cut off or malformed"))?;
@@ -246,6 +256,7 @@ impl Source {
         Poll::Ready(Ok(None))
     }
 
+    /// Appends `data` to `kept`, or discards `kept` if the result would not fit.
     fn keep(&mut self, data: &Bytes) {
         let Some(kept) = self.kept.take() else { return };
         let size = Some(kept.len() + data.len()).filter(|size| *size <= self.keep_limit);
@@ -260,18 +271,21 @@ impl Source {
     }
 }
 
-/// One attempt's view of the body: what was kept, then the rest as it arrives.
+/// One attempt's view of the body. It yields the kept bytes, and then the rest as it arrives.
 pub struct Reader {
     upload: Upload,
+    /// This reader may read only while its number equals [`Source::latest_reader`].
     number: u32,
     remaining: Option<u64>,
     has_started: bool,
     has_ended: bool,
+    /// The wait for `100 Continue`, which must end before the first read.
     hold: Option<BoxFuture<'static, ()>>,
 }
 
 impl Reader {
-    /// Asks the caller for nothing until the token is cancelled, so that the upstream can refuse first.
+    /// Delays reading until the returned token is cancelled or [`CONTINUE_TIMEOUT`] passes. The upstream can then
+    /// refuse the request before the caller sends the body.
     pub fn hold_back(&mut self) -> CancellationToken {
         let go_ahead = CancellationToken::new();
         let signal = go_ahead.clone().cancelled_owned();
@@ -297,7 +311,7 @@ impl Body for Reader {
             return Poll::Ready(None);
         };
         let is_first_read = !std::mem::replace(&mut this.has_started, true);
-        if source.readers != this.number
+        if source.latest_reader != this.number
             || source.failure.is_some()
             || (is_first_read && source.kept.is_none())
         {

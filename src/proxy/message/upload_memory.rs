@@ -1,8 +1,8 @@
-//! What one request's body takes of the node's memory for bodies: the bytes that are kept, and the buffers that it
-//! streams through.
+//! Accounts for the memory that one request's body uses: the bytes that are kept for replay, and the buffers that
+//! the body streams through.
 //!
-//! A body with a declared length reserves both before any of it is read, so a refusal means that it was not sent. A
-//! body with none reserves them as it turns out to need them, so small messages and idle streams cost nothing.
+//! A body with a declared length reserves both before any of it is read, so a refused request was not sent. A body
+//! of unknown length reserves memory only as it needs it, so small messages and idle streams cost nothing.
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -14,9 +14,9 @@ use crate::problem::Outcome;
 use crate::proxy::Failure;
 use crate::resilience::{Account, FREE_BODY_SIZE, Reservation};
 
-/// The most of one body that lies in the buffers between the caller's socket and the upstream's.
+/// The most bytes of one body that can be in the buffers between the caller's socket and the upstream's.
 const TRANSIT_SIZE: usize = 256 << 10;
-/// How long a body that has begun to stream waits for memory, with its caller held back.
+/// How long a body that has begun to stream waits for memory. Nothing is read from the caller meanwhile.
 const TRANSIT_WAIT: Duration = Duration::from_secs(10);
 
 pub struct UploadMemory {
@@ -26,10 +26,14 @@ pub struct UploadMemory {
     transit: Transit,
 }
 
+/// The state of the reservation for the buffers that the body streams through.
 enum Transit {
+    /// The body has ended, or has no declared length and is idle or arriving in small pieces.
     Unneeded,
+    /// Reading is paused until the reservation is granted.
     Awaited(BoxFuture<'static, Option<Reservation>>),
     Held(#[expect(dead_code, reason = "it acts when dropped")] Reservation),
+    /// No memory became free within [`TRANSIT_WAIT`], so the request fails.
     Refused,
 }
 
@@ -57,8 +61,8 @@ impl UploadMemory {
         Ok(memory)
     }
 
-    /// Is given the size that the kept bytes would have, or `None` once they are dropped. Returns the size if there is
-    /// memory for it.
+    /// Reserves memory for `size` kept bytes, and returns `size` if that succeeds. Passing `None` releases the
+    /// memory.
     pub fn cover_kept(&mut self, size: Option<usize>) -> Option<usize> {
         let reserved = self.kept.as_ref().map_or(0, Reservation::size).max(FREE_BODY_SIZE);
         if size.is_some_and(|size| size <= reserved) {
@@ -69,7 +73,7 @@ impl UploadMemory {
         size
     }
 
-    /// Ready once more of the body may be read.
+    /// Returns `Ready` once more of the body may be read.
     pub fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Failure>> {
         if let Transit::Awaited(wait) = &mut self.transit {
             self.transit = ready!(wait.poll_unpin(cx)).map_or(Transit::Refused, Transit::Held);
@@ -80,6 +84,8 @@ impl UploadMemory {
         })
     }
 
+    /// Records a read of `size` bytes. A large read starts to reserve the buffers, and the body's end releases
+    /// them.
     pub fn note_read(&mut self, size: usize, is_end: bool) {
         if is_end {
             self.transit = Transit::Unneeded;
@@ -90,7 +96,8 @@ impl UploadMemory {
         }
     }
 
-    /// The caller has nothing more to send just now. A stream of messages may stay like that for hours.
+    /// Records that the caller has nothing to send now. A body of unknown length releases its buffers, because a
+    /// stream of messages may stay idle for hours.
     pub fn note_pause(&mut self) {
         if !self.has_length {
             self.transit = Transit::Unneeded;

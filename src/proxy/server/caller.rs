@@ -1,15 +1,18 @@
-//! A caller's socket, with the duties that hyper leaves to its user.
+//! Wraps a caller's socket, to do what hyper leaves to its user.
 //!
-//! It times out each phase of a connection, gives hyper's bare refusals a problem body, lingers before
-//! it closes so that the last reply is not lost to a reset, and resets when a reply was cut off.
+//! The wrapper has four jobs:
+//!
+//! - It times out each phase of a connection.
+//! - It adds a problem body to the empty error replies that hyper writes.
+//! - It lingers before it closes, so that a TCP reset does not destroy the last reply.
+//! - It resets the connection when a reply was cut off.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
@@ -23,25 +26,32 @@ use crate::proxy::Slot;
 use crate::proxy::client::socket::write_pieces;
 
 pub const MAX_HEADERS: usize = 100;
-/// hyper doubles its buffer whenever a read fills it, up to 400 KiB for each upload. This stops it at 32 KiB.
+/// The most bytes that one read returns. hyper doubles its buffer whenever a read fills it, up to 400 KiB for each
+/// upload. Shorter reads keep the buffer at 32 KiB.
 const MAX_READ: u64 = 31 << 10;
 
 pub struct CallerSocket {
     stream: Stream,
     activity: Arc<Activity>,
     limits: Limits,
-    /// Moved only when it would fire too late, or has fired too early, so most requests never touch it.
+    /// The timer for every timeout. It is reset only when it would fire too late, or has fired too early, so most
+    /// requests never touch it.
     timer: Pin<Box<Sleep>>,
+    /// When the socket last read or wrote, or when a write last became blocked.
     last_progress: Instant,
     idle_since: Instant,
-    head_since: Option<Instant>,
+    /// When the first byte of the current request arrived. This starts `header_timeout`, which applies to HTTP/1.
+    head_started_at: Option<Instant>,
     is_http2: bool,
-    /// The first bytes, which were read to learn the protocol.
+    /// The first bytes, which were read to detect the protocol and have not yet been passed to hyper.
     unread: Bytes,
     is_flushed: bool,
+    /// Whether the socket is set to reset on close, so that even a killed process cannot make a reply look
+    /// complete.
     resets_if_killed: bool,
-    last_words: Option<Bytes>,
-    /// Set once our side has been closed in order.
+    /// The unwritten part of an error reply that ends the connection. `Some` means that the socket is closing.
+    final_reply: Option<Bytes>,
+    /// When to stop discarding input. It is set once this side has been shut down cleanly.
     linger_until: Option<Instant>,
     _slot: Slot,
 }
@@ -56,18 +66,18 @@ impl CallerSocket {
             timer: Box::pin(sleep(Duration::MAX)),
             last_progress: now,
             idle_since: now,
-            head_since: None,
+            head_started_at: None,
             is_http2: false,
             unread: Bytes::new(),
             is_flushed: true,
             resets_if_killed: false,
-            last_words: None,
+            final_reply: None,
             linger_until: None,
             _slot: slot,
         }
     }
 
-    /// Waits for enough of the first request to tell.
+    /// Reads enough of the first request to tell HTTP/2 from HTTP/1.
     pub async fn speaks_http2(&mut self) -> io::Result<bool> {
         const PREFACE: &[u8] = b"PRI * ";
         let mut first = Vec::with_capacity(1024);
@@ -77,7 +87,7 @@ impl CallerSocket {
             }
         }
         self.is_http2 = first.starts_with(PREFACE);
-        self.head_since.take_if(|_| self.is_http2);
+        self.head_started_at.take_if(|_| self.is_http2);
         self.unread = first.into();
         Ok(self.is_http2)
     }
@@ -90,19 +100,22 @@ impl CallerSocket {
         self.activity.is_upgraded.load(Relaxed)
     }
 
-    fn notice_if_idle(&mut self) {
+    /// Marks the connection as idle if no request is under way and the last reply has been flushed.
+    fn mark_if_idle(&mut self) {
         if self.is_busy()
             && self.is_flushed
-            && self.activity.holders.load(Relaxed) == 0
+            && self.activity.busy_guards.load(Relaxed) == 0
             && !self.is_upgraded()
         {
             self.activity.is_busy.store(false, Relaxed);
-            (self.idle_since, self.head_since) = (self.last_progress, None);
+            self.idle_since = self.last_progress;
+            self.head_started_at = None;
         }
     }
 
+    /// Returns when the connection's current phase times out.
     fn deadline(&self) -> Instant {
-        match self.head_since {
+        match self.head_started_at {
             _ if self.activity.is_write_blocked.load(Relaxed) => {
                 self.last_progress + self.limits.body_timeout
             }
@@ -120,19 +133,21 @@ impl CallerSocket {
         if self.timer.deadline() < due { self.poll_timer(cx, due) } else { Poll::Ready(()) }
     }
 
-    fn poll_last_words(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while let Some(words) = self.last_words.as_mut().filter(|words| !words.is_empty()) {
-            let written = ready!(Pin::new(&mut self.stream).poll_write(cx, words))?;
-            words.advance(written);
+    fn poll_final_reply(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while let Some(unwritten) = self.final_reply.as_mut().filter(|unwritten| !unwritten.is_empty()) {
+            let written = ready!(Pin::new(&mut self.stream).poll_write(cx, unwritten))?;
+            unwritten.advance(written);
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Closing with unread input would reset the connection, and could destroy the reply on its way.
+    /// Writes any final reply and shuts down this side. Then it discards input until the caller closes or
+    /// [`LINGER`] passes. Closing with unread input would reset the connection, which could destroy a reply in
+    /// transit.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.linger_until.is_none() {
             ready!(self.bounded_write(cx, |this, cx| {
-                ready!(this.poll_last_words(cx))?;
+                ready!(this.poll_final_reply(cx))?;
                 Pin::new(&mut this.stream).poll_shutdown(cx)
             }))?;
             if self.resets_if_killed {
@@ -152,7 +167,7 @@ impl CallerSocket {
         Poll::Ready(Ok(()))
     }
 
-    /// Fails a write that the caller leaves blocked for too long.
+    /// Runs `write`, and fails it if the caller leaves it blocked for longer than `body_timeout`.
     fn bounded_write<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -173,7 +188,7 @@ impl CallerSocket {
         result
     }
 
-    /// What hyper meant by the status line that it wrote for a request it could not parse.
+    /// Converts the status line that hyper wrote for an unparsable request into a problem.
     fn refusal(&self, status_line: &[u8]) -> Problem {
         match status_line.get(9..12) {
             Some(b"414") => Code::TargetTooLong.because("the request's target is too long"),
@@ -197,18 +212,18 @@ impl AsyncRead for CallerSocket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = &mut *self;
-        if this.last_words.is_some() {
+        if this.final_reply.is_some() {
             return this.poll_close(cx);
         }
         if !this.unread.is_empty() {
             buf.put_slice(&this.unread.split_to(this.unread.len().min(buf.remaining())));
             return Poll::Ready(Ok(()));
         }
-        this.notice_if_idle();
+        this.mark_if_idle();
         if Pin::new(&mut (&mut this.stream).take(MAX_READ)).poll_read(cx, buf)?.is_ready() {
             this.last_progress = Instant::now();
             if !this.is_http2 {
-                this.head_since.get_or_insert(this.last_progress);
+                this.head_started_at.get_or_insert(this.last_progress);
             }
             return Poll::Ready(Ok(()));
         }
@@ -217,18 +232,18 @@ impl AsyncRead for CallerSocket {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         if this.is_http2 && !this.activity.closing.is_cancelled() {
-            // A GOAWAY tells a request that crosses it that it was not processed.
+            // Close with a GOAWAY, which tells the caller that a request already in transit was not processed.
             this.activity.closing.cancel();
             this.idle_since = Instant::now();
             return this.poll_timer(cx, this.deadline()).map(Ok);
         }
-        let complaint = |_| {
+        let timeout_reply = |_| {
             let limit = humantime::format_duration(this.limits.header_timeout);
             Code::RequestTimeout
                 .because(format!("the request's headers took longer than {limit}"))
                 .last_words()
         };
-        this.last_words = Some(this.head_since.map(complaint).unwrap_or_default());
+        this.final_reply = Some(this.head_started_at.map(timeout_reply).unwrap_or_default());
         this.poll_close(cx)
     }
 }
@@ -243,10 +258,10 @@ impl AsyncWrite for CallerSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // Over HTTP/1, the only thing that hyper writes outside a request is a refusal.
+        // Over HTTP/1, hyper writes outside a request only to refuse one that it cannot parse. Replace that reply.
         if !self.is_busy() && !self.is_http2 && bufs.first().is_some_and(|head| head.starts_with(b"HTTP/1."))
         {
-            self.last_words = Some(self.refusal(&bufs[0]).last_words());
+            self.final_reply = Some(self.refusal(&bufs[0]).last_words());
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
         }
         if !self.resets_if_killed && self.activity.ends_by_closing.load(Relaxed) {
@@ -269,12 +284,12 @@ impl AsyncWrite for CallerSocket {
             ready!(self.bounded_write(cx, |this, cx| Pin::new(&mut this.stream).poll_flush(cx)))?;
             self.is_flushed = true;
         }
-        self.notice_if_idle();
-        // hyper flushes whenever it is woken, but does not always read, so the timer is minded here too.
+        self.mark_if_idle();
+        // hyper flushes whenever it is woken, but does not always read, so the timer is polled here too.
         let due = self.deadline();
-        let needs_a_look =
-            (due < self.timer.deadline() || self.timer.is_elapsed()) && self.last_words.is_none();
-        if needs_a_look && self.linger_until.is_none() && self.poll_timer(cx, due).is_ready() {
+        let is_timer_stale =
+            (due < self.timer.deadline() || self.timer.is_elapsed()) && self.final_reply.is_none();
+        if is_timer_stale && self.linger_until.is_none() && self.poll_timer(cx, due).is_ready() {
             if self.is_busy() {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
@@ -289,7 +304,7 @@ impl AsyncWrite for CallerSocket {
 }
 
 impl Drop for CallerSocket {
-    /// Anything but an orderly close shows as a break.
+    /// Resets the connection unless it was closed cleanly, so that the caller sees that it broke.
     fn drop(&mut self) {
         if self.linger_until.is_none() {
             self.stream.reset_on_close(true);

@@ -1,4 +1,4 @@
-//! One request and its reply on a caller's connection, and what they tell that connection's socket.
+//! Tracks each request and its reply on a caller's connection, so that the socket knows which timeout applies.
 
 use std::cell::Cell;
 use std::pin::{Pin, pin};
@@ -17,28 +17,30 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-/// How long input that nobody wants is still read, so that the caller gets to see the reply.
+/// How long unwanted input is read and discarded, so that a reset does not keep the caller from seeing the reply.
 pub const LINGER: Duration = Duration::from_secs(2);
 
 tokio::task_local! {
-    /// Since when the reply on this task's HTTP/2 stream has waited for the caller to read.
+    /// When the reply on this task's HTTP/2 stream began to wait for the caller to read.
     static UNREAD_SINCE: Cell<Option<Instant>>;
 }
 
+/// The state that one connection's socket shares with the requests on that connection.
 #[derive(Default)]
 pub struct Activity {
     /// How many [`Busy`] guards exist.
-    pub holders: AtomicU32,
-    /// Set by each request, and cleared by the socket once the reply has been written out.
+    pub busy_guards: AtomicU32,
+    /// Whether a request is under way. Each request sets it, and the socket clears it once the reply is flushed.
     pub is_busy: AtomicBool,
+    /// Whether the connection has become a WebSocket.
     pub is_upgraded: AtomicBool,
-    /// The socket takes no more just now. It wakes the connection's task when it does again.
+    /// Whether the socket's send buffer is full. The socket wakes the connection's task when there is room again.
     pub is_write_blocked: AtomicBool,
-    /// The reply has no length and no chunks, so only a reset can show that it was cut off.
+    /// Whether the reply has no length and no chunks. Only a reset can show that such a reply was cut off.
     pub ends_by_closing: AtomicBool,
-    /// Cancelled to have the connection close once its requests are answered.
+    /// Cancelling this token closes the connection once its requests are answered.
     pub closing: CancellationToken,
-    /// The latest request has a body that has not been read to its end.
+    /// Whether the latest request has a body that has not been read to its end.
     is_uploading: AtomicBool,
 }
 
@@ -48,12 +50,12 @@ impl Activity {
     }
 }
 
-/// Held for as long as a request, or either of its bodies, is under way.
+/// A guard that keeps a connection from counting as idle. A request and each of its two bodies hold one.
 struct Busy(Arc<Activity>);
 
 impl Busy {
     fn new(activity: &Arc<Activity>) -> Self {
-        activity.holders.fetch_add(1, Relaxed);
+        activity.busy_guards.fetch_add(1, Relaxed);
         activity.is_busy.store(true, Relaxed);
         Self(activity.clone())
     }
@@ -61,10 +63,11 @@ impl Busy {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.holders.fetch_sub(1, Relaxed);
+        self.0.busy_guards.fetch_sub(1, Relaxed);
     }
 }
 
+/// One request on a caller's connection, from its arrival until its reply is ready.
 pub struct Exchange {
     busy: Busy,
     version: Version,
@@ -78,7 +81,8 @@ impl Exchange {
         activity: &Arc<Activity>,
         keep_alive: bool,
     ) -> (Self, Request<CallerBody>) {
-        let (version, has_body) = (request.version(), !request.body().is_end_stream());
+        let version = request.version();
+        let has_body = !request.body().is_end_stream();
         let exchange = Self {
             busy: Busy::new(activity),
             version,
@@ -87,15 +91,16 @@ impl Exchange {
         };
         activity.is_uploading.store(has_body, Relaxed);
         let is_http2 = version == Version::HTTP_2;
-        (
-            exchange,
-            request.map(|body| CallerBody { rest: has_body.then(|| (body, Busy::new(activity))), is_http2 }),
-        )
+        let request =
+            request.map(|body| CallerBody { rest: has_body.then(|| (body, Busy::new(activity))), is_http2 });
+        (exchange, request)
     }
 
-    pub fn finish<B: Body>(self, mut reply: Response<B>) -> Response<Sending<B>> {
-        let (activity, length) = (&self.busy.0, reply.body().size_hint().exact());
-        // The rest of a refused body may never be read, or sent.
+    /// Adapts the reply to the caller's HTTP version, and decides whether the connection stays open.
+    pub fn finish<B: Body>(self, mut reply: Response<B>) -> Response<ReplyBody<B>> {
+        let activity = &self.busy.0;
+        let length = reply.body().size_hint().exact();
+        // The rest of a refused body may never be sent or read, so the connection cannot carry another request.
         let has_refused_body = reply.status().as_u16() >= 300 && activity.is_uploading.load(Relaxed);
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             activity.is_upgraded.store(true, Relaxed);
@@ -109,7 +114,7 @@ impl Exchange {
         if let Some(length) = length.filter(|length| self.is_head && *length > 0) {
             reply.headers_mut().insert(CONTENT_LENGTH, length.into());
         }
-        reply.map(|body| Sending {
+        reply.map(|body| ReplyBody {
             body: (!self.is_head).then_some(body),
             is_http2: self.version == Version::HTTP_2,
             busy: self.busy,
@@ -119,7 +124,7 @@ impl Exchange {
 
 /// A request's body, which keeps its connection from counting as idle.
 pub struct CallerBody {
-    /// `None` once it has ended.
+    /// The unread part of the body, or `None` once the body has ended.
     rest: Option<(Incoming, Busy)>,
     is_http2: bool,
 }
@@ -134,10 +139,10 @@ impl Body for CallerBody {
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Some((body, busy)) = &mut self.rest else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(&mut *body).poll_frame(cx));
-        if frame
-            .as_ref()
-            .is_none_or(|frame| frame.as_ref().is_ok_and(|frame| frame.is_trailers() || body.is_end_stream()))
-        {
+        let has_ended = frame.as_ref().is_none_or(|frame| {
+            frame.as_ref().is_ok_and(|frame| frame.is_trailers() || body.is_end_stream())
+        });
+        if has_ended {
             busy.0.is_uploading.store(false, Relaxed);
             self.rest = None;
         }
@@ -154,7 +159,8 @@ impl Body for CallerBody {
 }
 
 impl Drop for CallerBody {
-    /// Dropping an unread HTTP/2 body resets its stream, and some clients then lose an early reply.
+    /// Drains an unread HTTP/2 body for up to [`LINGER`]. Dropping the body would reset its stream, and some
+    /// clients would then lose an early reply.
     fn drop(&mut self) {
         if let Some((mut body, _)) = self.rest.take().filter(|_| self.is_http2) {
             tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
@@ -162,14 +168,15 @@ impl Drop for CallerBody {
     }
 }
 
-/// A reply's body, which does the same.
-pub struct Sending<B> {
+/// A reply's body, which keeps its connection from counting as idle.
+pub struct ReplyBody<B> {
+    /// The body, or `None` in a reply to HEAD.
     body: Option<B>,
     is_http2: bool,
     busy: Busy,
 }
 
-impl<B: Body + Unpin> Body for Sending<B> {
+impl<B: Body + Unpin> Body for ReplyBody<B> {
     type Data = B::Data;
     type Error = B::Error;
 
@@ -197,8 +204,8 @@ impl<B: Body + Unpin> Body for Sending<B> {
     }
 }
 
-/// Runs HTTP/2 streams, and drops one whose caller reads nothing for this long. The socket cannot
-/// notice that, since flow control stalls a stream without blocking a write.
+/// Runs HTTP/2 streams, and drops a stream whose caller reads nothing for the given time. The socket cannot detect
+/// such a caller, because flow control stalls a stream without blocking a write.
 #[derive(Clone, Copy)]
 pub struct StreamExecutor(pub Duration);
 
@@ -206,7 +213,8 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Stream
     fn execute(&self, stream: F) {
         let limit = self.0;
         tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
-            let (mut stream, mut timer) = (pin!(stream), pin!(sleep_until(Instant::now())));
+            let mut stream = pin!(stream);
+            let mut timer = pin!(sleep_until(Instant::now()));
             std::future::poll_fn(|cx| {
                 if stream.as_mut().poll(cx).is_ready() {
                     return Poll::Ready(());

@@ -1,4 +1,4 @@
-//! Serves HTTP/1 and HTTP/2 on one connection, within the limits.
+//! Serves HTTP/1 and HTTP/2 on the connections of one port, and enforces the limits on them.
 
 pub mod caller;
 pub mod exchange;
@@ -9,7 +9,6 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -40,8 +39,10 @@ use crate::telemetry::Metrics;
 use caller::{CallerSocket, MAX_HEADERS};
 use exchange::{Activity, CallerBody, Exchange, StreamExecutor};
 
+/// How long a connection that is past the limit may stay open.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 const STREAMS_PER_CONNECTION: u32 = 128;
+/// The flow-control window of each HTTP/2 stream, in bytes.
 pub(super) const STREAM_WINDOW: u32 = 256 * 1024;
 
 /// The connections of one port.
@@ -50,12 +51,13 @@ pub struct Server {
     http2: http2::Builder<StreamExecutor>,
     limits: Limits,
     is_for_peers: bool,
+    /// One permit for each connection within the port's limit.
     slots: Arc<Semaphore>,
-    /// For connections past the limit, while they are told so.
+    /// One permit for each connection that is accepted past the limit, in order to be refused.
     spare_slots: Arc<Semaphore>,
-    /// The paths that are answered even on such a connection, since they say how the node is.
+    /// The health check paths, which are answered even on a connection that is past the limit.
     health_paths: &'static [&'static str],
-    /// `None` for the API, whose descriptors no other connection can take.
+    /// The shared [`Descriptors::for_requests`]. It is `None` for the API, whose descriptors are reserved for it.
     descriptors: Option<Arc<Semaphore>>,
     gauge: Gauge,
     open: TaskTracker,
@@ -63,8 +65,9 @@ pub struct Server {
     closing: CancellationToken,
 }
 
-/// A connection's place among those that a [`Server`] allows.
+/// The permits that one connection holds on a [`Server`]. Dropping the slot releases them.
 pub struct Slot {
+    /// Whether the connection is past the limit, and will be refused.
     is_spare: bool,
     gauge: Gauge,
     _permit: OwnedSemaphorePermit,
@@ -88,7 +91,7 @@ impl Server {
         Self::new("api", limits, descriptors.api, descriptors, metrics)
     }
 
-    /// Has these paths answered even on a connection that is past the limit.
+    /// Sets the paths that are answered even on a connection that is past the limit.
     pub fn with_health_paths(self, health_paths: &'static [&'static str]) -> Self {
         Self { health_paths, ..self }
     }
@@ -109,9 +112,9 @@ impl Server {
             // A caller may cancel every stream that it may open, even before this node has looked at any.
             .max_pending_accept_reset_streams(STREAMS_PER_CONNECTION as usize)
             .initial_stream_window_size(STREAM_WINDOW)
-            // Room for every stream at once, so that stalled uploads leave the others their share.
+            // The window fits every stream at once, so that stalled uploads cannot block the other streams.
             .initial_connection_window_size(STREAM_WINDOW * STREAMS_PER_CONNECTION)
-            // Well above the limit, so that a request just past it is refused with a reason.
+            // This is well above the limit, so that a request just past the limit is refused with a reason.
             .max_header_list_size(4 * limits.header_size as u32);
         Self {
             http1,
@@ -129,11 +132,11 @@ impl Server {
         }
     }
 
-    /// For peer links: whatever a gateway let in must fit, with the headers that it added.
+    /// Creates the server for peer links. Its limits fit any request that a gateway admits, plus the added headers.
     pub fn for_peers(limits: Limits, descriptors: &Descriptors, metrics: &Metrics) -> Self {
-        // Longer than the other side keeps an idle link, so that no request meets the close.
+        // This is longer than the other node keeps an idle link, so that no request races the close.
         let idle_timeout = Duration::from_secs(120);
-        // The first node times the caller, whom only it can see.
+        // The entry node enforces the real `body_timeout`, because only that node can see the caller.
         let body_timeout = limits.stream_timeout;
         let mut server = Self::new(
             "peer",
@@ -150,7 +153,7 @@ impl Server {
         &self.limits
     }
 
-    /// `None` when there is no room even to refuse a connection politely.
+    /// Takes a slot for a new connection. Returns `None` if there is no room even to send a refusal.
     pub fn admit(&self) -> Option<Slot> {
         let descriptor = self.descriptors.clone().map(Semaphore::try_acquire_owned).transpose();
         let regular =
@@ -169,12 +172,13 @@ impl Server {
         })
     }
 
-    /// Has each further HTTP/1 reply close its connection. Unlike closing an idle one, that races no request.
+    /// Makes each further HTTP/1 reply close its connection. Closing an idle connection could race a new request,
+    /// and closing after a reply cannot.
     pub fn stop_keeping_alive(&self) {
         self.keeps_alive.store(false, Relaxed);
     }
 
-    /// Has each connection close once its requests are answered, and waits until all have.
+    /// Closes each connection once its requests are answered, and waits until all connections have closed.
     pub async fn close(&self) {
         self.closing.cancel();
         self.open.close();
@@ -183,15 +187,16 @@ impl Server {
 
     /// Completes once [`Self::close`] has been called.
     pub fn closing(&self) -> impl Future<Output = ()> + use<> {
-        // A token of its own, so that polling it takes no lock that other threads want.
+        // Polling a child token takes no lock that other threads contend for.
         self.closing.child_token().cancelled_owned()
     }
 
-    /// `None` if the handshake fails, or takes too long.
+    /// Performs the TLS handshake, if there is a certificate. Returns `None` if the handshake fails or times out.
     pub async fn secure(&self, socket: TcpStream, certificate: Option<Arc<ServerConfig>>) -> Option<Stream> {
         let Some(certificate) = certificate else { return Some(Box::new(socket)) };
         let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
-        Some(Box::new(tokio::time::timeout(self.limits.header_timeout, handshake).await.ok()?.ok()?))
+        let stream = tokio::time::timeout(self.limits.header_timeout, handshake).await.ok()?.ok()?;
+        Some(Box::new(stream))
     }
 
     pub async fn serve<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
@@ -215,13 +220,16 @@ impl Server {
         }
     }
 
+    /// Serves a connection that is past the limit. Every request except a health check is refused.
     async fn refuse<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)
     where
         F: Future<Output = Response<B>> + Send + 'static,
         B: Body<Data = Bytes, Error: Into<axum::BoxError>> + From<Bytes> + Send + Unpin + 'static,
     {
-        let detail =
-            format!("this node has its limit of {} connections, or of open files", self.limits.connections);
+        let detail = format!(
+            "this node has reached its limit of {} connections, or its limit on open files",
+            self.limits.connections
+        );
         let refusal = |request: Request<CallerBody>| {
             let reply = if self.health_paths.contains(&request.uri().path()) {
                 Either::Left(handle(request))
@@ -253,7 +261,8 @@ impl Server {
         let Some(Ok(is_http2)) = activity.closing.run_until_cancelled(socket.speaks_http2()).await else {
             return;
         };
-        let (socket, closing) = (TokioIo::new(socket), activity.closing.cancelled());
+        let socket = TokioIo::new(socket);
+        let closing = activity.closing.cancelled();
         let result = if is_http2 {
             Box::pin(drive(self.http2.serve_connection(socket, service), closing, |open| {
                 open.graceful_shutdown()
@@ -271,7 +280,7 @@ impl Server {
     }
 }
 
-/// Who reads an error that the server makes, which decides its form.
+/// Who receives an error that the server itself generates. The reader decides the error's format.
 #[derive(Clone, Copy)]
 enum ErrorReader {
     Peer,
@@ -287,8 +296,8 @@ impl ErrorReader {
     }
 }
 
-/// A panic fails only this request, and leaves the other requests of its connection alone. `handling` is `None` if
-/// the handler panicked before it returned a future.
+/// Turns a handler's panic into an error reply, so that the other requests on the connection are unaffected.
+/// `handling` is `None` if the handler panicked before it returned a future.
 fn contain_panic<F, B>(handling: Option<F>, reader: ErrorReader) -> impl Future<Output = Response<B>>
 where
     F: Future<Output = Response<B>>,
@@ -306,16 +315,17 @@ where
     }
 }
 
+/// Runs a connection to its end, and starts a graceful shutdown when `closing` completes.
 async fn drive<C: Future>(
     connection: C,
     closing: impl Future<Output = ()>,
-    wind_down: impl FnOnce(Pin<&mut C>),
+    shut_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
     let mut connection = pin!(connection);
     tokio::select! {
         biased;
         result = &mut connection => return result,
-        () = closing => wind_down(connection.as_mut()),
+        () = closing => shut_down(connection.as_mut()),
     }
     connection.await
 }

@@ -23,10 +23,13 @@ fn main() -> ExitCode {
         sim.run_for(STEADY);
         let rate = sim.bytes_sent / members / STEADY.as_secs() as usize;
         sim.crash(1);
-        let crashed_at = sim.verdicts.len();
+        let wrong_before_crash = sim.declared_faulty.len();
         let noticed = sim.converge().as_secs_f64();
-        let wrong =
-            crashed_at + sim.verdicts[crashed_at..].iter().filter(|(_, name)| name.as_str() != "n1").count();
+        let wrong_after_crash = sim.declared_faulty[wrong_before_crash..]
+            .iter()
+            .filter(|(_, name)| name.as_str() != "n1")
+            .count();
+        let wrong = wrong_before_crash + wrong_after_crash;
         println!("| {members} | {joined:.1} s | {noticed:.1} s | {rate} B/s | {wrong} |");
         mistakes += wrong;
     }

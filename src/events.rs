@@ -1,4 +1,5 @@
-//! The control stream: what changed, for whoever listens. A slow reader never holds up a writer.
+//! The control stream, which broadcasts notices of changes to any number of readers. A slow reader never blocks a
+//! writer.
 
 use std::sync::Arc;
 
@@ -6,13 +7,14 @@ use serde::Serialize;
 use tokio::sync::broadcast;
 use tokio::sync::broadcast::error::RecvError;
 
-/// How far a reader may fall behind before it misses events, and is told so.
+/// How many events a reader may fall behind. A reader that falls further behind misses events, and is told how
+/// many.
 const BACKLOG: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Event {
     pub kind: Arc<str>,
-    /// JSON, on one line.
+    /// The payload, as one line of JSON.
     pub data: Arc<str>,
 }
 
@@ -22,6 +24,7 @@ impl Event {
     }
 }
 
+/// The sending side of the control stream.
 #[derive(Clone, Debug)]
 pub struct Events(broadcast::Sender<Event>);
 
@@ -33,10 +36,11 @@ impl Default for Events {
 
 impl Events {
     pub fn announce(&self, kind: &str, data: &impl Serialize) {
-        // It is no error that nobody listens.
+        // Sending fails only when there are no readers, which is not an error.
         let _ = self.0.send(Event::new(kind, data));
     }
 
+    /// Subscribes to the events that are announced from now on.
     pub fn follow(&self) -> Follower {
         Follower(self.0.subscribe())
     }
@@ -45,7 +49,8 @@ impl Events {
 pub struct Follower(broadcast::Receiver<Event>);
 
 impl Follower {
-    /// The error is how many events were missed. The reader then goes on from the present.
+    /// Waits for the next event. If the reader has fallen behind, it skips to the present, and the error is the
+    /// number of events that it missed.
     pub async fn next(&mut self) -> Result<Event, u64> {
         match self.0.recv().await {
             Ok(event) => Ok(event),

@@ -1,4 +1,4 @@
-//! JSON as users write it: their own data, which Ringway carries byte for byte, and lenient readers for its fields.
+//! Helpers for users' JSON: a type that carries their data byte for byte, and lenient deserializers for fields.
 
 use std::fmt;
 
@@ -6,13 +6,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 
-/// Always valid JSON.
+/// A JSON value that is kept exactly as it was written. The bytes are always valid JSON.
+///
+/// The value is serialized as itself in JSON, and as a byte string in a binary format.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verbatim(Bytes);
 
 impl Verbatim {
     pub fn of(value: &impl Serialize) -> Self {
-        Self(serde_json::to_vec(value).expect("it is plain data").into())
+        Self(serde_json::to_vec(value).expect("the value is plain data").into())
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -64,7 +66,7 @@ impl<'de> Deserialize<'de> for Verbatim {
     }
 }
 
-/// An object's fields in their order, with their values unparsed. Unlike a map, it keeps a name that is repeated.
+/// An object's fields in their original order, with unparsed values. Unlike a map, the list keeps repeated names.
 pub struct Fields<'a>(pub Vec<(String, &'a RawValue)>);
 
 impl<'de> Deserialize<'de> for Fields<'de> {
@@ -86,7 +88,7 @@ impl<'de> Deserialize<'de> for Fields<'de> {
     }
 }
 
-/// Reads a key or an id. A whole number stands for its digits, so `7` and `"7"` are one key.
+/// Reads a key or an id. A whole number is read as its digits, so `7` and `"7"` are the same key.
 pub fn text_or_integer<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     struct Visitor;
 
@@ -120,7 +122,7 @@ pub fn optional_text_or_integer<'de, D: Deserializer<'de>>(input: D) -> Result<O
     Ok(Option::deserialize(input)?.map(|Text(text)| text))
 }
 
-/// Users' text, cut to a length that is fit to keep and to show.
+/// Truncates users' text to a length that is suitable to store and to show.
 pub fn excerpt(text: &str) -> String {
     const MAX_SIZE: usize = 1000;
     let kept = &text[..text.floor_char_boundary(MAX_SIZE)];

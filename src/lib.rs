@@ -1,7 +1,7 @@
 //! Ringway turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
 //!
-//! The modules are listed from the top down: each imports only from those after it.
-//! `docs/architecture.md` follows a request through them.
+//! The modules are listed from the top layer down. Each module imports only from the modules listed after it.
+//! `docs/architecture.md` follows a request through the layers.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -11,24 +11,24 @@ pub mod cli;
 
 mod node;
 
-// HTTP in.
+// The HTTP servers.
 mod gateway;
 
 mod console;
 
 mod api;
 
-// Each has commands, a pure `apply`, and the work that falls due.
+// The stored features. Each has commands, a pure `apply`, and background work.
 mod actor;
 
 mod saga;
 
 mod queue;
 
-// The one way to call an app.
+// Routing and retries. Every call to an app goes through this module.
 mod dispatch;
 
-// Who may act on a request now.
+// These modules decide who may act on a request now.
 mod idempotency;
 
 mod mailbox;
@@ -37,7 +37,7 @@ mod roster;
 
 mod role;
 
-// Moving bytes, sessions, replication and membership.
+// Proxying, sessions, replication and membership.
 mod proxy;
 
 mod session;
@@ -46,7 +46,7 @@ mod store;
 
 pub mod gossip;
 
-// These know no feature.
+// Shared building blocks, which depend on no feature.
 mod peer;
 
 mod resilience;

@@ -6,7 +6,7 @@ use crate::problem::{Code, Problem};
 
 const MAX_PATH_SIZE: usize = 2048;
 
-/// A path, perhaps with a query, that a user gave as `field`.
+/// Parses a path with an optional query. `field` names the user's field in the error.
 pub fn parse_path(field: &str, text: &str) -> Result<PathAndQuery, Problem> {
     let is_plain =
         text.starts_with('/') && text.is_ascii() && !text.contains('#') && text.len() <= MAX_PATH_SIZE;

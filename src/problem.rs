@@ -1,4 +1,4 @@
-//! The one way an error becomes a reply: an RFC 9457 body with an RFC 9209 `Proxy-Status`.
+//! Turns every error into a reply with an RFC 9457 body and an RFC 9209 `Proxy-Status` header.
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
@@ -8,17 +8,20 @@ use utoipa::ToSchema;
 
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
-/// What went wrong, for programs to match on.
+/// A code that identifies the kind of error, for programs to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[schema(as = ProblemCode)]
 pub enum Code {
     BadRequest,
+    /// The request's key is missing, empty, too long or ambiguous.
     BadKey,
+    /// Apps could disagree on what the path means, for example because it contains `%2F`.
     AmbiguousPath,
     Unauthorized,
     Forbidden,
+    /// A caller asked the gateway for an internal route.
     InternalRoute,
     NotFound,
     MethodNotAllowed,
@@ -27,36 +30,48 @@ pub enum Code {
     HeadersTooLarge,
     NotImplemented,
     TooManyConnections,
+    /// One of the gateway's health checks does not pass.
     NotReady,
+    /// No member can serve the key now.
     NoOwner,
     Unreachable,
     BreakerOpen,
     Overloaded,
     ConnectionLost,
+    /// The upstream's reply was not valid HTTP.
     BadReply,
     Timeout,
+    /// The request was forwarded in a cycle, or actors' turns may be waiting for each other.
     Loop,
     Conflict,
     BodyTooLarge,
     NoLeader,
+    /// Two nodes disagree about the request's route.
     RoutesDiffer,
     StoreUnavailable,
     DiskFull,
     QueueFull,
     MailboxFull,
+    /// An actor's state was not saved, because the request's fence or version is not current.
     Stale,
+    /// The first request with this idempotency key is still running.
     KeyInUse,
+    /// This idempotency key was first used for a different request.
     KeyReused,
+    /// The first request with this idempotency key finished, but its reply was not stored.
     ReplyNotKept,
+    /// The app may or may not have acted on the first request with this idempotency key.
     OutcomeUnknown,
+    /// The store or the node cannot take more of this kind of load now.
     Busy,
+    /// The route has reached its limit on idempotency keys.
     TooManyKeys,
     InternalError,
 }
 
 impl Code {
-    /// The status, and the error type from RFC 9209's registry.
-    fn meaning(self) -> (StatusCode, &'static str) {
+    /// The HTTP status, and the error type from RFC 9209's registry.
+    fn status_and_proxy_error(self) -> (StatusCode, &'static str) {
         use StatusCode as S;
         match self {
             Self::BadRequest | Self::BadKey | Self::AmbiguousPath => (S::BAD_REQUEST, "http_request_error"),
@@ -94,9 +109,9 @@ impl Code {
         }
     }
 
-    /// An error with this code. `detail` names the cause and, where there is one, the remedy.
+    /// Builds an error with this code. `detail` gives the cause, and the remedy if there is one.
     pub fn because(self, detail: impl Into<String>) -> Problem {
-        let (status, _) = self.meaning();
+        let (status, _) = self.status_and_proxy_error();
         Problem {
             kind: "about:blank".into(),
             title: status.canonical_reason().unwrap_or_default().into(),
@@ -108,13 +123,13 @@ impl Code {
     }
 }
 
-/// What became of a request that Ringway tried to pass on.
+/// How far a failed request got, when Ringway tried to pass it on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
-    /// No app saw any of it, so it is safe to send again.
+    /// No app received any part of the request, so it is safe to send again.
     NotSent,
-    /// An app may have acted on it.
+    /// An app may have acted on the request.
     Unknown,
 }
 
@@ -130,7 +145,7 @@ pub struct Problem {
     #[schema(example = 404)]
     status: u16,
     pub code: Code,
-    /// The cause, for people.
+    /// An explanation of the error, for people to read.
     #[schema(example = "no member is named `n9`")]
     pub detail: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -139,7 +154,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// Says which part of the request is meant.
+    /// Prefixes the detail with the part of the request that the error is about.
     pub fn within(self, part: impl std::fmt::Display) -> Self {
         Self { detail: format!("{part}: {}", self.detail), ..self }
     }
@@ -153,11 +168,11 @@ impl Problem {
     }
 
     pub fn status(&self) -> StatusCode {
-        self.code.meaning().0
+        self.code.status_and_proxy_error().0
     }
 
     pub fn reply<B: From<Bytes>>(&self) -> Response<B> {
-        let (status, proxy_error) = self.code.meaning();
+        let (status, proxy_error) = self.code.status_and_proxy_error();
         let mut body = serde_json::to_vec(self).expect("a problem is plain data");
         body.push(b'\n');
         let mut reply = Response::builder()
@@ -175,7 +190,7 @@ impl Problem {
         reply.body(Bytes::from(body).into()).expect("the headers are constants")
     }
 
-    /// The whole reply as HTTP/1.1, for a connection that ends before it has carried a request.
+    /// Encodes the whole reply as HTTP/1.1, for a connection that is closed before it has carried a request.
     pub fn last_words(&self) -> Bytes {
         let (head, body) = self.reply::<Bytes>().into_parts();
         let mut wire = format!("HTTP/1.1 {}\r\nconnection: close\r\n", head.status).into_bytes();

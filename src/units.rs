@@ -1,4 +1,4 @@
-//! Lengths of time, moments and sizes: text for users, and numbers in the store.
+//! Durations, times and sizes. Users read and write them as text, and the store keeps them as numbers.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
@@ -11,14 +11,16 @@ use utoipa::ToSchema;
 use crate::json::text_or_integer;
 use crate::problem::{Code, Problem};
 
-/// A length of time with its unit, up to ten years.
+/// A duration with its unit, up to ten years.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
 #[schema(as = Duration, value_type = String, example = "5s")]
+// The number is in milliseconds.
 pub struct Span(pub u64);
 
-/// A wall-clock time, as RFC 3339 writes it.
+/// A wall-clock time in the format of RFC 3339.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
 #[schema(as = Time, value_type = String, format = DateTime, example = "2027-01-01T09:30:00.250Z")]
+// The number is in milliseconds since the Unix epoch.
 pub struct Moment(pub u64);
 
 impl Span {
@@ -76,7 +78,7 @@ impl Display for Moment {
     }
 }
 
-/// Refuses the unit `M`, which people write for minutes and the parser takes for months.
+/// Refuses the unit `M`, which people write for minutes but the parser reads as months.
 pub fn check_unit(duration: &str) -> Result<(), String> {
     if !duration.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M")
         || !duration.starts_with(char::is_numeric)
@@ -110,13 +112,15 @@ pub fn byte_count<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> 
     input.deserialize_any(Visitor)
 }
 
-pub fn check_range<T: PartialOrd + Display>(field: &str, value: T, least: T, most: T) -> Result<(), Problem> {
-    if least <= value && value <= most {
+/// Checks that a user's `field` is within the inclusive range.
+pub fn check_range<T: PartialOrd + Display>(field: &str, value: T, min: T, max: T) -> Result<(), Problem> {
+    if min <= value && value <= max {
         return Ok(());
     }
-    Err(Code::BadRequest.because(format!("`{field}` must be from {least} to {most}, and is {value}")))
+    Err(Code::BadRequest.because(format!("`{field}` must be from {min} to {max}, and is {value}")))
 }
 
+/// Serializes a type as text in a human-readable format, and as its number of milliseconds in a binary format.
 macro_rules! text_for_users {
     ($($type:ty),+) => {$(
         impl Serialize for $type {
@@ -128,7 +132,8 @@ macro_rules! text_for_users {
         impl<'de> Deserialize<'de> for $type {
             fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
                 if input.is_human_readable() {
-                    // A bare number gets the type's own advice on how to write it.
+                    // A bare number is read as text, so that the error from `FromStr` explains how to write the
+                    // value.
                     text_or_integer(input)?.parse().map_err(de::Error::custom)
                 } else {
                     u64::deserialize(input).map(Self)

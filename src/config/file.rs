@@ -1,4 +1,4 @@
-//! Reads the config file, and points at the line of any mistake.
+//! Reads and validates the config file. An error in a setting gives the file, line and column.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,9 +12,12 @@ use super::{Config, DEFAULT_POLICY, KeySource, Mode, Name};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
-struct Mistake {
+/// An error in the file.
+struct FileError {
+    /// The byte range of the faulty text.
     at: Range<usize>,
-    remedy: String,
+    /// What is wrong, and how to fix it.
+    message: String,
 }
 
 impl Config {
@@ -29,55 +32,56 @@ impl Config {
         Self::parse(&text, path)
     }
 
-    /// Relative paths in `text` start from the directory of `path`.
+    /// Parses the contents of the file at `path`. Relative paths in `text` start from that file's directory.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let mut config = toml::from_str::<Self>(text)
-            .map_err(|error| Mistake { at: error.span().unwrap_or_default(), remedy: error.message().into() })
+            .map_err(|error| FileError {
+                at: error.span().unwrap_or_default(),
+                message: error.message().into(),
+            })
             .and_then(|config| config.check_routes().and(config.check_references()).map(|()| config))
-            .map_err(|mistake| mistake.locate(text, path))?;
+            .map_err(|error| error.locate(text, path))?;
         let directory = path.parent().unwrap_or(path);
         for role in config.roles.values_mut() {
             role.directory = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.into()));
         }
-        let authorities = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
-        for file in config
-            .tls
-            .iter_mut()
-            .chain(&mut config.api_tls)
-            .flat_map(|tls| [&mut tls.cert, &mut tls.key])
-            .chain(authorities)
-        {
+        let ca_files = config.services.values_mut().filter_map(|service| service.ca_file.as_mut());
+        let tls_tables = config.tls.iter_mut().chain(&mut config.api_tls);
+        let tls_files = tls_tables.flat_map(|tls| [&mut tls.cert, &mut tls.key]);
+        for file in tls_files.chain(ca_files) {
             *file.get_mut() = directory.join(file.get_ref());
             if !file.get_ref().exists() {
-                let remedy = format!(
+                let message = format!(
                     "there is no file {}; a relative path starts from this file's directory",
                     file.get_ref().display()
                 );
-                return Err(Mistake { at: file.span(), remedy }.locate(text, path));
+                return Err(FileError { at: file.span(), message }.locate(text, path));
             }
         }
         Ok(config)
     }
 
-    fn check_references(&self) -> Result<(), Mistake> {
+    /// Checks that each named policy and service exists, and that each route's settings suit its mode.
+    fn check_references(&self) -> Result<(), FileError> {
         let missing = |table, name: &Spanned<Name>| {
-            Err(Mistake {
+            Err(FileError {
                 at: name.span(),
-                remedy: format!("there is no `[{table}.{}]`; add it, or name another", name.get_ref()),
+                message: format!("there is no `[{table}.{}]`; add it, or name another", name.get_ref()),
             })
         };
-        let of_services = self.services.values().map(|service| &service.policy);
-        for policy in self.routes.values().map(|route| &route.policy).chain(of_services).flatten() {
+        let service_policies = self.services.values().map(|service| &service.policy);
+        for policy in self.routes.values().map(|route| &route.policy).chain(service_policies).flatten() {
             if !self.policies.contains_key(policy.get_ref()) && policy.get_ref().as_str() != DEFAULT_POLICY {
                 return missing("policies", policy);
             }
         }
         for route in self.routes.values() {
-            let misfit = match route.mode {
-                _ if let Some(actor) = route.actor.as_ref().filter(|_| route.mode != Mode::Actor) => {
-                    Some((actor.span(), "only a route with `mode = \"actor\"` names an actor; add that"))
-                }
+            let conflict = match route.mode {
+                _ if let Some(actor) = route.actor.as_ref().filter(|_| route.mode != Mode::Actor) => Some((
+                    actor.span(),
+                    "only a route with `mode = \"actor\"` names an actor; set that mode, or remove `actor`",
+                )),
                 Mode::Actor if let Some(service) = &route.service => {
                     Some((service.span(), "an actor route goes to its key's owner; remove this"))
                 }
@@ -90,27 +94,29 @@ impl Config {
                         "only a sticky route can use `affinity`; name a key that identifies the actor",
                     ))
                 }
-                Mode::Sticky | Mode::Actor => route
-                    .role
-                    .as_ref()
-                    .map(|role| (role.span(), "only a route with `mode = \"leader\"` has a role; add that")),
+                Mode::Sticky | Mode::Actor => route.role.as_ref().map(|role| {
+                    (
+                        role.span(),
+                        "only a route with `mode = \"leader\"` has a role; set that mode, or remove `role`",
+                    )
+                }),
                 Mode::Leader => {
                     let other_target =
                         route.key.as_ref().map(Spanned::span).or(route.service.as_ref().map(Spanned::span));
                     other_target.map(|at| (at, "a leader route goes to its role's leader; remove this"))
                 }
             };
-            if let Some((at, remedy)) = misfit {
-                return Err(Mistake { at, remedy: remedy.into() });
+            if let Some((at, message)) = conflict {
+                return Err(FileError { at, message: message.into() });
             }
             match (&route.service, &route.key) {
                 (Some(service), _) if !self.services.contains_key(service.get_ref()) => {
                     return missing("services", service);
                 }
                 (Some(_), Some(key)) => {
-                    return Err(Mistake {
+                    return Err(FileError {
                         at: key.span(),
-                        remedy: "a route to a service has no owner to find; remove its `key`".into(),
+                        message: "a route to a service has no owner to find; remove its `key`".into(),
                     });
                 }
                 _ => {}
@@ -119,30 +125,33 @@ impl Config {
         Ok(())
     }
 
-    fn check_routes(&self) -> Result<(), Mistake> {
+    /// Checks that no two routes match the same paths, and that each `path:` key names a parameter of its route.
+    fn check_routes(&self) -> Result<(), FileError> {
         let mut shapes = std::collections::HashMap::new();
         for (name, route) in &self.routes {
-            if let Some(twin) = shapes.insert(route.path.get_ref().shape(), name) {
-                let remedy =
-                    format!("the routes `{twin}` and `{name}` match the same paths; change or remove one");
-                return Err(Mistake { at: route.path.span(), remedy });
+            if let Some(other_route) = shapes.insert(route.path.get_ref().shape(), name) {
+                let message = format!(
+                    "the routes `{other_route}` and `{name}` match the same paths; change or remove one"
+                );
+                return Err(FileError { at: route.path.span(), message });
             }
             if let Some(key) = &route.key
                 && let KeySource::Path(parameter) = key.get_ref()
                 && route.path.get_ref().position_of(parameter).is_none()
             {
-                let remedy = format!(
+                let message = format!(
                     "the route's path has no `{{{parameter}}}`; add it, or take the key from elsewhere"
                 );
-                return Err(Mistake { at: key.span(), remedy });
+                return Err(FileError { at: key.span(), message });
             }
         }
         Ok(())
     }
 }
 
-impl Mistake {
-    /// The line itself is left out, since a secret that was put in the file by mistake would be logged.
+impl FileError {
+    /// Formats the error as `file:line:column: message`. The line's text is left out, because it might hold a
+    /// misplaced secret that would then be logged.
     fn locate(self, text: &str, path: &Path) -> anyhow::Error {
         let before = &text[..text.floor_char_boundary(self.at.start)];
         let line = before.matches('\n').count() + 1;
@@ -150,7 +159,7 @@ impl Mistake {
         anyhow!(
             "{}:{line}:{column}: {}",
             path.display(),
-            self.remedy.trim().replace("expected a sequence", "expected a list, in square brackets")
+            self.message.trim().replace("expected a sequence", "expected a list, in square brackets")
         )
     }
 }

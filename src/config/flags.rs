@@ -11,13 +11,13 @@ use super::{AppAddress, Config, HostPort, MAX_WEIGHT, Name, Network};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Flags {
-    /// Stable identity and ring position [default: the host name]
+    /// This node's name, which fixes its position on the ring [default: the host name]
     #[arg(long, env = "RINGWAY_NAME")]
     name: Option<Name>,
     /// Name of the cluster [default: ringway]
     #[arg(long, env = "RINGWAY_CLUSTER", value_name = "NAME")]
     cluster: Option<Name>,
-    /// The local app, as http://HOST:PORT or unix:PATH. Without one the node owns no keys
+    /// The local app, as http://HOST:PORT or unix:PATH. A node with no app owns no keys
     #[arg(long, env = "RINGWAY_APP", value_name = "URL")]
     app: Option<AppAddress>,
     /// The gateway, for the load balancer [default: 127.0.0.1:8080]
@@ -35,13 +35,13 @@ pub struct Flags {
     /// A seed; repeat it or separate with commas. A DNS name stands for all its addresses
     #[arg(long, env = "RINGWAY_JOIN", value_name = "HOST[:PORT]")]
     join: Vec<CommaList<HostPort>>,
-    /// A load balancer whose forwarding headers are believed, as an address or network; repeat it or separate with commas
+    /// A load balancer whose forwarding headers are trusted, as an address or network; repeat it or separate with commas
     #[arg(long, env = "RINGWAY_TRUSTED_PROXIES", value_name = "NETWORK")]
     trusted_proxies: Vec<CommaList<Network>>,
     /// This member's share of the keys, relative to the others [default: 1]
     #[arg(long, env = "RINGWAY_WEIGHT", value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_WEIGHT)))]
     weight: Option<u32>,
-    /// Threads that carry requests [default: one per core]
+    /// Threads that serve requests [default: one per core]
     #[arg(long, env = "RINGWAY_WORKERS", value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     workers: Option<u32>,
     /// Found the store once this many fresh nodes with this flag have met. Use 3, or 1 for a lone node
@@ -59,13 +59,14 @@ pub struct Flags {
     /// `text` for people, or `json` with one object a line
     #[arg(long, env = "RINGWAY_LOG_FORMAT", value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
     pub log_format: String,
-    /// A TOML file. Flags beat RINGWAY_* variables, which beat the file
+    /// A TOML config file. Flags override RINGWAY_* variables, which override the file
     #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
 }
 
 impl Flags {
-    pub(super) fn overrule(self, file: Config) -> Config {
+    /// Returns the file's settings, with each flag that was given in place of its setting.
+    pub(super) fn apply_to(self, file: Config) -> Config {
         Config {
             name: self.name.or(file.name),
             cluster: self.cluster.unwrap_or(file.cluster),
@@ -74,8 +75,8 @@ impl Flags {
             api_listen: self.api_listen.unwrap_or(file.api_listen),
             peer_listen: self.peer_listen.unwrap_or(file.peer_listen),
             advertise: self.advertise.or(file.advertise),
-            join: all_of(self.join).unwrap_or(file.join),
-            trusted_proxies: all_of(self.trusted_proxies).unwrap_or(file.trusted_proxies),
+            join: flatten_lists(self.join).unwrap_or(file.join),
+            trusted_proxies: flatten_lists(self.trusted_proxies).unwrap_or(file.trusted_proxies),
             weight: self.weight.unwrap_or(file.weight),
             workers: self.workers.unwrap_or(file.workers),
             expect: self.expect.or(file.expect),
@@ -87,7 +88,8 @@ impl Flags {
     }
 }
 
-/// `None` if the flag gave no value.
-fn all_of<T>(lists: Vec<CommaList<T>>) -> Option<Vec<T>> {
-    Some(lists.into_iter().flat_map(|list| list.0).collect::<Vec<_>>()).filter(|all| !all.is_empty())
+/// Joins the values of a repeated flag. Returns `None` if there are no values.
+fn flatten_lists<T>(lists: Vec<CommaList<T>>) -> Option<Vec<T>> {
+    let values: Vec<_> = lists.into_iter().flat_map(|list| list.0).collect();
+    (!values.is_empty()).then_some(values)
 }

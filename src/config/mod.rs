@@ -1,7 +1,7 @@
-//! Every setting, its default and its bounds.
+//! Every setting, with its default and its bounds.
 //!
-//! Flags beat `RINGWAY_*` variables, which beat the file. A [`Config`] that exists is valid, and an
-//! unknown setting in the file is an error.
+//! A flag overrides a `RINGWAY_*` variable, and a variable overrides the file. Settings are validated as they are
+//! loaded, and an unknown setting in the file is an error.
 
 mod file;
 mod flags;
@@ -38,32 +38,36 @@ pub const MAX_WEIGHT: u32 = 100;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Without one, the host name.
+    /// The node's name. The default is the host name.
     pub name: Option<Name>,
     pub cluster: Name,
+    /// The gateway's address.
     #[serde(deserialize_with = "socket_address")]
     pub listen: SocketAddr,
     #[serde(deserialize_with = "socket_address")]
     pub api_listen: SocketAddr,
     #[serde(deserialize_with = "socket_address")]
     pub peer_listen: SocketAddr,
+    /// The address at which other nodes reach the peer port.
     pub advertise: Option<HostPort>,
+    /// The seeds.
     pub join: Vec<HostPort>,
     #[serde(deserialize_with = "count::<_, 1, MAX_WEIGHT>")]
     pub weight: u32,
     #[serde(deserialize_with = "count::<_, 1, 1024>")]
     pub workers: u32,
+    /// Whether the node never holds a replica of the store.
     pub no_store: bool,
     pub data_dir: PathBuf,
-    /// Founds the store once this many fresh nodes have met.
+    /// The node founds the store once this many nodes that know no store have met.
     #[serde(deserialize_with = "expected_nodes")]
     pub expect: Option<u32>,
-    /// Callers whose forwarding headers are believed.
+    /// The callers whose forwarding headers the gateway trusts.
     pub trusted_proxies: Vec<Network>,
     pub app: App,
     pub tls: Option<Tls>,
     pub api_tls: Option<Tls>,
-    /// Logs every request.
+    /// Whether to log every request.
     pub access_log: bool,
     pub limits: Limits,
     pub gossip: Gossip,
@@ -123,7 +127,7 @@ impl Default for Config {
 impl Config {
     pub fn load(flags: &Flags) -> anyhow::Result<Self> {
         let file = flags.config.as_deref().map(Self::read).transpose()?;
-        let config = flags.clone().overrule(file.unwrap_or_default());
+        let config = flags.clone().apply_to(file.unwrap_or_default());
         anyhow::ensure!(
             !config.no_store || config.expect.is_none(),
             "a node with --no-store cannot found the store; drop --expect"
@@ -131,7 +135,8 @@ impl Config {
         Ok(config)
     }
 
-    /// The policy of this name, or else the one named `default`, or else the built-in one.
+    /// Returns the named policy. With no name, the result is the policy named `default`, or the built-in defaults
+    /// if the file has no such policy.
     pub fn policy(&self, name: Option<&Spanned<Name>>) -> Policy {
         let name = name.map_or(DEFAULT_POLICY, |name| name.get_ref().as_str());
         self.policies.get(name).cloned().unwrap_or_default()

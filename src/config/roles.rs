@@ -11,24 +11,27 @@ use utoipa::ToSchema;
 use super::Name;
 use super::values::{count, duration, size};
 
+/// The name of the role that always exists.
 pub const PRIMARY: &str = "primary";
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Store {
-    /// Three outlast the loss of one, and five the loss of two.
+    /// The number of voters. Three voters survive the loss of one, and five survive the loss of two.
     #[serde(deserialize_with = "three_or_five")]
     pub voters: u32,
-    /// How long a voter may be silent before a spare takes its seat.
+    /// How long a voter may be silent before a spare replaces it.
     #[serde(deserialize_with = "duration")]
     pub replace_after: Duration,
-    /// With less free space than this on any voter, new data is refused.
+    /// The free disk space, in bytes, that every voter must have. If any voter has less, the store refuses new
+    /// data.
     #[serde(deserialize_with = "size::<_, 0, { u64::MAX }>")]
     pub min_free: usize,
-    /// Kept behind the state. A replica that has missed more gets a snapshot.
+    /// How many log entries are kept after they are applied. A replica that has missed more entries gets a
+    /// snapshot.
     #[serde(deserialize_with = "count::<_, 1, 10_000_000>")]
     pub log_entries: u32,
-    /// How long a request waits for its role to have a leader.
+    /// How long a request waits for its role to have a leader, or for its actor to have an owner.
     #[serde(deserialize_with = "duration")]
     pub leader_wait: Duration,
 }
@@ -54,17 +57,22 @@ fn three_or_five<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Role {
-    /// A vacant role goes to the highest. A member that is not named has 0.
+    /// Each member's priority. A vacant role goes to the candidate with the highest priority. The default priority
+    /// is 0.
     pub priorities: BTreeMap<Name, i32>,
-    /// Each is a program and its arguments, and no shell reads them.
+    /// The command that runs when this node becomes the leader. Each command is a program and its arguments, and
+    /// runs without a shell.
     pub on_promote: Vec<String>,
+    /// The command that runs when this node stops being the leader.
     pub on_demote: Vec<String>,
+    /// The command that keeps running while this node is the leader.
     pub run: Vec<String>,
-    /// For each command, for `run` to stop, and for the old leader's requests to end.
+    /// The time limit for each of these: `on_promote`, `on_demote`, the exit of `run`, and the old leader's open
+    /// requests.
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,
     pub gates: Gates,
-    /// Where commands run: beside the config file.
+    /// The commands' working directory, which is the config file's directory.
     #[serde(skip)]
     pub directory: Option<PathBuf>,
 }
@@ -83,7 +91,7 @@ impl Default for Role {
     }
 }
 
-/// What a role's standbys take in and let out. The leader's gates are always open.
+/// The gates control which traffic a role's standbys receive and send. The leader's gates are always open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "ChosenGates")]
 pub struct Gates {
@@ -103,7 +111,7 @@ pub enum Gate {
     Drop,
 }
 
-/// `input` can be enabled only along with a choice of `output`.
+/// The gates to set. If you set `input` to `enabled`, you must also set `output`.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChosenGates {
@@ -128,12 +136,12 @@ impl TryFrom<ChosenGates> for Gates {
 }
 
 impl ChosenGates {
-    /// What was not chosen stays as in `before`.
+    /// Applies the chosen gates to `before`. A gate that was not chosen keeps its value.
     pub fn over(self, before: Gates) -> Result<Gates, &'static str> {
         let Self { input, output } = self;
         if input == Some(Gate::Enabled) && output.is_none() {
             return Err(
-                "copies would double the app's side effects; with `input` enabled, set `output` to \"drop\" or \"enabled\"",
+                "standbys that get copies of requests could repeat the app's side effects; with `input` enabled, set `output` to \"drop\" or \"enabled\"",
             );
         }
         Ok(Gates { input: input.unwrap_or(before.input), output: output.unwrap_or(before.output) })

@@ -1,4 +1,4 @@
-//! Routes as the config file writes them.
+//! The config file's tables for routes, actors and sagas.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -16,26 +16,28 @@ deserialize_from_str!(PathPattern, KeySource, Mode, Caller);
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
-    /// This path and all below it.
+    /// The path to match. The route also covers every path below it.
     pub path: Spanned<PathPattern>,
-    /// Without one, the route is sticky on `Ringway-Key` when a caller sends it.
+    /// Where a request carries its key. The default is the `Ringway-Key` header, if the caller sends it.
     pub key: Option<Spanned<KeySource>>,
     #[serde(default)]
     pub mode: Mode,
-    /// For `mode = "leader"`. Without one, `primary`.
+    /// The role of a leader route. The default is `primary`.
     pub role: Option<Spanned<Name>>,
-    /// For `mode = "actor"`. Routes that name one actor share its mailboxes. Without one, the route's name.
+    /// The actor of an actor route. The default is the route's name. Routes that name the same actor share its
+    /// mailboxes.
     pub actor: Option<Spanned<Name>>,
-    /// Refused by the gateway. Unless this says otherwise, only `/internal` is.
+    /// Whether the gateway refuses callers' requests for the route. By default, only the route for `/internal` is
+    /// internal.
     pub internal: Option<bool>,
-    /// Without one, its service's or else the default.
+    /// The retry policy. The default is the service's policy, or else the policy named `default`.
     pub policy: Option<Spanned<Name>>,
-    /// The app recognises a repeated request, so any method may be retried.
+    /// Whether the app recognises a repeated request, so that a request with any method may be retried.
     #[serde(default)]
     pub dedupes: bool,
-    /// Serves the route in place of the app.
+    /// The outside service that serves the route instead of the app.
     pub service: Option<Spanned<Name>>,
-    /// Honours `Idempotency-Key`.
+    /// If this is set, the route honours the `Idempotency-Key` header.
     pub idempotency: Option<Idempotency>,
 }
 
@@ -43,33 +45,35 @@ pub struct Route {
 #[serde(deny_unknown_fields)]
 pub struct Idempotency {
     pub caller: Caller,
-    /// A request that changes something and has no key gets 400.
+    /// Whether a request that changes something must have a key. Such a request with no key gets 400.
     #[serde(default)]
     pub required: bool,
     /// How long a key and its reply are kept.
-    #[serde(default = "a_day", deserialize_with = "duration")]
+    #[serde(default = "default_expiry", deserialize_with = "duration")]
     pub expiry: Duration,
-    /// Once the route's stored replies take this much, a key keeps its outcome but not its reply.
-    #[serde(default = "a_gibibyte", deserialize_with = "size::<_, 0, { 1 << 50 }>")]
+    /// The most bytes of stored replies for the route. Beyond this limit, a key keeps its outcome but not its
+    /// reply.
+    #[serde(default = "default_max_bytes", deserialize_with = "size::<_, 0, { 1 << 50 }>")]
     pub max_bytes: usize,
-    /// Once the route has this many keys, a new one is refused.
-    #[serde(default = "ten_million", deserialize_with = "count::<_, 1, { u32::MAX }>")]
+    /// The most keys for the route. Beyond this limit, a new key is refused.
+    #[serde(default = "default_max_keys", deserialize_with = "count::<_, 1, { u32::MAX }>")]
     pub max_keys: u32,
 }
 
-fn a_gibibyte() -> usize {
+fn default_max_bytes() -> usize {
     1 << 30
 }
 
-fn ten_million() -> u32 {
+fn default_max_keys() -> u32 {
     10_000_000
 }
 
-fn a_day() -> Duration {
+fn default_expiry() -> Duration {
     Duration::from_hours(24)
 }
 
-/// What tells one caller from another. `None` lets anyone who knows a key and its request read the reply.
+/// The part of a request that identifies its caller. With `None`, anyone who knows an idempotency key and its
+/// request can read the stored reply.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Caller(pub Option<KeySource>);
 
@@ -108,28 +112,31 @@ impl FromStr for Mode {
     }
 }
 
+/// A route's path, such as `/carts/{id}`, split into segments.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathPattern(pub Vec<Part>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// Decoded, and folded by [`fold_case`].
+    /// Fixed text, percent-decoded and then folded by [`fold_case`].
     Literal(String),
+    /// A segment such as `{id}`, which matches any text.
     Parameter(String),
 }
 
-/// Upper case first, so that `ı` and `ſ`, which some apps read as `i` and `s`, fold to those too.
+/// Folds text for case-insensitive matching. The text is converted to upper case first, so that `ı` and `ſ` fold to
+/// `i` and `s`, as some apps read them.
 pub fn fold_case(text: &str) -> String {
     text.replace('İ', "i").to_uppercase().to_lowercase()
 }
 
 impl PathPattern {
-    /// Which segment of a matching path holds the parameter.
+    /// The index of the segment that holds the parameter.
     pub fn position_of(&self, parameter: &str) -> Option<usize> {
         self.0.iter().position(|part| matches!(part, Part::Parameter(name) if name == parameter))
     }
 
-    /// The literals in place, with `None` for each parameter. Equal shapes match the same paths.
+    /// The pattern's segments, with `None` for each parameter. Patterns with equal shapes match the same paths.
     pub fn shape(&self) -> Vec<Option<String>> {
         let literal = |part: &Part| match part {
             Part::Literal(text) => Some(text.clone()),
@@ -190,10 +197,12 @@ impl FromStr for Part {
     }
 }
 
+/// The characters that an error message percent-encodes when it suggests how to write a literal segment.
 const RESERVED_IN_PATTERN: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// Whether another framework would read the segment as a parameter or a pattern: `<id>`, `[id]`, `$id`, `:id`, `(\d+)`,
-/// `%s` and their like. As a literal it would match no request, and the route would silently do nothing.
+/// Whether another framework would read the segment as a parameter or a pattern. Examples are `<id>`, `[id]`,
+/// `$id`, `:id`, `(\d+)` and `%s`. As a literal, such a segment would match no real request, and the route would
+/// silently do nothing.
 fn is_foreign_syntax(segment: &str) -> bool {
     let is_escape =
         |rest: &str| rest.get(..2).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -250,10 +259,10 @@ impl std::fmt::Display for KeySource {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Actors {
-    /// Requests that may wait for one key.
+    /// The most requests that may wait for one key.
     #[serde(deserialize_with = "count::<_, 0, 100_000>")]
     pub mailbox_size: u32,
-    /// A turn that lasts longer is given up, and the next has a higher fence.
+    /// The longest turn. A turn that lasts longer is abandoned, and the next turn has a higher fence.
     #[serde(deserialize_with = "duration")]
     pub turn_limit: Duration,
 }
@@ -270,7 +279,7 @@ pub struct Sagas {
     /// How long a saga is kept once it is completed or compensated.
     #[serde(deserialize_with = "duration")]
     pub retain: Duration,
-    /// Sagas that one node runs at a time. One that waits to retry does not count.
+    /// The most sagas that one node runs at a time. A saga that is waiting to retry does not count.
     #[serde(deserialize_with = "count::<_, 1, 100_000>")]
     pub concurrency: u32,
 }

@@ -1,6 +1,7 @@
-//! The cluster's secret and the API's tokens, which come only from the environment or a file it names.
+//! The cluster's secret and the API's tokens. Each comes from an environment variable, or from the file that the
+//! variable's `_FILE` form names.
 //!
-//! Each has a twin ending in `_ALSO`, which is accepted but never sent, so that it can be rotated.
+//! Each variable also has an `_ALSO` form, for rotation. The value of that form is accepted but never sent.
 
 use std::{env, fmt, fs};
 
@@ -20,7 +21,7 @@ pub struct Secret(String);
 
 #[derive(Debug)]
 pub struct Tokens {
-    /// Empty if the API is open to all who can reach it.
+    /// The tokens that allow every call. If the list is empty, the API is open to everyone who can reach it.
     pub full: Vec<Secret>,
     pub read_only: Vec<Secret>,
 }
@@ -39,9 +40,9 @@ impl Tokens {
 }
 
 impl Secret {
-    /// The one to use, and then any other to accept.
+    /// Reads the cluster's secrets: first the secret to use, and then the `_ALSO` secret if it is set.
     pub fn of_cluster() -> Result<Vec<Self>> {
-        let secrets = Self::with_twin(CLUSTER_SECRET)?;
+        let secrets = Self::read_with_alternate(CLUSTER_SECRET)?;
         for length in secrets.iter().map(|secret| secret.0.chars().count()) {
             ensure!(
                 length >= 32,
@@ -51,7 +52,7 @@ impl Secret {
         Ok(secrets)
     }
 
-    /// The token that a client sends.
+    /// Reads the token that a client of the API sends.
     pub fn of_api() -> Result<Option<Self>> {
         Ok(Self::tokens(API_TOKEN)?.into_iter().next())
     }
@@ -61,7 +62,7 @@ impl Secret {
     }
 
     fn tokens(variable: &str) -> Result<Vec<Self>> {
-        let tokens = Self::with_twin(variable)?;
+        let tokens = Self::read_with_alternate(variable)?;
         ensure!(
             tokens.iter().all(|token| !token.0.contains(char::is_control)),
             "{variable} must be one line of text, since it travels in a header"
@@ -69,18 +70,17 @@ impl Secret {
         Ok(tokens)
     }
 
-    /// The twin's file may be empty, so that a deployment can always set it.
-    fn with_twin(variable: &str) -> Result<Vec<Self>> {
-        let (secret, twin) = (
-            Self::read(variable)?,
-            Self::read(&format!("{variable}_ALSO"))?.filter(|twin| !twin.0.is_empty()),
-        );
+    /// Reads `variable` and then its `_ALSO` form. The `_ALSO` file may be empty, so that a deployment can always
+    /// name the file.
+    fn read_with_alternate(variable: &str) -> Result<Vec<Self>> {
+        let secret = Self::read(variable)?;
+        let alternate = Self::read(&format!("{variable}_ALSO"))?.filter(|alternate| !alternate.0.is_empty());
         ensure!(
             secret.as_ref().is_none_or(|secret| !secret.0.is_empty()),
             "{variable} is empty, apart from white space; give it a value or unset it"
         );
-        ensure!(secret.is_some() || twin.is_none(), "{variable}_ALSO is set, and {variable} is not");
-        Ok(secret.into_iter().chain(twin).collect())
+        ensure!(secret.is_some() || alternate.is_none(), "{variable}_ALSO is set, and {variable} is not");
+        Ok(secret.into_iter().chain(alternate).collect())
     }
 
     fn read(variable: &str) -> Result<Option<Self>> {

@@ -20,25 +20,27 @@ use super::values::{AppAddress, HostPort, count, duration, size};
 pub struct App {
     pub url: Option<AppAddress>,
     pub protocol: Protocol,
-    /// The `Host` of Ringway's own calls. Without one, the host and port of `url`.
+    /// The `Host` header of Ringway's own calls to the app. The default is the host and port of `url`.
     #[serde(deserialize_with = "host")]
     pub host: Option<HeaderValue>,
-    /// Below the 2 s after which some app servers close a connection, so that no request meets the close.
+    /// How long an idle connection to the app is kept. Some app servers close a connection after 2 s. The default
+    /// is shorter, so that no request races with that close.
     #[serde(deserialize_with = "duration")]
     pub idle_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub connect_timeout: Duration,
-    /// Without one, the app is healthy while it accepts connections.
+    /// The path that the health check requests. With no path, the app is healthy while it accepts connections.
     #[serde(deserialize_with = "health_path")]
     pub health_path: Option<PathAndQuery>,
     #[serde(deserialize_with = "duration")]
     pub health_interval: Duration,
     #[serde(deserialize_with = "duration")]
     pub health_timeout: Duration,
-    /// Failed checks in a row that take the member out of the ring.
+    /// The number of failed checks in a row that takes the member out of the ring.
     #[serde(deserialize_with = "count::<_, 1, 100>")]
     pub health_failures: u32,
-    /// With no `health_path`: how long requests may wait while the app answers nothing, not even a probe.
+    /// How long requests may wait while the app answers nothing, not even a probe, before the app counts as hung.
+    /// The setting applies only with no `health_path`. `None` turns the detection off.
     #[serde(deserialize_with = "duration_or_never")]
     pub hung_after: Option<Duration>,
 }
@@ -99,30 +101,32 @@ pub struct Tls {
     pub key: Spanned<PathBuf>,
 }
 
-/// Bounds on what one caller can hold.
+/// Limits on the connections, memory and time that callers can use.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     #[serde(deserialize_with = "count::<_, 1, 10_000_000>")]
     pub connections: u32,
-    /// The request line and all headers together.
+    /// The most bytes in the request line and all headers together.
     #[serde(deserialize_with = "size::<_, 1024, { 128 * 1024 }>")]
     pub header_size: usize,
     #[serde(deserialize_with = "size::<_, 1, { 16 * 1024 }>")]
     pub key_size: usize,
-    /// A larger body streams through, and is never sent twice.
+    /// The largest request body that is kept for a retry. A larger body streams through, and is never sent twice.
     #[serde(deserialize_with = "size::<_, 0, { 64 << 20 }>")]
     pub replay_size: usize,
-    /// For all the bodies that the node holds at once. The least is enough for the largest call to the API.
+    /// The most bytes for all the bodies that the node holds at once. The minimum is enough for the largest call to
+    /// the API.
     #[serde(deserialize_with = "size::<_, { 16 << 20 }, { 1 << 40 }>")]
     pub body_memory: usize,
-    /// From the first byte of a request to the end of its headers.
+    /// The time limit from the first byte of a request to the end of its headers.
     #[serde(deserialize_with = "duration")]
     pub header_timeout: Duration,
-    /// The longest pause while a caller sends a body or reads one.
+    /// The longest pause while a caller sends or reads a body.
     #[serde(deserialize_with = "duration")]
     pub body_timeout: Duration,
-    /// Between requests. Above a load balancer's own, so that the balancer is the one that closes.
+    /// How long a caller's connection may be idle between requests. The default exceeds a load balancer's usual
+    /// timeout, so that the load balancer closes first.
     #[serde(deserialize_with = "duration")]
     pub idle_timeout: Duration,
     /// The longest silence on a connection that carries a reply, WebSocket or gRPC call.
@@ -146,21 +150,23 @@ impl Default for Limits {
     }
 }
 
-/// How quickly failures are noticed, against how long a pause is forgiven.
+/// The settings of the failure detector. Shorter times detect a failure sooner, but are more likely to mistake a
+/// pause for a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gossip {
-    /// Each node probes one member per interval, and a probe fails after one interval.
+    /// SWIM's protocol period. Each node probes one member per interval, and a probe fails after one interval.
     #[serde(deserialize_with = "duration")]
     pub probe_interval: Duration,
-    /// How many others are asked to try a member that has not answered.
+    /// How many members are sent a ping-req when a member does not answer a direct ping.
     #[serde(deserialize_with = "count::<_, 0, 16>")]
     pub indirect_probes: u32,
-    /// A suspect has `suspicion × max(1, log10(members))` to answer, and six times that while nobody
-    /// confirms the suspicion.
+    /// The base of the suspicion timeout. A suspect has `suspicion × max(1, log10(members))` to refute a confirmed
+    /// suspicion, and six times as long while no other node confirms the suspicion.
     #[serde(deserialize_with = "duration")]
     pub suspicion: Duration,
-    /// Between full exchanges of the member list. It stretches with `log2(members)` past 32 members.
+    /// The time between full exchanges of the member list. With more than 32 members, the time is multiplied by
+    /// `log2(members / 16)`.
     #[serde(deserialize_with = "duration")]
     pub sync_interval: Duration,
     /// How long a faulty or departed member stays listed.

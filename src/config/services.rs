@@ -1,4 +1,4 @@
-//! Outside services as the config file writes them.
+//! The config file's tables for outside services.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -17,15 +17,16 @@ deserialize_from_str!(ServiceUrl);
 pub struct Service {
     pub url: ServiceUrl,
     pub policy: Option<Spanned<Name>>,
-    /// The service recognises a repeated request, so any method may be retried.
+    /// Whether the service recognises a repeated request, so that a request with any method may be retried.
     #[serde(default)]
     pub dedupes: bool,
     #[serde(default)]
     pub protocol: Protocol,
-    /// PEM certificates to trust instead of the system's.
+    /// A PEM file of certificates to trust instead of the system's certificates.
     pub ca_file: Option<Spanned<PathBuf>>,
-    /// These replace the top-level tables.
+    /// Replaces the top-level `[breaker]` for this service.
     pub breaker: Option<Breaker>,
+    /// Replaces the top-level `[overload]` for this service.
     pub overload: Option<Overload>,
 }
 
@@ -33,21 +34,22 @@ pub struct Service {
 pub struct ServiceUrl {
     pub uses_tls: bool,
     pub address: HostPort,
-    /// With no `/` at its end, so it is empty for the root.
+    /// The base path, with no trailing `/`. The root is the empty string.
     pub path: String,
 }
 
 impl FromStr for ServiceUrl {
     type Err = String;
 
-    /// The error leaves the URL out, since it may hold a password.
+    /// The error does not quote the URL, because the URL may hold a password.
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
             let url = text.parse::<Uri>().ok().filter(|_| !text.contains(['?', '#']))?;
-            let uses_tls = [("http", false), ("https", true)]
-                .into_iter()
-                .find(|(scheme, _)| url.scheme_str() == Some(scheme))?
-                .1;
+            let uses_tls = match url.scheme_str()? {
+                "http" => false,
+                "https" => true,
+                _ => return None,
+            };
             Some(Self {
                 uses_tls,
                 address: url.authority()?.as_str().parse().ok()?,

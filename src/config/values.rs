@@ -1,4 +1,4 @@
-//! Small values that are checked once, when they are read.
+//! Value types and deserializers that validate a setting when it is read.
 
 use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::units::check_unit;
 
-/// Reads a setting from a TOML string as its flag would be read.
+/// Implements `Deserialize` through `FromStr`, so that a string in the file is parsed in the same way as a flag.
 macro_rules! deserialize_from_str {
     ($($type:ty),+) => {$(
         impl<'de> serde::Deserialize<'de> for $type {
@@ -28,7 +28,7 @@ pub(super) use deserialize_from_str;
 
 deserialize_from_str!(Name, HostPort, AppAddress, Network);
 
-/// The name of a node, cluster or route. It is safe as it stands in a header, URL or log.
+/// The name of a node, cluster, route or the like. A name needs no escaping in a header, URL or log.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
@@ -77,7 +77,7 @@ impl Serialize for Name {
     }
 }
 
-/// A DNS name or IP address, with a port that may be left to a default.
+/// A DNS name or IP address, with an optional port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostPort {
     pub host: String,
@@ -145,7 +145,7 @@ impl fmt::Display for AppAddress {
     }
 }
 
-/// One IP address, or a range of them.
+/// One IP address, or a CIDR range of addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Network(pub ipnet::IpNet);
 
@@ -160,7 +160,7 @@ impl FromStr for Network {
     }
 }
 
-/// A duration such as `"250ms"`, from a millisecond to a year.
+/// Reads a duration such as `"250ms"`, from a millisecond to a year.
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     const ALLOWED: std::ops::RangeInclusive<Duration> =
         Duration::from_millis(1)..=Duration::from_hours(366 * 24);
@@ -178,7 +178,7 @@ pub fn socket_address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr,
     listen_address(&String::deserialize(input)?).map_err(D::Error::custom)
 }
 
-/// `HOST:PORT`. Of a name's addresses it takes an IPv4 one if there is any, so `localhost` is `127.0.0.1`.
+/// Resolves `HOST:PORT`. An IPv4 address is preferred, so `localhost` means `127.0.0.1`.
 pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     if let Ok(port) = text.trim().trim_start_matches([':', '*']).parse::<u16>() {
         return Err(format!(
@@ -191,7 +191,7 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
-/// Values with commas between them. Empty ones, as after a trailing comma, are ignored.
+/// A list of comma-separated values. An empty value, as after a trailing comma, is ignored.
 #[derive(Clone, Debug)]
 pub struct CommaList<T>(pub Vec<T>);
 
@@ -208,7 +208,7 @@ pub fn some_duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Durat
     duration(input).map(Some)
 }
 
-/// A number within bounds, whole or not.
+/// Reads a number from `MIN` to `MAX`, which may have a fraction.
 pub fn number<'de, D: Deserializer<'de>, const MIN: u32, const MAX: u32>(input: D) -> Result<f64, D::Error> {
     let number = f64::deserialize(input)?;
     let is_allowed = (f64::from(MIN)..=f64::from(MAX)).contains(&number);
@@ -219,7 +219,7 @@ pub fn number<'de, D: Deserializer<'de>, const MIN: u32, const MAX: u32>(input: 
     }
 }
 
-/// A size such as `"64KiB"`, within bounds given in bytes.
+/// Reads a size such as `"64KiB"`, from `MIN` to `MAX` bytes.
 pub fn size<'de, D: Deserializer<'de>, const MIN: u64, const MAX: u64>(input: D) -> Result<usize, D::Error> {
     let size = ByteSize::deserialize(input)?;
     if (MIN..=MAX).contains(&size.0) {
@@ -228,7 +228,7 @@ pub fn size<'de, D: Deserializer<'de>, const MIN: u64, const MAX: u64>(input: D)
     Err(D::Error::custom(format!("{size} is out of range; use {} to {}", ByteSize(MIN), ByteSize(MAX))))
 }
 
-/// A whole number within bounds.
+/// Reads a whole number from `MIN` to `MAX`.
 pub fn count<'de, D: Deserializer<'de>, const MIN: u32, const MAX: u32>(input: D) -> Result<u32, D::Error> {
     let number = i64::deserialize(input)?;
     let allowed = u32::try_from(number).ok().filter(|number| (MIN..=MAX).contains(number));

@@ -1,4 +1,4 @@
-//! Gossip over TCP: one packet each way on a link of its own.
+//! Gossip over TCP. A call opens a new link, sends one packet and reads one packet in reply.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,9 +15,10 @@ use crate::peer::{LinkError, Links, Purpose, Stream, read_frame, write_frame};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Room for a full table with the longest names.
+/// The largest packet that is read from a link. A full member table with the longest names fits.
 const MAX_PACKET_SIZE: u32 = 8 << 20;
 
+/// Sends `packet` and returns the reply. `name` is the member expected at `address`, or `None` for a seed.
 pub async fn call(
     links: &Links,
     address: SocketAddr,
@@ -34,6 +35,7 @@ pub async fn call(
     Ok(timeout(EXCHANGE_TIMEOUT, exchange).await.map_err(io::Error::from)??)
 }
 
+/// Serves another node's call: passes its packet to the driver, and writes the driver's reply.
 pub async fn answer(mut link: Stream, driver: &mpsc::Sender<Request>) -> io::Result<()> {
     let exchange = async {
         let (reply_to, reply) = oneshot::channel();
@@ -45,6 +47,6 @@ pub async fn answer(mut link: Stream, driver: &mpsc::Sender<Request>) -> io::Res
 }
 
 async fn read_packet(link: &mut Stream) -> io::Result<Packet> {
-    let packet = read_frame::<WirePacket>(link, MAX_PACKET_SIZE).await?.check();
+    let packet = read_frame::<WirePacket>(link, MAX_PACKET_SIZE).await?.validate();
     packet.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a malformed gossip packet"))
 }

@@ -1,4 +1,4 @@
-//! Runs the protocol core against real sockets and the clock.
+//! Runs the [`Swim`] state machine against real sockets and the real clock.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -19,41 +19,54 @@ use crate::config::{Config, HostPort, Name};
 use crate::peer::{Keys, LinkError, Links, Rejection, Sealer};
 use crate::telemetry::{Counters, Metrics, Seconds, Throttle};
 
-/// How long a node goes on gossiping after its goodbye, in case the first packets are lost.
-const FAREWELL: Duration = Duration::from_millis(250);
-/// How long another store is reported after the last contact with it. Seeds are tried far more often.
-const OTHER_STORE_COUNTS_FOR: Duration = Duration::from_secs(60);
+/// How long a node keeps gossiping after it announces that it is leaving, in case the first packets are lost.
+const LEAVE_LINGER: Duration = Duration::from_millis(250);
+/// How long this node reports another store after its last contact with a node of that store. Seeds are retried
+/// much more often than this, so the report has no gaps while such a seed is running.
+const OTHER_STORE_REPORT_TIME: Duration = Duration::from_secs(60);
 const MAX_DATAGRAM_SIZE: usize = 2048;
 
+/// A message from the rest of the node to the driver.
 pub enum Request {
+    /// A packet that another node sent over TCP, and the channel for the reply.
     Call(Packet, oneshot::Sender<Packet>),
+    /// An operator drains or undrains a member, which may be this node.
     Drain { member: Contact, is_drained: bool, reply_to: oneshot::Sender<Result<(), LinkError>> },
+    /// An input that goes straight to the state machine.
     Input(Input),
+    /// The node is stopping. The driver announces that, and exits after [`LEAVE_LINGER`].
     Leave,
 }
 
-pub type Change = Box<dyn FnOnce(&mut Profile) + Send>;
+/// An edit to this node's own profile.
+pub type ProfileChange = Box<dyn FnOnce(&mut Profile) + Send>;
 
+/// The owner of the state machine. The driver feeds it inputs, performs its effects and publishes the [`View`].
 pub struct Driver {
     swim: Swim,
+    /// Seals outgoing datagrams, and opens incoming datagrams.
     sealer: Sealer,
     links: Arc<Links>,
     seeds: Vec<HostPort>,
-    /// `None` until they are first resolved.
+    /// The seeds' latest addresses, or `None` until the first lookup ends.
     resolved: Option<seeds::Seeds>,
-    /// Addresses that answered when they were called as seeds.
+    /// The seed addresses that have answered a call.
     answered: Arc<Mutex<HashSet<SocketAddr>>>,
-    /// Set once this node has said goodbye.
+    /// When the driver exits. The time is set once this node has announced that it is leaving.
     stop_at: Option<Instant>,
+    /// When this node last heard from a node that belongs to another store.
     met_other_store_at: Option<Instant>,
+    /// The outgoing TCP calls that are in flight. Each yields its outcome as an input.
     calls: JoinSet<Input>,
     view: watch::Sender<View>,
-    changes: mpsc::UnboundedReceiver<Change>,
+    changes: mpsc::UnboundedReceiver<ProfileChange>,
     requests: mpsc::Receiver<Request>,
-    doubts: mpsc::Receiver<Name>,
+    /// The members to probe at once, because a link to them broke.
+    probe_requests: mpsc::Receiver<Name>,
     packets: Counters,
     sent_bytes: Counter,
-    patience: Seconds,
+    /// The current probe interval, which includes the local health multiplier.
+    probe_interval: Seconds,
     udp_warning: Throttle,
     store_warning: Throttle,
     seed_warning: Arc<Throttle>,
@@ -70,7 +83,7 @@ impl Driver {
         let (view, view_reader) = watch::channel(View::default());
         let (change_sender, changes) = mpsc::unbounded_channel();
         let (request_sender, requests) = mpsc::channel(64);
-        let (doubt_sender, doubts) = mpsc::channel(64);
+        let (probe_request_sender, probe_requests) = mpsc::channel(64);
         let mut driver = Self {
             sealer: Sealer::new(keys, me.instance),
             swim: Swim::new(me, config.gossip, config.damping, rand::random(), Instant::now()),
@@ -84,20 +97,20 @@ impl Driver {
             stop_at: None,
             met_other_store_at: None,
             requests,
-            doubts,
+            probe_requests,
             packets: metrics.register(
                 "gossip_packets",
-                "UDP packets by what became of them",
+                "UDP packets, by what became of them",
                 Counters::default(),
             ),
             sent_bytes: metrics.register(
                 "gossip_sent_bytes",
-                "The payload of UDP packets",
+                "Payload bytes in the UDP packets that gossip sent",
                 Counter::default(),
             ),
-            patience: metrics.register(
+            probe_interval: metrics.register(
                 "gossip_probe_interval_seconds",
-                "Rises above its setting while this node itself seems slow",
+                "The current probe interval, which rises above its setting while this node seems slow",
                 Gauge::default(),
             ),
             udp_warning: Throttle::default(),
@@ -111,7 +124,7 @@ impl Driver {
                 view: view_reader,
                 changes: change_sender,
                 requests: request_sender,
-                doubts: doubt_sender,
+                probe_requests: probe_request_sender,
             },
         )
     }
@@ -125,13 +138,13 @@ impl Driver {
             let wake_at = self.stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
             let input = tokio::select! {
                 () = sleep_until(wake_at.into()) => Some(Input::Wake),
-                Ok(size) = socket.recv(&mut buffer) => self.open(&mut buffer[..size]),
+                Ok(size) = socket.recv(&mut buffer) => self.open_datagram(&mut buffer[..size]),
                 Some(Ok(input)) = self.calls.join_next() => Some(input),
-                Some(name) = self.doubts.recv() => Some(Input::Doubt(name)),
+                Some(name) = self.probe_requests.recv() => Some(Input::ProbeNow(name)),
                 Some(change) = self.changes.recv() => {
                     let mut profile = self.swim.me().profile.clone();
                     change(&mut profile);
-                    Some(Input::Describe(profile))
+                    Some(Input::SetProfile(profile))
                 }
                 Some(seeds) = seed_addresses.recv() => {
                     Some(Input::Seeds(self.resolved.insert(seeds).addresses()))
@@ -142,57 +155,62 @@ impl Driver {
                 self.swim.step(Instant::now(), input);
             }
             self.report_other_store();
-            self.carry_out_effects(&socket).await?;
+            self.perform_effects(&socket).await?;
         }
         Ok(())
     }
 
-    /// Tells the other members, so that `status` shows a second store on every node.
+    /// Keeps `meets_other_store` current in this node's profile, so that `status` shows a second store on every
+    /// node.
     fn report_other_store(&mut self) {
-        let meets_one = self.met_other_store_at.is_some_and(|at| at.elapsed() < OTHER_STORE_COUNTS_FOR);
-        if meets_one != self.swim.me().profile.store.meets_other_store {
+        let meets_other_store =
+            self.met_other_store_at.is_some_and(|at| at.elapsed() < OTHER_STORE_REPORT_TIME);
+        if meets_other_store != self.swim.me().profile.store.meets_other_store {
             let mut profile = self.swim.me().profile.clone();
-            profile.store.meets_other_store = meets_one;
-            self.swim.step(Instant::now(), Input::Describe(profile));
+            profile.store.meets_other_store = meets_other_store;
+            self.swim.step(Instant::now(), Input::SetProfile(profile));
         }
     }
 
-    /// A reply is dropped if whoever asked has given up.
+    /// Handles a request, and returns any input that results. A reply is dropped if the requester has stopped
+    /// waiting.
     fn on_request(&mut self, request: Request) -> Option<Input> {
         match request {
             Request::Call(call, reply_to) => drop(reply_to.send(self.swim.answer(Instant::now(), call))),
             Request::Drain { member, is_drained, reply_to } if member == self.swim.me().contact() => {
                 drop(reply_to.send(Ok(())));
-                return Some(Input::Describe(Profile { is_drained, ..self.swim.me().profile.clone() }));
+                return Some(Input::SetProfile(Profile { is_drained, ..self.swim.me().profile.clone() }));
             }
             Request::Drain { member, is_drained, reply_to } => {
-                let (links, order) = (self.links.clone(), self.swim.drain_order(is_drained));
+                let links = self.links.clone();
+                let request = self.swim.drain_request(is_drained);
                 self.calls.spawn(async move {
-                    let answer = calls::call(&links, member.address, Some(&member.name), &order).await;
+                    let answer = calls::call(&links, member.address, Some(&member.name), &request).await;
                     let input = answer
                         .as_ref()
-                        .map_or(Input::Unanswered(order.body), |answer| Input::Answer(answer.clone()));
+                        .map_or(Input::Unanswered(request.body), |answer| Input::Answer(answer.clone()));
                     drop(reply_to.send(answer.map(drop)));
                     input
                 });
             }
             Request::Input(input) => return Some(input),
             Request::Leave => {
-                self.stop_at = Some(Instant::now() + FAREWELL);
+                self.stop_at = Some(Instant::now() + LEAVE_LINGER);
                 return Some(Input::Leave);
             }
         }
         None
     }
 
-    fn open(&mut self, datagram: &mut [u8]) -> Option<Input> {
+    /// Unseals and decodes a datagram. An invalid datagram is counted and dropped.
+    fn open_datagram(&mut self, datagram: &mut [u8]) -> Option<Input> {
         let packet =
             self.sealer.open(datagram).and_then(|bytes| Packet::decode(bytes).ok_or(Rejection::Malformed));
         self.count(packet.as_ref().map_or_else(|rejection| rejection.into(), |_| "received"));
         packet.ok().map(Input::Datagram)
     }
 
-    async fn carry_out_effects(&mut self, socket: &UdpSocket) -> Result<(), NameTaken> {
+    async fn perform_effects(&mut self, socket: &UdpSocket) -> Result<(), NameTaken> {
         let mut has_changed = false;
         for effect in self.swim.take_effects() {
             match effect {
@@ -224,9 +242,11 @@ impl Driver {
         Ok(())
     }
 
+    /// Starts a TCP call in the background. A call with no `name` goes to a seed.
     fn start_call(&mut self, address: SocketAddr, name: Option<Name>, packet: Packet) {
-        let (links, seed_warning, answered) =
-            (self.links.clone(), self.seed_warning.clone(), self.answered.clone());
+        let links = self.links.clone();
+        let seed_warning = self.seed_warning.clone();
+        let answered = self.answered.clone();
         self.calls.spawn(async move {
             let answer = calls::call(&links, address, name.as_ref(), &packet).await;
             if name.is_none() && answer.is_ok() {
@@ -244,8 +264,9 @@ impl Driver {
         });
     }
 
+    /// Publishes a new view if the members have changed, or if one of the view's flags has become true.
     fn publish(&mut self, has_changed: bool) {
-        self.patience.set(self.swim.patience().as_secs_f64());
+        self.probe_interval.set(self.swim.probe_interval().as_secs_f64());
         let was_settled = self.view.borrow().is_settled;
         let is_settled =
             was_settled || self.swim.has_joined() || (self.resolved.is_some() && self.calls.is_empty());
@@ -264,9 +285,12 @@ impl Driver {
         }
     }
 
-    /// Only the founding of the store asks, and only once no call is out whose answer might tell of one.
+    /// Whether every seed has answered. Only a node that may found the store needs to know, so the result is false
+    /// on other nodes. The result is also false while a call is in flight, because its reply might reveal an
+    /// existing store.
     fn have_seeds_answered(&self) -> bool {
-        let (me, answered) = (&self.swim.me().profile, self.answered.lock().expect("no holder panics"));
+        let me = &self.swim.me().profile;
+        let answered = self.answered.lock().expect("no holder panics");
         let is_member = |address| {
             self.swim.members().any(|member| member.state.is_live() && member.profile.peer == address)
         };

@@ -1,4 +1,4 @@
-//! What the cluster knows of one member.
+//! The record that gossip keeps for each member.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,21 +7,25 @@ use utoipa::ToSchema;
 
 use crate::config::Name;
 
-/// It keeps a member's record well within one datagram.
+/// The most bytes in [`Profile::app_error`]. The limit keeps a member's record well within one datagram.
 pub(super) const MAX_APP_ERROR_SIZE: usize = 360;
 
+/// One node's record of a member.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub name: Name,
-    /// Random for each process, which tells a restart or a namesake from the original.
+    /// A random id for the member's process. The id tells apart two processes with the same name, as after a
+    /// restart.
     pub instance: u64,
-    /// Raised only by the member itself, to outrank what was said of it. No clock is involved.
+    /// SWIM's incarnation number. A member raises its own number to override earlier records of itself, for example
+    /// to refute a suspicion. The number is a counter, and does not depend on any clock.
     pub incarnation: u64,
     pub state: State,
     pub profile: Profile,
 }
 
-/// At one incarnation, a later state overrules an earlier one.
+/// A member's state in gossip. At the same incarnation, a state that is later in this list overrides an earlier
+/// state.
 #[derive(
     Clone,
     Copy,
@@ -41,49 +45,58 @@ pub struct Member {
 #[schema(as = MemberState)]
 pub enum State {
     Alive = 0,
-    /// It missed a probe, and keeps its keys while it has time to answer.
+    /// The member failed a probe. It keeps its keys while it has time to refute the suspicion.
     Suspect = 1,
+    /// The member did not refute a suspicion in time.
     Faulty = 2,
-    /// It said goodbye.
+    /// The member announced that it was leaving, or an operator retired it after it died.
     Left = 3,
 }
 
-/// What a member says of itself.
+/// The part of a member's record that only the member itself sets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Profile {
+    /// The advertised address for gossip and peer links.
     pub peer: SocketAddr,
     pub gateway: SocketAddr,
     pub api: SocketAddr,
+    /// The member's share of the keys, relative to the other members.
     pub weight: u32,
+    /// The release of Ringway that the member runs.
     pub version: String,
     pub app: AppHealth,
-    /// Its app accepts connections and answers nothing. A [`View`](super::View) shows that as unhealthy.
+    /// The app accepts connections but answers nothing. A [`View`](super::View) shows such an app as unhealthy,
+    /// unless no other member is ready.
     pub is_app_hung: bool,
-    /// Why the app fails its health check, or how it refuses Ringway's other calls. Empty if it does neither.
+    /// Why the app fails its health check, or how the app refuses Ringway's other calls. Empty if there is no such
+    /// error.
     pub app_error: String,
-    /// A caller that keeps sending forwarding headers, and is not among the `trusted_proxies`.
+    /// A caller that keeps sending forwarding headers, but is not among the `trusted_proxies`.
     pub untrusted_proxy: Option<IpAddr>,
-    /// By an operator, until it is undrained or restarts.
+    /// An operator has drained the member. The drain lasts until the member is undrained or restarts.
     pub is_drained: bool,
-    /// It is drained, and stays so when it restarts.
+    /// The member is drained, and stays drained after a restart.
     pub is_retired: bool,
-    /// One of its threads makes no progress.
+    /// One of the member's threads makes no progress.
     pub is_stuck: bool,
+    /// The member has begun a graceful shutdown.
     pub is_stopping: bool,
+    /// A checksum of the member's routes, which reveals members whose routes differ.
     pub routes_checksum: u32,
     pub store: StoreProfile,
 }
 
-/// A member's part in the store. It only helps nodes find each other; the store itself decides.
+/// A member's part in the store. These fields only help nodes find each other. The store's own log decides who
+/// votes.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct StoreProfile {
-    /// The store that it knows of, or 0.
+    /// The id of the store that the member knows, or 0 if it knows no store.
     #[prost(uint64, tag = "1")]
     pub id: u64,
-    /// 0 if it can hold no replica.
+    /// The id of the member's replica, or 0 if the member cannot hold a replica.
     #[prost(fixed64, tag = "2")]
     pub replica: u64,
-    /// Its `--expect`, or 0.
+    /// The member's `--expect`, or 0 if the flag is not set.
     #[prost(uint32, tag = "3")]
     pub expect: u32,
     #[prost(bool, tag = "4")]
@@ -92,7 +105,7 @@ pub struct StoreProfile {
     pub is_disk_low: bool,
     #[prost(bool, tag = "6")]
     pub is_disk_slow: bool,
-    /// It has lately met a node of the same cluster name that knows another store.
+    /// The member has recently met a node that has the same cluster name but belongs to another store.
     #[prost(bool, tag = "7")]
     pub meets_other_store: bool,
 }
@@ -103,13 +116,13 @@ pub struct StoreProfile {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum AppHealth {
-    /// The node has no app, and only routes.
+    /// The node has no app, and only routes requests.
     None = 0,
     Healthy = 1,
     Unhealthy = 2,
 }
 
-/// One process of one member, and where to reach it.
+/// The identity and peer address of one process of a member.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Contact {
     pub name: Name,
@@ -120,6 +133,7 @@ pub struct Contact {
 impl State {
     pub const ALL: [Self; 4] = [Self::Alive, Self::Suspect, Self::Faulty, Self::Left];
 
+    /// Whether the state is alive or suspect. A member in either of the other states is called dead.
     pub fn is_live(self) -> bool {
         self <= Self::Suspect
     }
@@ -146,6 +160,7 @@ impl Profile {
         }
     }
 
+    /// Sets or clears `app_error`. A long error is truncated.
     pub fn set_app_error(&mut self, error: Option<&str>) {
         let error = error.unwrap_or_default();
         self.app_error = error[..error.floor_char_boundary(MAX_APP_ERROR_SIZE)].into();
@@ -165,7 +180,7 @@ impl Member {
         Contact { name: self.name.clone(), instance: self.instance, address: self.profile.peer }
     }
 
-    /// Whether it can own keys.
+    /// Whether the member can own keys.
     pub fn is_ready(&self) -> bool {
         self.state.is_live()
             && self.profile.app == AppHealth::Healthy
@@ -173,14 +188,16 @@ impl Member {
             && !self.profile.is_stuck
     }
 
-    /// Which process spoke, and when. Two records of one edition differ only in their state.
-    pub(super) fn edition(&self) -> (u64, u64) {
+    /// The incarnation and the process that this record describes. Two records with the same revision differ only
+    /// in their state.
+    pub(super) fn revision(&self) -> (u64, u64) {
         (self.incarnation, self.instance)
     }
 
-    /// A total order, so that all nodes settle on one record whatever order they hear them in.
-    pub(super) fn outranks(&self, other: &Self) -> bool {
-        (self.edition(), self.state) > (other.edition(), other.state)
+    /// Whether this record replaces `other`. The order is total, so all nodes settle on the same record, in
+    /// whatever order they receive the updates.
+    pub(super) fn overrides(&self, other: &Self) -> bool {
+        (self.revision(), self.state) > (other.revision(), other.state)
     }
 
     pub(super) fn in_state(&self, state: State) -> Self {

@@ -1,5 +1,6 @@
-//! Resolves the seeds again and again, since the addresses behind a name change.
+//! Resolves the seeds periodically, because the addresses behind a DNS name change.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -13,27 +14,34 @@ use crate::config::{DEFAULT_PEER_PORT, HostPort};
 use crate::telemetry::Throttle;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-const PAUSE_WHILE_ALONE: Duration = Duration::from_millis(500);
-const PAUSE: Duration = Duration::from_secs(5);
+/// The time between lookups while this node is the only live member.
+const INTERVAL_WHILE_ALONE: Duration = Duration::from_millis(500);
+/// The time between lookups once this node knows another live member.
+const INTERVAL: Duration = Duration::from_secs(5);
 
-/// The addresses of each seed.
+/// The addresses of each seed. A seed that did not resolve has an empty list.
 #[derive(Clone, Default)]
 pub struct Seeds(Vec<Vec<SocketAddr>>);
 
 impl Seeds {
+    /// The addresses of all the seeds, without duplicates.
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.0.iter().flatten().copied().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        let distinct: BTreeSet<_> = self.0.iter().flatten().copied().collect();
+        distinct.into_iter().collect()
     }
 
-    /// A name such as `localhost` also gives addresses of an IP version that this node does not use.
+    /// Whether every seed has answered at one address or more, and at all its addresses of the same IP version as
+    /// `me`. The other version is not required, because a name such as `localhost` resolves to both.
     pub fn have_all_answered(&self, me: SocketAddr, has_answered: impl Fn(SocketAddr) -> bool) -> bool {
         self.0.iter().all(|seed| {
-            seed.iter().any(|at| has_answered(*at))
-                && seed.iter().all(|at| at.is_ipv4() != me.is_ipv4() || has_answered(*at))
+            seed.iter().any(|address| has_answered(*address))
+                && seed.iter().all(|address| address.is_ipv4() != me.is_ipv4() || has_answered(*address))
         })
     }
 }
 
+/// Sends the seeds' addresses to the driver after each lookup. With no seeds, the function sends one empty result
+/// and returns.
 pub async fn keep_resolving(seeds: Vec<HostPort>, view: watch::Receiver<View>, driver: mpsc::Sender<Seeds>) {
     let warning = Throttle::default();
     loop {
@@ -41,9 +49,9 @@ pub async fn keep_resolving(seeds: Vec<HostPort>, view: watch::Receiver<View>, d
         if driver.send(Seeds(found)).await.is_err() || seeds.is_empty() {
             return;
         }
-        sleep(PAUSE_WHILE_ALONE).await;
+        sleep(INTERVAL_WHILE_ALONE).await;
         if view.borrow().members.iter().filter(|member| member.state.is_live()).count() > 1 {
-            sleep(PAUSE - PAUSE_WHILE_ALONE).await;
+            sleep(INTERVAL - INTERVAL_WHILE_ALONE).await;
         }
     }
 }

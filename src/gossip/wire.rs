@@ -1,6 +1,6 @@
-//! Packets as protocol buffers. Fields are tagged, so adjacent releases can share a cluster.
+//! Encodes packets as protocol buffers. Fields are tagged, so adjacent releases can share a cluster.
 //!
-//! Decoding checks every field; the protocol core never sees a packet that is half valid.
+//! Decoding validates every field, so the state machine never sees a partly valid packet.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -8,10 +8,11 @@ use std::time::Duration;
 use prost::{Enumeration, Message};
 
 use super::member::MAX_APP_ERROR_SIZE;
-use super::{Body, Contact, Damping, Member, Packet, Profile, Rumor, StoreProfile};
+use super::{Body, Contact, Damping, Member, Packet, Profile, StoreProfile, Update};
 use crate::config::{MAX_WEIGHT, Name};
 
-/// No cluster gets this far, so a higher number is damage, and adding to a lower one cannot overflow.
+/// The exclusive bound on incarnations, epochs and store ids. No real cluster reaches the bound, so a higher number
+/// means corruption. Incrementing a lower number cannot overflow.
 const MAX_COUNT: u64 = 1 << 53;
 
 #[derive(Clone, PartialEq, Message)]
@@ -22,30 +23,32 @@ pub struct WirePacket {
     checksum: u64,
     #[prost(enumeration = "Kind", tag = "3")]
     kind: i32,
-    /// The one number that a body has, if any.
+    /// The body's numeric field, if it has one: a probe id, an uptime in microseconds, or a boolean.
     #[prost(uint64, tag = "4")]
     number: u64,
+    /// The target of a ping-req, or the subject of a flap vote.
     #[prost(message, optional, tag = "5")]
     target: Option<WireContact>,
     #[prost(message, repeated, tag = "6")]
-    rumors: Vec<WireRumor>,
+    updates: Vec<WireUpdate>,
     #[prost(uint64, tag = "7")]
     store: u64,
 }
 
+/// The variant of a [`Body`].
 #[derive(Clone, Copy, Debug, Enumeration)]
 enum Kind {
     Gossip = 0,
     Ping = 1,
     Ack = 2,
-    PingFor = 3,
+    PingReq = 3,
     Nack = 4,
     Sync = 5,
     SyncReply = 6,
     Challenge = 7,
-    Ruling = 8,
-    DoesItFlap = 9,
-    ItFlaps = 10,
+    ChallengeReply = 8,
+    FlapPoll = 9,
+    FlapVote = 10,
     Drain = 11,
 }
 
@@ -60,7 +63,7 @@ struct WireContact {
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct WireRumor {
+struct WireUpdate {
     #[prost(message, optional, tag = "1")]
     contact: Option<WireContact>,
     #[prost(uint64, tag = "2")]
@@ -78,7 +81,7 @@ struct WireRumor {
     #[prost(int32, tag = "8")]
     app: i32,
     #[prost(string, repeated, tag = "9")]
-    accusers: Vec<String>,
+    suspected_by: Vec<String>,
     #[prost(uint64, tag = "10")]
     listed_for_ms: u64,
     #[prost(bool, tag = "11")]
@@ -113,14 +116,14 @@ impl Packet {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        WirePacket::decode(bytes).ok()?.check()
+        WirePacket::decode(bytes).ok()?.validate()
     }
 }
 
-impl Rumor {
-    /// The room it takes in a packet, with its tag and length.
+impl Update {
+    /// The encoded size of this update in a packet, including its tag and length.
     pub(super) fn size(&self) -> usize {
-        prost::encoding::message::encoded_len(6, &WireRumor::from(self))
+        prost::encoding::message::encoded_len(6, &WireUpdate::from(self))
     }
 }
 
@@ -130,17 +133,19 @@ impl From<&Packet> for WirePacket {
             Body::Gossip => (Kind::Gossip, 0, None),
             Body::Ping { probe } => (Kind::Ping, *probe, None),
             Body::Ack { probe } => (Kind::Ack, *probe, None),
-            Body::PingFor { probe, target } => (Kind::PingFor, *probe, Some(target.into())),
+            Body::PingReq { probe, target } => (Kind::PingReq, *probe, Some(target.into())),
             Body::Nack { probe } => (Kind::Nack, *probe, None),
-            Body::DoesItFlap { subject } => (Kind::DoesItFlap, 0, Some(subject.into())),
-            Body::ItFlaps { subject } => (Kind::ItFlaps, 0, Some(subject.into())),
+            Body::FlapPoll { subject } => (Kind::FlapPoll, 0, Some(subject.into())),
+            Body::FlapVote { subject } => (Kind::FlapVote, 0, Some(subject.into())),
             Body::Drain { is_drained } => (Kind::Drain, (*is_drained).into(), None),
             Body::Sync => (Kind::Sync, 0, None),
             Body::SyncReply => (Kind::SyncReply, 0, None),
             Body::Challenge { uptime } => (Kind::Challenge, uptime.as_micros() as u64, None),
-            Body::Ruling { challenger_stays } => (Kind::Ruling, (*challenger_stays).into(), None),
+            Body::ChallengeReply { challenger_stays } => {
+                (Kind::ChallengeReply, (*challenger_stays).into(), None)
+            }
         };
-        let rumors = packet.rumors.iter().map(Into::into).collect();
+        let updates = packet.updates.iter().map(Into::into).collect();
         Self {
             from: Some((&packet.from).into()),
             checksum: packet.checksum,
@@ -148,68 +153,72 @@ impl From<&Packet> for WirePacket {
             kind: kind.into(),
             number,
             target,
-            rumors,
+            updates,
         }
     }
 }
 
 impl WirePacket {
-    pub fn check(self) -> Option<Packet> {
+    pub fn validate(self) -> Option<Packet> {
         let number = self.number;
         let body = match Kind::try_from(self.kind).ok()? {
             Kind::Gossip => Body::Gossip,
             Kind::Ping => Body::Ping { probe: number },
             Kind::Ack => Body::Ack { probe: number },
-            Kind::PingFor => Body::PingFor { probe: number, target: self.target?.check()? },
+            Kind::PingReq => Body::PingReq { probe: number, target: self.target?.validate()? },
             Kind::Nack => Body::Nack { probe: number },
-            Kind::DoesItFlap => Body::DoesItFlap { subject: self.target?.check()? },
-            Kind::ItFlaps => Body::ItFlaps { subject: self.target?.check()? },
+            Kind::FlapPoll => Body::FlapPoll { subject: self.target?.validate()? },
+            Kind::FlapVote => Body::FlapVote { subject: self.target?.validate()? },
             Kind::Drain => Body::Drain { is_drained: number != 0 },
             Kind::Sync => Body::Sync,
             Kind::SyncReply => Body::SyncReply,
             Kind::Challenge => Body::Challenge { uptime: Duration::from_micros(number) },
-            Kind::Ruling => Body::Ruling { challenger_stays: number != 0 },
+            Kind::ChallengeReply => Body::ChallengeReply { challenger_stays: number != 0 },
         };
-        let rumors = self.rumors.into_iter().map(WireRumor::check).collect::<Option<_>>()?;
+        let updates = self.updates.into_iter().map(WireUpdate::validate).collect::<Option<_>>()?;
         Some(Packet {
-            from: self.from?.check()?,
+            from: self.from?.validate()?,
             checksum: self.checksum,
             store: Some(self.store).filter(|id| *id < MAX_COUNT)?,
             body,
-            rumors,
+            updates,
         })
     }
 }
 
 impl From<&Contact> for WireContact {
     fn from(contact: &Contact) -> Self {
-        Self { name: contact.name.to_string(), instance: contact.instance, address: pack(contact.address) }
+        Self {
+            name: contact.name.to_string(),
+            instance: contact.instance,
+            address: encode_address(contact.address),
+        }
     }
 }
 
 impl WireContact {
-    fn check(self) -> Option<Contact> {
+    fn validate(self) -> Option<Contact> {
         Some(Contact {
             name: self.name.parse().ok()?,
             instance: self.instance,
-            address: unpack(&self.address)?,
+            address: decode_address(&self.address)?,
         })
     }
 }
 
-impl From<&Rumor> for WireRumor {
-    fn from(Rumor { member, accusers, listed_for, damping }: &Rumor) -> Self {
+impl From<&Update> for WireUpdate {
+    fn from(Update { member, suspected_by, listed_for, damping }: &Update) -> Self {
         let profile = &member.profile;
         Self {
             contact: Some((&member.contact()).into()),
             incarnation: member.incarnation,
             state: member.state.into(),
-            gateway: pack(profile.gateway),
-            api: pack(profile.api),
+            gateway: encode_address(profile.gateway),
+            api: encode_address(profile.api),
             weight: profile.weight,
             version: profile.version.clone(),
             app: profile.app.into(),
-            accusers: accusers.iter().map(Name::to_string).collect(),
+            suspected_by: suspected_by.iter().map(Name::to_string).collect(),
             listed_for_ms: listed_for.as_millis() as u64,
             is_app_hung: profile.is_app_hung,
             is_drained: profile.is_drained,
@@ -227,15 +236,15 @@ impl From<&Rumor> for WireRumor {
     }
 }
 
-impl WireRumor {
-    fn check(self) -> Option<Rumor> {
-        let Contact { name, instance, address } = self.contact?.check()?;
+impl WireUpdate {
+    fn validate(self) -> Option<Update> {
+        let Contact { name, instance, address } = self.contact?.validate()?;
         let is_printable =
             |text: &String| text.len() <= 64 && text.bytes().all(|byte| byte.is_ascii_graphic());
         let profile = Profile {
             peer: address,
-            gateway: unpack(&self.gateway)?,
-            api: unpack(&self.api)?,
+            gateway: decode_address(&self.gateway)?,
+            api: decode_address(&self.api)?,
             weight: Some(self.weight).filter(|weight| (1..=MAX_WEIGHT).contains(weight))?,
             version: Some(self.version).filter(is_printable)?,
             app: self.app.try_into().ok()?,
@@ -250,10 +259,10 @@ impl WireRumor {
             store: self.store,
         };
         let incarnation = Some(self.incarnation).filter(|incarnation| *incarnation < MAX_COUNT)?;
-        Some(Rumor {
+        Some(Update {
             member: Member { name, instance, incarnation, state: self.state.try_into().ok()?, profile }
                 .into(),
-            accusers: self.accusers.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?,
+            suspected_by: self.suspected_by.iter().map(|name| name.parse().ok()).collect::<Option<_>>()?,
             listed_for: Duration::from_millis(self.listed_for_ms),
             damping: Damping {
                 epoch: Some(self.damping_epoch).filter(|epoch| *epoch < MAX_COUNT)?,
@@ -264,7 +273,8 @@ impl WireRumor {
     }
 }
 
-fn pack(address: SocketAddr) -> Vec<u8> {
+/// Encodes an address as its 4 or 16 octets, followed by the port in big-endian order.
+fn encode_address(address: SocketAddr) -> Vec<u8> {
     let port = address.port().to_be_bytes();
     match address.ip() {
         IpAddr::V4(ip) => [&ip.octets()[..], &port].concat(),
@@ -272,7 +282,7 @@ fn pack(address: SocketAddr) -> Vec<u8> {
     }
 }
 
-fn unpack(bytes: &[u8]) -> Option<SocketAddr> {
+fn decode_address(bytes: &[u8]) -> Option<SocketAddr> {
     let (ip, port) = bytes.split_last_chunk()?;
     let ip =
         <[u8; 4]>::try_from(ip).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from));

@@ -7,8 +7,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::threads;
-use super::threads::Workers;
+use super::threads::{self, Workers};
 use crate::api::Api;
 use crate::console;
 use crate::gateway::Gateway;
@@ -20,25 +19,29 @@ use crate::telemetry::{Counters, Metrics, Throttle};
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_STORE_LINKS: usize = 65_536;
 
+/// Accepts connections on the gateway port until the gateway closes.
 pub async fn callers(listener: TcpListener, gateway: Arc<Gateway>, workers: Workers) {
     while let Some((socket, from)) = until(gateway.callers.closing(), accept(&listener)).await {
         if let Some(slot) = gateway.callers.admit() {
             let gateway = gateway.clone();
-            workers.take(socket, move |socket| gateway.serve_caller(socket, from, slot));
+            workers.assign(socket, move |socket| gateway.serve_caller(socket, from, slot));
         }
     }
 }
 
+/// Accepts connections on the API port until the API closes.
 pub async fn api_callers(listener: TcpListener, api: Arc<Api>, workers: Workers) {
     let router = api.router(console::pages());
     while let Some((socket, from)) = until(api.server.closing(), accept(&listener)).await {
         if let Some(slot) = api.server.admit() {
-            let (api, router) = (api.clone(), router.clone());
-            workers.take(socket, move |socket| api.serve(router, socket, from.ip(), slot));
+            let api = api.clone();
+            let router = router.clone();
+            workers.assign(socket, move |socket| api.serve(router, socket, from.ip(), slot));
         }
     }
 }
 
+/// Returns the result of `work`, or `None` if `stop` completes first.
 async fn until<T>(stop: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         () = stop => None,
@@ -46,11 +49,13 @@ async fn until<T>(stop: impl Future<Output = ()>, work: impl Future<Output = T>)
     }
 }
 
-/// The TCP side of the peer port. It runs on the gossip thread, and keeps only gossip there.
+/// The TCP side of the peer port. The listener runs on the gossip thread. Links for the store or for requests are
+/// handed to other threads.
 pub struct PeerPort {
     links: Arc<Links>,
     membership: Membership,
     store: Store,
+    /// Limits the open links to the store.
     store_links: Arc<Semaphore>,
     gateway: Arc<Gateway>,
     workers: Workers,
@@ -67,8 +72,11 @@ impl PeerPort {
         workers: Workers,
         metrics: &Metrics,
     ) -> Arc<Self> {
-        let refusals =
-            metrics.register("peer_links_refused", "Links from strangers, by cause", Counters::default());
+        let refusals = metrics.register(
+            "peer_links_refused",
+            "Peer links that were refused during the handshake, by cause",
+            Counters::default(),
+        );
         Arc::new(Self {
             links,
             membership,
@@ -81,7 +89,8 @@ impl PeerPort {
         })
     }
 
-    /// `max_pending` limits the links on this thread: those that have yet to say what they are for, and gossip's own.
+    /// Accepts links for ever. `max_pending` limits the links on the gossip thread, which are gossip's own links
+    /// and the links that have not stated their purpose yet.
     pub async fn run(self: Arc<Self>, listener: TcpListener, max_pending: usize) {
         let pending = Arc::new(Semaphore::new(max_pending));
         loop {
@@ -89,14 +98,15 @@ impl PeerPort {
             if let Ok(permit) = pending.clone().try_acquire_owned() {
                 let port = self.clone();
                 tokio::spawn(async move {
-                    port.sort(socket).await;
+                    port.serve_link(socket).await;
                     drop(permit);
                 });
             }
         }
     }
 
-    async fn sort(self: Arc<Self>, mut socket: TcpStream) -> Option<()> {
+    /// Reads a new link's purpose, and serves the link on the thread for that purpose.
+    async fn serve_link(self: Arc<Self>, mut socket: TcpStream) -> Option<()> {
         let from = socket.peer_addr().ok()?;
         match self.handshake(from, self.links.purpose_of(&mut socket)).await? {
             Purpose::Gossip => {
@@ -104,7 +114,8 @@ impl PeerPort {
                 self.membership.answer(link).await.ok()
             }
             Purpose::Store => {
-                let (permit, port) = (self.store_links.clone().try_acquire_owned().ok()?, self.clone());
+                let permit = self.store_links.clone().try_acquire_owned().ok()?;
+                let port = self.clone();
                 threads::hand_over(&self.store.thread, socket, move |socket| async move {
                     if let Some(link) = port.handshake(from, port.links.admit(socket)).await {
                         port.store.serve(link).await;
@@ -114,8 +125,9 @@ impl PeerPort {
                 Some(())
             }
             Purpose::Requests => {
-                let (slot, port) = (self.gateway.peers.admit()?, self.clone());
-                self.workers.take(socket, move |socket| async move {
+                let slot = self.gateway.peers.admit()?;
+                let port = self.clone();
+                self.workers.assign(socket, move |socket| async move {
                     if let Some(link) = Box::pin(port.handshake(from, port.links.admit(socket))).await {
                         port.gateway.clone().serve_peer(link, slot).await;
                     }
@@ -125,6 +137,7 @@ impl PeerPort {
         }
     }
 
+    /// Runs one step of a link's handshake with a time limit. A refused link is counted and logged.
     async fn handshake<T>(
         &self,
         from: std::net::SocketAddr,
@@ -132,7 +145,7 @@ impl PeerPort {
     ) -> Option<T> {
         match timeout(HANDSHAKE_TIMEOUT, step).await.ok()? {
             Ok(value) => return Some(value),
-            // Such as a load balancer's TCP check.
+            // An I/O error is not a refusal. A load balancer's TCP check causes such an error, for example.
             Err(LinkError::Io(_)) => {}
             Err(error) => {
                 self.refusals.get_or_create(&[("cause", (&error).into())]).inc();

@@ -1,4 +1,4 @@
-//! What a node does on a signal: reload its config, or stop with no request lost.
+//! Reloads a node's config, and stops a node gracefully. Signals trigger both.
 
 use anyhow::Result;
 use serde_json::json;
@@ -25,7 +25,8 @@ impl Node {
         }
     }
 
-    /// Whatever can fail comes before anything changes.
+    /// Applies the settings that can be reloaded. Every step that can fail comes before the first change, so an
+    /// error leaves the old config intact.
     fn try_reload(&self, flags: &Flags) -> Result<()> {
         let config = Config::load(flags)?;
         anyhow::ensure!(
@@ -34,13 +35,14 @@ impl Node {
             "turning TLS on or off needs a restart"
         );
         let certificate = config.tls.as_ref().map(load_certificate).transpose()?;
-        let (api_certificate, tokens) =
-            (config.api_tls.as_ref().map(load_certificate).transpose()?, Tokens::read()?);
+        let api_certificate = config.api_tls.as_ref().map(load_certificate).transpose()?;
+        let tokens = Tokens::read()?;
         self.dispatch.plan.reload(&config)?;
         self.gateway.certificate.store(certificate);
         self.api.certificate.store(api_certificate);
         self.api.tokens.store(tokens.into());
 
+        // Warn if any setting that cannot be reloaded has changed.
         let Config { routes, services, policies, tls, api_tls, .. } = self.config.clone();
         if (Config { routes, services, policies, tls, api_tls, ..config }) != self.config {
             warn!("other settings have changed too, and take effect at the next start");
@@ -51,7 +53,8 @@ impl Node {
     pub(super) async fn stop(&self) {
         let Self { gateway, cluster, .. } = self;
         let settings = self.config.shutdown;
-        // The keys move and the load balancer notices, while everything that still arrives is served.
+        // During the grace period the keys move away and the load balancer notices. Requests that still arrive are
+        // served.
         self.stopping.cancel();
         cluster.membership.describe(|me| me.is_stopping = true);
         gateway.callers.stop_keeping_alive();
@@ -69,9 +72,9 @@ impl Node {
             self.api.server.close().await;
         };
         if timeout(settings.timeout, finished).await.is_err() {
-            warn!("cutting off the requests that are still open");
+            warn!("`shutdown.timeout` has passed; cutting off the requests that are still open");
         }
-        // Another voter may have gone in the meantime.
+        // Check again that the store can spare this node, because another voter may have stopped in the meantime.
         leave_store().await;
         cluster.membership.leave().await;
     }

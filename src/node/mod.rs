@@ -1,7 +1,7 @@
 //! Wires one node together, starts it and stops it.
 //!
-//! The main thread accepts connections, checks the app and handles signals. Workers, one per core,
-//! carry requests. Gossip and the store each have a thread to themselves.
+//! The main thread accepts connections, checks the app's health and handles signals. Worker threads, by default one
+//! per core, serve requests. Gossip and the store each have a dedicated thread.
 
 mod accept;
 mod lifecycle;
@@ -39,21 +39,19 @@ use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, S
 use crate::peer::{Keys, Links};
 use crate::process::{Interrupts, PANICS, spawn_forever};
 use crate::proxy::{Descriptors, Server, load_certificate};
-use crate::queue::ConsumerContext;
-use crate::role;
-use crate::role::Roles;
-use crate::roster::Roster;
-use crate::session;
-use crate::session::Lease;
-use crate::store;
-use crate::store::{DataDirectory, Machines, Store};
+use crate::queue::{self, ConsumerContext};
+use crate::role::{self, Roles};
+use crate::roster::{self, Roster};
+use crate::session::{self, Lease};
+use crate::store::{self, DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
-use crate::{actor, idempotency, queue, roster, saga};
+use crate::{actor, idempotency, saga};
 
-/// The longest that the first connections wait for the seeds to answer.
+/// The longest time for which a starting node waits for its seeds before it accepts callers.
 const JOIN_WAIT: Duration = Duration::from_secs(3);
 
-/// The one line that a node prints on standard output, once it serves. It reveals ports given as 0.
+/// The line that a node prints on standard output when it starts serving. The line shows the real numbers of ports
+/// that were given as 0.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Announcement {
     pub name: Name,
@@ -63,7 +61,7 @@ pub struct Announcement {
 }
 
 struct Node {
-    /// As it was at the start.
+    /// The config at start-up. A reload does not change this field.
     config: Config,
     reload_failed: Gauge,
     cluster: Cluster,
@@ -119,7 +117,8 @@ impl Node {
         me.profile.is_drained = me.profile.is_retired;
         info!(%name, cluster = %config.cluster, peer = %me.profile.peer, "starting Ringway {}", crate::VERSION);
 
-        let (metrics, events) = (Metrics::default(), Events::default());
+        let metrics = Metrics::default();
+        let events = Events::default();
         let keys = Keys::new(&config.cluster, &secrets);
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
@@ -166,7 +165,8 @@ impl Node {
             &metrics,
         )?;
         let workers = Workers::start(config.workers)?;
-        let (main_thread, gossip_thread) = (Handle::current(), threads::start("gossip".into())?);
+        let main_thread = Handle::current();
+        let gossip_thread = threads::start("gossip".into())?;
         spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
         let consumers = Arc::new(ConsumerContext {
             me: name.clone(),
@@ -233,7 +233,7 @@ impl Node {
         };
         spawn_forever(&gossip_thread, "accepting peer links", peer_port.run(peer, descriptors.pending_links));
         let mut gossip = gossip_thread.spawn(driver.run(datagrams));
-        // Until the seeds have answered, this node would take every key for its own.
+        // Wait for the seeds before serving. Until they answer, this node sees itself as the owner of every key.
         tokio::select! {
             stopped = &mut gossip => stopped.context("gossip stopped")??,
             _ = timeout(JOIN_WAIT, node.dispatch.directory.settled()) => {}
@@ -246,13 +246,14 @@ impl Node {
         ));
         tokio::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
         info!(gateway = %announcement.gateway, api = %announcement.api, "serving");
-        // Standard output may be a pipe that nobody reads.
+        // Print on a blocking thread, because standard output may be a pipe that nobody reads.
         let line = serde_json::to_string(&announcement)?;
         tokio::task::spawn_blocking(|| crate::process::print(line));
         Ok((node, gossip))
     }
 }
 
+/// Starts the monitor for stuck threads, and registers the metrics for panics and tasks.
 fn watch_threads(
     threads: Vec<(String, Handle)>,
     is_stuck: Arc<AtomicBool>,
@@ -262,16 +263,17 @@ fn watch_threads(
     monitor::start(threads.clone(), is_stuck, membership)?;
     metrics.register(
         "panics",
-        "Panics that cost only a request, or that showed a damaged file",
+        "Panics that the node survived, because they ended only one request or revealed a damaged file",
         PANICS.clone(),
     );
     metrics.register_reader("tasks", "Tasks that have begun and not ended", move || {
-        vec![(Vec::new(), threads.iter().map(|(_, thread)| thread.metrics().num_alive_tasks() as i64).sum())]
+        let tasks = threads.iter().map(|(_, thread)| thread.metrics().num_alive_tasks() as i64).sum();
+        vec![(Vec::new(), tasks)]
     });
     Ok(())
 }
 
-/// Everything that the store replicates.
+/// Builds the registry of all the state machines that the store replicates.
 pub fn machines() -> Machines {
     let mut machines = Machines::default();
     let features = [
@@ -288,9 +290,11 @@ pub fn machines() -> Machines {
     machines
 }
 
-/// The cluster's secret and the API token. No port opens beyond loopback without the matching one.
+/// Reads the cluster's secrets and the API's tokens. Fails if the peer port or the API port would listen beyond
+/// loopback without its credential.
 fn credentials(config: &Config) -> Result<(Vec<Secret>, Tokens)> {
-    let (secrets, tokens) = (Secret::of_cluster()?, Tokens::read()?);
+    let secrets = Secret::of_cluster()?;
+    let tokens = Tokens::read()?;
     for (address, credentials, variable) in [
         (config.peer_listen, &secrets, "RINGWAY_SECRET"),
         (config.api_listen, &tokens.full, "RINGWAY_API_TOKEN"),
@@ -306,9 +310,10 @@ fn credentials(config: &Config) -> Result<(Vec<Secret>, Tokens)> {
 
 pub fn host_name() -> Result<Name> {
     let name = nix::unistd::gethostname()?.to_string_lossy().parse();
-    name.map_err(anyhow::Error::msg).context("the host name will not do; set --name")
+    name.map_err(anyhow::Error::msg).context("the host name is not a valid name for a node; set --name")
 }
 
+/// Builds this node's first gossip profile. An app counts as unhealthy until it passes a health check.
 fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
     let peer = ports::advertised(config.advertise.as_ref(), bound.peer)?;
     let reachable = |bound: SocketAddr| {
@@ -318,7 +323,8 @@ fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
     Ok(Profile::new(peer, reachable(bound.gateway), reachable(bound.api), config.weight, app))
 }
 
-/// First raises the soft limit on open files, which is usually far below the limit on connections.
+/// Raises the soft limit on open files to the hard limit, and divides the descriptors among their uses. The soft
+/// limit is usually far below `limits.connections`.
 fn divide_descriptors(config: &Config) -> Result<Descriptors> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on open files")?;
     let open_files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);

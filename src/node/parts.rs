@@ -1,4 +1,5 @@
-//! Builds the parts of a node that callers' requests, queues and sagas share, and gives each only what it uses.
+//! Builds the parts of a node that callers' requests, queues and sagas share. Each part gets only the dependencies
+//! that it uses.
 
 use std::sync::Arc;
 
@@ -13,8 +14,7 @@ use crate::dispatch::{
     OwnCalls, PeerRequests, Sender,
 };
 use crate::events::Events;
-use crate::gossip::AppHealth;
-use crate::gossip::Membership;
+use crate::gossip::{AppHealth, Membership};
 use crate::idempotency::IdempotencyKeys;
 use crate::mailbox::Mailboxes;
 use crate::peer::Links;
@@ -27,7 +27,7 @@ use crate::session::Lease;
 use crate::store::Store;
 use crate::telemetry::Metrics;
 
-/// This node's ways to the rest of the cluster.
+/// This node's handles on the rest of the cluster.
 pub struct Cluster {
     pub me: Name,
     pub membership: Membership,
@@ -47,7 +47,7 @@ pub struct Dispatch {
     pub dispatcher: Arc<Dispatcher>,
     pub peer_requests: Arc<PeerRequests>,
     pub own_calls: Arc<OwnCalls>,
-    /// Cancel it to cut every WebSocket and event stream, so that their clients reconnect elsewhere.
+    /// Cancelling this token closes every WebSocket and event stream, so that their clients reconnect elsewhere.
     pub ending_streams: CancellationToken,
 }
 
@@ -144,7 +144,7 @@ fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc
     mailboxes
 }
 
-/// Checks the local app's health, and tells the other nodes of it.
+/// Starts the tasks that check the local app's health and report the results through gossip.
 fn watch_app(config: &Config, directory: &Directory, membership: &Membership, app_errors: Arc<AppErrors>) {
     let Some(app) = directory.app_upstream() else { return };
     let settings = &config.app;

@@ -1,4 +1,4 @@
-//! Binds the node's ports, and works out the address that others should use.
+//! Binds the node's ports, and chooses the address to advertise to other nodes.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
@@ -19,12 +19,13 @@ pub struct Ports {
 
 impl Ports {
     pub fn bind(config: &Config) -> Result<Self> {
-        let blame = |address, flag| format!("cannot listen on {address}; choose another with {flag}");
-        let (peer, gossip) =
-            bind_both(config.peer_listen).with_context(|| blame(config.peer_listen, "--peer-listen"))?;
+        let cannot_listen = |address, flag| format!("cannot listen on {address}; choose another with {flag}");
+        let (peer, gossip) = bind_both(config.peer_listen)
+            .with_context(|| cannot_listen(config.peer_listen, "--peer-listen"))?;
         Ok(Self {
-            gateway: listen(config.listen).with_context(|| blame(config.listen, "--listen"))?,
-            api: listen(config.api_listen).with_context(|| blame(config.api_listen, "--api-listen"))?,
+            gateway: listen(config.listen).with_context(|| cannot_listen(config.listen, "--listen"))?,
+            api: listen(config.api_listen)
+                .with_context(|| cannot_listen(config.api_listen, "--api-listen"))?,
             peer,
             gossip,
         })
@@ -35,7 +36,7 @@ pub fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-/// Where other nodes reach a peer port that is bound to `bound`.
+/// The address at which other nodes reach a peer port that is bound to `bound`.
 pub fn advertised(advertise: Option<&HostPort>, bound: SocketAddr) -> Result<SocketAddr> {
     let Some(HostPort { host, port }) = advertise else {
         if !bound.ip().is_unspecified() {
@@ -45,7 +46,7 @@ pub fn advertised(advertise: Option<&HostPort>, bound: SocketAddr) -> Result<Soc
             if_addrs::get_if_addrs().context("cannot list this host's addresses; set --advertise")?;
         let usable =
             interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local());
-        return the_only_one(usable.map(if_addrs::Interface::ip), bound);
+        return sole_address(usable.map(if_addrs::Interface::ip), bound);
     };
     let found = (host.as_str(), port.unwrap_or(bound.port())).to_socket_addrs();
     let mut found = found.with_context(|| format!("cannot resolve --advertise {host}"))?;
@@ -59,8 +60,9 @@ pub fn advertised(advertise: Option<&HostPort>, bound: SocketAddr) -> Result<Soc
     Ok(address)
 }
 
-/// A guess among several addresses could strand the node, so there is none.
-fn the_only_one(addresses: impl Iterator<Item = IpAddr>, bound: SocketAddr) -> Result<SocketAddr> {
+/// Returns the host's only address of the same IP version as `bound`. Several addresses are an error, because a
+/// wrong guess would make the node unreachable.
+fn sole_address(addresses: impl Iterator<Item = IpAddr>, bound: SocketAddr) -> Result<SocketAddr> {
     match addresses.filter(|ip| ip.is_ipv4() == bound.is_ipv4()).collect::<Vec<_>>()[..] {
         [only] => Ok(SocketAddr::new(only, bound.port())),
         ref others => bail!(
@@ -74,7 +76,8 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    // Otherwise megabytes queue in the kernel, and a slow but steady reader looks as if it had stopped.
+    // Limit the unsent data in the kernel. Otherwise megabytes queue there, and a slow but steady reader seems to
+    // have stopped.
     #[cfg(target_os = "linux")]
     socket.set_tcp_notsent_lowat(128 * 1024)?;
     socket.bind(&address.into())?;
@@ -82,7 +85,8 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// One port number for TCP and UDP. With port 0, the one that TCP is given may be taken for UDP.
+/// Binds TCP and UDP to the same port number. With port 0 the function retries, because the port that the system
+/// picks for TCP may be in use for UDP.
 fn bind_both(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     let attempt = || {
         let listener = listen(address)?;
@@ -99,7 +103,7 @@ mod tests {
     use super::*;
 
     fn choose(addresses: &[&str]) -> Result<SocketAddr> {
-        the_only_one(addresses.iter().map(|ip| ip.parse().unwrap()), "0.0.0.0:7946".parse().unwrap())
+        sole_address(addresses.iter().map(|ip| ip.parse().unwrap()), "0.0.0.0:7946".parse().unwrap())
     }
 
     #[test]
@@ -108,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn any_other_host_is_told_how_to_set_one() {
+    fn a_host_with_no_address_or_several_must_set_advertise() {
         for addresses in [&[][..], &["192.0.2.7", "198.51.100.7"]] {
             assert!(choose(addresses).unwrap_err().to_string().contains("set --advertise"));
         }

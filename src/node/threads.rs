@@ -1,4 +1,5 @@
-//! The node's threads. Each runs a single-threaded runtime, so a connection lives and dies on one.
+//! The node's threads. Each thread runs a single-threaded runtime, so a connection is served by one thread from
+//! start to end.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,14 +7,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 
-/// Starts a thread that runs what is spawned on it, for as long as the process lives.
+/// Starts a thread with its own runtime, which runs until the process exits.
 pub fn start(name: String) -> io::Result<Handle> {
     start_with(name, || {})
 }
 
-/// `prepare` is the first thing that the thread does.
+/// Starts a thread that calls `prepare` before it runs any task.
 fn start_with(name: String, prepare: fn()) -> io::Result<Handle> {
-    // Longer runs between looks at the sockets batch the system calls, which makes each one cheaper.
+    // Running more tasks between polls for I/O batches the system calls, which lowers their cost per request.
     let runtime = Builder::new_current_thread().event_interval(256).enable_all().build()?;
     let handle = runtime.handle().clone();
     std::thread::Builder::new().name(name).spawn(move || {
@@ -23,10 +24,10 @@ fn start_with(name: String, prepare: fn()) -> io::Result<Handle> {
     Ok(handle)
 }
 
-/// The threads that carry requests. Each clone deals connections out to them in turn.
+/// The threads that serve requests. Each clone assigns connections to the threads in round-robin order.
 pub struct Workers {
     threads: Vec<Handle>,
-    turn: AtomicUsize,
+    next: AtomicUsize,
 }
 
 impl Workers {
@@ -34,7 +35,7 @@ impl Workers {
         let threads = (0..count as usize)
             .map(|number| start_with(worker_name(number), crate::process::survive_panics))
             .collect::<io::Result<_>>()?;
-        Ok(Self { threads, turn: AtomicUsize::new(0) })
+        Ok(Self { threads, next: AtomicUsize::new(0) })
     }
 
     pub fn handles(&self) -> Vec<Handle> {
@@ -45,16 +46,13 @@ impl Workers {
         self.threads.iter().enumerate().map(|(number, thread)| (worker_name(number), thread.clone()))
     }
 
-    /// Moves the socket to the next worker, and has `serve` run there.
-    pub fn take<F>(&self, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
+    /// Moves the socket to the next worker, and runs `serve` there.
+    pub fn assign<F>(&self, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
     where
         F: Future<Output = ()> + Send,
     {
-        hand_over(
-            &self.threads[self.turn.fetch_add(1, Ordering::Relaxed) % self.threads.len()],
-            socket,
-            serve,
-        );
+        let index = self.next.fetch_add(1, Ordering::Relaxed) % self.threads.len();
+        hand_over(&self.threads[index], socket, serve);
     }
 }
 
@@ -62,6 +60,7 @@ fn worker_name(number: usize) -> String {
     format!("worker-{number}")
 }
 
+/// Moves the socket to the runtime of `thread`, and runs `serve` there.
 pub fn hand_over<F>(thread: &Handle, socket: TcpStream, serve: impl FnOnce(TcpStream) -> F + Send + 'static)
 where
     F: Future<Output = ()> + Send,
@@ -77,6 +76,6 @@ where
 
 impl Clone for Workers {
     fn clone(&self) -> Self {
-        Self { threads: self.threads.clone(), turn: AtomicUsize::new(0) }
+        Self { threads: self.threads.clone(), next: AtomicUsize::new(0) }
     }
 }

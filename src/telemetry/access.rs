@@ -1,4 +1,5 @@
-//! Request ids, and the log line of one request. It has no query, header or body, where secrets travel.
+//! Request ids and the access log. A log line omits the query, the body and most headers, because they may hold
+//! secrets.
 
 use std::time::Instant;
 
@@ -6,9 +7,10 @@ use http::{HeaderName, HeaderValue, Method, Request, Response};
 use tower_http::request_id::{MakeRequestId, PropagateRequestId, RequestId, SetRequestId};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// The most bytes of a path or request id that are logged.
 const MAX_LOGGED: usize = 1024;
 
-/// Gives a request with no `X-Request-Id` a new one, and gives its id to a reply that has none.
+/// Gives a new `X-Request-Id` to a request that has no id, and copies the request's id to a reply that has no id.
 pub fn with_request_id<S>(service: S) -> SetRequestId<PropagateRequestId<S>, RandomRequestId> {
     SetRequestId::new(PropagateRequestId::new(service, REQUEST_ID), REQUEST_ID, RandomRequestId)
 }
@@ -26,6 +28,7 @@ impl MakeRequestId for RandomRequestId {
     }
 }
 
+/// The part of a log line that is captured when a request arrives.
 pub struct Access {
     began: Instant,
     id: String,
@@ -36,21 +39,23 @@ pub struct Access {
 
 impl Access {
     pub fn begin<B>(request: &Request<B>, from: &str) -> Self {
-        let cut = |text: &str| text[..text.floor_char_boundary(MAX_LOGGED)].to_owned();
+        let truncate = |text: &str| text[..text.floor_char_boundary(MAX_LOGGED)].to_owned();
         let id = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
         Self {
             began: Instant::now(),
-            id: cut(id),
+            id: truncate(id),
             from: from.into(),
             method: request.method().clone(),
-            path: cut(request.uri().path()),
+            path: truncate(request.uri().path()),
         }
     }
 
+    /// Writes the log line, with `what` as its message.
     pub fn end<B>(&self, what: &str, reply: &Response<B>) {
         let Self { began, id, from, method, path } = self;
         let header = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
-        let (status, ms) = (reply.status().as_u16(), began.elapsed().as_micros() as f64 / 1000.0);
+        let status = reply.status().as_u16();
+        let ms = began.elapsed().as_micros() as f64 / 1000.0;
         tracing::info!(id, from, %method, path, status, ms, owner = header("ringway-owner"), error = header("proxy-status"), "{what}");
     }
 }

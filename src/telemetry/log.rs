@@ -1,4 +1,4 @@
-//! The log. A thread of its own writes it to standard error, so a reader that is slow or absent blocks no work.
+//! The log. A dedicated thread writes the log to standard error, so a slow or absent reader blocks no work.
 
 use std::io::{BufWriter, IsTerminal};
 use std::sync::{Mutex, OnceLock, mpsc};
@@ -7,26 +7,25 @@ use std::time::Duration;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
-/// Past this many unwritten lines, further ones are lost and counted.
+/// The most lines that may wait to be written. Further lines are dropped and counted.
 const MAX_WAITING_LINES: usize = 8192;
 
+/// The guard of the log's thread. Dropping the guard flushes the waiting lines.
 static WRITER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
-static LOSSES: OnceLock<ErrorCounter> = OnceLock::new();
+static DROPPED_LINES: OnceLock<ErrorCounter> = OnceLock::new();
 
-/// `RINGWAY_LOG` filters the log.
+/// Starts the log's thread. The variable `RINGWAY_LOG` filters the log.
 pub fn start_logging(is_json: bool) {
-    // openraft reports every retry, and whatever stops it is logged by the store.
-    let filter = EnvFilter::new(
-        format!("info,openraft=off,{}", std::env::var("RINGWAY_LOG").unwrap_or_default())
-            .trim_end_matches(','),
-    );
+    // openraft's log is off because it reports every retry. The store itself logs any error that stops openraft.
+    let directives = format!("info,openraft=off,{}", std::env::var("RINGWAY_LOG").unwrap_or_default());
+    let filter = EnvFilter::new(directives.trim_end_matches(','));
     let (lines, writer) = NonBlockingBuilder::default()
         .buffered_lines_limit(MAX_WAITING_LINES)
         .lossy(true)
         .thread_name("log")
         .finish(BufWriter::new(std::io::stderr()));
     *WRITER.lock().expect("no holder panics") = Some(writer);
-    LOSSES.get_or_init(|| lines.error_counter());
+    DROPPED_LINES.get_or_init(|| lines.error_counter());
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(lines)
@@ -36,12 +35,13 @@ pub fn start_logging(is_json: bool) {
     if is_json { logs.json().flatten_event(true).with_ansi(false).init() } else { logs.init() }
 }
 
-/// Gives the waiting lines about a second to be written. Call it before the process exits.
+/// Waits up to a second for the waiting lines to be written. Call this before the process exits.
 pub fn finish_logging() {
-    // The guard complains on standard output when the log is blocked, and that may be blocked or closed too.
+    // Drop the guard on another thread. If the log is blocked, the guard prints a complaint to standard output,
+    // which may be blocked or closed too.
     let (finished, has_finished) = mpsc::channel::<()>();
     let finish = move || {
-        let _sends_when_dropped = finished;
+        let _disconnects_when_dropped = finished;
         drop(WRITER.lock().map(|mut writer| writer.take()));
     };
     if std::thread::Builder::new().spawn(finish).is_ok() {
@@ -50,5 +50,5 @@ pub fn finish_logging() {
 }
 
 pub fn lost_log_lines() -> u64 {
-    LOSSES.get().map_or(0, |losses| losses.dropped_lines() as u64)
+    DROPPED_LINES.get().map_or(0, |counter| counter.dropped_lines() as u64)
 }

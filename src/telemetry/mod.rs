@@ -1,4 +1,5 @@
-//! Logs and Prometheus metrics. Each module registers its own series here, with bounded labels.
+//! Logs and Prometheus metrics. Each module registers its own metrics here. Every label must have a bounded set of
+//! values.
 
 mod access;
 mod log;
@@ -19,9 +20,9 @@ pub use series::Series;
 pub use throttle::Throttle;
 pub use trace::{TRACEPARENT, traceparent};
 
-/// Counters that differ in one label with a fixed set of values.
+/// A family of counters with one label, which has a fixed set of values.
 pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
-/// Gauges that differ in labels whose values come from the cluster or the config.
+/// A family of gauges whose label values come from the cluster or the config.
 pub type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
 
 pub type Seconds = Gauge<f64, std::sync::atomic::AtomicU64>;
@@ -41,7 +42,8 @@ impl Metrics {
         metric
     }
 
-    /// Gauges that are read at each scrape, so that a series ends with what it measures.
+    /// Registers a family of gauges that `read` computes at each scrape. A series therefore disappears with the
+    /// thing that it measures.
     pub fn register_reader(
         &self,
         name: &'static str,
@@ -51,10 +53,12 @@ impl Metrics {
         self.registry().register_collector(Box::new(Series::read_by(name, help, read)));
     }
 
-    /// Prometheus's text format, with `more` that were read from the store.
+    /// Renders the registered metrics in Prometheus's text format, followed by `more`, which the caller has read
+    /// from the store.
     pub fn render(&self, more: Vec<Series>) -> String {
         use prometheus_client::encoding::prometheus_text::encode;
-        let (mut text, mut others) = (String::new(), Registry::with_prefix("ringway"));
+        let mut text = String::new();
+        let mut others = Registry::with_prefix("ringway");
         more.into_iter().for_each(|series| others.register_collector(Box::new(series)));
         encode(&mut text, &self.registry())
             .and_then(|()| encode(&mut text, &others))

@@ -1,4 +1,4 @@
-//! Metrics whose values are fetched when Prometheus asks, so that a series ends with what it measures.
+//! Metrics that are computed at each scrape, so that a series disappears with the thing that it measures.
 
 use std::fmt;
 
@@ -6,9 +6,10 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 
-/// Labels and a value, for each series.
+/// The labels and the value of each series in a family.
 pub type Samples = Vec<(Vec<(&'static str, String)>, i64)>;
 
+/// A family of metrics whose samples come from a function.
 pub struct Series {
     name: &'static str,
     help: &'static str,

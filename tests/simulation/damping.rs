@@ -1,4 +1,4 @@
-//! Who is damped for flapping, who is not, and how they return.
+//! Tests which members are damped for flapping, and how a damped member is released.
 
 use std::time::Duration;
 
@@ -8,21 +8,21 @@ use ringway::gossip::{AppHealth, Profile};
 use crate::sim::{Id, Sim};
 use crate::{from_each_seed, secs};
 
-fn describe(sim: &mut Sim, id: Id, change: impl FnOnce(&mut Profile)) {
+fn edit_profile(sim: &mut Sim, id: Id, change: impl FnOnce(&mut Profile)) {
     let mut profile = sim.swim(id).me().profile.clone();
     change(&mut profile);
-    sim.feed(id, Input::Describe(profile));
+    sim.feed(id, Input::SetProfile(profile));
 }
 
-/// The apps fail for two seconds, and work for two.
+/// Makes the apps unhealthy for two seconds, and then healthy for two seconds.
 fn flap_apps(sim: &mut Sim, ids: &[Id]) {
     for app in [AppHealth::Unhealthy, AppHealth::Healthy] {
-        ids.iter().for_each(|id| describe(sim, *id, |me| me.app = app));
+        ids.iter().for_each(|id| edit_profile(sim, *id, |me| me.app = app));
         sim.run_for(secs(2));
     }
 }
 
-/// The members that are damped, if all running nodes agree on that.
+/// The damped members, or `None` if the running nodes disagree about them.
 fn damped(sim: &Sim) -> Option<Vec<String>> {
     let mut views =
         sim.running().map(|id| sim.swim(id).damped().iter().map(ToString::to_string).collect::<Vec<_>>());
@@ -75,7 +75,7 @@ fn a_member_returns_when_its_score_has_decayed_and_not_while_it_flaps() {
         }
         sim.run_for(secs(150));
         assert!(is_damped(sim, &["n1"]));
-        assert!(sim.run_until("it returns", |sim| is_damped(sim, &[])) < secs(45));
+        assert!(sim.run_until("the member is released", |sim| is_damped(sim, &[])) < secs(45));
     });
 }
 
@@ -86,14 +86,14 @@ fn a_member_returns_after_the_longest_time_or_when_undamped() {
         sim.grow(4);
         (0..5).for_each(|_| flap_apps(sim, &[1]));
         assert!(is_damped(sim, &["n1"]));
-        assert!(sim.run_until("it returns", |sim| is_damped(sim, &[])) < secs(30));
+        assert!(sim.run_until("the member is released", |sim| is_damped(sim, &[])) < secs(30));
 
         (0..5).for_each(|_| flap_apps(sim, &[1]));
         assert!(is_damped(sim, &["n1"]));
         sim.feed(3, Input::Undamp(sim.nodes[1].name.clone()));
-        assert!(sim.run_until("it returns", |sim| is_damped(sim, &[])) < secs(2));
+        assert!(sim.run_until("the member is released", |sim| is_damped(sim, &[])) < secs(2));
         flap_apps(sim, &[1]);
-        assert!(is_damped(sim, &[]), "its score was cleared");
+        assert!(is_damped(sim, &[]), "the score was cleared");
     });
 }
 
@@ -136,9 +136,9 @@ fn damping_never_takes_more_than_its_share_or_the_last_member() {
 fn graceful_restarts_and_work_on_a_drained_member_cost_nothing() {
     from_each_seed(|sim| {
         sim.grow(4);
-        describe(sim, 2, |me| me.is_drained = true);
+        edit_profile(sim, 2, |me| me.is_drained = true);
         for _ in 0..10 {
-            describe(sim, 1, |me| me.is_stopping = true);
+            edit_profile(sim, 1, |me| me.is_stopping = true);
             flap_apps(sim, &[1, 2]);
             sim.feed(1, Input::Leave);
             sim.crash(1);

@@ -1,4 +1,4 @@
-//! Joining, restarting, and who is who.
+//! Tests joins, restarts and name conflicts.
 
 use ringway::gossip::swim::Input;
 use ringway::gossip::{AppHealth, Profile, State};
@@ -57,14 +57,15 @@ fn all_nodes_restart_on_new_addresses() {
     });
 }
 
-/// A process starts from incarnation 0 and reads no wall clock, so no clock can hold it back.
+/// A process starts at incarnation 0 and never reads the wall clock, so a wrong clock cannot keep it from
+/// rejoining.
 #[test]
-fn a_restarted_node_outranks_its_past_self() {
+fn a_restarted_node_overrides_its_previous_record() {
     for downtime in [0, 1, 10] {
         from_each_seed(|sim| {
             sim.grow(4);
             for app in [AppHealth::Unhealthy, AppHealth::Healthy].repeat(50) {
-                sim.feed(2, Input::Describe(Profile { app, ..sim.swim(2).me().profile.clone() }));
+                sim.feed(2, Input::SetProfile(Profile { app, ..sim.swim(2).me().profile.clone() }));
             }
             sim.converge();
             sim.crash(2);
@@ -93,7 +94,8 @@ fn a_second_node_with_a_taken_name_is_refused_and_never_gets_the_name() {
     for seed in [0, 1] {
         from_each_seed(|sim| {
             sim.grow(3);
-            let (holder, namesake) = (sim.swim(1).me().clone(), sim.add(&[seed]));
+            let holder = sim.swim(1).me().clone();
+            let namesake = sim.add(&[seed]);
             sim.nodes[namesake].name = holder.name.clone();
             sim.start(namesake);
             sim.run_until("refusal", |sim| {
@@ -107,7 +109,7 @@ fn a_second_node_with_a_taken_name_is_refused_and_never_gets_the_name() {
 }
 
 #[test]
-fn a_name_taken_during_a_partition_goes_back_to_the_elder() {
+fn a_name_taken_during_a_partition_goes_back_to_the_older_process() {
     from_each_seed(|sim| {
         sim.grow(4);
         let namesake = sim.add(&[0]);
@@ -138,7 +140,7 @@ fn a_stranger_at_a_dead_members_address_is_not_that_member() {
 }
 
 #[test]
-fn a_process_that_thaws_gives_way_to_its_replacement() {
+fn a_process_that_resumes_after_a_freeze_yields_to_its_replacement() {
     from_each_seed(|sim| {
         sim.grow(3);
         sim.run_for(secs(60));

@@ -1,6 +1,7 @@
-//! Gossip under loss, delay, partitions, pauses and restarts.
+//! Tests gossip under loss, delay, partitions, pauses and restarts.
 //!
-//! Each scenario runs from several seeds. `SEED=7` replays one, and `SEEDS=1000` tries many.
+//! Each scenario runs with several random seeds. `SEED=7` replays one seed, and `SEEDS=1000` tries the first
+//! thousand.
 
 mod damping;
 mod failures;
@@ -29,7 +30,7 @@ fn one_seed_gives_one_run() {
         sim.loss = 0.1;
         sim.grow(6);
         sim.crash(2);
-        (sim.converge(), sim.bytes_sent, sim.verdicts.clone())
+        (sim.converge(), sim.bytes_sent, sim.declared_faulty.clone())
     };
     assert_eq!(run(1), run(1));
     assert_ne!(run(1), run(2));

@@ -1,4 +1,4 @@
-//! A seeded network for the real gossip core, on simulated time.
+//! A simulated network and clock that run the real gossip state machine. A random seed determines the whole run.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,29 +13,36 @@ use ringway::gossip::{AppHealth, Contact, Member, Packet, Profile, SEAL_OVERHEAD
 const IP_AND_UDP_HEADERS: usize = 28;
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const TCP_RETRANSMIT: Duration = Duration::from_millis(200);
-/// The one-way trips of a TCP call: connection, preamble, TLS, greeting, and the packet itself.
+/// The one-way trips before a TCP call's packet arrives: the connection, preamble, TLS, greeting and the packet
+/// itself.
 const TRIPS_BEFORE_CALL: u32 = 7;
 
-/// A node's place in the simulation. The node `3` is named `n3` unless it was given another name.
+/// A node's index in [`Sim::nodes`]. Node 3 is named `n3`, unless a test renames it.
 pub type Id = usize;
 
 pub struct Sim {
     pub tuning: Gossip,
     pub damping: Damping,
+    /// The probability that the network loses a datagram or a TCP segment.
     pub loss: f64,
+    /// The range of one-way network delays.
     pub delay: std::ops::Range<Duration>,
     pub nodes: Vec<Node>,
-    /// Each time that a node declared a member faulty.
-    pub verdicts: Vec<(Id, Name)>,
+    /// Every declaration that a member is faulty, as the declaring node and the member's name.
+    pub declared_faulty: Vec<(Id, Name)>,
     pub bytes_sent: usize,
     seed: u64,
     rng: Xoshiro256PlusPlus,
+    /// The start of simulated time.
     origin: Instant,
     now: Instant,
+    /// The pending events, ordered by time and then by the order of scheduling.
     queue: BTreeMap<(Instant, u64), (Id, Event)>,
+    /// The number of events scheduled so far.
     scheduled: u64,
     listeners: HashMap<SocketAddr, Id>,
     addresses_used: u32,
+    /// The `(from, to)` pairs between which the network drops everything.
     cut: HashSet<(Id, Id)>,
 }
 
@@ -43,20 +50,23 @@ pub struct Node {
     pub name: Name,
     pub address: SocketAddr,
     pub seeds: Vec<SocketAddr>,
-    /// `None` while it is not running.
+    /// The node's state machine, or `None` while the node is not running.
     pub swim: Option<Swim>,
-    /// How late it gets to everything that it is sent.
+    /// The extra delay before the node handles anything that it receives.
     pub lag: Duration,
     pub blocks_udp: bool,
     pub udp_warnings: usize,
+    /// The node stopped because another process has its name.
     pub was_refused: bool,
     paused_until: Option<Instant>,
+    /// The time of the node's earliest scheduled wake.
     wake_at: Option<Instant>,
 }
 
+/// Something that is due to happen to a node. An event with an `instance` is dropped if that process has ended.
 enum Event {
     Wake,
-    /// Most events are for one process, and die with it.
+    /// The node resolves its seeds.
     Resolve {
         instance: u64,
     },
@@ -64,6 +74,7 @@ enum Event {
         instance: u64,
         input: Input,
     },
+    /// A TCP call arrives from `caller`.
     Call {
         caller: Id,
         name: Option<Name>,
@@ -81,7 +92,7 @@ impl Sim {
             loss: 0.0,
             delay: Duration::from_micros(200)..Duration::from_millis(2),
             nodes: Vec::new(),
-            verdicts: Vec::new(),
+            declared_faulty: Vec::new(),
             bytes_sent: 0,
             seed,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
@@ -95,7 +106,7 @@ impl Sim {
         }
     }
 
-    /// Starts `count` nodes within a second, each with the first as its seed, and waits until they agree.
+    /// Starts `count` nodes within one second, with node 0 as their seed. Returns the time until all nodes agree.
     pub fn grow(&mut self, count: usize) -> Duration {
         let started = self.now;
         for _ in 0..count {
@@ -107,9 +118,10 @@ impl Sim {
         self.now - started
     }
 
-    /// A node that is not yet running.
+    /// Adds a node without starting it.
     pub fn add(&mut self, seeds: &[Id]) -> Id {
-        let (id, address) = (self.nodes.len(), self.new_address());
+        let id = self.nodes.len();
+        let address = self.new_address();
         self.nodes.push(Node {
             name: format!("n{id}").parse().expect("a valid name"),
             address,
@@ -132,12 +144,14 @@ impl Sim {
     }
 
     pub fn start(&mut self, id: Id) {
-        let (node, instance) = (&mut self.nodes[id], self.rng.random());
+        let node = &mut self.nodes[id];
+        let instance = self.rng.random();
         let peer = node.address;
         let profile = Profile::new(peer, peer, peer, 1, AppHealth::Healthy);
         let me = Member::new(node.name.clone(), instance, profile);
         node.swim = Some(Swim::new(me, self.tuning, self.damping, self.rng.random(), self.now));
-        (node.wake_at, node.paused_until) = (None, None);
+        node.wake_at = None;
+        node.paused_until = None;
         self.listeners.insert(peer, id);
         self.schedule(Duration::ZERO, id, Event::Resolve { instance });
     }
@@ -147,11 +161,12 @@ impl Sim {
         self.listeners.retain(|_, listener| *listener != id);
     }
 
+    /// Freezes a node's process for `span`.
     pub fn pause(&mut self, id: Id, span: Duration) {
         self.nodes[id].paused_until = Some(self.now + span);
     }
 
-    /// Drops what `from` sends to `to`, but not the other way round.
+    /// Drops everything that `from` sends to `to`. The opposite direction still works.
     pub fn cut_one_way(&mut self, from: &[Id], to: &[Id]) {
         self.cut.extend(from.iter().flat_map(|from| to.iter().map(|to| (*from, *to))));
     }
@@ -168,7 +183,7 @@ impl Sim {
     pub fn feed(&mut self, id: Id, input: Input) {
         if let Some(swim) = &mut self.nodes[id].swim {
             swim.step(self.now, input);
-            self.carry_out_effects(id);
+            self.perform_effects(id);
         }
     }
 
@@ -176,7 +191,7 @@ impl Sim {
         self.nodes[id].swim.as_ref().expect("a running node")
     }
 
-    /// What `observer` believes of `subject`.
+    /// The state of `subject` in the table of `observer`, or `None` if `subject` is not listed there.
     pub fn state(&self, observer: Id, subject: Id) -> Option<State> {
         self.swim(observer).member(&self.nodes[subject].name).map(|member| member.state)
     }
@@ -185,7 +200,8 @@ impl Sim {
         (0..self.nodes.len()).filter(|id| self.nodes[*id].swim.is_some())
     }
 
-    /// Whether every running node holds the current record of every other, and no other live one.
+    /// Whether every running node has the current record of every other running node, and lists no other member as
+    /// live.
     pub fn has_converged(&self) -> bool {
         let count = self.running().count();
         let counts_agree =
@@ -202,11 +218,15 @@ impl Sim {
         self.run_until("all nodes agree", Self::has_converged)
     }
 
-    /// Returns how long it took.
+    /// Runs until `condition` holds, and returns the simulated time that passed. Panics after two simulated
+    /// minutes.
     pub fn run_until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) -> Duration {
         let started = self.now;
         while !condition(self) {
-            assert!(self.now - started < Duration::from_secs(120), "two minutes passed, and not yet: {what}");
+            assert!(
+                self.now - started < Duration::from_secs(120),
+                "waited two simulated minutes for: {what}"
+            );
             self.run_for(Duration::from_millis(50));
         }
         self.now - started
@@ -217,7 +237,7 @@ impl Sim {
         while let Some(next) = self.queue.first_entry().filter(|next| next.key().0 <= end) {
             let ((at, _), (id, event)) = next.remove_entry();
             self.now = at;
-            self.happen(id, event);
+            self.handle(id, event);
         }
         self.now = end;
     }
@@ -226,7 +246,7 @@ impl Sim {
         self.rng.random_range(0..below)
     }
 
-    fn happen(&mut self, id: Id, event: Event) {
+    fn handle(&mut self, id: Id, event: Event) {
         let node = &mut self.nodes[id];
         let instance_now = node.swim.as_ref().map(|swim| swim.me().instance);
         let resumes_at = node.paused_until.filter(|until| *until > self.now);
@@ -234,7 +254,8 @@ impl Sim {
             Event::Call { caller, name, packet, deadline } => {
                 let is_heard =
                     resumes_at.is_none() && self.now < deadline && name.is_none_or(|name| name == node.name);
-                let (instance, body) = (packet.from.instance, packet.body.clone());
+                let instance = packet.from.instance;
+                let body = packet.body.clone();
                 let Some(swim) = node.swim.as_mut().filter(|_| is_heard) else {
                     let wait = deadline.saturating_duration_since(self.now);
                     return self.schedule(
@@ -245,12 +266,12 @@ impl Sim {
                 };
                 let answer = swim.answer(self.now, packet);
                 self.bytes_sent += answer.encode().len();
-                self.carry_out_effects(id);
+                self.perform_effects(id);
                 let trip = self.tcp_trip() + self.nodes[caller].lag;
                 self.schedule(trip, caller, Event::Input { instance, input: Input::Answer(answer) });
             }
             _ if resumes_at.is_some() => {
-                // What waited comes in any order, as it does from `select!`.
+                // Events that waited during a pause arrive in random order, as they do from the driver's `select!`.
                 let at =
                     resumes_at.unwrap_or(self.now) + Duration::from_micros(self.rng.random_range(0..100));
                 self.schedule(at - self.now, id, event);
@@ -272,7 +293,7 @@ impl Sim {
         }
     }
 
-    fn carry_out_effects(&mut self, id: Id) {
+    fn perform_effects(&mut self, id: Id) {
         for effect in self.nodes[id].swim.as_mut().map(Swim::take_effects).unwrap_or_default() {
             match effect {
                 Effect::Send(to, packet) => self.send(id, &to, packet),
@@ -280,7 +301,7 @@ impl Sim {
                 Effect::Changed(name) => {
                     let member = self.nodes[id].swim.as_ref().and_then(|swim| swim.member(&name));
                     if member.is_some_and(|member| member.state == State::Faulty) {
-                        self.verdicts.push((id, name));
+                        self.declared_faulty.push((id, name));
                     }
                 }
                 Effect::OtherStore(_) => {}
@@ -324,6 +345,7 @@ impl Sim {
         self.schedule(trips + self.nodes[id].lag + self.nodes[caller].lag, id, call);
     }
 
+    /// The duration of one trip over TCP, where each lost segment costs a retransmission.
     fn tcp_trip(&mut self) -> Duration {
         let losses = std::iter::repeat_with(|| self.rng.random_bool(self.loss))
             .take(8)

@@ -1,4 +1,4 @@
-//! This node's own record: joining, refuting, keeping its name, and leaving.
+//! This node's own record: joining, refuting suspicions, resolving name conflicts, and leaving.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 use super::{Effect, Swim};
 use crate::gossip::{Body, Contact, Member, Profile, State};
 
-/// How many members hear a goodbye first-hand.
-const GOODBYES: usize = 16;
+/// How many members a leaving node notifies directly.
+const LEAVE_FANOUT: usize = 16;
 
+/// The state that decides which of two processes keeps a name.
 pub struct Identity {
-    /// A long stall resets it, so a process that thaws gives way to the one that replaced it.
+    /// The start of this process's uptime. A long stall resets the time, so a process that resumes after a freeze
+    /// yields to its replacement.
     pub awake_since: Instant,
-    /// While a challenge is out: the highest incarnation of the other process with this node's name.
+    /// The highest known incarnation of the other process with this node's name. It is `Some` only while a
+    /// challenge is in flight.
     rival: Option<u64>,
 }
 
@@ -23,19 +26,22 @@ impl Identity {
 }
 
 impl Swim {
-    /// Whether this node has seen another's table, with no live namesake in it. Until then it stays at
-    /// incarnation 0, which outranks no member, so a node with a taken name never gets any of its keys.
+    /// Whether this node has joined: it has merged another node's table, and has won any conflict over its name.
+    ///
+    /// Until then the node stays at incarnation 0, which overrides no other process. So a node whose name is taken
+    /// never receives the keys of the name's holder.
     pub fn has_joined(&self) -> bool {
         self.me.incarnation > 0
     }
 
+    /// Marks this node as joined after a sync, unless a challenge is in flight.
     pub(super) fn join(&mut self) {
         if !self.has_joined() && self.identity.rival.is_none() {
-            self.outrank(0);
+            self.raise_incarnation_above(0);
         }
     }
 
-    pub(super) fn describe(&mut self, profile: Profile) {
+    pub(super) fn set_profile(&mut self, profile: Profile) {
         if profile != self.me.profile {
             Arc::make_mut(&mut self.me).profile = profile;
             self.republish();
@@ -46,34 +52,37 @@ impl Swim {
         Arc::make_mut(&mut self.me).state = State::Left;
         self.republish();
         if self.has_joined() {
-            for member in self.table.pick(GOODBYES, &mut self.rng) {
-                self.spread(&self.me.name.clone());
+            for member in self.table.pick(LEAVE_FANOUT, &mut self.rng) {
+                self.disseminate(&self.me.name.clone());
                 self.send(member, Body::Gossip);
             }
         }
     }
 
-    pub(super) fn hear_of_me(&mut self, said: &Member) {
-        let is_current = said.incarnation >= self.me.incarnation;
+    /// Handles an update about this node's name. The node challenges another live process that has the name, and
+    /// refutes any other record that could override its own.
+    pub(super) fn on_update_about_me(&mut self, record: &Member) {
+        let is_current = record.incarnation >= self.me.incarnation;
         if self.me.state == State::Left {
             return;
         }
-        if said.instance != self.me.instance && said.state.is_live() {
+        if record.instance != self.me.instance && record.state.is_live() {
             if is_current {
-                self.challenge(said);
+                self.challenge(record);
             }
-        } else if is_current && *said != *self.me {
-            if said.state == State::Suspect {
-                self.prober.note_trouble();
+        } else if is_current && *record != *self.me {
+            if record.state == State::Suspect {
+                self.prober.raise_health_multiplier();
             }
-            self.outrank(said.incarnation);
-        } else if said.state != State::Alive {
-            // The speaker has missed the refutation.
-            self.spread(&said.name);
+            self.raise_incarnation_above(record.incarnation);
+        } else if record.state != State::Alive {
+            // The sender has missed this node's refutation, so spread the refutation again.
+            self.disseminate(&record.name);
         }
     }
 
-    /// Another process has this name: usually this node's past self, which will not answer.
+    /// Challenges another process that has this node's name. The rival is usually this node's previous process,
+    /// which will not answer.
     fn challenge(&mut self, rival: &Member) {
         if self.identity.rival.is_none() {
             let packet = self.packet(Body::Challenge { uptime: self.uptime() }, Vec::new());
@@ -82,38 +91,43 @@ impl Swim {
         self.identity.rival = self.identity.rival.max(Some(rival.incarnation));
     }
 
-    /// Returns whether the challenger keeps the name. Uptimes are compared, so no clock can mislead.
-    pub(super) fn judge_challenge(&mut self, challenger: &Contact, uptime: Duration) -> bool {
-        // A restart at the old address ends up challenging itself.
+    /// Returns whether the challenger keeps the name. The comparison uses uptimes, so clock skew cannot affect the
+    /// result.
+    pub(super) fn on_challenge(&mut self, challenger: &Contact, uptime: Duration) -> bool {
+        // A node that restarts at its old address sends the challenge to itself.
         if challenger.instance == self.me.instance || challenger.name != self.me.name {
             return true;
         }
-        let is_elder = (uptime, challenger.instance) > (self.uptime(), self.me.instance);
-        if is_elder {
+        let is_older = (uptime, challenger.instance) > (self.uptime(), self.me.instance);
+        if is_older {
             self.effects.push(Effect::NameTaken { holder: challenger.address });
         }
-        is_elder
+        is_older
     }
 
+    /// Ends the challenge in flight, if there is one, by overriding the rival's record.
     pub(super) fn win_challenge(&mut self) {
         if let Some(incarnation) = self.identity.rival.take() {
-            self.outrank(incarnation);
+            self.raise_incarnation_above(incarnation);
         }
     }
 
+    /// Publishes a change to this node's record. Before the node has joined, the change is only reported locally.
     fn republish(&mut self) {
         if self.has_joined() {
-            self.outrank(self.me.incarnation);
+            self.raise_incarnation_above(self.me.incarnation);
         } else {
             self.effects.push(Effect::Changed(self.me.name.clone()));
         }
     }
 
-    fn outrank(&mut self, incarnation: u64) {
+    /// Raises this node's incarnation above both its current value and `incarnation`, and disseminates the new
+    /// record.
+    fn raise_incarnation_above(&mut self, incarnation: u64) {
         let me = Arc::make_mut(&mut self.me);
         me.incarnation = me.incarnation.max(incarnation) + 1;
         let name = me.name.clone();
-        self.spread(&name);
+        self.disseminate(&name);
         self.effects.push(Effect::Changed(name));
     }
 

@@ -1,17 +1,21 @@
-//! SWIM with Lifeguard, as a state machine with no socket or clock.
+//! SWIM with the Lifeguard extensions, as a state machine with no socket or clock.
 //!
-//! Equal seeds and equal inputs give equal effects, so any run can be replayed. The invariants:
+//! The names follow two papers: "SWIM: Scalable Weakly-consistent Infection-style Process Group Membership
+//! Protocol" and "Lifeguard: Local Health Awareness for More Accurate Failure Detection".
 //!
-//! - Only a member raises its own incarnation, and records are totally ordered, so all nodes converge.
-//! - No node declares a member faulty on another's word. It first holds the member suspect for at
-//!   least the shortest suspicion time, during which the member can refute it.
-//! - Of two live processes with one name, the one that has run longer without a stall keeps it.
+//! Equal random seeds and equal inputs give equal effects, so any run can be replayed. The invariants are:
+//!
+//! - While a member is live, only that member raises its incarnation. Records are totally ordered, so all nodes
+//!   converge.
+//! - A node never marks a live member faulty just because another node did. The node first suspects the member for
+//!   at least the minimum suspicion timeout, during which the member can refute the suspicion.
+//! - When two live processes have the same name, the process that has run longer without a stall keeps the name.
 
 mod damping;
+mod dissemination;
 mod identity;
 mod merge;
 mod probe;
-mod rumors;
 mod suspicion;
 mod sync;
 mod table;
@@ -25,66 +29,73 @@ use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
 use self::damping::Flaps;
+use self::dissemination::UpdateQueue;
 use self::identity::Identity;
 use self::probe::Prober;
-use self::rumors::Rumors;
 use self::suspicion::Suspicion;
 use self::sync::Syncs;
 use self::table::Table;
 use super::{Body, Contact, Member, Packet, Profile};
-use crate::config;
-use crate::config::{Gossip, Name};
+use crate::config::{self, Gossip, Name};
 
 #[derive(Debug)]
 pub enum Input {
-    /// Early and repeated wakes are harmless.
+    /// The time from [`Swim::next_wake`] has come. Early and repeated wakes are harmless.
     Wake,
+    /// A packet arrived over UDP.
     Datagram(Packet),
-    /// The answer to an [`Effect::Call`].
+    /// The reply to an [`Effect::Call`] arrived.
     Answer(Packet),
-    /// The body of a call that failed. Every call ends in this or an answer.
+    /// The call with this body failed. Every call ends in either `Answer` or `Unanswered`.
     Unanswered(Body),
-    /// The seeds' addresses, each time they are resolved.
+    /// The seeds were resolved to these addresses. The input repeats after each lookup.
     Seeds(Vec<SocketAddr>),
-    /// A link to this member broke.
-    Doubt(Name),
+    /// A link to this member broke, so the member should be probed at once.
+    ProbeNow(Name),
     /// This node's own profile changed.
-    Describe(Profile),
+    SetProfile(Profile),
     /// An operator lets this member back into the ring.
     Undamp(Name),
     /// An operator retires this dead member.
     Forget(Name),
+    /// This node leaves the cluster gracefully.
     Leave,
 }
 
 #[derive(Debug)]
 pub enum Effect {
-    /// Send this over UDP.
+    /// Send this packet over UDP.
     Send(Contact, Packet),
-    /// Send this over TCP, to the member `name` if there is one, and bring back the answer.
+    /// Send this packet over TCP, and feed the outcome back as an input. `name` is the member expected at the
+    /// address, or `None` for a seed.
     Call { address: SocketAddr, name: Option<Name>, packet: Packet },
-    /// [`Swim::members`] has changed, in what it says of this member.
+    /// This member's record or damping has changed.
     Changed(Name),
-    /// Probes keep getting through over TCP alone.
+    /// Several probes in a row were acknowledged only over TCP.
     UdpBlocked,
-    /// The node at this address has another store, so it is ignored.
+    /// The node at this address belongs to another store, so its packet was ignored.
     OtherStore(SocketAddr),
-    /// An elder process has this node's name, and this one must stop.
+    /// An older process has this node's name, so this node must stop.
     NameTaken { holder: SocketAddr },
 }
 
+/// One node's protocol state. Each submodule adds the methods for its part of the protocol.
 pub struct Swim {
     tuning: Gossip,
     rng: Xoshiro256PlusPlus,
+    /// The time of the latest step.
     now: Instant,
+    /// This node's own record, which is not in `table`.
     me: Arc<Member>,
     identity: Identity,
     table: Table,
     prober: Prober,
+    /// The suspicion timers. There is exactly one for each suspect member in `table`.
     suspicions: BTreeMap<Name, Suspicion>,
-    rumors: Rumors,
+    updates: UpdateQueue,
     syncs: Syncs,
     flaps: Flaps,
+    /// The effects that the driver has not taken yet.
     effects: Vec<Effect>,
 }
 
@@ -97,7 +108,7 @@ impl Swim {
             table: Table::default(),
             prober: Prober::new(now),
             suspicions: BTreeMap::new(),
-            rumors: Rumors::new(now),
+            updates: UpdateQueue::new(now),
             syncs: Syncs::new(now, &tuning, &mut rng),
             flaps: Flaps::new(damping),
             effects: Vec::new(),
@@ -107,6 +118,7 @@ impl Swim {
         }
     }
 
+    /// Handles one input. The caller then collects the results with [`Swim::take_effects`].
     pub fn step(&mut self, now: Instant, input: Input) {
         self.advance(now);
         match input {
@@ -122,9 +134,9 @@ impl Swim {
             Input::Unanswered(Body::Challenge { .. }) => self.win_challenge(),
             Input::Unanswered(_) => {}
             Input::Seeds(addresses) => self.contact_seeds(addresses),
-            Input::Doubt(name) => self.doubt(&name),
-            Input::Describe(profile) => self.describe(profile),
-            Input::Undamp(name) => self.decide(&name, false),
+            Input::ProbeNow(name) => self.probe_now(&name),
+            Input::SetProfile(profile) => self.set_profile(profile),
+            Input::Undamp(name) => self.decide_damping(&name, false),
             Input::Forget(name) => self.forget(&name),
             Input::Leave => self.leave(),
         }
@@ -137,45 +149,44 @@ impl Swim {
             self.effects.push(Effect::OtherStore(call.from.address));
             return self.packet(Body::Gossip, Vec::new());
         }
-        self.hear(&call);
+        self.merge_packet(&call);
         match call.body {
-            Body::Ping { probe } => self.compose(&call.from.name, Body::Ack { probe }),
+            Body::Ping { probe } => self.packet_with_updates(&call.from.name, Body::Ack { probe }),
             Body::Sync => self.whole_table(Some(&call.from.name), Body::SyncReply),
             Body::Drain { is_drained } => {
-                self.describe(Profile { is_drained, ..self.me.profile.clone() });
-                self.packet(Body::Gossip, Vec::from_iter(self.rumor_about(&self.me.name)))
+                self.set_profile(Profile { is_drained, ..self.me.profile.clone() });
+                self.packet(Body::Gossip, Vec::from_iter(self.update_about(&self.me.name)))
             }
             Body::Challenge { uptime } => {
-                let challenger_stays = self.judge_challenge(&call.from, uptime);
-                self.packet(Body::Ruling { challenger_stays }, Vec::new())
+                let challenger_stays = self.on_challenge(&call.from, uptime);
+                self.packet(Body::ChallengeReply { challenger_stays }, Vec::new())
             }
             _ => self.packet(Body::Gossip, Vec::new()),
         }
     }
 
-    /// The call that drains or undrains a member.
-    pub fn drain_order(&self, is_drained: bool) -> Packet {
+    /// Builds the packet that asks a member to drain or undrain itself.
+    pub fn drain_request(&self, is_drained: bool) -> Packet {
         self.packet(Body::Drain { is_drained }, Vec::new())
     }
 
-    /// What the steps so far ask of the driver.
+    /// Removes and returns the effects of the steps so far.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
     }
 
-    /// When the driver owes us an [`Input::Wake`].
+    /// When the driver must next send [`Input::Wake`].
     pub fn next_wake(&self) -> Instant {
         let suspicions = self.suspicions.values().map(Suspicion::deadline);
-        suspicions
-            .chain(self.rumors.next_wake())
-            .fold(self.prober.next_wake().min(self.syncs.next_wake()), Ord::min)
+        let periodic = self.prober.next_wake().min(self.syncs.next_wake());
+        suspicions.chain(self.updates.next_wake()).fold(periodic, Ord::min)
     }
 
     pub fn me(&self) -> &Arc<Member> {
         &self.me
     }
 
-    /// Every member that is not yet forgotten, this node included.
+    /// The listed members, live or dead, including this node.
     pub fn members(&self) -> impl Iterator<Item = &Arc<Member>> {
         self.table.listed().chain([&self.me])
     }
@@ -184,7 +195,10 @@ impl Swim {
         if *name == self.me.name { Some(&self.me) } else { self.table.get_listed(name) }
     }
 
-    /// Moves the clock. A node that did not run when it was due cannot blame others for the silence.
+    /// Advances the clock, and compensates for any stall of this node.
+    ///
+    /// A stall is the time by which a step comes later than its wake was due. The node read no packets during that
+    /// time, so it must not count the silence against other members.
     fn advance(&mut self, now: Instant) {
         let stall = now.saturating_duration_since(self.next_wake().max(self.now));
         self.now = now;
@@ -195,7 +209,7 @@ impl Swim {
             self.identity.awake_since = now;
         }
         if stall > self.tuning.probe_interval / 5 {
-            self.prober.excuse_stall();
+            self.prober.on_stall();
             self.suspicions.values_mut().for_each(|suspicion| suspicion.extend(stall));
         }
     }
@@ -204,36 +218,37 @@ impl Swim {
         self.run_probes();
         self.expire_suspicions();
         self.run_syncs();
-        self.spread_rumors();
+        self.run_gossip_round();
     }
 
     fn on_datagram(&mut self, packet: Packet) {
-        self.hear(&packet);
+        self.merge_packet(&packet);
         match packet.body {
             Body::Ping { probe } => self.send(packet.from, Body::Ack { probe }),
             Body::Ack { probe } => self.on_ack(probe),
-            Body::PingFor { probe, target } => self.probe_for(packet.from, probe, target),
-            Body::DoesItFlap { subject } => self.answer_inquiry(packet.from, subject),
-            Body::ItFlaps { subject } => self.count_vote(&packet.from.name, &subject.name),
+            Body::PingReq { probe, target } => self.on_ping_req(packet.from, probe, target),
+            Body::FlapPoll { subject } => self.on_flap_poll(packet.from, subject),
+            Body::FlapVote { subject } => self.on_flap_vote(&packet.from.name, &subject.name),
             Body::Nack { probe } => self.prober.on_nack(probe),
             _ => {}
         }
     }
 
     fn on_answer(&mut self, packet: Packet) {
-        self.hear(&packet);
+        self.merge_packet(&packet);
         match packet.body {
             Body::Ack { probe } => self.on_tcp_ack(probe, &packet.from),
-            Body::Ruling { challenger_stays: true } => self.win_challenge(),
-            Body::Ruling { challenger_stays: false } => {
+            Body::ChallengeReply { challenger_stays: true } => self.win_challenge(),
+            Body::ChallengeReply { challenger_stays: false } => {
                 self.effects.push(Effect::NameTaken { holder: packet.from.address });
             }
             _ => {}
         }
     }
 
+    /// Sends `body` over UDP, with piggybacked updates.
     fn send(&mut self, to: Contact, body: Body) {
-        let packet = self.compose(&to.name, body);
+        let packet = self.packet_with_updates(&to.name, body);
         self.effects.push(Effect::Send(to, packet));
     }
 
@@ -241,13 +256,13 @@ impl Swim {
         self.effects.push(Effect::Call { address: to.address, name: Some(to.name), packet });
     }
 
-    /// `base`, stretched for the time that news takes to cross a cluster of this size.
+    /// Returns `base × max(1, log10(live members))`, because updates take longer to cross a larger cluster.
     fn scaled(&self, base: Duration) -> Duration {
-        base.mul_f64((self.size() as f64).log10().max(1.0))
+        base.mul_f64((self.live_count() as f64).log10().max(1.0))
     }
 
-    /// Live members, this node included.
-    fn size(&self) -> usize {
+    /// The number of live members, including this node.
+    fn live_count(&self) -> usize {
         self.table.live_names().len() + 1
     }
 }

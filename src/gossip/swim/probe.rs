@@ -1,6 +1,8 @@
-//! Failure detection: a direct ping, then pings through others and over TCP, then suspicion.
+//! SWIM's failure detector. A probe starts with a direct ping. If no ack comes, the node sends ping-reqs to other
+//! members and also pings over TCP. If there is still no ack at the deadline, the node suspects the target.
 //!
-//! Lifeguard's local health is here too. Signs that this node is the slow one stretch its probes.
+//! This module also implements Lifeguard's local health aware probe: a node that seems slow itself probes more
+//! slowly.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,39 +14,48 @@ use super::{Effect, Swim};
 use crate::config::Name;
 use crate::gossip::{Body, Contact, State};
 
-/// The share of a probe's time that the direct ping gets, and that a helper waits before its nack.
-const DIRECT_SHARE: f64 = 0.4;
-/// At its worst, a node probes eight times as slowly.
-const MAX_TROUBLE: u32 = 7;
-/// Each of probes and relays.
+/// The fraction of the probe interval for which a ping waits for its ack. After that time a prober sends its
+/// ping-reqs, and a relay sends its nack.
+const PING_TIMEOUT_FRACTION: f64 = 0.4;
+/// The saturation limit of the local health multiplier. At this value a node probes eight times as slowly.
+const MAX_HEALTH_MULTIPLIER: u32 = 7;
+/// The limit on probes in flight. The same limit applies separately to relays.
 const MAX_IN_FLIGHT: usize = 256;
 const TCP_ACKS_BEFORE_WARNING: u32 = 4;
 
 pub struct Prober {
     next_probe: Instant,
-    /// The members still to be probed in this round, in random order.
+    /// The members that are still to be probed in this round-robin pass, in random order.
     round: Vec<Name>,
+    /// The latest id given to a probe or relay. Ids start at 1.
     last_id: u64,
     probes: BTreeMap<u64, Probe>,
     relays: BTreeMap<u64, Relay>,
-    /// Members that were doubted in this interval, so that a burst of broken links costs one probe.
-    doubted: Vec<Name>,
-    trouble: u32,
+    /// The members that were probed out of turn in this interval. A burst of broken links to one member causes only
+    /// one probe.
+    probed_out_of_turn: Vec<Name>,
+    /// Lifeguard's local health multiplier, where 0 means healthy. It rises by 1 when a probe fails with a nack
+    /// missing, when this node stalls, and when this node refutes a suspicion. It falls by 1 when a probe succeeds.
+    health_multiplier: u32,
+    /// How many probes have succeeded over TCP since the last ack over UDP.
     tcp_acks_in_a_row: u32,
 }
 
+/// One of this node's own probes, which is waiting for an ack.
 struct Probe {
     target: Contact,
-    /// `None` once the others have been asked.
-    ask_others_at: Option<Instant>,
+    /// When to start the indirect probe, or `None` once it has started.
+    indirect_at: Option<Instant>,
     deadline: Instant,
+    /// The number of ping-reqs that have not been answered with a nack.
     awaited_nacks: usize,
 }
 
-/// A ping sent on another member's behalf.
+/// A ping that this node sent to serve another member's ping-req.
 struct Relay {
     requester: Contact,
-    their_probe: u64,
+    /// The requester's id for the probe, which the ack or nack must carry.
+    requester_probe: u64,
     deadline: Instant,
 }
 
@@ -56,31 +67,33 @@ impl Prober {
             last_id: 0,
             probes: BTreeMap::new(),
             relays: BTreeMap::new(),
-            doubted: Vec::new(),
-            trouble: 0,
+            probed_out_of_turn: Vec::new(),
+            health_multiplier: 0,
             tcp_acks_in_a_row: 0,
         }
     }
 
     pub fn next_wake(&self) -> Instant {
-        let probes = self.probes.values().map(|probe| probe.ask_others_at.unwrap_or(probe.deadline));
+        let probes = self.probes.values().map(|probe| probe.indirect_at.unwrap_or(probe.deadline));
         probes.chain(self.relays.values().map(|relay| relay.deadline)).fold(self.next_probe, Ord::min)
     }
 
+    /// Inserts a new member at a random position in the current pass, as SWIM prescribes.
     pub fn add_to_round(&mut self, name: Name, rng: &mut impl Rng) {
         self.round.push(name);
         let last = self.round.len() - 1;
         self.round.swap(rng.random_range(0..=last), last);
     }
 
-    pub fn note_trouble(&mut self) {
-        self.trouble = (self.trouble + 1).min(MAX_TROUBLE);
+    pub fn raise_health_multiplier(&mut self) {
+        self.health_multiplier = (self.health_multiplier + 1).min(MAX_HEALTH_MULTIPLIER);
     }
 
-    /// The acks for these probes may be waiting, unread, in the socket.
-    pub fn excuse_stall(&mut self) {
+    /// Cancels the probes in flight after this node stalled, because their acks may be waiting unread in the
+    /// socket.
+    pub fn on_stall(&mut self) {
         self.probes.clear();
-        self.note_trouble();
+        self.raise_health_multiplier();
     }
 
     pub fn on_nack(&mut self, id: u64) {
@@ -89,9 +102,10 @@ impl Prober {
         }
     }
 
+    /// Ends a probe as successful. Returns whether the probe was still in flight.
     fn succeed(&mut self, id: u64) -> bool {
         let was_open = self.probes.remove(&id).is_some();
-        self.trouble = self.trouble.saturating_sub(was_open.into());
+        self.health_multiplier = self.health_multiplier.saturating_sub(was_open.into());
         was_open
     }
 
@@ -102,65 +116,67 @@ impl Prober {
 }
 
 impl Swim {
-    /// The probe interval, stretched while this node itself seems slow.
-    pub fn patience(&self) -> Duration {
-        self.tuning.probe_interval * (1 + self.prober.trouble)
+    /// The current probe interval: the configured interval times one more than the local health multiplier.
+    pub fn probe_interval(&self) -> Duration {
+        self.tuning.probe_interval * (1 + self.prober.health_multiplier)
     }
 
+    /// Handles the relays and probes that have timed out, and starts the next periodic probe if it is due.
     pub(super) fn run_probes(&mut self) {
         let now = self.now;
         let unanswered: Vec<_> =
             self.prober.relays.extract_if(.., |_, relay| relay.deadline <= now).collect();
         for (_, relay) in unanswered {
-            self.send(relay.requester, Body::Nack { probe: relay.their_probe });
+            self.send(relay.requester, Body::Nack { probe: relay.requester_probe });
         }
         let failed: Vec<_> = self.prober.probes.extract_if(.., |_, probe| probe.deadline <= now).collect();
         for (_, probe) in failed {
             if probe.awaited_nacks > 0 {
-                self.prober.note_trouble();
+                self.prober.raise_health_multiplier();
             }
-            self.accuse(&probe.target);
+            self.suspect(&probe.target);
         }
-        let is_overdue = |probe: &Probe| probe.ask_others_at.is_some_and(|at| at <= now);
+        let is_overdue = |probe: &Probe| probe.indirect_at.is_some_and(|at| at <= now);
         while let Some((&id, _)) = self.prober.probes.iter().find(|(_, probe)| is_overdue(probe)) {
-            self.ask_others(id);
+            self.probe_indirectly(id);
         }
         if self.prober.next_probe <= now {
-            self.prober.next_probe = now + self.patience();
-            self.prober.doubted.clear();
+            self.prober.next_probe = now + self.probe_interval();
+            self.prober.probed_out_of_turn.clear();
             if let Some(name) = self.next_in_round() {
                 self.probe(&name);
             }
         }
     }
 
-    /// Probes a member out of turn.
-    pub(super) fn doubt(&mut self, name: &Name) {
-        if !self.prober.doubted.contains(name) {
-            self.prober.doubted.push(name.clone());
+    /// Probes a member out of turn, at most once in each interval.
+    pub(super) fn probe_now(&mut self, name: &Name) {
+        if !self.prober.probed_out_of_turn.contains(name) {
+            self.prober.probed_out_of_turn.push(name.clone());
             self.probe(name);
         }
     }
 
-    pub(super) fn probe_for(&mut self, requester: Contact, their_probe: u64, target: Contact) {
+    pub(super) fn on_ping_req(&mut self, requester: Contact, requester_probe: u64, target: Contact) {
         if self.prober.relays.len() < MAX_IN_FLIGHT {
             let id = self.prober.next_id();
-            let deadline = self.now + self.tuning.probe_interval.mul_f64(DIRECT_SHARE);
-            self.prober.relays.insert(id, Relay { requester, their_probe, deadline });
+            let deadline = self.now + self.tuning.probe_interval.mul_f64(PING_TIMEOUT_FRACTION);
+            self.prober.relays.insert(id, Relay { requester, requester_probe, deadline });
             self.send(target, Body::Ping { probe: id });
         }
     }
 
     pub(super) fn on_ack(&mut self, id: u64) {
         if let Some(relay) = self.prober.relays.remove(&id) {
-            self.send(relay.requester, Body::Ack { probe: relay.their_probe });
+            self.send(relay.requester, Body::Ack { probe: relay.requester_probe });
         } else {
             self.prober.succeed(id);
             self.prober.tcp_acks_in_a_row = 0;
         }
     }
 
-    /// A link is opened by name, so the answer may come from the target's successor.
+    /// Handles an ack that came over TCP. A link is opened by name, so the ack may come from a newer process with
+    /// the target's name. Such an ack does not count.
     pub(super) fn on_tcp_ack(&mut self, id: u64, from: &Contact) {
         if self.prober.probes.get(&id).is_some_and(|probe| probe.target == *from) && self.prober.succeed(id) {
             self.prober.tcp_acks_in_a_row += 1;
@@ -184,26 +200,29 @@ impl Swim {
         if is_under_way || self.prober.probes.len() >= MAX_IN_FLIGHT || self.me.state == State::Left {
             return;
         }
-        let (id, patience) = (self.prober.next_id(), self.patience());
-        let ask_others_at = Some(self.now + patience.mul_f64(DIRECT_SHARE));
+        let id = self.prober.next_id();
+        let interval = self.probe_interval();
+        let indirect_at = Some(self.now + interval.mul_f64(PING_TIMEOUT_FRACTION));
         let probe =
-            Probe { target: target.clone(), ask_others_at, deadline: self.now + patience, awaited_nacks: 0 };
+            Probe { target: target.clone(), indirect_at, deadline: self.now + interval, awaited_nacks: 0 };
         self.prober.probes.insert(id, probe);
         self.send(target, Body::Ping { probe: id });
     }
 
-    fn ask_others(&mut self, id: u64) {
+    /// Sends ping-reqs to a few members that are not suspect, and pings the target over TCP.
+    fn probe_indirectly(&mut self, id: u64) {
         let Some(probe) = self.prober.probes.get_mut(&id) else { return };
-        let (target, wanted) = (probe.target.clone(), self.tuning.indirect_probes as usize);
-        let mut helpers = self.table.pick(wanted + 1, &mut self.rng);
+        let target = probe.target.clone();
+        let helper_count = self.tuning.indirect_probes as usize;
+        let mut helpers = self.table.pick(helper_count + 1, &mut self.rng);
         helpers.retain(|helper| helper.name != target.name && !self.suspicions.contains_key(&helper.name));
-        helpers.truncate(wanted);
-        probe.ask_others_at = None;
+        helpers.truncate(helper_count);
+        probe.indirect_at = None;
         probe.awaited_nacks = helpers.len();
         for helper in helpers {
-            self.send(helper, Body::PingFor { probe: id, target: target.clone() });
+            self.send(helper, Body::PingReq { probe: id, target: target.clone() });
         }
-        let ping = self.compose(&target.name, Body::Ping { probe: id });
+        let ping = self.packet_with_updates(&target.name, Body::Ping { probe: id });
         self.call(target, ping);
     }
 }

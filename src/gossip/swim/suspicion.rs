@@ -1,33 +1,42 @@
-//! The time that a suspect has to refute, which shrinks as others confirm the suspicion (Lifeguard).
+//! Lifeguard's local health aware suspicion. A suspect member has a limited time to refute the suspicion. That
+//! timeout shrinks as other nodes confirm the suspicion with failed probes of their own.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Swim;
 use crate::config::Name;
-use crate::gossip::{Body, Contact, Rumor, State};
+use crate::gossip::{Body, Contact, State, Update};
 
-/// With this many confirmations, a suspect gets only the shortest time.
+/// The number of confirmations that reduces the timeout to its minimum. Lifeguard calls this K.
 const CONFIRMATIONS: usize = 2;
-/// With none, it gets this many times as long.
-const LONGEST_FACTOR: f64 = 6.0;
+/// The ratio of the maximum timeout, with no confirmations, to the minimum timeout. Lifeguard calls this β.
+const MAX_TIMEOUT_FACTOR: f64 = 6.0;
 
+/// The suspicion timer for one member.
 pub struct Suspicion {
+    /// When the suspicion began, moved later by the time for which this node has stalled since.
     started: Instant,
-    shortest: Duration,
-    /// Fewer than [`CONFIRMATIONS`] in a cluster too small to give them.
-    wanted: usize,
-    pub accusers: Vec<Name>,
+    min_timeout: Duration,
+    /// The number of confirmations that gives the minimum timeout. It is below [`CONFIRMATIONS`] in a cluster that
+    /// is too small to supply so many, and 0 once another node has declared the member faulty.
+    confirmations_needed: usize,
+    /// The nodes whose own probes of the member failed. Each node after the first is a confirmation.
+    pub suspected_by: Vec<Name>,
 }
 
 impl Suspicion {
+    /// When the member becomes faulty. With C confirmations, the timeout is `max - (max - min) × log(C + 1) / log(K
+    /// + 1)`.
+    ///
+    /// For example, with a minimum of 1.5 s, the timeouts for 0, 1 and 2 confirmations are 9 s, 4.3 s and 1.5 s.
     pub fn deadline(&self) -> Instant {
-        let confirmations = self.accusers.len().saturating_sub(1);
-        if confirmations >= self.wanted {
-            return self.started + self.shortest;
+        let confirmations = self.suspected_by.len().saturating_sub(1);
+        if confirmations >= self.confirmations_needed {
+            return self.started + self.min_timeout;
         }
-        let certainty = (confirmations as f64).ln_1p() / (self.wanted as f64).ln_1p();
-        self.started + self.shortest.mul_f64(LONGEST_FACTOR - (LONGEST_FACTOR - 1.0) * certainty)
+        let certainty = (confirmations as f64).ln_1p() / (self.confirmations_needed as f64).ln_1p();
+        self.started + self.min_timeout.mul_f64(MAX_TIMEOUT_FACTOR - (MAX_TIMEOUT_FACTOR - 1.0) * certainty)
     }
 
     pub fn extend(&mut self, by: Duration) {
@@ -36,8 +45,8 @@ impl Suspicion {
 }
 
 impl Swim {
-    /// This node's own probe has failed.
-    pub(super) fn accuse(&mut self, target: &Contact) {
+    /// Suspects a member, or confirms an existing suspicion, because this node's own probe of the member failed.
+    pub(super) fn suspect(&mut self, target: &Contact) {
         let Some(member) =
             self.table.get_live(&target.name).filter(|member| member.instance == target.instance)
         else {
@@ -48,49 +57,52 @@ impl Swim {
         }
         let me = self.me.name.clone();
         if self.confirm(&target.name, &[me]) {
-            self.spread(&target.name);
-            // The suspect hears first, since only it can refute.
+            self.disseminate(&target.name);
+            // Notify the suspect first, because only the suspect can refute the suspicion.
             self.send(target.clone(), Body::Gossip);
         }
     }
 
-    pub(super) fn start_suspicion(&mut self, name: &Name, accusers: &[Name]) {
+    pub(super) fn start_suspicion(&mut self, name: &Name, suspected_by: &[Name]) {
         let suspicion = Suspicion {
             started: self.now,
-            shortest: self.scaled(self.tuning.suspicion),
-            wanted: CONFIRMATIONS.min(self.size().saturating_sub(2)),
-            accusers: Vec::new(),
+            min_timeout: self.scaled(self.tuning.suspicion),
+            confirmations_needed: CONFIRMATIONS.min(self.live_count().saturating_sub(2)),
+            suspected_by: Vec::new(),
         };
         self.suspicions.insert(name.clone(), suspicion);
-        self.confirm(name, accusers);
+        self.confirm(name, suspected_by);
     }
 
-    /// Returns whether any of the accusers is new and still matters.
-    pub(super) fn confirm(&mut self, name: &Name, accusers: &[Name]) -> bool {
-        let Some(Suspicion { accusers: known, .. }) = self.suspicions.get_mut(name) else { return false };
+    /// Adds independent suspicions of a member, and returns whether any was added. Duplicates are ignored, as are
+    /// suspicions beyond the last confirmation that can shorten the timeout.
+    pub(super) fn confirm(&mut self, name: &Name, suspected_by: &[Name]) -> bool {
+        let Some(Suspicion { suspected_by: known, .. }) = self.suspicions.get_mut(name) else { return false };
         let before = known.len();
-        for accuser in accusers {
-            if known.len() <= CONFIRMATIONS && !known.contains(accuser) {
-                known.push(accuser.clone());
+        for node in suspected_by {
+            if known.len() <= CONFIRMATIONS && !known.contains(node) {
+                known.push(node.clone());
             }
         }
         known.len() > before
     }
 
-    /// Another node has given up on the suspect, so no more confirmations will come.
-    pub(super) fn hasten_suspicion(&mut self, name: &Name) {
+    /// Reduces the timeout to its minimum. Another node has declared the member faulty, so no more confirmations
+    /// will come.
+    pub(super) fn minimize_suspicion_timeout(&mut self, name: &Name) {
         if let Some(suspicion) = self.suspicions.get_mut(name) {
-            suspicion.wanted = 0;
+            suspicion.confirmations_needed = 0;
         }
     }
 
+    /// Marks as faulty each member whose suspicion has timed out.
     pub(super) fn expire_suspicions(&mut self) {
         let expired = self.suspicions.iter().filter(|(_, suspicion)| suspicion.deadline() <= self.now);
         let faulty: Vec<_> = expired.filter_map(|(name, _)| self.table.get_live(name).cloned()).collect();
         for suspect in faulty {
             let member = Arc::new(suspect.in_state(State::Faulty));
-            self.record(&Rumor { listed_for: self.tuning.forget_after, ..member.into() });
-            self.spread(&suspect.name);
+            self.record(&Update { listed_for: self.tuning.forget_after, ..member.into() });
+            self.disseminate(&suspect.name);
         }
     }
 }

@@ -16,27 +16,31 @@ const MAX_DEAD: usize = 4096;
 #[derive(Default)]
 pub struct Table {
     live: BTreeMap<Name, Arc<Member>>,
-    /// The keys of `live`, for picking at random.
+    /// The keys of `live`, in a form that allows random sampling.
     live_names: Vec<Name>,
     dead: BTreeMap<Name, Tombstone>,
+    /// The wrapping sum of the [`digest`] of every member in `live`.
     checksum: u64,
 }
 
-/// A dead member. Once it is no longer listed, users and other nodes hear no more of it, but the record
-/// still outranks stale gossip, and still says where to look after a long partition.
+/// The record of a faulty or departed member.
+///
+/// A tombstone is listed until `listed_until`. After that time it is left out of views and syncs. An unlisted
+/// tombstone still overrides stale updates, and still gives an address to reconnect to after a long partition.
 pub struct Tombstone {
     pub member: Arc<Member>,
     pub listed_until: Instant,
     pub is_listed: bool,
 }
 
-/// Summed over the live members. It leaves out suspicion, which passes by itself.
+/// A member's term in the checksum. The digest omits the state, because a suspicion resolves itself without a sync.
 pub fn digest(member: &Member) -> u64 {
-    let (incarnation, instance) = member.edition();
+    let (incarnation, instance) = member.revision();
     farmhash::fingerprint64([incarnation.to_le_bytes(), instance.to_le_bytes()].as_flattened())
 }
 
 impl Table {
+    /// A member's record, even if the record is an unlisted tombstone.
     pub fn get(&self, name: &Name) -> Option<&Arc<Member>> {
         self.live.get(name).or_else(|| Some(&self.dead.get(name)?.member))
     }
@@ -77,7 +81,7 @@ impl Table {
         self.live.len() >= MAX_LIVE
     }
 
-    /// Up to `count` distinct live members.
+    /// Picks up to `count` distinct live members at random.
     pub fn pick(&self, count: usize, rng: &mut impl Rng) -> Vec<Contact> {
         self.live_names.sample(rng, count).map(|name| self.live[name].contact()).collect()
     }
@@ -100,7 +104,8 @@ impl Table {
         self.dead.insert(name, tombstone);
     }
 
-    /// Unlists those whose time is up, drops the oldest beyond the limit, and names them all.
+    /// Unlists the tombstones whose time is up, and drops the oldest tombstones beyond [`MAX_DEAD`]. Returns the
+    /// names of both kinds.
     pub fn forget(&mut self, now: Instant) -> Vec<Name> {
         let mut forgotten = Vec::new();
         for (name, dead) in

@@ -1,4 +1,4 @@
-//! The cluster as a whole, and the owners of a key.
+//! The calls that describe the cluster and its ring, find a key's owners, and take a backup.
 
 use std::sync::Arc;
 
@@ -24,13 +24,13 @@ pub struct Cluster {
     /// The node that answered.
     #[schema(example = "n1")]
     pub node: String,
-    /// Equal on nodes that agree on every key's owner.
+    /// A checksum of the ring. Nodes that agree on every key's owner have the same checksum.
     #[schema(example = "5d41402a")]
     pub ring_checksum: String,
-    /// Members that are alive or suspect.
+    /// The number of members that are alive or suspect.
     #[schema(example = 3)]
     pub live_members: usize,
-    /// Members that own keys.
+    /// The number of members that own keys.
     #[schema(example = 3)]
     pub ring_members: usize,
     pub store: Store,
@@ -40,13 +40,13 @@ pub struct Cluster {
 pub struct Store {
     /// Whether the answering node's session with the store is live.
     pub available: bool,
-    /// The member that leads the store. It need not lead any role.
+    /// The member that leads the store. The store's leader need not lead any role.
     #[schema(required)]
     pub leader: Option<String>,
     pub voters: Vec<String>,
-    /// Replicas that are catching up.
+    /// The members whose replicas are still catching up, and do not vote yet.
     pub learners: Vec<String>,
-    /// What is wrong, and what to do.
+    /// What is wrong with the store, and how to fix it. The value is null if nothing is wrong.
     #[schema(required)]
     pub problem: Option<String>,
 }
@@ -54,10 +54,11 @@ pub struct Store {
 impl Api {
     fn store(&self) -> Store {
         let Self { lease, store, .. } = self;
-        let (available, Shape { leader, voters, learners, warning }) =
-            (lease.live_session().is_some(), store.shape().unwrap_or_default());
-        let problems = store.warnings().into_iter().chain(if available { warning } else { None });
-        let problems: Vec<_> = (!available).then(|| store.trouble()).into_iter().chain(problems).collect();
+        let available = lease.live_session().is_some();
+        let Shape { leader, voters, learners, warning } = store.shape().unwrap_or_default();
+        let warnings = store.warnings().into_iter().chain(if available { warning } else { None });
+        let outage = (!available).then(|| store.trouble());
+        let problems: Vec<_> = outage.into_iter().chain(warnings).collect();
         let problem = (!problems.is_empty()).then(|| problems.join(". Also, "));
         Store { available, leader: available.then_some(leader), voters, learners, problem }
     }
@@ -76,7 +77,7 @@ impl Api {
 
 /// Describe the cluster
 #[utoipa::path(get, path = "/v1/cluster", tag = "cluster", responses(
-    (status = OK, description = "The cluster, as this node sees it", body = Cluster),
+    (status = OK, description = "The response describes the cluster as this node sees it", body = Cluster),
 ))]
 pub async fn get_cluster(State(api): State<Arc<Api>>) -> Json<Cluster> {
     Json(api.cluster(&api.directory.topology()))
@@ -85,17 +86,18 @@ pub async fn get_cluster(State(api): State<Arc<Api>>) -> Json<Cluster> {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct OwnerCount {
-    /// The most members to name.
+    /// The maximum number of members to return.
     #[param(minimum = 1, default = 1)]
     n: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Owners {
-    /// The owner first, then those that would inherit the key. Empty while no app is healthy.
+    /// The key's owner, followed by the members that would inherit the key, in order. The list is empty while no app
+    /// is healthy.
     #[schema(example = json!(["n2", "n3"]))]
     pub owners: Vec<String>,
-    /// The key's FarmHash `Fingerprint32`, which is its place on the ring.
+    /// The key's position on the ring, which is the key's FarmHash `Fingerprint32`.
     #[schema(value_type = u64, example = 603_346_334)]
     pub position: u32,
     #[schema(example = "5d41402a")]
@@ -104,9 +106,9 @@ pub struct Owners {
 
 /// Find a key's owners
 #[utoipa::path(get, path = "/v1/owners", tag = "cluster",
-    params(("key" = String, Query, description = "Any bytes, percent-encoded", min_length = 1, example = "alice"), OwnerCount),
+    params(("key" = String, Query, description = "The key, percent-encoded. A key may hold any bytes", min_length = 1, example = "alice"), OwnerCount),
     responses(
-        (status = OK, description = "The key's preference list", body = Owners),
+        (status = OK, description = "The response lists the key's owner, and then the members that would inherit the key", body = Owners),
         (status = BAD_REQUEST, description = "The key is missing, empty, repeated or too long, or `n` is not valid"),
     ),
 )]
@@ -129,9 +131,9 @@ pub async fn get_owners(
 
 #[derive(Serialize, ToSchema)]
 pub struct Ring {
-    /// Sorted by name.
+    /// The members in the ring, sorted by name.
     members: Vec<RingMember>,
-    /// The owners of 128 evenly spaced positions, as indexes into `members`. For drawing.
+    /// The owners of 128 evenly spaced positions, as indexes into `members`. Use the samples to draw the ring.
     samples: Vec<usize>,
 }
 
@@ -139,13 +141,13 @@ pub struct Ring {
 pub struct RingMember {
     #[schema(example = "n1")]
     name: String,
-    /// Its fraction of all keys.
+    /// The fraction of all keys that this member owns.
     #[schema(example = 0.34)]
     share: f64,
 }
 
 /// Describe the ring
-#[utoipa::path(get, path = "/v1/ring", tag = "cluster", responses((status = OK, description = "The ring, as this node sees it", body = Ring)))]
+#[utoipa::path(get, path = "/v1/ring", tag = "cluster", responses((status = OK, description = "The response describes the ring as this node sees it", body = Ring)))]
 pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
     let ring = &api.directory.topology().ring;
     let members = ring.members().iter().zip(ring.shares());
@@ -155,7 +157,7 @@ pub async fn get_ring(State(api): State<Arc<Api>>) -> Json<Ring> {
     })
 }
 
-/// A file for `ringway restore`.
+/// A backup file, which `ringway restore` reads.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary, example = "Ringway backup\n…")]
 #[expect(dead_code, reason = "only for the OpenAPI document")]
@@ -163,9 +165,10 @@ struct BackupFile(Vec<u8>);
 
 /// Take a backup of the store
 ///
-/// It is consistent and checksummed. `ringway backup` also checks that it has arrived whole.
+/// The backup is a consistent snapshot of the store, and has a checksum. The command `ringway backup` makes this
+/// call, and also checks that the whole file has arrived.
 #[utoipa::path(get, path = "/v1/backup", extensions(("x-ringway-kind" = json!("admin"))), tag = "cluster", responses(
-    (status = OK, description = "The file, as a stream", content_type = "application/octet-stream", body = inline(BackupFile)),
+    (status = OK, description = "The response streams the backup file", content_type = "application/octet-stream", body = inline(BackupFile)),
     (status = SERVICE_UNAVAILABLE, description = "The store is unavailable"),
 ))]
 pub async fn get_backup(State(api): State<Arc<Api>>) -> Result<impl IntoResponse, Problem> {

@@ -1,4 +1,4 @@
-//! axum's extractors, with refusals that are problems, and the one way to page a list.
+//! Extractors like axum's that reject bad input with a [`Problem`], and [`Paging`], which every list uses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,22 +14,23 @@ use utoipa::IntoParams;
 
 use super::Api;
 use super::input::{parse_body, parse_query};
-use super::memory::{ApiMemory, HeldBody};
+use super::memory::{ApiMemory, BodyReservation};
 use crate::problem::{Code, Problem};
 use crate::resilience::FREE_BODY_SIZE;
 use crate::units::{Span, check_range};
 
-/// The longest `wait` that a call takes.
+/// The largest value that a call accepts for its `wait` parameter.
 pub const MAX_WAIT: Span = Span::seconds(300);
-const MAX_PAGE: usize = 1000;
+const MAX_PAGE_SIZE: usize = 1000;
 const MAX_BODY_SIZE: usize = 64 * 1024;
 const MAX_BULK_SIZE: usize = crate::queue::MAX_BATCH_SIZE;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a body with a declared length may wait for memory.
 const MEMORY_WAIT: Duration = Duration::from_secs(10);
-/// A body is held as it arrived, as it was parsed, and as the store's command.
+/// How many copies of a body are in memory at once: the raw bytes, the parsed value and the store's command.
 const COPIES: usize = 3;
 
-pub type Answer<T> = Result<axum::Json<T>, Problem>;
+pub type JsonResult<T> = Result<axum::Json<T>, Problem>;
 
 pub struct Query<T>(pub T);
 
@@ -52,7 +53,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
     }
 }
 
-/// JSON, whatever the content type says, so that a plain `curl -d` works. No body is an empty object.
+/// A JSON body. The content type is ignored, so that a plain `curl -d` works. A missing body counts as `{}`.
 pub struct Body<T>(pub T);
 
 impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
@@ -64,15 +65,17 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Body<T> {
     }
 }
 
-/// Refuses any field, where one that was ignored would make the call do more than was meant.
+/// A body or query that must have no fields. Ignoring a field could make a call do more than the caller meant. For
+/// example, `purge?key=alice` would purge the events of every key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Nothing {}
+pub struct NoFields {}
 
-/// A [`Body`] that carries users' data, with its share of the node's memory for bodies.
-pub struct Bulk<T>(pub T, pub Option<HeldBody>);
+/// A [`Body`] that carries users' data, and so has a larger size limit. The second field is the memory that is
+/// reserved for the body. A small body has no reservation.
+pub struct BulkBody<T>(pub T, pub Option<BodyReservation>);
 
-impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Api>> for BulkBody<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, api: &Arc<Api>) -> Result<Self, Problem> {
@@ -81,20 +84,25 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Bulk<T> {
     }
 }
 
-/// A body with a declared length waits for its memory before it is read. One with none takes memory as it grows.
+/// Reads a body of at most `limit` bytes, and reserves memory for it.
+///
+/// A body with a declared length waits for its memory before it is read. A body of unknown length reserves memory as
+/// it grows, and is refused at once if there is none.
 async fn read_body(
     request: Request,
     limit: usize,
     memory: &ApiMemory,
-) -> Result<(Vec<u8>, Option<HeldBody>), Problem> {
+) -> Result<(Vec<u8>, Option<BodyReservation>), Problem> {
     let too_large =
         || Code::BodyTooLarge.because(format!("the body must arrive whole, and be at most {limit} bytes"));
     let (Parts { uri, .. }, mut body) = request.into_parts();
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
-    let (mut held, mut covered) = (None, declared.max(FREE_BODY_SIZE));
+    let mut reservation = None;
+    // The size to which the body may grow before it needs a larger reservation.
+    let mut covered = declared.max(FREE_BODY_SIZE);
     if declared > FREE_BODY_SIZE {
-        held = Some(memory.for_body(uri.path(), COPIES * declared, MEMORY_WAIT).await?);
+        reservation = Some(memory.for_body(uri.path(), COPIES * declared, MEMORY_WAIT).await?);
     }
     let read = async {
         let mut bytes = Vec::with_capacity(declared);
@@ -104,8 +112,10 @@ async fn read_body(
                 return Err(too_large());
             }
             if bytes.len() > covered {
-                (held, covered) = (None, bytes.len().next_power_of_two());
-                held = Some(memory.for_body(uri.path(), COPIES * covered, Duration::ZERO).await?);
+                // Release the old reservation first, so that it does not count against the new one.
+                reservation = None;
+                covered = bytes.len().next_power_of_two();
+                reservation = Some(memory.for_body(uri.path(), COPIES * covered, Duration::ZERO).await?);
             }
         }
         Ok(bytes)
@@ -113,38 +123,39 @@ async fn read_body(
     let bytes = timeout(BODY_TIMEOUT, read)
         .await
         .map_err(|_| Code::RequestTimeout.because("the body took too long to arrive"))??;
-    Ok((bytes, held))
+    Ok((bytes, reservation))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Paging {
-    /// The `next` of the previous page.
+    /// The `next` value of the previous page. Leave it out to get the first page.
     after: Option<String>,
-    /// The most items on a page.
+    /// The maximum number of items on a page.
     #[param(minimum = 1, maximum = 1000, default = 1000)]
     limit: Option<usize>,
 }
 
 impl Paging {
     pub fn limit(&self) -> Result<usize, Problem> {
-        let limit = self.limit.unwrap_or(MAX_PAGE);
-        check_range("limit", limit, 1, MAX_PAGE).map(|()| limit)
+        let limit = self.limit.unwrap_or(MAX_PAGE_SIZE);
+        check_range("limit", limit, 1, MAX_PAGE_SIZE).map(|()| limit)
     }
 
-    /// The lowest name that the page may start with.
+    /// Returns the lowest name that the page may start with, which is the first string that sorts after `after`.
     pub fn first(&self) -> String {
         self.after.as_ref().map_or_else(String::new, |after| format!("{after}\0"))
     }
 
-    /// For a list that is in the order of a number.
+    /// Parses `after` for a list that is sorted by number. Returns 0 for the first page.
     pub fn after_number(&self) -> Result<u64, Problem> {
         let parsed = self.after.as_deref().filter(|after| !after.is_empty()).map_or(Ok(0), str::parse);
-        parsed.map_err(|_| Code::BadRequest.because("`after` must be the `next` of a page"))
+        parsed.map_err(|_| Code::BadRequest.because("`after` must be the `next` value of the previous page"))
     }
 
-    /// One page of items that are sorted by `name`, and the `next` if there are more.
-    pub fn cut<'a, T>(
+    /// Returns the requested page of `items`, which must be sorted by `name`. Also returns the `next` value if more
+    /// items follow.
+    pub fn page_of<'a, T>(
         &self,
         items: &'a [T],
         name: impl Fn(&T) -> &str,

@@ -1,7 +1,8 @@
-//! Who may call the API.
+//! Decides who may call the API.
 //!
-//! With a token, whoever has it. Without one the port is on loopback, where the danger is a web page
-//! in the user's browser: calling from its own origin, or rebinding its DNS name to this address.
+//! If the node has a token, callers must send that token. If the node has no token, the API listens only on loopback.
+//! The remaining danger is then a web page in the user's browser. Such a page can call the API from its own origin,
+//! or rebind its DNS name to the loopback address, so both kinds of request are refused.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -23,11 +24,11 @@ use crate::config::{Secret, Tokens};
 use crate::problem::{Code, Problem};
 use crate::resilience::FREE_BODY_SIZE;
 
-/// The address that a request came from, in its extensions.
+/// A request extension that holds the caller's IP address.
 #[derive(Clone, Copy)]
 pub struct CallerAddress(pub IpAddr);
 
-/// Has each of the router's requests authorised and logged, as the kind of call that `kind_of` says it is.
+/// Wraps `router` so that every request is authorised and logged. `kind_of` gives each request's [`Kind`].
 pub fn guarded(
     router: Router,
     api: &Arc<Api>,
@@ -41,12 +42,12 @@ pub fn guarded(
 
 async fn admit(api: Arc<Api>, kind: Kind, from: IpAddr, request: Request, next: Next) -> Response {
     let entry = log::begin(kind, &request, from, api.logs_access);
-    let verdict = {
+    let authorised = {
         let tokens = api.tokens.load();
         refuse_other_sites(&tokens, kind, &request).and_then(|()| require_token(&tokens, kind, &request))
     };
-    let reply = match verdict {
-        // The metrics are needed most when memory is short.
+    let reply = match authorised {
+        // `/metrics` is not charged for memory, because the metrics are needed most when memory is short.
         Ok(()) if kind == Kind::Read && request.uri().path() != "/metrics" => {
             charge_memory(next.run(request).await, &api.memory).await
         }
@@ -57,7 +58,8 @@ async fn admit(api: Arc<Api>, kind: Kind, from: IpAddr, request: Request, next: 
     reply
 }
 
-/// A large answer stays in memory for as long as its caller is slow to read it.
+/// Reserves memory for a large reply, which stays in memory until the caller has read it. If there is no room, the
+/// caller gets an error instead of the reply.
 async fn charge_memory(reply: Response, memory: &ApiMemory) -> Response {
     let size = reply.body().size_hint().exact().unwrap_or(0) as usize;
     if size <= FREE_BODY_SIZE {
@@ -65,12 +67,14 @@ async fn charge_memory(reply: Response, memory: &ApiMemory) -> Response {
     }
     let (head, body) = reply.into_parts();
     match (memory.for_answer(size), axum::body::to_bytes(body, size).await) {
-        (Ok(held), Ok(bytes)) => Response::from_parts(head, held.attach_to(bytes).into()),
+        (Ok(reservation), Ok(bytes)) => Response::from_parts(head, reservation.attach_to(bytes).into()),
         (Err(problem), _) => problem.reply(),
         (_, Err(error)) => Code::InternalError.because(format!("cannot build the answer: {error}")).reply(),
     }
 }
 
+/// Refuses cross-site requests. If the node has no token, also refuses any `Host` but loopback, to stop DNS
+/// rebinding.
 fn refuse_other_sites(tokens: &Tokens, kind: Kind, request: &Request) -> Result<(), Problem> {
     let headers = request.headers();
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
@@ -86,9 +90,9 @@ fn refuse_other_sites(tokens: &Tokens, kind: Kind, request: &Request) -> Result<
             origin.split_once("://").map(|(_, origin)| origin) != host || host.is_none()
         }),
     };
-    // A link from another site may open a page, which says nothing of the cluster.
+    // A link on another site may open a page, because a page holds no data about the cluster.
     if is_cross_site && kind != Kind::Page {
-        return Err(Code::Forbidden.because("the API takes no requests from the pages of other sites"));
+        return Err(Code::Forbidden.because("the API refuses requests that come from another site's page"));
     }
     Ok(())
 }
@@ -102,7 +106,7 @@ fn require_token(tokens: &Tokens, kind: Kind, request: &Request) -> Result<(), P
         offered
             .is_some_and(|offered| tokens.iter().any(|token| offered.ct_eq(token.expose().as_bytes()).into()))
     };
-    // A browser must load a page to be given the token.
+    // A page needs no token, because the browser must load the page before the user can enter the token.
     if tokens.full.is_empty() || is_among(&tokens.full) || kind == Kind::Page {
         return Ok(());
     }

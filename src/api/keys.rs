@@ -1,4 +1,4 @@
-//! Idempotency keys, for operators.
+//! The calls with which an operator counts, looks up and clears idempotency keys.
 
 use std::sync::Arc;
 
@@ -9,17 +9,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::extract::{Answer, Nothing, Paging, Path, Query};
+use super::extract::{JsonResult, NoFields, Paging, Path, Query};
 use super::openapi::NeedsStore;
 use crate::config::Name;
-use crate::idempotency;
-use crate::idempotency::{AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
+use crate::idempotency::{self, AllUsage, Clear, ClearRoute, Lookup, UsageStatus};
 use crate::problem::{Code, Problem};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct Named {
-    /// Its name in the config.
+pub struct KeyPath {
+    /// The route's name in the config.
     #[param(value_type = String, example = "checkout")]
     route: Name,
     /// The `Idempotency-Key`, without quotes and percent-encoded.
@@ -30,49 +29,50 @@ pub struct Named {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Narrowed {
-    /// Without one, the first 100 routing keys under which the key was used.
+pub struct RoutingKeyFilter {
+    /// The routing key under which the idempotency key was used. Without this parameter, the call applies to the
+    /// first 100 such routing keys.
     routing_key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct IdempotencyRecords {
-    /// One for each routing key.
+    /// One record for each routing key.
     pub records: Vec<idempotency::Status>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct IdempotencyUsagePage {
-    /// Each route that has keys, sorted by name.
+    /// The routes that have idempotency keys, sorted by name.
     pub routes: Vec<UsageStatus>,
-    /// Pass this as `after` for the next page. Absent on the last one.
+    /// The value to pass as `after` to get the next page. The last page has no `next`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub next: Option<String>,
 }
 
-/// List what each route's idempotency keys take
+/// List the space that each route's idempotency keys use
 #[utoipa::path(get, path = "/v1/idempotency", tag = "idempotency", params(Paging),
-    responses(NeedsStore, (status = OK, description = "One page of routes", body = IdempotencyUsagePage)))]
+    responses(NeedsStore, (status = OK, description = "The response lists one page of routes", body = IdempotencyUsagePage)))]
 pub async fn list_idempotency_usage(
     State(api): State<Arc<Api>>,
     Query(paging): Query<Paging>,
-) -> Answer<IdempotencyUsagePage> {
+) -> JsonResult<IdempotencyUsagePage> {
     let routes = api.store.read(&AllUsage).await?;
-    let (page, next) = paging.cut(&routes, |usage| &usage.route)?;
+    let (page, next) = paging.page_of(&routes, |usage| &usage.route)?;
     Ok(Json(IdempotencyUsagePage { routes: page.to_vec(), next }))
 }
 
-/// Show what a route's idempotency keys take
+/// Describe the space that a route's idempotency keys use
 #[utoipa::path(get, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")), responses(
     NeedsStore,
-    (status = OK, description = "Its keys, bytes and limits", body = UsageStatus),
-    (status = NOT_FOUND, description = "The route has no keys"),
+    (status = OK, description = "The response gives the number and size of the route's keys, and the route's limits", body = UsageStatus),
+    (status = NOT_FOUND, description = "The route has no idempotency keys"),
 ))]
 pub async fn get_idempotency_usage(
     State(api): State<Arc<Api>>,
     Path(route): Path<Name>,
-) -> Answer<UsageStatus> {
+) -> JsonResult<UsageStatus> {
     usage_of(&api, &route).await.map(Json)
 }
 
@@ -84,59 +84,62 @@ async fn usage_of(api: &Api, route: &Name) -> Result<UsageStatus, Problem> {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ClearedKeys {
+    /// The number of keys that were cleared.
     #[schema(example = 1200)]
     pub cleared: usize,
 }
 
 /// Clear all of a route's idempotency keys
 ///
-/// A repeat of any of their requests then runs again. The keys of requests that are still running stay.
+/// A request that repeats a cleared key runs again. A key is not cleared while its request is still running.
 #[utoipa::path(delete, path = "/v1/idempotency/{route}", tag = "idempotency", params(("route" = String, Path, example = "checkout")),
     responses(
         NeedsStore,
-        (status = OK, description = "How many keys are free again", body = ClearedKeys),
-        (status = NOT_FOUND, description = "The route has no keys"),
+        (status = OK, description = "The keys are cleared, and the response counts them", body = ClearedKeys),
+        (status = NOT_FOUND, description = "The route has no idempotency keys"),
     ))]
 pub async fn clear_idempotency_route(
     State(api): State<Arc<Api>>,
     Path(route): Path<Name>,
-    Query(Nothing {}): Query<Nothing>,
-) -> Answer<ClearedKeys> {
+    Query(NoFields {}): Query<NoFields>,
+) -> JsonResult<ClearedKeys> {
     usage_of(&api, &route).await?;
-    let (mut cleared, mut next) = (0, Some(String::new()));
+    let mut cleared = 0;
+    let mut next = Some(String::new());
     while let Some(from) = next {
         let (count, rest) = api.store.write(&ClearRoute { route: route.clone(), from }).await?;
-        (cleared, next) = (cleared + count, rest);
+        cleared += count;
+        next = rest;
     }
     Ok(Json(ClearedKeys { cleared }))
 }
 
 /// Look up an idempotency key
-#[utoipa::path(get, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(Named, Narrowed),
-    responses(NeedsStore, (status = OK, description = "What became of its requests", body = IdempotencyRecords)))]
+#[utoipa::path(get, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(KeyPath, RoutingKeyFilter),
+    responses(NeedsStore, (status = OK, description = "The response gives the state of the requests that used this key", body = IdempotencyRecords)))]
 pub async fn get_idempotency_key(
     State(api): State<Arc<Api>>,
-    Path(Named { route, key }): Path<Named>,
-    Query(Narrowed { routing_key }): Query<Narrowed>,
-) -> Answer<IdempotencyRecords> {
+    Path(KeyPath { route, key }): Path<KeyPath>,
+    Query(RoutingKeyFilter { routing_key }): Query<RoutingKeyFilter>,
+) -> JsonResult<IdempotencyRecords> {
     let records = api.store.read(&Lookup { route, key, routing_key }).await?;
     if records.is_empty() { Err(unknown()) } else { Ok(Json(IdempotencyRecords { records })) }
 }
 
 /// Clear an idempotency key
 ///
-/// The next request with it runs, whatever became of the first.
-#[utoipa::path(delete, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(Named, Narrowed),
-    responses(NeedsStore, (status = NO_CONTENT, description = "The key is free")))]
+/// The next request with this key runs, whatever the outcome of the first request was.
+#[utoipa::path(delete, path = "/v1/idempotency/{route}/{key}", tag = "idempotency", params(KeyPath, RoutingKeyFilter),
+    responses(NeedsStore, (status = NO_CONTENT, description = "The key is cleared")))]
 pub async fn clear_idempotency_key(
     State(api): State<Arc<Api>>,
-    Path(Named { route, key }): Path<Named>,
-    Query(Narrowed { routing_key }): Query<Narrowed>,
+    Path(KeyPath { route, key }): Path<KeyPath>,
+    Query(RoutingKeyFilter { routing_key }): Query<RoutingKeyFilter>,
 ) -> Result<StatusCode, Problem> {
     let count = api.store.write(&Clear(Lookup { route, key, routing_key })).await?;
     if count == 0 { Err(unknown()) } else { Ok(StatusCode::NO_CONTENT) }
 }
 
 fn unknown() -> Problem {
-    Code::NotFound.because("this route has no such key; it was never used, was freed, or has expired")
+    Code::NotFound.because("this route has no such key; it was never used, was cleared, or has expired")
 }

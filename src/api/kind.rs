@@ -1,7 +1,7 @@
 //! The kinds of call, which differ in who may make them and in how they are logged.
 //!
-//! A call's kind follows from its method: a safe method reads, and any other administers. An operation that is of
-//! another kind says so in its own OpenAPI declaration, with the extension `x-ringway-kind`.
+//! By default a call's kind follows from its method: a safe method is `Read`, and any other method is `Admin`. An
+//! operation can override the default with the extension `x-ringway-kind` in its OpenAPI declaration.
 
 use std::collections::HashMap;
 
@@ -15,12 +15,13 @@ const EXTENSION: &str = "x-ringway-kind";
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// A page of the console or the docs, which says nothing of the cluster.
+    /// A page of the console or the docs. A page holds no data about the cluster, so it needs no token.
     Page,
+    /// A call that changes nothing. A read-only token may make it.
     Read,
-    /// A change that an app makes at the rate of its own requests.
+    /// A change that an app makes at the rate of its own requests, such as publishing an event.
     Traffic,
-    /// Any other change, and a backup.
+    /// Any other change. Taking a backup is also of this kind.
     Admin,
     /// A call that is passed on to an outside service.
     Service,
@@ -47,7 +48,7 @@ impl DeclaredKinds {
         Self(paths.map(|(path, operations)| (path.clone(), kinds_in(operations))).collect())
     }
 
-    /// The request must have been routed.
+    /// Returns the request's kind. Call this after routing, because it reads the matched path template.
     pub fn kind_of(&self, request: &Request) -> Kind {
         // The handler of a GET also answers a HEAD.
         let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };

@@ -9,7 +9,7 @@ use super::kind::Kind;
 use crate::json::excerpt;
 use crate::telemetry::Access;
 
-/// The entry and its message, unless the call gets no line.
+/// Starts the log entry for a call, and returns the entry with its message. Returns `None` if the call is not logged.
 pub fn begin<B>(
     kind: Kind,
     request: &Request<B>,
@@ -22,9 +22,9 @@ pub fn begin<B>(
         Kind::Page | Kind::Read | Kind::Service => logs_access.then_some("API request")?,
     };
     let mut entry = Access::begin(request, &from.to_string());
-    // These say what an order does. Any other parameter might be a secret.
+    // Only `node` and `force` are logged, because they alter what a change does. Other parameters might hold secrets.
     let mut query = request.uri().query().filter(|_| kind == Kind::Admin).unwrap_or_default().split('&');
-    let known = query.find(|pair| pair.starts_with("node=") || pair.starts_with("force="));
-    entry.path.extend(known.map(|pair| format!("?{}", excerpt(pair))));
+    let logged = query.find(|pair| pair.starts_with("node=") || pair.starts_with("force="));
+    entry.path.extend(logged.map(|pair| format!("?{}", excerpt(pair))));
     Some((entry, message))
 }

@@ -1,7 +1,8 @@
 //! The API's part of the node's memory for bodies.
 //!
-//! The bodies of calls have one account with the node, as a route has. Each queue and actor has its own shares of
-//! that account, so a flood of one leaves room for the others. Answers have a second account.
+//! All request bodies are charged to one account with the node, as the bodies of one route are. That account is
+//! divided again by subject, which is a queue, an actor or a feature. A flood of calls to one subject therefore
+//! leaves room for the other subjects. Replies are charged to a second account.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,15 +12,22 @@ use crate::problem::{Code, Problem};
 use crate::resilience::{Account, BodyMemory, Reservation, Shares};
 
 pub struct ApiMemory {
+    /// The account for all request bodies.
     bodies: Account,
+    /// The account for large replies.
     answers: Account,
-    /// As large as what `bodies` can get from a node that holds nothing else.
+    /// The pool that the subjects divide among themselves. Its size is the most that `bodies` can get from a node
+    /// that holds nothing else.
     divided: Arc<BodyMemory>,
+    /// Each subject's shares of `divided`. An entry is live only while a call uses the shares.
     shares_by_subject: Mutex<HashMap<String, Weak<Shares>>>,
 }
 
-/// Dropping it gives the memory back.
-pub struct HeldBody(#[expect(dead_code, reason = "they act when dropped")] [Reservation; 2]);
+/// The memory that is reserved for one body, in its subject's account and in the API's account. Dropping this value
+/// releases both reservations.
+pub struct BodyReservation(
+    #[expect(dead_code, reason = "the reservations are released when dropped")] [Reservation; 2],
+);
 
 impl ApiMemory {
     pub fn new(node: &Arc<BodyMemory>) -> Self {
@@ -31,12 +39,19 @@ impl ApiMemory {
         }
     }
 
-    /// Waits for at most `limit`.
-    pub async fn for_body(&self, path: &str, size: usize, limit: Duration) -> Result<HeldBody, Problem> {
+    /// Reserves `size` bytes for the body of a call to `path`. Waits for memory for at most `limit`.
+    pub async fn for_body(
+        &self,
+        path: &str,
+        size: usize,
+        limit: Duration,
+    ) -> Result<BodyReservation, Problem> {
         let started = Instant::now();
-        let own = self.account_of(subject_of(path)).reserve(size, limit).await.ok_or_else(no_memory)?;
-        let rest = limit.saturating_sub(started.elapsed());
-        Ok(HeldBody([own, self.bodies.reserve(size, rest).await.ok_or_else(no_memory)?]))
+        let for_subject =
+            self.account_of(subject_of(path)).reserve(size, limit).await.ok_or_else(no_memory)?;
+        let time_left = limit.saturating_sub(started.elapsed());
+        let for_api = self.bodies.reserve(size, time_left).await.ok_or_else(no_memory)?;
+        Ok(BodyReservation([for_subject, for_api]))
     }
 
     pub fn for_answer(&self, size: usize) -> Result<Reservation, Problem> {
@@ -55,7 +70,8 @@ impl ApiMemory {
     }
 }
 
-/// The start of the path, as far as it names a queue, an actor or else a feature.
+/// Returns the prefix of `path` that names its queue or actor, or else its feature. For example, the subject of
+/// `/v1/queues/mail/batch` is `/v1/queues/mail`, and the subject of `/v1/sagas/17` is `/v1/sagas`.
 fn subject_of(path: &str) -> &str {
     let segments = if path.starts_with("/v1/queues/") || path.starts_with("/v1/actors/") { 3 } else { 2 };
     path.match_indices('/').nth(segments).map_or(path, |(end, _)| &path[..end])
@@ -63,7 +79,7 @@ fn subject_of(path: &str) -> &str {
 
 fn no_memory() -> Problem {
     Code::Busy.because(
-        "calls like this one have their share of `limits.body_memory` on this node; nothing was stored, so try again",
+        "calls like this one have used up their share of `limits.body_memory` on this node; nothing was stored, so try again",
     )
 }
 
@@ -76,7 +92,8 @@ mod tests {
     #[tokio::test]
     async fn a_flood_of_one_queue_leaves_room_for_other_calls_and_a_flood_of_many_for_routes() {
         let node = BodyMemory::new(256 * MIB);
-        let (memory, mut held) = (ApiMemory::new(&node), Vec::new());
+        let memory = ApiMemory::new(&node);
+        let mut held = Vec::new();
         let reserve = async |path: &str| memory.for_body(path, 12 * MIB, Duration::ZERO).await;
         while let Ok(body) = reserve("/v1/queues/bulk/batch").await {
             held.push(body);

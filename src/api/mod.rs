@@ -1,5 +1,5 @@
-//! The REST API. Handlers translate between HTTP and the other modules, and the OpenAPI document is
-//! derived from them.
+//! The REST API. Handlers translate between HTTP and the other modules. The OpenAPI document is derived from the
+//! handlers, so their doc comments are written for users.
 
 mod actors;
 mod cluster;
@@ -64,14 +64,18 @@ use crate::session::Lease;
 use crate::store::Store;
 use crate::telemetry::{Metrics, with_request_id};
 
-/// The calls that say how the node is. They are answered even when the API has its limit of connections.
+/// The paths that report the node's health. They are served even when the API has reached its connection limit.
 pub const HEALTH_PATHS: &[&str] = &["/metrics", "/v1/cluster"];
 
+/// The state that all handlers share.
 pub struct Api {
     pub server: Server,
+    /// The cluster's name.
     pub cluster: Name,
     pub tokens: ArcSwap<Tokens>,
+    /// The TLS configuration, or `None` if the API serves plain HTTP.
     pub certificate: ArcSwapOption<ServerConfig>,
+    /// Whether the access log is on.
     pub logs_access: bool,
     pub store: Store,
     pub lease: Lease,
@@ -85,14 +89,15 @@ pub struct Api {
     pub sagas: Arc<saga::Runner>,
     pub events: Events,
     pub metrics: Metrics,
+    /// The number of calls that an output gate has dropped.
     pub dropped_calls: Counter,
     pub memory: ApiMemory,
 }
 
 impl Api {
-    /// `pages` are served beside the calls, to anyone.
+    /// Builds the API's router. The router also serves `pages`, such as the console, which need no token.
     pub fn router(self: &Arc<Self>, pages: Router) -> Router {
-        let (calls, document) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
+        let (calls, document) = OpenApiRouter::with_openapi(openapi::BaseDocument::openapi())
             .routes(routes!(cluster::get_cluster))
             .routes(routes!(cluster::get_owners))
             .routes(routes!(cluster::get_ring))
@@ -132,16 +137,18 @@ impl Api {
             .routes(routes!(observe::get_metrics))
             .split_for_parts();
         let document = openapi::complete(document);
-        let older = openapi::as_3_0(&document);
+        let document_3_0 = openapi::as_3_0(&document);
         let kinds = Arc::new(DeclaredKinds::in_document(&document));
-        let wrong_method = async || Code::MethodNotAllowed.because("see the `Allow` header");
+        let wrong_method = async || {
+            Code::MethodNotAllowed.because("this path does not support the method; see the `Allow` header")
+        };
 
         let docs = SwaggerUi::new("/docs")
             .external_url_unchecked("/openapi.json", document)
             .config(utoipa_swagger_ui::Config::default().validator_url("none"));
         let pages = pages
             .merge(docs)
-            .route("/openapi-3.0.json", get(axum::Json(older)))
+            .route("/openapi-3.0.json", get(axum::Json(document_3_0)))
             .method_not_allowed_fallback(wrong_method)
             .layer(CompressionLayer::new());
         let services = Router::new()
@@ -161,6 +168,7 @@ impl Api {
             ))
     }
 
+    /// Serves the requests of one connection, until the connection closes.
     pub async fn serve(self: Arc<Self>, router: Router, socket: TcpStream, from: IpAddr, slot: Slot) {
         let Some(stream) = self.server.secure(socket, self.certificate.load_full()).await else { return };
         let no_sniffing = HeaderValue::from_static("nosniff");

@@ -8,30 +8,31 @@ use utoipa::{IntoResponses, OpenApi};
 
 use crate::problem::Problem;
 
-/// A call that needs the store lists this among its responses.
+/// The 503 response, which every call that needs the store lists among its responses.
 #[derive(IntoResponses)]
-#[response(status = SERVICE_UNAVAILABLE, description = "The store is unavailable. A change may still take effect")]
+#[response(status = SERVICE_UNAVAILABLE, description = "The store is unavailable. If the call asked for a change, the change may still take effect")]
 pub struct NeedsStore;
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Ringway", description = "The API of a Ringway cluster. Any node answers for the whole cluster."),
+    info(title = "Ringway", description = "This API controls a Ringway cluster. Any node answers for the whole cluster."),
     components(schemas(Problem)),
     tags(
-        (name = "cluster", description = "The ring and its keys"),
-        (name = "members", description = "The nodes"),
-        (name = "roles", description = "Leaders, standbys and their gates"),
-        (name = "queues", description = "Event queues, their holds and their dead letters"),
-        (name = "actors", description = "The state of actors"),
-        (name = "sagas", description = "Steps that all complete, or are undone"),
-        (name = "idempotency", description = "Idempotency keys"),
-        (name = "observe", description = "Events, breakers and metrics"),
-        (name = "services", description = "Calls to outside services"),
+        (name = "cluster", description = "Describe the cluster and its ring, find a key's owners, and take backups"),
+        (name = "members", description = "List, drain, undamp and retire members"),
+        (name = "roles", description = "Create roles, transfer them between members, and set their standbys' gates"),
+        (name = "queues", description = "Create, pause and resume queues, publish events, and retry or discard dead letters"),
+        (name = "actors", description = "Read, save and delete the state of actors"),
+        (name = "sagas", description = "Start, cancel and resume sagas. A saga either completes all its steps or compensates them"),
+        (name = "idempotency", description = "Count, look up and clear idempotency keys"),
+        (name = "observe", description = "Follow the control stream, and read a node's circuit breakers and metrics"),
+        (name = "services", description = "Call the outside services that the config names"),
     ),
 )]
-pub struct Outline;
+pub struct BaseDocument;
 
-/// Adds the token, the refusals that many calls share, the one body that every error has, and examples.
+/// Completes the document that the handlers produced. Adds the services' operations, the token, the error responses
+/// that many calls share, the body that every error has, and examples.
 pub fn complete(mut document: openapi::OpenApi) -> Value {
     super::services::document(&mut document.paths);
     let token = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -50,14 +51,18 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
             may_get("400", "A name, parameter or body is not valid");
         }
         if parameters.iter().any(|it| matches!(it, RefOr::T(it) if it.parameter_in == ParameterIn::Path)) {
-            may_get("404", "There is no such thing");
+            may_get("404", "The resource that the path names does not exist");
         }
         if operation.request_body.is_some() {
             may_get("408", "The body took too long to arrive");
             may_get("413", "The body, or a part of it, is too large");
         }
         may_get("429", "The node or the store is too busy. Nothing was stored");
-        replies.insert("401".into(), Response::new("The node has a token, and it was not sent").into());
+        replies.insert(
+            "401".into(),
+            Response::new("The node requires an API token, and the request's token is missing or wrong")
+                .into(),
+        );
         replies.insert(
             "403".into(),
             Response::new("The request came from another site's page, or the token is read-only").into(),
@@ -82,8 +87,11 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
     document
 }
 
-/// A generated Go client has the values of all enums in one namespace, in upper case. So an enum that shares values
-/// with another spells its names in mixed case, as TypeScript clients do anyway. Four enums have `running`.
+/// Gives some enums' values explicit names, so that a generated Go client compiles.
+///
+/// A Go client puts the values of all enums in one namespace, in upper case, where equal values would collide. An
+/// enum that shares values with another enum therefore gets names in mixed case, which TypeScript clients use anyway.
+/// Four enums have the value `running`, so each needs a different name for it.
 fn name_enum_values(schemas: &mut Value) {
     for (schema, name_of_running) in
         [("QueueState", "Running"), ("SagaStepState", "StepRunning"), ("IdempotencyState", "RequestRunning")]
@@ -97,7 +105,7 @@ fn name_enum_values(schemas: &mut Value) {
     }
 }
 
-/// The same document in OpenAPI 3.0, for the tools that read no later one.
+/// Converts the document to OpenAPI 3.0, for tools that cannot read a later version.
 pub fn as_3_0(document: &Value) -> Value {
     let mut document = document.clone();
     document["openapi"] = "3.0.3".into();
@@ -107,7 +115,7 @@ pub fn as_3_0(document: &Value) -> Value {
         {
             object.extend([("type".into(), kind.clone()), ("nullable".into(), true.into())]);
         }
-        // 3.0 ignores whatever stands beside a reference.
+        // OpenAPI 3.0 ignores the siblings of a `$ref`.
         if object.contains_key("$ref") {
             object.retain(|key, _| key == "$ref");
         }
@@ -127,7 +135,7 @@ fn each_object(value: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>
     }
 }
 
-/// Put together from the examples of its parts.
+/// Returns the schema's own example, or builds an example from the examples of the schema's required parts.
 fn example_of(schema: &Value, schemas: &Value) -> Value {
     if let Some(example) = schema.get("example").or(schema["enum"].get(0)) {
         return example.clone();

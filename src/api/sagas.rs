@@ -1,4 +1,4 @@
-//! Sagas.
+//! The calls that start, describe, cancel, resume and list sagas.
 
 use std::sync::Arc;
 
@@ -11,12 +11,11 @@ use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::extract::{Answer, Body, Bulk, MAX_WAIT, Nothing, Paging, Path, Query};
-use super::gate::Gated;
+use super::extract::{Body, BulkBody, JsonResult, MAX_WAIT, NoFields, Paging, Path, Query};
+use super::gate::OutputGateHeader;
 use super::openapi::NeedsStore;
 use crate::problem::{Code, Problem};
-use crate::saga;
-use crate::saga::{List, Load, OperatorCommand, SagaPlan, SagaStatus};
+use crate::saga::{self, List, Load, OperatorCommand, SagaPlan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
 
@@ -24,8 +23,8 @@ const MAX_ID_SIZE: usize = 256;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct Named {
-    /// Any text of up to 256 bytes, percent-encoded.
+pub struct SagaPath {
+    /// The saga's id, percent-encoded. An id is any text of up to 256 bytes.
     #[param(example = "order-17")]
     id: String,
 }
@@ -33,38 +32,39 @@ pub struct Named {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// How long to wait for the saga to be completed, compensated or stuck: up to five minutes.
+    /// How long to wait until the saga is completed, compensated or stuck. The maximum is five minutes.
     #[param(value_type = Option<String>, example = "30s")]
     wait: Option<Span>,
 }
 
 /// Start a saga
 ///
-/// The same body again returns the saga that it started.
-#[utoipa::path(put, path = "/v1/sagas/{id}", extensions(("x-ringway-kind" = json!("traffic"))), tag = "sagas", params(Named, Wait, Gated), request_body = SagaPlan, responses(
+/// This call is safe to repeat. A repeat with the same id and body returns the saga that the first call started.
+#[utoipa::path(put, path = "/v1/sagas/{id}", extensions(("x-ringway-kind" = json!("traffic"))), tag = "sagas", params(SagaPath, Wait, OutputGateHeader), request_body = SagaPlan, responses(
     NeedsStore,
-    (status = CREATED, description = "It is durable", body = SagaStatus),
-    (status = OK, description = "It had been started", body = SagaStatus),
-    (status = ACCEPTED, description = "The output gate dropped it"),
-    (status = CONFLICT, description = "The id has been used with another body"),
+    (status = CREATED, description = "The saga is stored durably", body = SagaStatus),
+    (status = OK, description = "An earlier call already started this saga", body = SagaStatus),
+    (status = ACCEPTED, description = "The output gate dropped the call, so no saga was started"),
+    (status = CONFLICT, description = "A saga with this id was started with a different body"),
     (status = INSUFFICIENT_STORAGE, description = "A voter is low on disk space"),
 ))]
 pub async fn start_saga(
     State(api): State<Arc<Api>>,
-    Path(Named { id }): Path<Named>,
+    Path(SagaPath { id }): Path<SagaPath>,
     Query(wait): Query<Wait>,
     headers: HeaderMap,
-    Bulk(plan, share): Bulk<SagaPlan>,
+    BulkBody(plan, reservation): BulkBody<SagaPlan>,
 ) -> Result<axum::response::Response, Problem> {
     let deadline = wait.deadline()?;
     if id.len() > MAX_ID_SIZE {
         return Err(Code::BadRequest.because(format!("a saga's id may have at most {MAX_ID_SIZE} bytes")));
     }
-    if let Some(marks) = api.dropped(&headers)? {
-        return Ok((StatusCode::ACCEPTED, marks).into_response());
+    if let Some(dropped_headers) = api.apply_output_gate(&headers)? {
+        return Ok((StatusCode::ACCEPTED, dropped_headers).into_response());
     }
     let new = api.sagas.begin(id.clone(), plan.into(), traceparent(&headers)).await?;
-    drop(share);
+    // The plan is stored, so release its memory before the call waits for the saga.
+    drop(reservation);
     let status = if new.is_some() { StatusCode::CREATED } else { StatusCode::OK };
     let saga = match new.filter(|_| wait.wait.is_none()) {
         Some(new) => Json(new.status()),
@@ -73,31 +73,31 @@ pub async fn start_saga(
     Ok((status, saga).into_response())
 }
 
-/// Describe a saga, or wait for its end
-#[utoipa::path(get, path = "/v1/sagas/{id}", tag = "sagas", params(Named, Wait),
-    responses(NeedsStore, (status = OK, description = "The saga, step by step", body = SagaStatus)))]
+/// Describe a saga, or wait for it to end
+#[utoipa::path(get, path = "/v1/sagas/{id}", tag = "sagas", params(SagaPath, Wait),
+    responses(NeedsStore, (status = OK, description = "The response describes the saga and each of its steps", body = SagaStatus)))]
 pub async fn get_saga(
     State(api): State<Arc<Api>>,
-    Path(Named { id }): Path<Named>,
+    Path(SagaPath { id }): Path<SagaPath>,
     Query(wait): Query<Wait>,
-) -> Answer<SagaStatus> {
+) -> JsonResult<SagaStatus> {
     api.saga(id, wait.deadline()?).await
 }
 
 /// Cancel a saga
 ///
-/// A call that is in flight ends first. Then what was done is compensated.
-#[utoipa::path(post, path = "/v1/sagas/{id}/cancel", tag = "sagas", params(Named, Wait), responses(
+/// Ringway lets the saga's call in flight finish, and then compensates the steps that may have taken effect.
+#[utoipa::path(post, path = "/v1/sagas/{id}/cancel", tag = "sagas", params(SagaPath, Wait), responses(
     NeedsStore,
-    (status = OK, description = "The saga", body = SagaStatus),
-    (status = CONFLICT, description = "It has completed"),
+    (status = OK, description = "The saga is cancelled, and the response shows how far its compensation has got", body = SagaStatus),
+    (status = CONFLICT, description = "The saga has already completed"),
 ))]
 pub async fn cancel_saga(
     State(api): State<Arc<Api>>,
-    Path(Named { id }): Path<Named>,
+    Path(SagaPath { id }): Path<SagaPath>,
     Query(wait): Query<Wait>,
-    Body(Nothing {}): Body<Nothing>,
-) -> Answer<SagaStatus> {
+    Body(NoFields {}): Body<NoFields>,
+) -> JsonResult<SagaStatus> {
     let deadline = wait.deadline()?;
     api.store.write(&OperatorCommand::Cancel(id.clone())).await??;
     api.saga(id, deadline).await
@@ -107,23 +107,23 @@ pub async fn cancel_saga(
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({"skip": false}))]
 pub struct SagaResumption {
-    /// Passes over the compensation that is stuck, for one that has been done by other means.
+    /// Whether to skip the stuck compensation. Set this if you have undone the step by other means.
     #[serde(default)]
     skip: bool,
 }
 
 /// Resume a saga that is stuck, or was restored from a backup
-#[utoipa::path(post, path = "/v1/sagas/{id}/resume", tag = "sagas", params(Named, Wait), request_body = SagaResumption, responses(
+#[utoipa::path(post, path = "/v1/sagas/{id}/resume", tag = "sagas", params(SagaPath, Wait), request_body = SagaResumption, responses(
     NeedsStore,
-    (status = OK, description = "The saga", body = SagaStatus),
-    (status = CONFLICT, description = "It is neither stuck nor paused"),
+    (status = OK, description = "The saga is resumed, and the response describes it", body = SagaStatus),
+    (status = CONFLICT, description = "The saga is neither stuck nor paused"),
 ))]
 pub async fn resume_saga(
     State(api): State<Arc<Api>>,
-    Path(Named { id }): Path<Named>,
+    Path(SagaPath { id }): Path<SagaPath>,
     Query(wait): Query<Wait>,
     Body(SagaResumption { skip }): Body<SagaResumption>,
-) -> Answer<SagaStatus> {
+) -> JsonResult<SagaStatus> {
     let deadline = wait.deadline()?;
     api.store.write(&OperatorCommand::Resume { id: id.clone(), skips: skip }).await??;
     api.saga(id, deadline).await
@@ -131,30 +131,30 @@ pub async fn resume_saga(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct InState {
-    /// Only the sagas in this state.
+pub struct StateFilter {
+    /// List only the sagas in this state.
     #[param(value_type = saga::SagaState, required = false)]
     state: Option<saga::SagaState>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct SagaPage {
-    /// Sorted by id.
+    /// The sagas, sorted by id.
     pub sagas: Vec<SagaStatus>,
-    /// Pass this as `after` for the next page. Absent on the last one.
+    /// The value to pass as `after` to get the next page. The last page has no `next`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub next: Option<String>,
 }
 
 /// List the sagas
-#[utoipa::path(get, path = "/v1/sagas", tag = "sagas", params(InState, Paging),
-    responses(NeedsStore, (status = OK, description = "One page of sagas, without their outputs", body = SagaPage)))]
+#[utoipa::path(get, path = "/v1/sagas", tag = "sagas", params(StateFilter, Paging),
+    responses(NeedsStore, (status = OK, description = "The response lists one page of sagas, without their outputs", body = SagaPage)))]
 pub async fn list_sagas(
     State(api): State<Arc<Api>>,
-    Query(InState { state }): Query<InState>,
+    Query(StateFilter { state }): Query<StateFilter>,
     Query(paging): Query<Paging>,
-) -> Answer<SagaPage> {
+) -> JsonResult<SagaPage> {
     let (sagas, has_more) = api
         .store
         .read(&List { state: state.map(Into::into), from: paging.first(), limit: paging.limit()? })
@@ -170,24 +170,27 @@ impl Wait {
 }
 
 impl Api {
-    async fn saga(&self, id: String, deadline: Instant) -> Answer<SagaStatus> {
-        let (store, load) = (&self.store, Load(id));
+    /// Returns the saga once it is completed, compensated or stuck. At `deadline`, or when the server closes, returns
+    /// the saga in whatever state it has reached.
+    async fn saga(&self, id: String, deadline: Instant) -> JsonResult<SagaStatus> {
+        let store = &self.store;
+        let load = Load(id);
         loop {
-            let left = deadline - Instant::now();
-            let (found, is_last) = tokio::select! {
-                found = store.read_or_wait(&load, left) => (found, Instant::now() >= deadline),
+            let time_left = deadline - Instant::now();
+            let (found, is_last_attempt) = tokio::select! {
+                found = store.read_or_wait(&load, time_left) => (found, Instant::now() >= deadline),
                 () = self.server.closing() => (store.read(&load).await, true),
             };
             match found {
                 Ok(found) => {
                     let saga = found.ok_or_else(saga::unknown)?.status();
-                    if is_last
+                    if is_last_attempt
                         || !matches!(saga.state, saga::SagaState::Running | saga::SagaState::Compensating)
                     {
                         return Ok(Json(saga));
                     }
                 }
-                Err(error) if is_last || !store.is_founded() => return Err(error.into()),
+                Err(error) if is_last_attempt || !store.is_founded() => return Err(error.into()),
                 Err(_) => tokio::time::sleep(crate::store::RETRY_PAUSE).await,
             }
         }

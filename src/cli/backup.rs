@@ -14,24 +14,25 @@ use super::output::progress;
 use crate::config::Name;
 use crate::node;
 use crate::process::print;
-use crate::store;
-use crate::store::RestoreTarget;
+use crate::store::{self, RestoreTarget};
 
 #[derive(clap::Args)]
 pub struct Backup {
-    /// The file to write. It must not exist, and appears only once it is whole
+    /// The file to write, which must not exist yet. The file appears only when the backup is complete
     file: PathBuf,
     #[command(flatten)]
     client: client::Options,
 }
 
 pub async fn back_up(Backup { file, client }: Backup) -> Result<()> {
-    let (client, shown) = (client.connect()?, file.display());
-    ensure!(!file.exists(), "{shown} exists; choose another name");
+    let client = client.connect()?;
+    let shown = file.display();
+    ensure!(!file.exists(), "{shown} already exists; choose another name");
     let directory = std::path::absolute(&file)?.parent().map(PathBuf::from).unwrap_or_default();
     let mut partial = tempfile::NamedTempFile::new_in(&directory)
         .with_context(|| format!("cannot write to {}", directory.display()))?;
-    let (mut reply, bar) = (client.send(Method::GET, "/v1/backup", &()).await?, progress("Backing up"));
+    let mut reply = client.send(Method::GET, "/v1/backup", &()).await?;
+    let bar = progress("Backing up");
     while let Some(bytes) = reply.chunk().await.context("the backup was cut off; try again")? {
         partial.write_all(&bytes).with_context(|| format!("cannot write {shown}"))?;
         bar.inc(bytes.len() as u64);
@@ -54,24 +55,25 @@ pub async fn back_up(Backup { file, client }: Backup) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// A backup, or the data directory of a stopped node that was a voter. It is only read
+    /// A backup file, or the data directory of a stopped node that was a voter. The source is not changed
     source: PathBuf,
     /// A new or empty directory for the new store's first replica
     #[arg(long, env = "RINGWAY_DATA_DIR", value_name = "DIR", default_value = "ringway-data")]
     data_dir: PathBuf,
-    /// The node that will run on it [default: the host name]
+    /// The name of the node that will use the new data directory [default: the host name]
     #[arg(long, env = "RINGWAY_NAME")]
     name: Option<Name>,
-    /// Name of the cluster
+    /// The name of the cluster
     #[arg(long, env = "RINGWAY_CLUSTER", value_name = "NAME", default_value = "ringway")]
     cluster: Name,
-    /// Print JSON, for scripts
+    /// Print the result as JSON, for scripts
     #[arg(long)]
     json: bool,
 }
 
 pub async fn restore(Restore { source, data_dir, name, cluster, json }: Restore) -> Result<()> {
-    let (node, bar) = (name.map_or_else(node::host_name, Ok)?, progress("Restoring"));
+    let node = name.map_or_else(node::host_name, Ok)?;
+    let bar = progress("Restoring");
     let target = RestoreTarget { data_dir: &data_dir, cluster: &cluster, node: &node };
     let label = store::restore(&source, target, node::machines(), move |size| bar.inc(size)).await?;
     let shown = data_dir.display();
@@ -81,10 +83,10 @@ pub async fn restore(Restore { source, data_dir, name, cluster, json }: Restore)
                 .to_string()
         }
         false => format!(
-            "Restored into {shown}. Next:\n\
+            "The store is restored into {shown}. Take these steps next:\n\
              1. Stop every node of the old store, and move its data directory away.\n\
-             2. Start {node} with --name {node} --cluster {cluster} --data-dir {shown}, and then the others.\n\
-             3. Queues and sagas may repeat work, so they wait for `ringway queue resume` and `ringway saga resume-restored`."
+             2. Start {node} with --name {node} --cluster {cluster} --data-dir {shown}, and then start the other nodes.\n\
+             3. Queues and sagas are paused, because they may repeat work. Resume them with `ringway queue resume` and `ringway saga resume-restored`."
         ),
     });
     Ok(())

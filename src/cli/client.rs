@@ -16,14 +16,13 @@ use crate::process::print;
 use crate::proxy::trusting_the_system;
 use crate::queue::QueueStatus;
 use crate::role::RoleStatus;
-use crate::saga;
-use crate::saga::SagaStatus;
+use crate::saga::{self, SagaStatus};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Any node's API. A token comes from RINGWAY_API_TOKEN or RINGWAY_API_TOKEN_FILE
+    /// The URL of any node's API. The token is read from RINGWAY_API_TOKEN or RINGWAY_API_TOKEN_FILE
     #[arg(
         long,
         global = true,
@@ -32,7 +31,7 @@ pub struct Options {
         default_value = "http://127.0.0.1:8081"
     )]
     pub api: String,
-    /// Print JSON, for scripts
+    /// Print the result as JSON, for scripts
     #[arg(long, global = true)]
     pub json: bool,
 }
@@ -66,7 +65,7 @@ impl Client {
         Self { token: None, ..self }
     }
 
-    /// Prints `value` as JSON, or has `describe` print it for people.
+    /// Prints `value` as JSON if `--json` was given. Otherwise calls `describe` to print the value for people.
     pub fn show<T: Serialize>(&self, value: &T, describe: impl FnOnce(&T)) -> Result<()> {
         if self.prints_json {
             print(serde_json::to_string_pretty(value)?)
@@ -76,14 +75,15 @@ impl Client {
         Ok(())
     }
 
-    /// For a call that is answered at once.
+    /// Makes a call that has no body, and parses the JSON reply. Fails if the node does not answer within
+    /// [`TIMEOUT`].
     pub async fn call<T: DeserializeOwned>(&self, method: Method, target: &str) -> Result<T> {
-        let reply = tokio::time::timeout(TIMEOUT, self.order(method, target, &())).await;
+        let reply = tokio::time::timeout(TIMEOUT, self.call_without_timeout(method, target, &())).await;
         reply.map_err(|_| Code::Unreachable.because(format!("{} did not answer", self.url)))?
     }
 
-    /// For a call that may wait.
-    pub async fn order<T: DeserializeOwned>(
+    /// Makes a call that may take a long time, and parses the JSON reply.
+    pub async fn call_without_timeout<T: DeserializeOwned>(
         &self,
         method: Method,
         target: &str,
@@ -92,14 +92,16 @@ impl Client {
         self.send(method, target, body).await?.json().await.ok().with_context(|| self.not_an_api())
     }
 
-    /// A reply of success, however long it takes. A `body` of `()` is none.
+    /// Sends a request, and waits for the reply with no time limit. A reply that is not a success becomes an error.
+    /// Pass `&()` to send no body.
     pub async fn send(
         &self,
         method: Method,
         target: &str,
         body: &impl Serialize,
     ) -> Result<reqwest::Response> {
-        let (url, body) = (&self.url, serde_json::to_vec(body)?);
+        let url = &self.url;
+        let body = serde_json::to_vec(body)?;
         let mut request = self.http.request(method, format!("{url}{target}"));
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose());
@@ -120,7 +122,7 @@ impl Client {
 
     fn not_an_api(&self) -> String {
         format!(
-            "{} answered, but not as Ringway's API does; give --api a node's --api-listen address",
+            "the reply from {} is not from Ringway's API; set --api to a node's --api-listen address",
             self.url
         )
     }
@@ -146,18 +148,20 @@ impl Client {
         self.list(&target, limit, |page: SagaPage| (page.sagas, page.next)).await
     }
 
-    /// Reads page after page. `target` ends in `?` or `&`.
+    /// Reads pages until the list ends or `limit` items have been read. `target` must end in `?` or `&`. `split_page`
+    /// returns a page's items and its `next` value.
     pub async fn list<P: DeserializeOwned, T>(
         &self,
         target: &str,
         limit: usize,
-        open: fn(P) -> (Vec<T>, Option<String>),
+        split_page: fn(P) -> (Vec<T>, Option<String>),
     ) -> Result<Vec<T>> {
-        let (mut all, mut after) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut after = None;
         loop {
             let page =
                 format!("{target}{}limit={}", parameter("after", after), (limit - all.len()).clamp(1, 1000));
-            let (items, next) = open(self.call(Method::GET, &page).await?);
+            let (items, next) = split_page(self.call(Method::GET, &page).await?);
             all.extend(items);
             if next.is_none() || all.len() >= limit {
                 return Ok(all);
@@ -167,12 +171,12 @@ impl Client {
     }
 }
 
-/// For a path or a query.
-pub fn escaped(text: impl AsRef<[u8]>) -> String {
+/// Percent-encodes `text` for use in a path or a query.
+pub fn percent_encoded(text: impl AsRef<[u8]>) -> String {
     percent_encode(text.as_ref(), NON_ALPHANUMERIC).to_string()
 }
 
-/// `name=value&`, or nothing.
+/// Formats a query parameter as `name=value&`. Returns an empty string if there is no value.
 pub fn parameter(name: &str, value: Option<impl ToString>) -> String {
-    value.map(|value| format!("{name}={}&", escaped(value.to_string()))).unwrap_or_default()
+    value.map(|value| format!("{name}={}&", percent_encoded(value.to_string()))).unwrap_or_default()
 }

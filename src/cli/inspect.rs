@@ -1,4 +1,4 @@
-//! `lookup`, `events` and `ready`.
+//! `ringway lookup`, `ringway events` and `ringway ready`.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -7,16 +7,15 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result, ensure};
 use http::Method;
 
-use super::client;
-use super::client::{Client, escaped};
+use super::client::{self, Client, percent_encoded};
 use crate::api::Owners;
 use crate::process::print;
 
 #[derive(clap::Args)]
 pub struct Lookup {
-    /// The key, as plain bytes with nothing encoded
+    /// The key to look up. Do not percent-encode it
     key: OsString,
-    /// How many members to name: the owner, then those that would inherit the key
+    /// The number of members to list. The owner comes first, followed by the members that would inherit the key
     #[arg(short, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     n: u32,
     #[command(flatten)]
@@ -24,10 +23,8 @@ pub struct Lookup {
 }
 
 pub async fn lookup(options: Lookup) -> Result<()> {
-    let (client, target) = (
-        options.client.connect()?,
-        format!("/v1/owners?key={}&n={}", escaped(options.key.as_bytes()), options.n),
-    );
+    let client = options.client.connect()?;
+    let target = format!("/v1/owners?key={}&n={}", percent_encoded(options.key.as_bytes()), options.n);
     let found: Owners = client.call(Method::GET, &target).await?;
     ensure!(!found.owners.is_empty(), "the key has no owner, since no member has a healthy app");
     client.show(&found, |found| print(found.owners.join("\n")))
@@ -36,8 +33,9 @@ pub async fn lookup(options: Lookup) -> Result<()> {
 /// Prints a line for each event, until the node stops or the reader goes away.
 pub async fn events(options: client::Options) -> Result<()> {
     let mut stream = Client::new(&options.api)?.send(Method::GET, "/v1/events", &()).await?;
-    let (mut unread, mut kind) = (Vec::new(), String::new());
-    while let Some(bytes) = stream.chunk().await.context("the node went away")? {
+    let mut unread = Vec::new();
+    let mut kind = String::new();
+    while let Some(bytes) = stream.chunk().await.context("the connection to the node was lost")? {
         unread.extend(bytes);
         while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
             let line = String::from_utf8(unread.drain(..=end).collect())?;
@@ -62,7 +60,7 @@ pub async fn events(options: client::Options) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct Ready {
-    /// The node's gateway: its --listen address, or a URL
+    /// The node's gateway, as its --listen address or as a URL
     #[arg(env = "RINGWAY_LISTEN", default_value = "127.0.0.1:8080")]
     gateway: String,
 }

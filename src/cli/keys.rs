@@ -1,17 +1,15 @@
-//! What is stored by key: `ringway actor …` and `ringway idempotency …`.
+//! The `ringway actor` and `ringway idempotency` commands, which both act on data that is stored by key.
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use http::Method;
 use serde_json::json;
 
-use super::client;
-use super::client::{Client, escaped, parameter};
-use super::output::{or_dash, plain, print_table};
+use super::client::{self, Client, parameter, percent_encoded};
+use super::output::{or_dash, print_table, printable};
 use crate::api::{ActorPage, ActorState, ClearedKeys, IdempotencyRecords, IdempotencyUsagePage};
 use crate::config::Name;
-use crate::idempotency;
-use crate::idempotency::UsageStatus;
+use crate::idempotency::{self, UsageStatus};
 use crate::process::print;
 use crate::units::Span;
 
@@ -25,17 +23,28 @@ pub struct ActorCommand {
 
 #[derive(clap::Subcommand)]
 enum ActorVerb {
-    /// Show the keys that have state
+    /// List an actor's keys that have saved state
     List {
+        /// The actor's name
         actor: Name,
-        /// The most to show
+        /// The maximum number of keys to list
         #[arg(long, default_value_t = 100)]
         limit: usize,
     },
-    /// Show one key's state
-    Show { actor: Name, key: String },
-    /// Delete one key's state
-    Delete { actor: Name, key: String },
+    /// Show an actor's state for one key
+    Show {
+        /// The actor's name
+        actor: Name,
+        /// The key that the state is saved under
+        key: String,
+    },
+    /// Delete an actor's state for one key
+    Delete {
+        /// The actor's name
+        actor: Name,
+        /// The key that the state is saved under
+        key: String,
+    },
 }
 
 pub async fn run_actor(ActorCommand { verb, client }: ActorCommand) -> Result<()> {
@@ -45,18 +54,21 @@ pub async fn run_actor(ActorCommand { verb, client }: ActorCommand) -> Result<()
             let keys = client
                 .list(&format!("/v1/actors/{actor}?"), limit, |page: ActorPage| (page.keys, page.next))
                 .await?;
-            client.show(&keys, |keys| keys.iter().for_each(|key| print(plain(key))))
+            client.show(&keys, |keys| keys.iter().for_each(|key| print(printable(key))))
         }
         ActorVerb::Show { actor, key } => {
-            let saved = client.call(Method::GET, &format!("/v1/actors/{actor}/{}", escaped(key))).await?;
+            let saved =
+                client.call(Method::GET, &format!("/v1/actors/{actor}/{}", percent_encoded(key))).await?;
             client.show(&saved, |ActorState { state, version, fence }| {
-                print(format_args!("Version {version}, fence {fence}\n{}", plain(&state.to_string())));
+                print(format_args!("Version {version}, fence {fence}\n{}", printable(&state.to_string())));
             })
         }
         ActorVerb::Delete { actor, key } => {
-            client.send(Method::DELETE, &format!("/v1/actors/{actor}/{}", escaped(&key)), &()).await?;
+            client
+                .send(Method::DELETE, &format!("/v1/actors/{actor}/{}", percent_encoded(&key)), &())
+                .await?;
             client.show(&json!({ "deleted": key }), |_| {
-                print(format_args!("The {actor} {key:?} has no state."))
+                print(format_args!("The {actor} {key:?} now has no state."))
             })
         }
     }
@@ -72,23 +84,23 @@ pub struct IdempotencyCommand {
 
 #[derive(clap::Subcommand)]
 enum IdempotencyVerb {
-    /// Show what each route's keys take in the store
+    /// List the space that each route's idempotency keys use in the store
     List,
-    /// Show what became of the requests with a key
+    /// Show the state of the requests that used an idempotency key
     Show {
         #[command(flatten)]
         scope: Scope,
         /// The Idempotency-Key, without quotes
         key: String,
     },
-    /// Free a key, so that the next request with it runs
+    /// Clear an idempotency key, so that the next request with the key runs
     #[command(group = clap::ArgGroup::new("which").args(["key", "all"]).required(true))]
     Clear {
         #[command(flatten)]
         scope: Scope,
         /// The Idempotency-Key, without quotes
         key: Option<String>,
-        /// Free every key of the route, apart from those whose requests are running
+        /// Clear all the route's keys, except the keys of requests that are still running
         #[arg(long, conflicts_with = "routing_key")]
         all: bool,
     },
@@ -98,7 +110,7 @@ enum IdempotencyVerb {
 struct Scope {
     /// The route's name in the config
     route: Name,
-    /// Only under this routing key
+    /// Act only on the record under this routing key
     #[arg(long, value_name = "KEY")]
     routing_key: Option<String>,
 }
@@ -108,7 +120,7 @@ impl Scope {
         format!(
             "/v1/idempotency/{}/{}?{}",
             self.route,
-            escaped(key),
+            percent_encoded(key),
             parameter("routing_key", self.routing_key.as_ref())
         )
     }
@@ -131,13 +143,12 @@ pub async fn run_idempotency(IdempotencyCommand { verb, client }: IdempotencyCom
         }
         IdempotencyVerb::Clear { scope, key: Some(key), .. } => {
             client.send(Method::DELETE, &scope.target(&key), &()).await?;
-            client.show(&json!({ "cleared": key }), |_| print("The key is free."))
+            client.show(&json!({ "cleared": key }), |_| print("The key is cleared."))
         }
         IdempotencyVerb::Clear { scope: Scope { route, .. }, key: None, .. } => {
-            let cleared = client.order(Method::DELETE, &format!("/v1/idempotency/{route}"), &()).await?;
-            client.show(&cleared, |ClearedKeys { cleared }| {
-                print(format_args!("Keys that are free again: {cleared}."))
-            })
+            let cleared =
+                client.call_without_timeout(Method::DELETE, &format!("/v1/idempotency/{route}"), &()).await?;
+            client.show(&cleared, |ClearedKeys { cleared }| print(format_args!("Keys cleared: {cleared}.")))
         }
     }
 }

@@ -1,10 +1,11 @@
-//! `ringway member …`. Its orders also work without the noun.
+//! The `ringway member` commands.
+//!
+//! The commands that change a member also work without `member`, as in `ringway drain n2`.
 
 use anyhow::Result;
 use http::Method;
 
-use super::client;
-use super::client::Client;
+use super::client::{self, Client};
 use super::output::print_table;
 use crate::config::Name;
 use crate::dispatch::MemberStatus;
@@ -12,7 +13,7 @@ use crate::process::print;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    /// Show the members
+    /// List the members
     List(client::Options),
     #[command(flatten)]
     MemberChange(MemberChange),
@@ -20,22 +21,22 @@ pub enum Verb {
 
 #[derive(clap::Subcommand)]
 pub enum MemberChange {
-    /// Take a member out of the ring, letting its requests finish
+    /// Drain a member, so that it leaves the ring and finishes its requests
     #[command(after_help = "Example:\n  ringway member drain n2")]
-    Drain(Which),
-    /// Put a drained member back
+    Drain(MemberArgs),
+    /// Undrain a member, so that it can return to the ring
     #[command(after_help = "Example:\n  ringway member undrain n2")]
-    Undrain(Which),
-    /// Put back a member that was damped for flapping
+    Undrain(MemberArgs),
+    /// Undamp a member that was kept out of the ring for flapping
     #[command(after_help = "Example:\n  ringway member undamp n2")]
-    Undamp(Which),
-    /// Take a member out of the store and the ring for good
+    Undamp(MemberArgs),
+    /// Retire a member, so that it leaves the store and the ring for good
     #[command(after_help = "Example:\n  ringway member retire n2")]
-    Retire(Which),
+    Retire(MemberArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct MemberArgs {
     /// The member's name
     member: Name,
     #[command(flatten)]
@@ -43,17 +44,17 @@ pub struct Which {
 }
 
 pub async fn run(verb: Verb) -> Result<()> {
-    let (verb, Which { member, client }) = match verb {
+    let (verb, MemberArgs { member, client }) = match verb {
         Verb::List(options) => {
             let client = options.connect()?;
             return client.show(&client.members().await?, |members| print_members(members));
         }
-        Verb::MemberChange(MemberChange::Retire(which)) => {
-            return retire(&which.client.connect()?, which.member).await;
+        Verb::MemberChange(MemberChange::Retire(args)) => {
+            return retire(&args.client.connect()?, args.member).await;
         }
-        Verb::MemberChange(MemberChange::Drain(which)) => ("drain", which),
-        Verb::MemberChange(MemberChange::Undrain(which)) => ("undrain", which),
-        Verb::MemberChange(MemberChange::Undamp(which)) => ("undamp", which),
+        Verb::MemberChange(MemberChange::Drain(args)) => ("drain", args),
+        Verb::MemberChange(MemberChange::Undrain(args)) => ("undrain", args),
+        Verb::MemberChange(MemberChange::Undamp(args)) => ("undamp", args),
     };
     let client = client.connect()?;
     client.show(&client.call(Method::POST, &format!("/v1/members/{member}/{verb}")).await?, |status| {
@@ -64,7 +65,7 @@ pub async fn run(verb: Verb) -> Result<()> {
 async fn retire(client: &Client, member: Name) -> Result<()> {
     client.send(Method::DELETE, &format!("/v1/members/{member}"), &()).await?;
     client.show(&serde_json::json!({ "retired": member }), |_| {
-        print(format_args!("{member} is retired. If it still runs, stop it."))
+        print(format_args!("{member} is retired. If the node is still running, stop it."))
     })
 }
 

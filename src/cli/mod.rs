@@ -1,4 +1,4 @@
-//! The commands.
+//! The command line: parses the arguments, runs a command, and turns the result into an exit code.
 
 mod backup;
 mod client;
@@ -21,19 +21,23 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use crate::config::{Config, Flags};
 use crate::dispatch::Plan;
 use crate::problem::{Code, Problem};
-use crate::process;
-use crate::process::print;
+use crate::process::{self, print};
 use crate::{node, proxy, telemetry};
 
-/// Turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
+/// Ringway turns the instances of an ordinary HTTP app into a sharded, highly available cluster.
 #[derive(Parser)]
 #[command(
     version,
     after_help = "\
-To try it: ringway dev
+To try Ringway on this machine, run: ringway dev
 
-Exit codes: 0 done, 1 failed or refused, 2 bad usage, 3 no such thing, 4 the node or the store is
-unavailable, 5 the token is missing, wrong or read-only."
+Exit codes:
+  0  The command succeeded.
+  1  The command failed or was refused.
+  2  The arguments are not valid.
+  3  The member, queue or other resource does not exist.
+  4  The node or the store is unavailable.
+  5  The API token is missing, wrong or read-only."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -44,36 +48,37 @@ struct Cli {
 enum Command {
     /// Run a node beside one instance of an app
     #[command(after_help = "\
-RINGWAY_SECRET admits a node to the cluster, and RINGWAY_API_TOKEN a caller to the API. Each may
-instead name a file, as RINGWAY_SECRET_FILE or RINGWAY_API_TOKEN_FILE.
+RINGWAY_SECRET is the secret that a node needs to join the cluster. RINGWAY_API_TOKEN is the token
+that a caller needs to use the API. To read either value from a file, set RINGWAY_SECRET_FILE or
+RINGWAY_API_TOKEN_FILE instead.
 
 Example:
   ringway serve --name n1 --app http://127.0.0.1:3000 --join seed.example:7946")]
     Serve(Box<Flags>),
-    /// Run a cluster on this machine, to try and to break
+    /// Run a temporary cluster on this machine, to try Ringway and test failures
     #[command(
         after_help = "Examples:\n  ringway dev --nodes 5\n  ringway dev --config ringway.toml -- python app.py"
     )]
     Dev(dev::Options),
-    /// Show the cluster, what is wrong with it, and what to do
+    /// Show the cluster, its problems, and how to fix them
     #[command(after_help = "Example:\n  ringway status --api http://127.0.0.1:8081")]
     Status(client::Options),
-    /// Show who owns a key
+    /// Show which member owns a key
     #[command(after_help = "Example:\n  ringway lookup alice -n 3")]
     Lookup(inspect::Lookup),
-    /// Show, drain and retire members
+    /// List, drain and retire members
     #[command(subcommand, after_help = "Examples:\n  ringway member list\n  ringway member drain n2")]
     Member(members::Verb),
-    /// Show and move leaders
+    /// Create, show and transfer roles
     #[command(after_help = "Examples:\n  ringway role list\n  ringway role transfer primary --to n2")]
     Role(roles::RoleCommand),
-    /// Declare, watch, pause and mend queues
+    /// Create, show, pause and resume queues, and manage their events
     #[command(after_help = "Examples:\n  ringway queue list\n  ringway queue pause receipts --node n2")]
     Queue(queues::QueueCommand),
-    /// Start, watch, cancel and resume sagas
+    /// Start, show, cancel and resume sagas
     #[command(after_help = "Examples:\n  ringway saga list --state stuck\n  ringway saga resume order-17")]
     Saga(sagas::SagaCommand),
-    /// Show and delete actors' state
+    /// Show and delete the state of actors
     #[command(after_help = "Example:\n  ringway actor show cart alice")]
     Actor(keys::ActorCommand),
     /// Count, look up and clear idempotency keys
@@ -81,30 +86,34 @@ Example:
         after_help = "Examples:\n  ringway idempotency list\n  ringway idempotency show checkout 8e03978e"
     )]
     Idempotency(keys::IdempotencyCommand),
-    /// Copy the store of a live cluster to a file
+    /// Back up the store of a running cluster to a file
     #[command(after_help = "Example:\n  ringway backup monday.backup")]
     Backup(backup::Backup),
-    /// Found a new store from a backup, or from a data directory that has survived
+    /// Restore a backup, or a surviving data directory, as a new store
     #[command(after_help = "Example:\n  ringway restore monday.backup --name n1 --data-dir new-data")]
     Restore(backup::Restore),
-    /// Follow the control stream
+    /// Follow the control stream, which reports changes in the cluster
     #[command(after_help = "Example:\n  ringway events --json | jq .")]
     Events(client::Options),
     /// Check a config file without starting anything
     #[command(after_help = "Example:\n  ringway check ringway.toml")]
     Check {
+        /// The config file to check
         #[arg(env = "RINGWAY_CONFIG")]
         file: PathBuf,
     },
-    /// Succeed if a node is ready for requests, as a container's health check
+    /// Check that a node is ready for requests. Use this command as a container's health check
     #[command(after_help = "Example:\n  ringway ready 127.0.0.1:8080")]
     Ready(inspect::Ready),
     /// Print completions for a shell
     #[command(after_help = "Example:\n  source <(ringway completions bash)")]
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print completions for
+        shell: clap_complete::Shell,
+    },
     #[command(flatten)]
     MemberChange(members::MemberChange),
-    /// The app that `dev` runs by default
+    /// Run the counter app that `dev` uses by default
     #[command(hide = true)]
     Counter(dev::counter::Options),
     /// Run a command until a deadline, or until Ringway dies
@@ -130,7 +139,8 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Has an empty variable count as unset, since Compose passes one on for each that it has no value for.
+/// Makes an empty environment variable count as unset. Docker Compose passes an empty string for each variable that
+/// has no value.
 fn without_empty_variables(parser: clap::Command) -> clap::Command {
     let is_empty = |variable| std::env::var_os(variable).is_some_and(|value| value.is_empty());
     parser
@@ -163,14 +173,15 @@ impl Command {
             }
             Self::Check { file } => check(&file),
             Self::Counter(options) => block_on(dev::counter::run(options)),
-            Self::Watchdog(orders) => std::process::exit(process::watch_over(orders)?),
+            Self::Watchdog(arguments) => std::process::exit(process::watch_over(arguments)?),
             Self::Role(command) => block_on(roles::run(command)),
             Self::Events(options) => block_on(inspect::events(options)),
         }
     }
 }
 
-/// An error goes through the log too, since writing to a standard error that nobody reads would never end.
+/// Runs a node, and then exits. A fatal error goes through the log, because a direct write to standard error would
+/// block for ever if nobody reads it.
 fn serve(flags: Flags) -> ! {
     telemetry::start_logging(flags.log_format == "json");
     process::end_process_on_panic();

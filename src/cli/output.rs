@@ -1,4 +1,4 @@
-//! What commands print for people, and read from them.
+//! Helpers that format the commands' output for people, and read JSON arguments.
 
 use std::fmt::Display;
 use std::io::Read;
@@ -10,14 +10,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::json::Verbatim;
 use crate::process::print;
 
-const MAX_CELL: usize = 100;
+/// The maximum width of a table cell, in characters. Longer text is truncated.
+const MAX_CELL_WIDTH: usize = 100;
 
 pub fn print_table<const COLUMNS: usize>(
     heading: [&str; COLUMNS],
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) {
-    let fit = |cell: String| match plain(&cell) {
-        cell if cell.chars().count() > MAX_CELL => cell.chars().take(MAX_CELL - 1).chain(['…']).collect(),
+    let fit = |cell: String| match printable(&cell) {
+        cell if cell.chars().count() > MAX_CELL_WIDTH => {
+            cell.chars().take(MAX_CELL_WIDTH - 1).chain(['…']).collect()
+        }
         cell => cell,
     };
     let rows: Vec<[String; COLUMNS]> =
@@ -30,8 +33,8 @@ pub fn print_table<const COLUMNS: usize>(
     }
 }
 
-/// Users' text, with nothing in it that a terminal would obey.
-pub fn plain(text: &str) -> String {
+/// Escapes the control characters in text that came from users, so that a terminal does not act on them.
+pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
@@ -39,19 +42,19 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
 }
 
-/// Counts bytes on standard error, if that is a terminal.
-pub fn progress(doing: &'static str) -> ProgressBar {
+/// Returns a spinner that shows a byte count on standard error, if standard error is a terminal.
+pub fn progress(message: &'static str) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg}: {bytes}, {bytes_per_sec}")
         .expect("the template is valid");
     let bar = ProgressBar::new_spinner()
         .with_style(style)
-        .with_message(doing)
+        .with_message(message)
         .with_finish(indicatif::ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     bar
 }
 
-/// JSON as given, or from `@FILE`, or with `-` from standard input.
+/// Reads a JSON argument, which is the JSON itself, `@FILE` for a file, or `-` for standard input.
 pub fn read_json(argument: &str) -> Result<Verbatim> {
     let mut text = argument.to_owned();
     if argument == "-" {
@@ -62,5 +65,5 @@ pub fn read_json(argument: &str) -> Result<Verbatim> {
     }
     text.trim_start_matches('\u{feff}')
         .parse()
-        .context("this is not JSON; text needs quotes of its own, as in '\"hello\"'")
+        .context("the input is not JSON; a JSON string needs its own quotes, as in '\"hello\"'")
 }

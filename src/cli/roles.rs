@@ -1,4 +1,4 @@
-//! `ringway role …`.
+//! The `ringway role` commands.
 
 use anyhow::Result;
 use http::Method;
@@ -19,40 +19,50 @@ pub struct RoleCommand {
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct RoleArgs {
+    /// The role's name
     #[arg(default_value = PRIMARY)]
     role: Name,
 }
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Show every role
+    /// List the roles
     List,
     /// Show one role
-    Show(Which),
-    /// Declare a role
-    Create { role: Name },
-    /// Delete a role that was declared with `create`
-    Delete { role: Name },
-    /// Hand a role to another member, once the leader's requests and commands have ended
+    Show(RoleArgs),
+    /// Create a role
+    Create {
+        /// The role's name
+        role: Name,
+    },
+    /// Delete a role that was created with `create`
+    Delete {
+        /// The role's name
+        role: Name,
+    },
+    /// Transfer a role to another member, once the leader's requests and commands have ended
     Transfer {
         #[command(flatten)]
-        which: Which,
+        args: RoleArgs,
+        /// The member that should lead the role
         #[arg(long, value_name = "MEMBER")]
         to: Name,
     },
-    /// Have the leader give up a role
-    Resign(Which),
-    /// Leave a role with no leader, for maintenance
-    Stop(Which),
-    /// Let a stopped role have a leader again
-    Start(Which),
-    /// Set what a role's standbys take in and let out
+    /// Make a role's leader resign
+    Resign(RoleArgs),
+    /// Stop a role, so that it has no leader during maintenance
+    Stop(RoleArgs),
+    /// Start a stopped role, so that it can have a leader again
+    Start(RoleArgs),
+    /// Set the gates of a role's standbys, overriding the config
     Gates {
         #[command(flatten)]
-        which: Which,
+        args: RoleArgs,
+        /// Whether standbys get a copy of each request to the role's routes
         #[arg(long)]
         input: Gate,
+        /// Whether a standby's calls that carry the Ringway-Role header go through or are dropped
         #[arg(long)]
         output: Gate,
     },
@@ -60,24 +70,24 @@ enum Verb {
 
 pub async fn run(RoleCommand { verb, client: options }: RoleCommand) -> Result<()> {
     let client = options.connect()?;
-    let (role, order) = match verb {
+    let (role, change) = match verb {
         Verb::List => return client.show(&client.roles().await?, |roles| print_roles(roles)),
         Verb::Delete { role } => {
             client.send(Method::DELETE, &format!("/v1/roles/{role}"), &()).await?;
             return client
                 .show(&json!({ "deleted": role }), |_| print(format_args!("Deleted the role {role}.")));
         }
-        Verb::Show(Which { role }) => (role, None),
+        Verb::Show(RoleArgs { role }) => (role, None),
         Verb::Create { role } => (role, Some((Method::PUT, "", json!({})))),
-        Verb::Transfer { which, to } => (which.role, Some((Method::POST, "/transfer", json!({ "to": to })))),
-        Verb::Resign(Which { role }) => (role, Some((Method::POST, "/resign", json!({})))),
-        Verb::Stop(Which { role }) => (role, Some((Method::PUT, "", json!({ "stopped": true })))),
-        Verb::Start(Which { role }) => (role, Some((Method::PUT, "", json!({ "stopped": false })))),
-        Verb::Gates { which, input, output } => {
-            (which.role, Some((Method::PUT, "/gates", json!({ "input": input, "output": output }))))
+        Verb::Transfer { args, to } => (args.role, Some((Method::POST, "/transfer", json!({ "to": to })))),
+        Verb::Resign(RoleArgs { role }) => (role, Some((Method::POST, "/resign", json!({})))),
+        Verb::Stop(RoleArgs { role }) => (role, Some((Method::PUT, "", json!({ "stopped": true })))),
+        Verb::Start(RoleArgs { role }) => (role, Some((Method::PUT, "", json!({ "stopped": false })))),
+        Verb::Gates { args, input, output } => {
+            (args.role, Some((Method::PUT, "/gates", json!({ "input": input, "output": output }))))
         }
     };
-    if let Some((method, action, body)) = order {
+    if let Some((method, action, body)) = change {
         client.send(method, &format!("/v1/roles/{role}{action}"), &body).await?;
     }
     let role = client.call(Method::GET, &format!("/v1/roles/{role}")).await?;
@@ -87,7 +97,8 @@ pub async fn run(RoleCommand { verb, client: options }: RoleCommand) -> Result<(
 pub fn print_roles(roles: &[RoleStatus]) {
     let row = |role: &RoleStatus| {
         let holder = role.holder.clone().unwrap_or_else(|| "-".into());
-        let (input, output) = (role.gates.input.to_string(), role.gates.output.to_string());
+        let input = role.gates.input.to_string();
+        let output = role.gates.output.to_string();
         [
             role.name.clone(),
             role.state.to_string(),

@@ -1,12 +1,11 @@
-//! `ringway saga …`.
+//! The `ringway saga` commands.
 
 use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::json;
 
-use super::client;
-use super::client::{Client, escaped, parameter};
-use super::output::{or_dash, plain, print_table, read_json};
+use super::client::{self, Client, parameter, percent_encoded};
+use super::output::{or_dash, print_table, printable, read_json};
 use crate::process::print;
 use crate::saga::{SagaState, SagaStatus};
 use crate::units::Span;
@@ -21,79 +20,85 @@ pub struct SagaCommand {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Show sagas
+    /// List the sagas
     List {
+        /// List only the sagas in this state
         #[arg(long)]
         state: Option<SagaState>,
-        /// The most to show
+        /// The maximum number of sagas to list
         #[arg(long, default_value_t = 100)]
         limit: usize,
     },
-    /// Show a saga step by step
-    Show(Which),
+    /// Show a saga and each of its steps
+    Show(SagaArgs),
     /// Start a saga
     #[command(after_help = "Example:\n  ringway saga start order-17 @plan.json --wait 30s")]
     Start {
         #[command(flatten)]
-        which: Which,
-        /// JSON, or @FILE, or - for standard input
+        args: SagaArgs,
+        /// The saga's plan as JSON. Use @FILE to read a file, or - to read standard input
         plan: String,
     },
-    /// Have a running saga compensated
-    Cancel(Which),
-    /// Retry a stuck saga's compensation, or let a restored saga go on
+    /// Cancel a running saga, and compensate its steps
+    Cancel(SagaArgs),
+    /// Resume a saga that is stuck, or was restored from a backup
     Resume {
         #[command(flatten)]
-        which: Which,
-        /// Pass over the compensation that is stuck
+        args: SagaArgs,
+        /// Skip the stuck compensation instead of retrying it
         #[arg(long)]
         skip: bool,
     },
-    /// Let every saga that was restored from a backup go on
+    /// Resume every saga that was restored from a backup
     ResumeRestored,
 }
 
 #[derive(clap::Args)]
-struct Which {
+struct SagaArgs {
+    /// The saga's id
     id: String,
-    /// Wait this long for it to end, and fail unless it ends as asked
+    /// Wait up to this long for the saga to end, and fail if it has not ended. `start` also fails unless the saga is
+    /// completed, and `cancel` fails unless the saga is compensated
     #[arg(long, value_name = "DURATION")]
     wait: Option<Span>,
 }
 
 pub async fn run(SagaCommand { verb, client }: SagaCommand) -> Result<()> {
     let client = client.connect()?;
-    let at = |which: &Which, action: &str| {
-        format!("/v1/sagas/{}{action}?{}", escaped(&which.id), parameter("wait", which.wait))
+    let target = |args: &SagaArgs, action: &str| {
+        format!("/v1/sagas/{}{action}?{}", percent_encoded(&args.id), parameter("wait", args.wait))
     };
-    let (saga, which, goal): (SagaStatus, _, _) = match verb {
+    // `goal` is the state in which the saga must end. With `None`, either final state will do.
+    let (saga, args, goal): (SagaStatus, _, _) = match verb {
         Verb::List { state, limit } => {
             return client.show(&client.sagas(state, limit).await?, |sagas| print_sagas(sagas));
         }
         Verb::ResumeRestored => return resume_restored(&client).await,
-        Verb::Show(which) => (client.order(Method::GET, &at(&which, ""), &()).await?, which, None),
-        Verb::Start { which, plan } => (
-            client.order(Method::PUT, &at(&which, ""), &read_json(&plan)?).await?,
-            which,
+        Verb::Show(args) => {
+            (client.call_without_timeout(Method::GET, &target(&args, ""), &()).await?, args, None)
+        }
+        Verb::Start { args, plan } => (
+            client.call_without_timeout(Method::PUT, &target(&args, ""), &read_json(&plan)?).await?,
+            args,
             Some(SagaState::Completed),
         ),
-        Verb::Cancel(which) => (
-            client.order(Method::POST, &at(&which, "/cancel"), &()).await?,
-            which,
+        Verb::Cancel(args) => (
+            client.call_without_timeout(Method::POST, &target(&args, "/cancel"), &()).await?,
+            args,
             Some(SagaState::Compensated),
         ),
-        Verb::Resume { which, skip } => {
-            (client.order(Method::POST, &at(&which, "/resume"), &json!({ "skip": skip })).await?, which, None)
-        }
+        Verb::Resume { args, skip } => (
+            client
+                .call_without_timeout(Method::POST, &target(&args, "/resume"), &json!({ "skip": skip }))
+                .await?,
+            args,
+            None,
+        ),
     };
     client.show(&saga, describe)?;
-    ensure!(
-        which.wait.is_none()
-            || goal.map_or(matches!(saga.state, SagaState::Completed | SagaState::Compensated), |goal| goal
-                == saga.state),
-        "the saga is {}",
-        saga.state
-    );
+    let has_ended = matches!(saga.state, SagaState::Completed | SagaState::Compensated);
+    let has_reached_goal = goal.map_or(has_ended, |goal| goal == saga.state);
+    ensure!(args.wait.is_none() || has_reached_goal, "the saga is {}", saga.state);
     Ok(())
 }
 
@@ -101,10 +106,12 @@ async fn resume_restored(client: &Client) -> Result<()> {
     let mut count = 0;
     for state in [SagaState::Running, SagaState::Compensating] {
         for saga in client.sagas(Some(state), usize::MAX).await?.iter().filter(|saga| saga.paused) {
-            client.send(Method::POST, &format!("/v1/sagas/{}/resume", escaped(&saga.id)), &()).await?;
+            client
+                .send(Method::POST, &format!("/v1/sagas/{}/resume", percent_encoded(&saga.id)), &())
+                .await?;
             count += 1;
             if count % 1000 == 0 {
-                eprintln!("{count} so far");
+                eprintln!("Sagas resumed so far: {count}.");
             }
         }
     }
@@ -142,7 +149,7 @@ fn describe(saga: &SagaStatus) {
         for (call, errors) in [("action", &step.errors), ("compensation", &step.compensation_errors)] {
             errors
                 .iter()
-                .for_each(|error| print(plain(&format!("The {call} of {} failed: {error}", step.name))));
+                .for_each(|error| print(printable(&format!("The {call} of {} failed: {error}", step.name))));
         }
     }
 }

@@ -1,14 +1,18 @@
-// Calls the node that served the page. The token is kept only as long as the tab.
+// Calls the API of the node that served the page. The token is kept only until the tab closes.
 
 import { byId, h, prompt } from "./dom.js";
 
 const READ_TIMEOUT = 5000;
-let login, toastTimer;
+// While the login dialog is open, this promise makes every request wait for the new token.
+let login;
+let toastTimer;
 
-// A whole number that JavaScript would round is shown as it was written.
-const exact = (_, value, context) =>
+// A JSON reviver that keeps the original text of an integer which JavaScript would round.
+const keepLargeIntegers = (_, value, context) =>
   Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
 
+// Sends a request. After a 401, asks for the token and tries again. `options` is a function, so that each attempt
+// gets a new timeout.
 async function send(path, options) {
   for (;;) {
     await login;
@@ -21,9 +25,9 @@ async function send(path, options) {
 }
 
 async function askForToken(refused) {
-  byId("login-text").textContent = refused ? "That token was refused. Enter another." : "This node needs its API token.";
+  byId("login-text").textContent = refused ? "That token was refused. Enter another token." : "This node needs its API token.";
   await prompt(byId("login"));
-  // A header carries bytes, so other text goes as UTF-8.
+  // A header's value consists of bytes, so the token is encoded as UTF-8.
   sessionStorage.setItem("token", String.fromCharCode(...new TextEncoder().encode(byId("token").value.trim())));
   byId("token").value = "";
   login = undefined;
@@ -31,10 +35,10 @@ async function askForToken(refused) {
 
 export async function get(path) {
   const reply = await send(path, () => ({ signal: AbortSignal.timeout(READ_TIMEOUT) }));
-  return JSON.parse(await reply.text(), exact);
+  return JSON.parse(await reply.text(), keepLargeIntegers);
 }
 
-// Calls `onEvent` whenever the control stream has something, until that ends.
+// Calls `onEvent` whenever data arrives on the control stream, until the stream ends.
 export async function follow(onEvent) {
   const stream = (await send("/v1/events", () => ({}))).body.getReader();
   while (!(await stream.read()).done) onEvent();
@@ -46,8 +50,8 @@ function toast(text) {
   toastTimer = setTimeout(() => (byId("toast").textContent = ""), 6000);
 }
 
-// A button that posts an order. With a `question`, it asks first.
-export function order(verb, what, path, { body, question } = {}) {
+// Returns a button that sends a POST to `path`. If `question` is set, the button asks for confirmation first.
+export function actionButton(verb, what, path, { body, question } = {}) {
   async function onclick() {
     if (question) {
       byId("question-text").textContent = question;
@@ -57,7 +61,7 @@ export function order(verb, what, path, { body, question } = {}) {
     toast(`${verb} ${what}…`);
     try {
       const reply = await send(path, () => ({ method: "POST", body: JSON.stringify(body) }));
-      toast(`${verb} ${what}: ${reply.status === 202 ? "under way" : "done"}`);
+      toast(`${verb} ${what}: ${reply.status === 202 ? "in progress" : "done"}`);
     } catch (error) {
       toast(`${verb} ${what} failed: ${error.message}`);
     }

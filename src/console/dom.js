@@ -1,6 +1,7 @@
-// Builds and updates the page. A string only ever becomes a text node or an attribute's value.
+// Builds and updates the page. A string only ever becomes a text node or an attribute's value, and never markup.
 
-const SHAPES = new Set(["svg", "g", "circle", "text", "title", "polygon", "polyline"]);
+const SVG_TAGS = new Set(["svg", "g", "circle", "text", "title", "polygon", "polyline"]);
+// The states that get each colour of badge. Any other state is grey.
 const TONES = {
   good: ["alive", "healthy", "closed", "leading", "completed"],
   warn: ["suspect", "half_open", "pausing", "paused", "draining", "damped", "compensating", "skipped", "stopped"],
@@ -11,8 +12,9 @@ export const byId = (id) => document.getElementById(id);
 export const number = (value) => Math.round(value).toLocaleString("en");
 export const time = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
+// Creates an element. Nested arrays of children are flattened, and falsy children other than 0 are skipped.
 export function h(tag, { onclick, ...attributes } = {}, ...children) {
-  const element = SHAPES.has(tag)
+  const element = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -36,7 +38,8 @@ export function table(headings, rows) {
 export const note = (text, tone = "quiet") => h("p", { class: tone }, text);
 export const actions = (...buttons) => h("div", { class: "actions" }, buttons);
 
-// Changes only what differs, so that focus and selection last through an update.
+// Replaces the children of the element `id`. Only the nodes that differ are changed, so that focus and selection
+// survive an update.
 export function render(id, ...children) {
   patch(byId(id), h("div", {}, children));
 }
@@ -60,7 +63,7 @@ function patch(shown, wanted) {
   while (shown.childNodes.length > children.length) shown.lastChild.remove();
 }
 
-// Resolves with the value of the button that closed the dialog.
+// Opens a dialog, and resolves with the value of the button that closed it.
 export function prompt(dialog) {
   dialog.returnValue = "";
   dialog.showModal();

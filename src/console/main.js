@@ -1,4 +1,5 @@
-// Keeps the page current: at once when the control stream has news, and each second for what is only counted.
+// Keeps the page current. The page refreshes when the control stream reports a change. It also refreshes every
+// second, because counters such as a queue's depth change without an event.
 
 import { follow, get } from "./api.js";
 import { showBreakers, showMembers, showRoles } from "./cluster.js";
@@ -7,11 +8,14 @@ import { showQueues } from "./queues.js";
 import { showRing } from "./ring.js";
 import { showSagas } from "./sagas.js";
 
-const [INTERVAL, LEAST_INTERVAL] = [1000, 100];
+const INTERVAL = 1000;
+const MIN_INTERVAL = 100;
 const main = document.querySelector("main");
 const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+// Ends the wait before the next refresh.
 let wake = () => {};
 
+// Redraws the page, and returns the alert to show, if any. Rejects if the node does not answer.
 async function refresh() {
   const [cluster, { members }, { breakers }] = await Promise.all(["cluster", "members", "breakers"].map((noun) => get(`/v1/${noun}`)));
   const { name, node, store } = cluster;
@@ -21,7 +25,7 @@ async function refresh() {
   render("identity", `cluster ${name}, as ${node} sees it`);
   main.hidden = false;
   if (!store.available) {
-    for (const id of ["roles", "queues", "sagas"]) render(id, note("This needs the store."));
+    for (const id of ["roles", "queues", "sagas"]) render(id, note("This section needs the store, which is unavailable."));
     return note(`The store is unavailable: ${store.problem}.`, "bad");
   }
   const stored = await Promise.allSettled([get("/v1/roles").then(({ roles }) => showRoles(roles)), showQueues(), showSagas()]);
@@ -30,7 +34,7 @@ async function refresh() {
   return store.problem && note(`The store works, but ${store.problem}.`, "warn");
 }
 
-function showLink(isLive, alert) {
+function showConnection(isLive, alert) {
   byId("link").textContent = isLive ? "live" : "lost";
   byId("link").className = `badge ${isLive ? "good" : "bad"}`;
   main.classList.toggle("stale", !isLive);
@@ -39,19 +43,19 @@ function showLink(isLive, alert) {
 
 async function keepRefreshing() {
   for (;;) {
-    const news = new Promise((resolve) => (wake = resolve));
+    const woken = new Promise((resolve) => (wake = resolve));
     if (!document.hidden) {
-      const lost = note("This page has lost its node, so what it shows is out of date. It keeps trying; any other node serves the same page.", "bad");
-      await refresh().then((alert) => showLink(true, alert), () => showLink(false, lost));
+      const lost = note("This page has lost its node, so its data is out of date. The page keeps trying to reconnect. You can also open the console on any other node.", "bad");
+      await refresh().then((alert) => showConnection(true, alert), () => showConnection(false, lost));
     }
-    await sleep(LEAST_INTERVAL);
-    await Promise.race([news, sleep(INTERVAL)]);
+    await sleep(MIN_INTERVAL);
+    await Promise.race([woken, sleep(INTERVAL)]);
   }
 }
 
 async function keepFollowing() {
   for (;;) {
-    // A refresh finds out what an error means.
+    // If the stream fails, a refresh finds out whether the node is still reachable.
     await follow(() => wake()).catch(() => wake());
     await sleep(INTERVAL);
   }

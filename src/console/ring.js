@@ -1,14 +1,16 @@
-// The ring: each member's share outside, and inside the positions as they really alternate.
+// Draws the ring. The outer circle shows each member's total share of the keys. The inner circle shows the owners of
+// evenly spaced positions, in their real order.
 
 import { get } from "./api.js";
 import { byId, h, render } from "./dom.js";
 
-const MOST_LABELS = 12;
+const MAX_LABELS = 12;
 let hues = new Map();
 let key = "";
 
 export const hue = (name) => hues.get(name) ?? "";
 
+// Returns the point on a circle. `turn` is the fraction of a full turn, clockwise from the top.
 const at = (radius, turn) => [radius * Math.sin(turn * 2 * Math.PI), -radius * Math.cos(turn * 2 * Math.PI)];
 
 function arc(radius, width, from, length, classes, ...children) {
@@ -16,6 +18,7 @@ function arc(radius, width, from, length, classes, ...children) {
   return h("circle", { class: `arc ${classes}`, r: radius, "stroke-width": width, transform: "rotate(-90)", ...dashes }, children);
 }
 
+// Draws the ring, and returns each member's share by name.
 export async function showRing(members) {
   const [ring, found] = await Promise.all([get("/v1/ring"), key && find()]);
   hues = new Map(members.map(({ name }, index) => [name, `hue-${index % 8}`]));
@@ -25,7 +28,7 @@ export async function showRing(members) {
     const [x, y] = at(148, start + share / 2);
     const drawn = [
       arc(116, 24, start + 0.003, share - 0.006, `${hue(name)} ${state}`, h("title", {}, `${name}: ${state}`)),
-      ring.members.length <= MOST_LABELS && h("text", { x, y }, name.length > 7 ? `…${name.slice(-6)}` : name),
+      ring.members.length <= MAX_LABELS && h("text", { x, y }, name.length > 7 ? `…${name.slice(-6)}` : name),
     ];
     start += share;
     return drawn;
@@ -49,11 +52,12 @@ export async function showRing(members) {
   return new Map(ring.members.map(({ name, share }) => [name, share]));
 }
 
+// Looks up the owners of the key that the user entered, and describes the result in `text`.
 async function find() {
   try {
     const found = await get(`/v1/owners?n=3&key=${encodeURIComponent(key)}`);
-    const [owner, ...heirs] = found.owners;
-    const next = heirs.length ? `; next come ${heirs.join(" and ")}` : "";
+    const [owner, ...successors] = found.owners;
+    const next = successors.length ? `. The key would move to ${successors.join(", and then to ")}` : "";
     return { ...found, text: owner ? `“${key}” belongs to ${owner}${next}.` : "No member owns keys." };
   } catch (error) {
     return { text: error.message };

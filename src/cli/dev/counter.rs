@@ -1,4 +1,4 @@
-//! The app that `dev` runs by default. It counts requests in memory, which is right only if all the
+//! The app that `dev` runs by default. The app counts requests in memory, so a count is right only if all the
 //! requests for a key reach one instance.
 
 use std::collections::HashMap;
@@ -16,14 +16,14 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use crate::cli::output::plain;
+use crate::cli::output::printable;
 use crate::json::Verbatim;
 use crate::process::print;
 use crate::proxy::headers::RINGWAY_KEY;
 
 pub const QUEUE: &str = "demo";
 pub const QUEUE_PATH: &str = "/internal/demo";
-/// Past this many keys, counting starts afresh.
+/// The maximum number of keys to count. At this limit, all the counts are reset.
 const MAX_KEYS: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -41,13 +41,13 @@ struct Counter {
 
 pub async fn run(Options { port, name }: Options) -> Result<()> {
     let app = Router::new()
-        .route(QUEUE_PATH, post(take_batch).layer(DefaultBodyLimit::disable()))
+        .route(QUEUE_PATH, post(print_batch).layer(DefaultBodyLimit::disable()))
         .fallback(count)
         .with_state(Arc::new(Counter { name, counts: Mutex::default() }));
     Ok(axum::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?, app).await?)
 }
 
-/// Counts by `Ringway-Key`, or else by path.
+/// Counts a request under its `Ringway-Key`, or under its path if it has no such header.
 async fn count(
     State(counter): State<Arc<Counter>>,
     uri: Uri,
@@ -78,8 +78,8 @@ struct Event {
     data: Verbatim,
 }
 
-async fn take_batch(State(counter): State<Arc<Counter>>, Json(batch): Json<Batch>) {
+async fn print_batch(State(counter): State<Arc<Counter>>, Json(batch): Json<Batch>) {
     for Event { seq, key, data } in batch.events {
-        print(plain(&format!("{}'s app | event {seq} for {key}: {data}", counter.name)));
+        print(printable(&format!("{}'s app | event {seq} for {key}: {data}", counter.name)));
     }
 }

@@ -10,30 +10,32 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::Name;
 use crate::node::Announcement;
-use crate::process;
-use crate::process::{Group, NO_DEADLINE, Reach, Signal};
+use crate::process::{self, Group, NO_DEADLINE, Reach, Signal};
 
-/// Node 1 has the ports after these when they are free, node 2 the next, and so on.
+/// Node N listens on these base ports plus N, if those ports are free. For example, n1 tries 7101 and 7201.
 const GATEWAY_PORTS: u16 = 7100;
 const API_PORTS: u16 = 7200;
 
-/// What all instances of one cluster share.
-pub struct Recipe {
+/// The settings that all instances of one cluster share.
+pub struct ClusterSetup {
+    /// The path of the Ringway executable.
     pub ringway: PathBuf,
+    /// The app's command line.
     pub app: Vec<OsString>,
     pub config: Option<PathBuf>,
-    /// Made up for each run, so that two `dev` clusters never meet.
+    /// The cluster's secret. The secret is random for each run, so that two `dev` clusters never join each other.
     pub secret: String,
+    /// The scheme of the gateways' URLs.
     pub scheme: &'static str,
     pub nodes: u16,
-    /// Holds each node's data directory.
+    /// The parent of the nodes' data directories.
     pub data: tempfile::TempDir,
 }
 
 pub struct Instance {
     pub addresses: Announcement,
     pub is_frozen: bool,
-    /// The node and its app, unless they were killed.
+    /// The process groups of the node and its app, in that order. `None` before they start and after they are killed.
     processes: Option<[Group; 2]>,
 }
 
@@ -57,51 +59,57 @@ impl Instance {
         self.processes.as_ref().map(|[node, _]| node.id())
     }
 
-    pub fn gateway_url(&self, recipe: &Recipe) -> String {
-        format!("{}://{}", recipe.scheme, self.addresses.gateway)
+    pub fn gateway_url(&self, setup: &ClusterSetup) -> String {
+        format!("{}://{}", setup.scheme, self.addresses.gateway)
     }
 
     pub fn api_url(&self) -> String {
         format!("http://{}", self.addresses.api)
     }
 
-    /// Starts both processes, on the ports they had before where those are free.
-    pub async fn start(&mut self, recipe: &Recipe, seeds: &[SocketAddr]) -> Result<()> {
-        // Held until the node has bound its ports, so that it is not given this one.
+    /// Starts the node and its app. The node reuses its previous ports if they are free.
+    pub async fn start(&mut self, setup: &ClusterSetup, seeds: &[SocketAddr]) -> Result<()> {
+        // Reserve the app's port until the node has bound its own ports, so that the node cannot be given the same
+        // port.
         let reserved = tokio::net::TcpSocket::new_v4()?;
         reserved.bind(loopback(0))?;
         let app_address = reserved.local_addr()?;
-        let node = self.start_node(recipe, app_address, seeds).await?;
+        let node = self.start_node(setup, app_address, seeds).await?;
         drop(reserved);
 
-        let mut app = process::command(&recipe.app, Reach::ProcessGroup, NO_DEADLINE)?;
+        let mut app = process::command(&setup.app, Reach::ProcessGroup, NO_DEADLINE)?;
         app.env("PORT", app_address.port().to_string())
             .env("RINGWAY_NAME", self.name().as_str())
-            .env("RINGWAY_GATEWAY_URL", self.gateway_url(recipe))
+            .env("RINGWAY_GATEWAY_URL", self.gateway_url(setup))
             .env("RINGWAY_API_URL", self.api_url());
         let app = Group::spawn(app)
             .await
-            .with_context(|| format!("cannot run the app, {}", recipe.app[0].display()))?;
+            .with_context(|| format!("cannot run the app, {}", setup.app[0].display()))?;
         self.processes = Some([node, app]);
         Ok(())
     }
 
-    async fn start_node(&mut self, recipe: &Recipe, app: SocketAddr, seeds: &[SocketAddr]) -> Result<Group> {
+    async fn start_node(
+        &mut self,
+        setup: &ClusterSetup,
+        app: SocketAddr,
+        seeds: &[SocketAddr],
+    ) -> Result<Group> {
         let Announcement { name, gateway, api, peer } = self.addresses.clone();
-        let mut command = process::command(&[&recipe.ringway], Reach::ProcessGroup, NO_DEADLINE)?;
+        let mut command = process::command(&[&setup.ringway], Reach::ProcessGroup, NO_DEADLINE)?;
         command.args(["serve", "--cluster", "dev", "--advertise", "127.0.0.1", "--name", name.as_str()]);
         command.arg(format!("--app=http://{app}")).args(seeds.iter().map(|seed| format!("--join={seed}")));
         command
-            .arg(format!("--expect={}", recipe.nodes))
+            .arg(format!("--expect={}", setup.nodes))
             .arg("--data-dir")
-            .arg(recipe.data.path().join(name.as_str()));
+            .arg(setup.data.path().join(name.as_str()));
         for (flag, address) in [("listen", gateway), ("api-listen", api), ("peer-listen", peer)] {
             let address = if TcpListener::bind(address).is_ok() { address } else { loopback(0) };
             command.arg(format!("--{flag}={address}"));
         }
         command
-            .envs(recipe.config.iter().map(|file| ("RINGWAY_CONFIG", file)))
-            .env("RINGWAY_SECRET", &recipe.secret);
+            .envs(setup.config.iter().map(|file| ("RINGWAY_CONFIG", file)))
+            .env("RINGWAY_SECRET", &setup.secret);
         command.env(
             "RINGWAY_LOG",
             std::env::var_os("RINGWAY_LOG")
@@ -126,14 +134,14 @@ impl Instance {
         Ok(node)
     }
 
-    /// Returns false if there is nothing to signal.
+    /// Sends `signal` to the node and its app. Returns false if they have been killed.
     pub fn signal(&mut self, signal: Signal) -> bool {
         self.processes.iter_mut().flatten().for_each(|group| group.signal(signal));
         self.processes.is_some()
     }
 
     /// Whether the node and its app both still exist, frozen or not.
-    pub fn is_whole(&mut self) -> bool {
+    pub fn has_both_processes(&mut self) -> bool {
         self.processes
             .as_mut()
             .is_some_and(|groups| groups.iter_mut().all(|group| group.exit_status().is_none()))

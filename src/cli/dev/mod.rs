@@ -1,4 +1,4 @@
-//! `ringway dev`: a cluster of real processes on loopback, for a person to try and to break.
+//! `ringway dev`, which runs a cluster of real processes on loopback. The user can kill, freeze and revive its nodes.
 
 pub mod counter;
 mod instance;
@@ -9,13 +9,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use http::Method;
-use instance::{Instance, Recipe};
+use instance::{ClusterSetup, Instance};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::client;
-use super::client::Client;
+use super::client::{self, Client};
 use super::output::print_table;
 use super::status;
 use crate::api::Cluster;
@@ -24,27 +23,28 @@ use crate::process::{Interrupts, Signal, print};
 
 const HELP: &str = "Type `kill n2`, `freeze n2`, `revive n2` or `status`. `quit` or Ctrl-C stops everything.";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long `dev` waits for the apps before it prints a hint about `$PORT`.
 const HINT_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How many nodes to start
+    /// The number of nodes to start
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=50))]
     nodes: u16,
-    /// Take any free ports, instead of trying 7101 and up for gateways and 7201 and up for APIs
+    /// Use any free ports. By default, gateways try the ports from 7101, and APIs try the ports from 7201
     #[arg(long)]
     any_ports: bool,
-    /// A config file for every node. Its names and addresses are overruled
+    /// A config file for every node. `dev` overrides the names and addresses in the file
     #[arg(long, env = "RINGWAY_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Your app, to run beside each node in place of the built-in counter. It must listen on 127.0.0.1:$PORT,
-    /// and is also given RINGWAY_NAME, RINGWAY_GATEWAY_URL and RINGWAY_API_URL
+    /// The command that runs your app beside each node, instead of the built-in counter. The app must listen on
+    /// 127.0.0.1:$PORT. The app also gets the variables RINGWAY_NAME, RINGWAY_GATEWAY_URL and RINGWAY_API_URL
     #[arg(last = true, value_name = "COMMAND")]
     app: Vec<OsString>,
 }
 
 struct Dev {
-    recipe: Recipe,
+    setup: ClusterSetup,
     instances: Vec<Instance>,
     runs_counter: bool,
 }
@@ -68,7 +68,7 @@ impl Dev {
         ensure!(settings.api_tls.is_none(), "`dev` calls its nodes' APIs in plain HTTP; remove `[api_tls]`");
         let runs_counter = app.is_empty();
         let ringway = std::env::current_exe()?;
-        let recipe = Recipe {
+        let setup = ClusterSetup {
             app: if runs_counter { vec![ringway.clone().into(), "counter".into()] } else { app },
             ringway,
             config,
@@ -78,20 +78,21 @@ impl Dev {
             scheme: if settings.tls.is_some() { "https" } else { "http" },
         };
         Ok(Self {
-            recipe,
+            setup,
             runs_counter,
             instances: (1..=nodes).map(|number| Instance::new(number, any_ports)).collect(),
         })
     }
 
+    /// Starts the cluster, and then runs the commands that the user types.
     async fn operate(&mut self) -> Result<()> {
         for index in 0..self.instances.len() {
             self.start(index).await?;
         }
         self.await_ring().await?;
         if self.runs_counter {
-            let (target, settings) =
-                (format!("/v1/queues/{}", counter::QUEUE), json!({ "path": counter::QUEUE_PATH }));
+            let target = format!("/v1/queues/{}", counter::QUEUE);
+            let settings = json!({ "path": counter::QUEUE_PATH });
             Client::new(&self.instances[0].api_url())?.send(Method::PUT, &target, &settings).await?;
         }
         self.welcome();
@@ -100,23 +101,26 @@ impl Dev {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["quit" | "exit"] => return Ok(()),
                 ref words => self
-                    .handle_forwarded(words)
+                    .run_typed_command(words)
                     .await
                     .unwrap_or_else(|error| print(format_args!("{error:#}"))),
             }
         }
-        // With no terminal, as under `nohup`, the cluster runs until a signal.
+        // Standard input has ended, as it does under `nohup`. The cluster runs until a signal arrives.
         std::future::pending().await
     }
 
     async fn start(&mut self, index: usize) -> Result<()> {
         let running = self.instances.iter().filter(|instance| instance.node_id().is_some());
         let seeds: Vec<_> = running.map(|instance| instance.addresses.peer).collect();
-        self.instances[index].start(&self.recipe, &seeds).await
+        self.instances[index].start(&self.setup, &seeds).await
     }
 
+    /// Waits until every node sees all the members in the ring, and can use the store.
     async fn await_ring(&mut self) -> Result<()> {
-        let (started, size, mut has_hinted) = (Instant::now(), self.instances.len(), false);
+        let started = Instant::now();
+        let size = self.instances.len();
+        let mut has_hinted = false;
         for index in 0..size {
             let client = Client::new(&self.instances[index].api_url())?;
             let is_up = |cluster: Cluster| cluster.ring_members == size && cluster.store.available;
@@ -144,19 +148,19 @@ impl Dev {
             let id = instance.node_id().unwrap_or_default();
             [
                 instance.name().to_string(),
-                instance.gateway_url(&self.recipe),
+                instance.gateway_url(&self.setup),
                 instance.api_url(),
                 id.to_string(),
             ]
         };
         print_table(["NODE", "GATEWAY", "API", "PID"], self.instances.iter().map(row));
-        print("\nOne key reaches one app, through any node:\n");
+        print("\nRequests with the same key reach the same instance, through any node:\n");
         for instance in self.instances.iter().take(3) {
-            print(format_args!("  curl -H 'Ringway-Key: alice' {}/", instance.gateway_url(&self.recipe)));
+            print(format_args!("  curl -H 'Ringway-Key: alice' {}/", instance.gateway_url(&self.setup)));
         }
         let api = self.instances[0].api_url();
         print(format_args!(
-            "\nAsk who owns it and who leads:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n  curl {api}/v1/roles/primary"
+            "\nAsk which member owns the key, and which member leads the role `primary`:\n\n  curl '{api}/v1/owners?key=alice&n=3'\n  curl {api}/v1/roles/primary"
         ));
         if self.runs_counter {
             let queue = format!("{api}/v1/queues/{}", counter::QUEUE);
@@ -170,7 +174,7 @@ impl Dev {
         print(format_args!("\nThe console is at {api}/ and the API's docs are at {api}/docs\n\n{HELP}"));
     }
 
-    async fn handle_forwarded(&mut self, words: &[&str]) -> Result<()> {
+    async fn run_typed_command(&mut self, words: &[&str]) -> Result<()> {
         let (verb, name) = match *words {
             [] => return Ok(()),
             ["status"] => return self.status().await,
@@ -178,7 +182,9 @@ impl Dev {
             _ => bail!(HELP),
         };
         let index = self.instances.iter().position(|instance| instance.name().as_str() == name);
-        let index = index.with_context(|| format!("the nodes are n1 to n{}", self.instances.len()))?;
+        let index = index.with_context(|| {
+            format!("there is no node {name}; the nodes are n1 to n{}", self.instances.len())
+        })?;
         let instance = &mut self.instances[index];
         match verb {
             "kill" => {
@@ -191,14 +197,14 @@ impl Dev {
                 print(format_args!("Froze {name} and its app."));
             }
             _ => {
-                if instance.is_whole() {
+                if instance.has_both_processes() {
                     instance.signal(Signal::SIGCONT);
                 } else {
                     instance.kill().await;
                     self.start(index).await?;
                 }
                 self.instances[index].is_frozen = false;
-                print(format_args!("Revived {name} at {}.", self.instances[index].gateway_url(&self.recipe)));
+                print(format_args!("Revived {name} at {}.", self.instances[index].gateway_url(&self.setup)));
             }
         }
         Ok(())
@@ -206,13 +212,14 @@ impl Dev {
 
     async fn status(&mut self) -> Result<()> {
         let mut awake = self.instances.iter_mut().filter(|instance| !instance.is_frozen);
-        let api = awake.find_map(|instance| instance.is_whole().then(|| instance.api_url()));
+        let api = awake.find_map(|instance| instance.has_both_processes().then(|| instance.api_url()));
         status::run(client::Options { api: api.context("no node is running; revive one")?, json: false })
             .await
     }
 }
 
-/// Read on a thread of its own, since a read from a terminal cannot be cancelled.
+/// Returns the lines that the user types. A separate thread reads them, because a read from a terminal cannot be
+/// cancelled.
 fn typed_lines() -> mpsc::Receiver<String> {
     let (sender, lines) = mpsc::channel(1);
     std::thread::spawn(move || {

@@ -15,16 +15,17 @@ mod disk;
 pub mod fuzz;
 mod machine;
 mod migrate;
+mod peers;
 mod raft;
 mod registry;
+mod start;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
 pub use backup::restore::{RestoreTarget, restore};
 pub use backup::verify as verify_backup;
 pub use disk::directory::DataDirectory;
@@ -42,17 +43,16 @@ use tokio_util::task::AbortOnDropHandle;
 use raft::wire::{ClientRequest, ClientResponse, Read};
 pub use raft::wire::{Retirement, Shape};
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::config;
-use crate::config::{Config, Name};
-use crate::gossip::{Membership, View};
-use crate::peer::{Links, Purpose, Stream};
+use self::client::Client;
+use self::disk::volume::Volume;
+use self::peers::Peers;
+use self::raft::current::CurrentReplica;
+use self::raft::server::Server;
+use crate::peer::Stream;
 use crate::problem::{Code, Problem};
-use crate::process::spawn_forever;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A read writes nothing, so a leader that takes longer is passed over.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const URGENT_READ_TIMEOUT: Duration = Duration::from_millis(500);
@@ -105,72 +105,19 @@ impl From<StoreError> for Problem {
     }
 }
 
+/// A handle on this node's part of the store, through which every feature reads and writes.
 #[derive(Clone)]
 pub struct Store {
-    context: Arc<Context>,
+    peers: Arc<Peers>,
+    volume: Arc<Volume>,
+    current: Arc<CurrentReplica>,
+    server: Arc<Server>,
+    client: Arc<Client>,
     writes: client::writes::Writes,
     pub thread: Handle,
 }
 
-/// What the client, the replica and the links between them share.
-pub struct Context {
-    me: Name,
-    expect: u32,
-    has_seeds: bool,
-    settings: config::Store,
-    machines: Arc<Machines>,
-    membership: Membership,
-    view: watch::Receiver<View>,
-    links: Arc<Links>,
-    /// `None` with `--no-store`.
-    directory: Option<Arc<DataDirectory>>,
-    disk_health: disk::health::DiskHealth,
-    /// As it was last measured.
-    free_bytes: Mutex<Option<u64>>,
-    replica: ArcSwapOption<raft::replica::Replica>,
-    /// What last stopped this node's replica, until it votes again.
-    replica_trouble: ArcSwapOption<String>,
-    founders_seen: Mutex<(cluster::founding::Founders, Instant)>,
-    client: client::Client,
-}
-
 impl Store {
-    pub fn start(
-        me: &Name,
-        config: &Config,
-        directory: Option<DataDirectory>,
-        machines: Machines,
-        membership: Membership,
-        links: Arc<Links>,
-        thread: Handle,
-    ) -> Self {
-        let context = Arc::new(Context {
-            me: me.clone(),
-            expect: config.expect.unwrap_or(0),
-            has_seeds: !config.join.is_empty(),
-            settings: config.store,
-            machines: machines.into(),
-            view: membership.view(),
-            membership,
-            links,
-            directory: directory.map(Arc::new),
-            disk_health: Default::default(),
-            free_bytes: Mutex::default(),
-            replica: ArcSwapOption::empty(),
-            replica_trouble: ArcSwapOption::empty(),
-            founders_seen: Mutex::new((Vec::new(), Instant::now())),
-            client: client::Client::default(),
-        });
-        if context.directory.is_some() {
-            spawn_forever(&thread, "watching the disk", context.clone().watch_disk());
-            spawn_forever(&thread, "keeping the replica", context.clone().keep_replica());
-            thread.spawn(context.clone().remember_store());
-        }
-        let store = Self { writes: client::writes::Writes::start(&context, &thread), context, thread };
-        spawn_forever(&store.thread, "following this node's retirement", store.clone().follow_retirement());
-        store
-    }
-
     /// The command is on its way before this is awaited, and goes on if the future is dropped. Once this has
     /// returned, even with an error, the command cannot apply after one that is written later.
     pub fn write<C: Command>(
@@ -209,8 +156,8 @@ impl Store {
             is_urgent: Q::IS_URGENT,
         };
         let per_try = if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT };
-        let (context, now) = (self.context.clone(), tokio::time::Instant::now());
-        self.answer_of(async move { context.read(Q::NAME, read, per_try, now).await })
+        let (client, now) = (self.client.clone(), tokio::time::Instant::now());
+        self.answer_of(async move { client.read(Q::NAME, read, per_try, now).await })
     }
 
     /// Like [`Self::read_or_wait`], but tries for as long as the store is unavailable.
@@ -236,31 +183,30 @@ impl Store {
 
     /// False in a cluster that runs without a store.
     pub fn is_expected(&self) -> bool {
-        self.is_founded()
-            || self.context.view.borrow().members.iter().any(|member| member.profile.store.expect > 0)
+        self.is_founded() || self.peers.view().members.iter().any(|member| member.profile.store.expect > 0)
     }
 
     pub fn is_founded(&self) -> bool {
-        self.context.store_id() != 0
+        self.peers.store_id() != 0
     }
 
     pub async fn until_founded(&self) {
-        self.context.until_store_id(|id| id != 0).await;
+        self.peers.until_store_id(|id| id != 0).await;
     }
 
     pub fn shape(&self) -> Option<Shape> {
-        self.context.client.shape()
+        self.client.shape()
     }
 
     /// Of this node's data directory, if it has one.
     pub fn free_bytes(&self) -> Option<u64> {
-        self.context.free_bytes()
+        self.volume.free_bytes()
     }
 
     /// Serves a link that another node opened for the store. Call it on [`Self::thread`].
     pub async fn serve(&self, link: Stream) {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
-        match self.context.clone().serve(link).await {
+        match self.server.serve(link).await {
             Err(error)
                 if !matches!(error.kind(), BrokenPipe | ConnectionReset | TimedOut | UnexpectedEof) =>
             {
@@ -275,8 +221,8 @@ impl Store {
         ask: ClientRequest,
         per_try: Duration,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
-        let (context, now) = (self.context.clone(), tokio::time::Instant::now());
-        self.answer_of(async move { context.ask_leader(&ask, per_try, now).await })
+        let (client, now) = (self.client.clone(), tokio::time::Instant::now());
+        self.answer_of(async move { client.ask_leader(&ask, per_try, now).await })
     }
 
     /// Runs `asking` on the store's thread, and decodes the answer.
@@ -296,47 +242,6 @@ impl Store {
                 _ => Err(unavailable("the leader's answer makes no sense")),
             }
         }
-    }
-}
-
-impl Context {
-    /// 0 while this node knows of no store.
-    fn store_id(&self) -> u64 {
-        self.view.borrow().me(&self.me).profile.store.id
-    }
-
-    async fn until_store_id(&self, is_wanted: impl Fn(u64) -> bool) {
-        let _ = self.view.clone().wait_for(|view| is_wanted(view.me(&self.me).profile.store.id)).await;
-    }
-
-    /// Works on the data directory from a thread that may block.
-    async fn on_directory<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&DataDirectory) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let directory = self.directory.clone().ok_or(io::ErrorKind::NotFound)?;
-        tokio::task::spawn_blocking(move || work(&directory)).await?
-    }
-
-    /// Changes the directory's label. That is quick on a sound disk, so a wait for it counts as a stall.
-    async fn relabel(
-        &self,
-        change: impl FnOnce(&DataDirectory) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<()> {
-        let operation = self.disk_health.begin_operation();
-        self.on_directory(move |directory| {
-            let _until_done = operation;
-            change(directory)
-        })
-        .await
-    }
-
-    async fn connect(&self, name: &str) -> io::Result<Stream> {
-        let member = self.view.borrow().members.iter().find(|member| member.name.as_str() == name).cloned();
-        let member = member.ok_or_else(|| io::Error::other(format!("{name} has not been seen")))?;
-        timeout(CONNECT_TIMEOUT, self.links.open(member.profile.peer, Some(&member.name), Purpose::Store))
-            .await?
-            .map_err(io::Error::other)
     }
 }
 

@@ -5,7 +5,6 @@
 pub mod restore;
 
 use std::io::{self, Read};
-use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
@@ -20,10 +19,10 @@ use super::raft::chunks;
 use super::raft::chunks::Chunk;
 use super::raft::records::Row;
 use super::raft::replica::Replica;
-use super::raft::serve::IDLE_TIMEOUT;
+use super::raft::server::IDLE_TIMEOUT;
 use super::raft::state::{SnapshotRows, State, snapshot};
 use super::raft::wire::{Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse, exchange};
-use super::{Context, Store, StoreError, decode, encode, unavailable};
+use super::{Store, StoreError, decode, encode, unavailable};
 use crate::peer;
 use crate::peer::{read_frame, write_frame};
 use crate::process::wall_clock;
@@ -44,7 +43,7 @@ impl Store {
     pub async fn back_up(&self) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, StoreError> {
         // Any read finds the leader.
         self.read(&notices::Since(None)).await?;
-        let link = self.context.open_backup().await.map_err(unavailable)?;
+        let link = self.open_backup().await.map_err(unavailable)?;
         let chunks = stream::try_unfold(Some(link), async |link| {
             let Some(mut link) = link else { return Ok(None) };
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
@@ -52,13 +51,11 @@ impl Store {
         });
         Ok(stream::iter([Ok(Bytes::from_static(MAGIC))]).chain(chunks))
     }
-}
 
-impl Context {
-    async fn open_backup(self: &Arc<Self>) -> io::Result<peer::Stream> {
+    async fn open_backup(&self) -> io::Result<peer::Stream> {
         let leader = self.client.leader().ok_or_else(|| io::Error::other("it has just lost its leader"))?;
-        let mut link = self.connect(&leader).await?;
-        let call = RaftRequest { store: self.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
+        let mut link = self.peers.connect(&leader).await?;
+        let call = RaftRequest { store: self.peers.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
         timeout(IDLE_TIMEOUT, exchange(&mut link, &call)).await??;
         Ok(link)
     }

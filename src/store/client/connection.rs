@@ -4,19 +4,14 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
+use futures_util::{StreamExt, TryStreamExt, future, stream};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::peer::{Stream, write_frame};
-use crate::store::raft::serve::IDLE_TIMEOUT;
-use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest};
-use crate::store::{Context, decode, encode};
-
-/// Asks that one line has a replica work on at once. Most of them only wait for news.
-const MAX_OPEN_ASKS: usize = 65_536;
+use crate::peer::write_frame;
+use crate::store::peers::Peers;
+use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, RaftRequest, framed};
+use crate::store::{decode, encode};
 
 type PendingRequest = (ClientRequest, oneshot::Sender<ClientResponse>);
 
@@ -27,9 +22,9 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(context: Arc<Context>, name: String) -> Self {
+    pub fn open(peers: Arc<Peers>, name: String) -> Self {
         let (questions, queue) = mpsc::unbounded_channel();
-        Self { questions, _carrier: AbortOnDropHandle::new(tokio::spawn(carry(context, name, queue))) }
+        Self { questions, _carrier: AbortOnDropHandle::new(tokio::spawn(carry(peers, name, queue))) }
     }
 
     pub fn is_broken(&self) -> bool {
@@ -45,14 +40,14 @@ impl Connection {
 }
 
 async fn carry(
-    context: Arc<Context>,
+    peers: Arc<Peers>,
     name: String,
     mut queue: mpsc::UnboundedReceiver<PendingRequest>,
 ) -> io::Result<()> {
-    let mut link = context.connect(&name).await?;
+    let mut link = peers.connect(&name).await?;
     write_frame(
         &mut link,
-        &RaftRequest { store: context.store_id(), replica: 0, kind: Some(Kind::Line(true)) },
+        &RaftRequest { store: peers.store_id(), replica: 0, kind: Some(Kind::Line(true)) },
     )
     .await?;
     let ((output, input), open) = (framed(link).split(), Mutex::new(HashMap::new()));
@@ -72,23 +67,4 @@ async fn carry(
         ended = asks.forward(output) => ended,
         ended = answers => ended,
     }
-}
-
-impl Context {
-    pub async fn serve_client(&self, link: Stream) -> io::Result<()> {
-        let (output, input) = framed(link).split();
-        let asks = stream::try_unfold(input, |mut input| async {
-            let frame = timeout(IDLE_TIMEOUT, input.try_next()).await??;
-            io::Result::Ok(Some((
-                decode::<(usize, ClientRequest)>(&frame.ok_or(io::ErrorKind::UnexpectedEof)?)?,
-                input,
-            )))
-        });
-        let answers = asks.map_ok(|(number, ask)| async move { Ok(encode(&(number, self.tell(ask).await))) });
-        answers.try_buffer_unordered(MAX_OPEN_ASKS).boxed().forward(output).boxed().await
-    }
-}
-
-fn framed(link: Stream) -> Framed<Stream, LengthDelimitedCodec> {
-    LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME_SIZE as usize).new_framed(link)
 }

@@ -18,9 +18,10 @@ use super::LEADER_TIMEOUT;
 use super::backlog::{Backlog, Waiting};
 use crate::process::spawn_forever;
 use crate::ring::fingerprint32;
+use crate::store::client::Client;
 use crate::store::raft::records::{EncodedCommand, EntryId, Replies};
 use crate::store::raft::wire::{ClientRequest, ClientResponse, Lane, Write};
-use crate::store::{Command, Context, StoreError, unavailable};
+use crate::store::{Command, StoreError, unavailable};
 
 /// A command or an entry that is larger than this is bulk data.
 pub const BULK_SIZE: usize = 32 << 10;
@@ -43,18 +44,18 @@ pub struct Writes {
 }
 
 struct LaneSender {
-    context: Arc<Context>,
+    client: Arc<Client>,
     lane: Lane,
     /// The last entry of each lane that was given up, until an entry that names it has been applied.
     abandoned: Arc<Mutex<Vec<EntryId>>>,
 }
 
 impl Writes {
-    pub fn start(context: &Arc<Context>, thread: &tokio::runtime::Handle) -> Self {
+    pub fn start(client: &Arc<Client>, thread: &tokio::runtime::Handle) -> Self {
         let abandoned = Arc::<Mutex<_>>::default();
         let start_lane = |lane| {
             let (commands, arrivals) = mpsc::unbounded_channel();
-            let sender = LaneSender { context: context.clone(), lane, abandoned: abandoned.clone() };
+            let sender = LaneSender { client: client.clone(), lane, abandoned: abandoned.clone() };
             spawn_forever(thread, "sending writes to the store", sender.run(arrivals));
             commands
         };
@@ -117,7 +118,7 @@ impl LaneSender {
         std::iter::from_fn(|| arrivals.try_recv().ok()).for_each(|waiting| backlog.push(waiting));
         let expired = backlog.take_older_than(Instant::now() - LEADER_TIMEOUT);
         if !expired.is_empty() {
-            let refusal = self.context.refusal();
+            let refusal = self.client.refusal();
             expired.into_iter().for_each(|waiting| waiting.answer(Err(refusal.clone())));
         }
     }
@@ -128,7 +129,7 @@ impl LaneSender {
         let commands = entry.iter().map(|waiting| waiting.command.clone()).collect();
         let write = Write { commands, sender, lane: self.lane, abandoned: abandoned.clone() };
         let per_try = WRITE_TIMEOUT + TIMEOUT_PER_MIB * (write.size() >> 20) as u32;
-        match self.context.ask_leader(&ClientRequest::Write(write), per_try, since).await {
+        match self.client.ask_leader(&ClientRequest::Write(write), per_try, since).await {
             Ok(ClientResponse::Written(replies)) if !replies.is_empty() => {
                 self.abandoned().retain(|earlier| !abandoned.contains(earlier));
                 Ok(replies)

@@ -18,7 +18,7 @@ const ASK_TIMEOUT: Duration = Duration::from_secs(2);
 impl Store {
     /// Passes on the store's leadership, if this node has it.
     pub async fn hand_over(&self) {
-        if let Some(replica) = self.context.replica.load_full() {
+        if let Some(replica) = self.current.get() {
             let _ = timeout(ASK_TIMEOUT, self.thread.spawn(async move { replica.hand_over().await })).await;
         }
     }
@@ -42,15 +42,14 @@ impl Store {
     }
 
     async fn is_needed(&self) -> bool {
-        let Some(replica) = self.context.replica.load().as_ref().map(|replica| replica.id) else {
+        let Some(replica) = self.current.get().map(|replica| replica.id) else {
             return false;
         };
         // The leader alone knows who votes, but it need not be asked while no node could take a seat.
         let might_take_a_seat = |member: &Member| {
             member.state.is_live() && !member.profile.is_draining() && member.profile.store.replica != 0
         };
-        let is_anyone_staying =
-            || self.context.view.borrow().members.iter().any(|member| might_take_a_seat(member));
+        let is_anyone_staying = || self.peers.view().members.iter().any(|member| might_take_a_seat(member));
         if !self.is_founded() || !is_anyone_staying() {
             return false;
         }
@@ -74,19 +73,20 @@ impl Store {
     /// Keeps this node drained for as long as the store says that it is retired. The data directory has a copy, so
     /// that a retired node owns no keys even before it has reached the store.
     pub async fn follow_retirement(self) {
-        let (context, name) = (&self.context, self.context.me.to_string());
-        let mut is_retired = context.directory.as_ref().is_some_and(|directory| directory.is_retired());
+        let (directory, name) = (self.volume.directory.as_ref(), self.peers.me.to_string());
+        let replica_id = async || if directory.is_some() { self.current.await_id().await } else { 0 };
+        let mut is_retired = directory.is_some_and(|directory| directory.is_retired());
         let mut entry = self.read_when_available(&RetirementOf { name: name.clone(), seen: None }).await;
         loop {
             let is_retired_now = match &entry {
-                Some(entry) => is_retired || entry.is(&name, context.await_replica_id().await),
+                Some(entry) => is_retired || entry.is(&name, replica_id().await),
                 None => false,
             };
             if std::mem::replace(&mut is_retired, is_retired_now) != is_retired_now {
-                context
+                self.peers
                     .membership
                     .describe(move |me| (me.is_retired, me.is_drained) = (is_retired, is_retired));
-                if let Err(error) = context.relabel(move |it| it.remember_retirement(is_retired)).await {
+                if let Err(error) = self.volume.relabel(move |it| it.remember_retirement(is_retired)).await {
                     warn!(%error, "cannot note this node's retirement in its data directory");
                 }
             }

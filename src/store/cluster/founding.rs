@@ -1,121 +1,167 @@
-//! Founds the store, once, from fresh nodes that were started with `--expect`. Nothing else founds one.
+//! The rules for founding the store. It is founded once, by fresh nodes that were started with `--expect`.
 //!
-//! The first of them by name asks the rest whether they see the same list. A node agrees only to a list
-//! that has stood for longer than a round may take, so no node can agree to two foundings that overlap.
+//! The fresh node whose name sorts first asks the others whether they see the same list of founders. A node agrees
+//! only to a list that it has seen unchanged for longer than a round of asking may take. So no node can agree to two
+//! foundings that overlap in time.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
-
-use crate::store::Context;
-use crate::store::disk::Disk;
-use crate::store::raft::records::{Membership, MembershipRecord};
-use crate::store::raft::wire::{ClientRequest, ClientResponse};
-use crate::telemetry::Throttle;
+use crate::gossip::View;
+use crate::store::peers::Peers;
 
 const STEADY_FOR: Duration = Duration::from_secs(1);
-const ROUND_TIMEOUT: Duration = Duration::from_millis(500);
+pub const ROUND_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Names and replica ids, sorted by name.
 pub type Founders = Vec<(String, u64)>;
 
-/// It is also the base of the store's fences, which so begin above those of any earlier store.
+/// The id is also the base of the store's fences, so they begin above those of any earlier store.
 pub fn new_store_id() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64
 }
 
-impl Context {
-    /// Returns the store's id, once this node has founded it or heard of it.
-    pub async fn await_store(self: &Arc<Self>, disk: &Disk) -> io::Result<u64> {
-        while self.store_id() == 0 {
-            let founders = self.founders().unwrap_or_default();
-            let is_first = founders.first().is_some_and(|(name, _)| name == self.me.as_str());
-            if self.agrees_to_found(&founders) && is_first && self.all_agree(&founders).await {
-                return self.found(disk, founders).await;
-            }
-            if self.expect == 0 {
-                self.until_store_id(|id| id != 0).await;
-            }
-            sleep(Duration::from_millis(50)).await;
-        }
-        Ok(self.store_id())
+/// The members that would found a store now. The error says what is still missing.
+pub fn founders(view: &View) -> Result<Founders, String> {
+    let fresh = view
+        .members
+        .iter()
+        .filter(|member| member.state.is_live())
+        .map(|member| (&member.name, member.profile.store));
+    let fresh: Vec<_> =
+        fresh.filter(|(_, store)| store.expect > 0 && store.id == 0 && store.replica != 0).collect();
+    let Some(expected) = fresh.iter().map(|(_, store)| store.expect as usize).max() else {
+        return Err(
+            "no node was started with --expect; give --expect 3 to three nodes, or --expect 1 to a lone one"
+                .into(),
+        );
+    };
+    if fresh.len() < expected {
+        return Err(format!(
+            "only {} of the {expected} nodes that --expect asks for have joined",
+            fresh.len()
+        ));
+    }
+    if !view.have_seeds_answered {
+        return Err("not every seed of this node has answered, and one of them might know of a store".into());
+    }
+    Ok(fresh.into_iter().map(|(name, store)| (name.to_string(), store.replica)).collect())
+}
+
+/// Decides whether this node agrees to a founding.
+pub struct Founding {
+    peers: Arc<Peers>,
+    observed: Mutex<ObservedFounders>,
+}
+
+impl Founding {
+    pub fn new(peers: Arc<Peers>, has_seeds: bool) -> Self {
+        Self { peers, observed: ObservedFounders::new(has_seeds, Instant::now()).into() }
     }
 
-    /// Notes the store in the data directory as soon as this node hears of it. Spares that restart by themselves
-    /// would otherwise take each other for fresh nodes.
-    pub async fn remember_store(self: Arc<Self>) {
-        self.until_store_id(|id| id != 0).await;
-        let (store, warning) = (self.store_id(), Throttle::default());
-        while let Err(error) = self.relabel(move |directory| directory.remember_store(store)).await {
-            if warning.allows() {
-                tracing::warn!(%error, "cannot note the store in the data directory; will keep trying");
-            }
-            sleep(Duration::from_secs(1)).await;
-        }
+    pub fn agrees_to(&self, proposed: &Founders) -> bool {
+        let current = founders(&self.peers.view()).unwrap_or_default();
+        let mut observed = self.observed.lock().expect("no holder panics");
+        observed.agrees_to(proposed, current, Instant::now()) && self.peers.store_id() == 0
+    }
+}
+
+/// The list of founders that this node sees, and since when it has been the same.
+struct ObservedFounders {
+    founders: Founders,
+    since: Instant,
+    has_seeds: bool,
+}
+
+impl ObservedFounders {
+    fn new(has_seeds: bool, now: Instant) -> Self {
+        Self { founders: Vec::new(), since: now, has_seeds }
     }
 
-    /// The error says what is missing.
-    pub fn founders(&self) -> Result<Founders, String> {
-        let view = self.view.borrow();
-        let fresh = view
-            .members
-            .iter()
-            .filter(|member| member.state.is_live())
-            .map(|member| (&member.name, member.profile.store));
-        let fresh: Vec<_> =
-            fresh.filter(|(_, store)| store.expect > 0 && store.id == 0 && store.replica != 0).collect();
-        let Some(expected) = fresh.iter().map(|(_, store)| store.expect as usize).max() else {
-            return Err("no node was started with --expect; give --expect 3 to three nodes, or --expect 1 to a lone one".into());
+    fn agrees_to(&mut self, proposed: &Founders, current: Founders, now: Instant) -> bool {
+        if self.founders != current {
+            (self.founders, self.since) = (current, now);
+        }
+        // A lone node with no seeds has nobody to wait for.
+        let is_steady = now - self.since >= STEADY_FOR || (self.founders.len() == 1 && !self.has_seeds);
+        !self.founders.is_empty() && self.founders == *proposed && is_steady
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gossip::{AppHealth, Member, Profile, State};
+
+    /// A view of fresh members, each with its value of `--expect`.
+    fn view(expects: &[u32]) -> View {
+        let address = ([127, 0, 0, 1], 1).into();
+        let member = |(number, &expect): (u64, &u32)| {
+            let mut profile = Profile::new(address, address, address, 1, AppHealth::Healthy);
+            (profile.store.expect, profile.store.replica) = (expect, number);
+            Arc::new(Member::new(format!("n{number}").parse().unwrap(), number, profile))
         };
-        if fresh.len() < expected {
-            return Err(format!(
-                "only {} of the {expected} nodes that --expect asks for have joined",
-                fresh.len()
-            ));
+        View {
+            members: (1..).zip(expects).map(member).collect(),
+            have_seeds_answered: true,
+            ..View::default()
         }
-        if !view.have_seeds_answered {
-            return Err(
-                "not every seed of this node has answered, and one of them might know of a store".into()
-            );
-        }
-        Ok(fresh.into_iter().map(|(name, store)| (name.to_string(), store.replica)).collect())
     }
 
-    pub fn agrees_to_found(&self, proposed: &Founders) -> bool {
-        let founders = self.founders().unwrap_or_default();
-        let (seen, since) = &mut *self.founders_seen.lock().expect("no holder panics");
-        if *seen != founders {
-            (*seen, *since) = (founders, Instant::now());
+    fn list(count: u64) -> Founders {
+        (1..=count).map(|number| (format!("n{number}"), number)).collect()
+    }
+
+    #[test]
+    fn only_nodes_that_were_started_with_expect_are_founders() {
+        assert_eq!(founders(&view(&[3, 3, 3, 0])), Ok(list(3)));
+        assert!(founders(&view(&[0, 0, 0])).unwrap_err().contains("no node was started with --expect"));
+    }
+
+    #[test]
+    fn the_largest_expectation_must_be_met() {
+        assert!(founders(&view(&[1, 3])).unwrap_err().contains("only 2 of the 3"));
+    }
+
+    #[test]
+    fn a_member_that_is_dead_has_no_replica_or_knows_a_store_does_not_count() {
+        let changes: [fn(&mut Member); 3] = [
+            |member| member.state = State::Faulty,
+            |member| member.profile.store.replica = 0,
+            |member| member.profile.store.id = 7,
+        ];
+        for change in changes {
+            let mut view = view(&[3, 3, 3]);
+            change(Arc::make_mut(&mut view.members[2]));
+            assert!(founders(&view).unwrap_err().contains("only 2 of the 3"));
         }
-        let is_steady = since.elapsed() >= STEADY_FOR || (seen.len() == 1 && !self.has_seeds);
-        self.store_id() == 0 && !seen.is_empty() && seen == proposed && is_steady
     }
 
-    async fn all_agree(self: &Arc<Self>, founders: &Founders) -> bool {
-        let (started, ask) = (Instant::now(), ClientRequest::Found { founders: founders.clone() });
-        let round = join_all(founders.iter().map(|(name, _)| self.ask(name, &ask)));
-        let answers = timeout(ROUND_TIMEOUT, round).await;
-        answers.is_ok_and(|answers| {
-            answers.iter().all(|response| matches!(response, Ok(ClientResponse::Agreed(true))))
-        }) && self.agrees_to_found(founders)
-            && started.elapsed() < ROUND_TIMEOUT
+    #[test]
+    fn a_silent_seed_prevents_founding() {
+        let view = View { have_seeds_answered: false, ..view(&[3, 3, 3]) };
+        assert!(founders(&view).unwrap_err().contains("seed"));
     }
 
-    async fn found(&self, disk: &Disk, founders: Founders) -> io::Result<u64> {
-        let count = if self.expect == 1 { 1 } else { self.settings.voters as usize };
-        let voters: BTreeMap<_, _> =
-            founders.into_iter().take(count).map(|(name, replica)| (replica, name)).collect();
-        tracing::info!(voters = ?Vec::from_iter(voters.values()), "founding the store");
-        let store = new_store_id();
-        let record = MembershipRecord::from(&Membership::from(voters));
-        disk.set_meta("founders", record).await?;
-        self.relabel(move |directory| directory.bind(store)).await?;
-        self.membership.describe(move |me| me.store.id = store);
-        self.until_store_id(|id| id == store).await;
-        Ok(store)
+    #[test]
+    fn a_node_never_agrees_to_two_lists_within_one_round() {
+        let start = Instant::now();
+        let mut node = ObservedFounders::new(true, start);
+        assert!(!node.agrees_to(&list(3), list(3), start));
+        let agreed_at = start + STEADY_FOR;
+        assert!(node.agrees_to(&list(3), list(3), agreed_at));
+        assert!(!node.agrees_to(&list(4), list(3), agreed_at));
+
+        assert!(!node.agrees_to(&list(4), list(4), agreed_at));
+        assert!(!node.agrees_to(&list(4), list(4), agreed_at + ROUND_TIMEOUT));
+        assert!(node.agrees_to(&list(4), list(4), agreed_at + STEADY_FOR));
+    }
+
+    #[test]
+    fn only_a_lone_node_with_no_seeds_agrees_at_once() {
+        let now = Instant::now();
+        assert!(ObservedFounders::new(false, now).agrees_to(&list(1), list(1), now));
+        assert!(!ObservedFounders::new(true, now).agrees_to(&list(1), list(1), now));
+        assert!(!ObservedFounders::new(false, now).agrees_to(&list(0), list(0), now + STEADY_FOR));
     }
 }

@@ -81,7 +81,7 @@ impl Replica {
     }
 
     fn instance_holding(&self, replica: u64) -> Option<u64> {
-        let view = self.context.view.borrow();
+        let view = self.peers.view();
         view.members
             .iter()
             .find(|member| member.profile.store.replica == replica)
@@ -163,7 +163,7 @@ impl Replica {
         }
         let ask = ClientRequest::Pause { replica: self.id };
         matches!(
-            self.context.ask_leader(&ask, RESPONSIVE, Instant::now().into()).await,
+            self.client.ask_leader(&ask, RESPONSIVE, Instant::now().into()).await,
             Ok(ClientResponse::Done { .. })
         )
     }
@@ -201,7 +201,7 @@ impl Replica {
     }
 
     pub fn shape(&self) -> Shape {
-        let (metrics, wanted) = (self.metrics(), self.context.settings.voters as usize);
+        let (metrics, wanted) = (self.metrics(), self.settings.voters as usize);
         let membership = metrics.membership_config.membership();
         let names = |ids: &mut dyn Iterator<Item = u64>| {
             Vec::from_iter(ids.filter_map(|id| membership.get_node(&id).cloned()).collect::<BTreeSet<_>>())
@@ -218,7 +218,7 @@ impl Replica {
             Some(node) => Some(format!("{node} is low on disk space, so new data is refused")),
             None if self.is_lone_voter(&metrics) => Some(format!(
                 "{} runs with --expect 1, so the store takes no second replica; restart it without the flag to grow",
-                self.context.me
+                self.peers.me
             )),
             None if !silent.is_empty() => Some(format!("voters that do not answer: {}", silent.join(", "))),
             None if !lagging.is_empty() => {
@@ -231,7 +231,7 @@ impl Replica {
             None => None,
         };
         let learners = names(&mut membership.non_write_voter_ids());
-        Shape { leader: self.context.me.to_string(), voters, learners, warning }
+        Shape { leader: self.peers.me.to_string(), voters, learners, warning }
     }
 
     /// The lowest match index among the replicas that respond.
@@ -243,7 +243,7 @@ impl Replica {
     }
 
     pub fn voter_low_on_disk(&self) -> Option<String> {
-        let (view, voters) = (self.context.view.borrow(), Vec::from_iter(self.raft.voter_ids()));
+        let (view, voters) = (self.peers.view(), Vec::from_iter(self.raft.voter_ids()));
         let mut live = view.members.iter().filter(|member| member.state.is_live());
         live.find(|member| member.profile.store.is_disk_low && voters.contains(&member.profile.store.replica))
             .map(|member| member.name.to_string())
@@ -259,9 +259,9 @@ impl Replica {
     }
 
     fn seats(&self) -> Seats {
-        let (metrics, settings) = (self.metrics(), &self.context.settings);
+        let (metrics, settings) = (self.metrics(), &self.settings);
         let membership = metrics.membership_config.membership();
-        let members = self.context.view.borrow().members.clone();
+        let members = self.peers.view().members.clone();
         let live_member =
             |name: &str| members.iter().find(|member| member.name.as_str() == name && member.state.is_live());
         let stopping = self.absences().stopping.clone();
@@ -312,14 +312,14 @@ impl Replica {
 
     /// Whether the replica's member is of this kind and no longer runs the replica, as after its disk was wiped.
     fn is_disowned(&self, metrics: &RaftMetrics<Types>, id: u64, is_of_kind: fn(&Member) -> bool) -> bool {
-        let (name, view) = (metrics.membership_config.get_node(&id), self.context.view.borrow());
+        let (name, view) = (metrics.membership_config.get_node(&id), self.peers.view());
         let member = view.members.iter().find(|member| name.is_some_and(|name| member.name.as_str() == name));
         member.is_some_and(|member| is_of_kind(member) && member.profile.store.replica != id)
     }
 
     /// With `--expect 1` a wiped node would found a second store, so there must be no other replica to split from.
     fn is_lone_voter(&self, metrics: &RaftMetrics<Types>) -> bool {
-        self.context.expect == 1 && metrics.membership_config.voter_ids().count() == 1
+        self.is_started_alone && metrics.membership_config.voter_ids().count() == 1
     }
 
     fn delay(&self, metrics: &RaftMetrics<Types>, id: u64) -> Delay {

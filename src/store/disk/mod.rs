@@ -6,6 +6,7 @@ pub mod file;
 pub mod health;
 pub mod journal;
 pub mod layers;
+pub mod volume;
 
 use std::io;
 use std::ops::Deref;

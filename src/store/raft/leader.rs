@@ -63,7 +63,7 @@ impl Replica {
     }
 
     async fn read(&self, read: &Read) -> io::Result<Option<ClientResponse>> {
-        let (query, deadline) = (self.context.machines.query_named(&read.name)?, Instant::now() + read.wait);
+        let (query, deadline) = (self.machines.query_named(&read.name)?, Instant::now() + read.wait);
         while !read.wait.is_zero() {
             let written = {
                 let rows = &mut *self.state.rows();
@@ -145,7 +145,7 @@ impl Replica {
     /// Stamps the proposal, and returns its replies once it is applied.
     pub async fn propose(&self, proposal: Proposal) -> Option<Replies> {
         let ApplyContext { now: time, wall, .. } = self.leader_term().ok()??.stamp;
-        let rooms = [self.context.disk_room(), self.followers.least_disk_room()];
+        let rooms = [self.volume.disk_room(), self.followers.least_disk_room()];
         let disk_room = rooms.into_iter().flatten().min().unwrap_or(u64::MAX);
         let proposal = Proposal { time, wall, format: FORMAT, disk_room, ..proposal };
         self.raft.client_write(proposal).await.ok().map(|written| written.data)
@@ -165,7 +165,7 @@ impl Replica {
         let (due, timer, written) = {
             let rows = &*self.state.rows();
             (
-                self.context.machines.all_due(rows, leader_term),
+                self.machines.all_due(rows, leader_term),
                 timers::earliest(rows)?,
                 CLOCK.get(rows, "")?.unwrap_or(0),
             )

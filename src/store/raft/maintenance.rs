@@ -41,9 +41,7 @@ impl Replica {
         loop {
             sleep(COMPACTION_INTERVAL).await;
             let disk = self.state.disk.clone();
-            if self.context.disk_room() != Some(0)
-                || !spawn_blocking(move || disk.is_mostly_empty()).await??
-            {
+            if self.volume.disk_room() != Some(0) || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
                 continue;
             }
             if self.ask_to_pause().await {
@@ -67,7 +65,7 @@ impl Replica {
 
     /// Waits until there is half as much again to trim, since each trim costs a save.
     async fn keep_trimming(&self) -> io::Result<Infallible> {
-        let entries = u64::from(self.context.settings.log_entries);
+        let entries = u64::from(self.settings.log_entries);
         loop {
             sleep(TRIM_INTERVAL).await;
             if self.log.excess_over(entries + entries / 2, LOG_SIZE + LOG_SIZE / 2).is_none() {

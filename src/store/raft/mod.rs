@@ -1,6 +1,7 @@
 //! Raft itself: this node's replica, what it does as the leader, and its calls to other replicas.
 
 pub mod chunks;
+pub mod current;
 pub mod followers;
 pub mod leader;
 pub mod log;
@@ -9,6 +10,7 @@ pub mod network;
 pub mod proposals;
 pub mod records;
 pub mod replica;
-pub mod serve;
+pub mod server;
 pub mod state;
+pub mod supervisor;
 pub mod wire;

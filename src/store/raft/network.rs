@@ -24,7 +24,7 @@ use super::state::SnapshotRows;
 use super::wire::{Append, Ballot, Kind, RaftRequest, RaftResponse, SnapshotHead, exchange, read_response};
 use crate::peer;
 use crate::peer::write_frame;
-use crate::store::Context;
+use crate::store::peers::Peers;
 
 /// Generous, since giving up on a slow disk only makes more work for it.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,12 +34,12 @@ const PIPELINE: usize = 8;
 type Outcome<T> = Result<T, RPCError<Types>>;
 
 pub struct Network {
-    pub context: Arc<Context>,
+    pub peers: Arc<Peers>,
     pub followers: Followers,
 }
 
 pub struct Remote {
-    context: Arc<Context>,
+    peers: Arc<Peers>,
     followers: Followers,
     replica: u64,
     name: String,
@@ -52,7 +52,7 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, replica: u64, name: &String) -> Remote {
         Remote {
-            context: self.context.clone(),
+            peers: self.peers.clone(),
             followers: self.followers.clone(),
             replica,
             name: name.clone(),
@@ -63,13 +63,13 @@ impl RaftNetworkFactory<Types> for Network {
 
 impl Remote {
     fn call(&self, kind: Kind) -> RaftRequest {
-        RaftRequest { store: self.context.store_id(), replica: self.replica, kind: Some(kind) }
+        RaftRequest { store: self.peers.store_id(), replica: self.replica, kind: Some(kind) }
     }
 
     async fn take_link(&mut self) -> io::Result<peer::Stream> {
         match self.link.take() {
             Some(link) => Ok(link),
-            None => self.context.connect(&self.name).await,
+            None => self.peers.connect(&self.name).await,
         }
     }
 

@@ -136,7 +136,7 @@ impl Replica {
 
     /// `low_on_disk` names a voter that has too little free space.
     fn refusal_of(&self, command: &EncodedCommand, low_on_disk: Option<&str>) -> Option<StoreError> {
-        match self.context.machines.command_named(&command.name).and_then(|it| (it.validate)(&command.body)) {
+        match self.machines.command_named(&command.name).and_then(|it| (it.validate)(&command.body)) {
             Err(error) => {
                 Some(StoreError::Refused(format!("the store's leader does not know this command: {error}")))
             }

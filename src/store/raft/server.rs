@@ -5,32 +5,47 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use tokio::time::timeout;
 
 use super::chunks;
 use super::chunks::{Chunk, ChunkChecksum};
+use super::current::CurrentReplica;
 use super::network::REPLY_TIMEOUT;
 use super::records::{EntryRecord, LogId, Types};
 use super::replica::Replica;
 use super::wire::{
     Append, Ballot, ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse,
-    SnapshotHead,
+    SnapshotHead, framed,
 };
 use crate::peer::{Stream, read_frame, write_frame};
-use crate::store::Context;
+use crate::store::cluster::founding::Founding;
 use crate::store::disk::health::damaged;
+use crate::store::disk::volume::Volume;
+use crate::store::peers::Peers;
+use crate::store::{decode, encode};
 
 /// While a snapshot is installed, its sender hears this often that the link is alive.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-impl Context {
-    pub async fn serve(self: Arc<Self>, mut link: Stream) -> io::Result<()> {
+/// Asks that one line has a replica work on at once. Most of them only wait for news.
+const MAX_OPEN_ASKS: usize = 65_536;
+
+pub struct Server {
+    pub peers: Arc<Peers>,
+    pub volume: Arc<Volume>,
+    pub current: Arc<CurrentReplica>,
+    pub founding: Arc<Founding>,
+}
+
+impl Server {
+    pub async fn serve(&self, mut link: Stream) -> io::Result<()> {
         loop {
             let call: RaftRequest = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
-            if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.store_id() {
+            if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.peers.store_id() {
                 return self.serve_client(link).await;
             }
             // A replica whose disk hangs would otherwise hold the link of every call that its sender has given up.
@@ -50,17 +65,33 @@ impl Context {
         }
     }
 
+    async fn serve_client(&self, link: Stream) -> io::Result<()> {
+        let (output, input) = framed(link).split();
+        let asks = stream::try_unfold(input, |mut input| async {
+            let frame = timeout(IDLE_TIMEOUT, input.try_next()).await??;
+            io::Result::Ok(Some((
+                decode::<(usize, ClientRequest)>(&frame.ok_or(io::ErrorKind::UnexpectedEof)?)?,
+                input,
+            )))
+        });
+        let answers =
+            asks.map_ok(|(number, ask)| async move { Ok(encode(&(number, self.respond(ask).await))) });
+        answers.try_buffer_unordered(MAX_OPEN_ASKS).boxed().forward(output).boxed().await
+    }
+
     /// Answers a client, whether it is another node or this one.
-    pub async fn tell(&self, ask: ClientRequest) -> ClientResponse {
-        match (ask, self.replica.load_full()) {
-            (ClientRequest::Found { founders }, _) => ClientResponse::Agreed(self.agrees_to_found(&founders)),
+    pub async fn respond(&self, ask: ClientRequest) -> ClientResponse {
+        match (ask, self.current.get()) {
+            (ClientRequest::Found { founders }, _) => {
+                ClientResponse::Agreed(self.founding.agrees_to(&founders))
+            }
             (ask, Some(replica)) => replica.lead(ask).await,
             (_, None) => ClientResponse::NotLeader { hint: None },
         }
     }
 
     async fn handle(&self, call: RaftRequest, link: &mut Stream) -> io::Result<RaftResponse> {
-        if call.store != self.store_id() {
+        if call.store != self.peers.store_id() {
             return Err(io::Error::other("this node does not know that store"));
         }
         let replica = || self.replica_for(call.replica);
@@ -73,7 +104,7 @@ impl Context {
         match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
             Kind::Line(_) => Err(io::Error::other("a line is served apart")),
             Kind::Backup(_) => {
-                let replica = self.replica.load_full().ok_or(io::ErrorKind::NotFound)?;
+                let replica = self.current.get().ok_or(io::ErrorKind::NotFound)?;
                 replica
                     .stopped
                     .run_until_cancelled(replica.send_backup(link))
@@ -105,6 +136,22 @@ impl Context {
         }
     }
 
+    /// The replica that a Raft call names. The directory is bound to the store before it holds anything.
+    async fn replica_for(&self, id: u64) -> io::Result<Arc<Replica>> {
+        let replica = self.current.get().filter(|replica| replica.id == id);
+        let replica = replica.ok_or_else(|| io::Error::other("this node does not hold that replica"))?;
+        // Raft would keep in memory whatever it is given meanwhile.
+        if self.volume.health.stall() > REPLY_TIMEOUT {
+            return Err(io::Error::other("this node's disk does not answer"));
+        }
+        let store = self.peers.store_id();
+        if !self.volume.is_bound_to(store) {
+            let bound = self.volume.relabel(move |directory| directory.bind(store)).await;
+            bound.inspect_err(|error| replica.state.disk.health.record(error))?;
+        }
+        Ok(replica)
+    }
+
     async fn append(&self, replica: &Replica, append: Append) -> io::Result<RaftResponse> {
         let request = AppendEntriesRequest {
             vote: append.vote.into(),
@@ -118,7 +165,7 @@ impl Context {
                 Ok(RaftResponse {
                     is_accepted: true,
                     log_id,
-                    disk_room: self.disk_room(),
+                    disk_room: self.volume.disk_room(),
                     ..RaftResponse::default()
                 })
             }
@@ -145,7 +192,7 @@ impl Context {
         head: SnapshotHead,
         link: &mut Stream,
     ) -> io::Result<RaftResponse> {
-        let mut spool = self.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
+        let mut spool = self.volume.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
         let (mut tally, mut is_whole) = (ChunkChecksum::default(), false);
         while !is_whole {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;

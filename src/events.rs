@@ -41,14 +41,14 @@ impl Events {
     }
 
     /// Subscribes to the events that are announced from now on.
-    pub fn follow(&self) -> Follower {
-        Follower(self.0.subscribe())
+    pub fn follow(&self) -> Subscriber {
+        Subscriber(self.0.subscribe())
     }
 }
 
-pub struct Follower(broadcast::Receiver<Event>);
+pub struct Subscriber(broadcast::Receiver<Event>);
 
-impl Follower {
+impl Subscriber {
     /// Waits for the next event. If the reader has fallen behind, it skips to the present, and the error is the
     /// number of events that it missed.
     pub async fn next(&mut self) -> Result<Event, u64> {

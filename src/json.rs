@@ -10,9 +10,9 @@ use serde_json::value::RawValue;
 ///
 /// The value is serialized as itself in JSON, and as a byte string in a binary format.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Verbatim(Bytes);
+pub struct RawJson(Bytes);
 
-impl Verbatim {
+impl RawJson {
     pub fn of(value: &impl Serialize) -> Self {
         Self(serde_json::to_vec(value).expect("the value is plain data").into())
     }
@@ -22,25 +22,25 @@ impl Verbatim {
     }
 }
 
-impl From<Verbatim> for Bytes {
-    fn from(json: Verbatim) -> Self {
+impl From<RawJson> for Bytes {
+    fn from(json: RawJson) -> Self {
         json.0
     }
 }
 
-impl std::fmt::Display for Verbatim {
+impl std::fmt::Display for RawJson {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         String::from_utf8_lossy(&self.0).fmt(f)
     }
 }
 
-impl Default for Verbatim {
+impl Default for RawJson {
     fn default() -> Self {
         Self(Bytes::from_static(b"null"))
     }
 }
 
-impl std::str::FromStr for Verbatim {
+impl std::str::FromStr for RawJson {
     type Err = serde_json::Error;
 
     fn from_str(text: &str) -> serde_json::Result<Self> {
@@ -48,7 +48,7 @@ impl std::str::FromStr for Verbatim {
     }
 }
 
-impl Serialize for Verbatim {
+impl Serialize for RawJson {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         if !output.is_human_readable() {
             return output.serialize_bytes(&self.0);
@@ -57,7 +57,7 @@ impl Serialize for Verbatim {
     }
 }
 
-impl<'de> Deserialize<'de> for Verbatim {
+impl<'de> Deserialize<'de> for RawJson {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         if !input.is_human_readable() {
             return Bytes::deserialize(input).map(Self);

@@ -15,7 +15,7 @@ use crate::config::Name;
 use crate::gossip::View;
 use crate::ring::Position;
 use crate::roster::Roster;
-use crate::session::{Acting, Lease};
+use crate::session::{ActivityGuard, Lease};
 use crate::store::RETRY_PAUSE;
 
 const SHARDS: usize = 64;
@@ -76,7 +76,7 @@ pub struct MailboxSlot {
     is_queue_head: bool,
     /// Whether this slot holds the mailbox's `turn_lock` permit.
     holds_turn_lock: bool,
-    _acting: Acting,
+    _acting: ActivityGuard,
 }
 
 /// A turn that has begun.

@@ -191,7 +191,7 @@ impl Problem {
     }
 
     /// Encodes the whole reply as HTTP/1.1, for a connection that is closed before it has carried a request.
-    pub fn last_words(&self) -> Bytes {
+    pub fn to_closing_reply(&self) -> Bytes {
         let (head, body) = self.reply::<Bytes>().into_parts();
         let mut wire = format!("HTTP/1.1 {}\r\nconnection: close\r\n", head.status).into_bytes();
         for (name, value) in &head.headers {

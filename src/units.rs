@@ -21,7 +21,7 @@ pub struct Span(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
 #[schema(as = Time, value_type = String, format = DateTime, example = "2027-01-01T09:30:00.250Z")]
 // The number is in milliseconds since the Unix epoch.
-pub struct Moment(pub u64);
+pub struct Timestamp(pub u64);
 
 impl Span {
     pub const MAX: Self = Self::seconds(3660 * 86_400);
@@ -62,7 +62,7 @@ impl Display for Span {
     }
 }
 
-impl FromStr for Moment {
+impl FromStr for Timestamp {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -72,7 +72,7 @@ impl FromStr for Moment {
     }
 }
 
-impl Display for Moment {
+impl Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(self.0)).fmt(f)
     }
@@ -142,4 +142,4 @@ macro_rules! text_for_users {
         }
     )+};
 }
-text_for_users!(Span, Moment);
+text_for_users!(Span, Timestamp);

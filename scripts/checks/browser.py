@@ -120,7 +120,7 @@ def console(lab: Lab) -> None:
         for node in shop.ask("GET", "/v1/roles/primary")["candidates"]
         if node != shop.ask("GET", "/v1/roles/primary")["leader"]
     )
-    page.press(f"Transfer to {successor} the role primary", confirming="Hand the role")
+    page.press(f"Transfer to {successor} the role primary", confirming="Transfer the role")
     until("the role has moved", lambda: shop.ask("GET", "/v1/roles/primary")["leader"] == successor)
     page.press("Drain n2")
     page.type(Keys.ESCAPE)

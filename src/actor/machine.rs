@@ -9,7 +9,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::problem::Code;
 use crate::queue::{IncomingEvent, Publish};
 use crate::ring::Position;
@@ -34,7 +34,7 @@ pub const MAX_STATE_SIZE: usize = 1 << 20;
 /// An actor's saved value, with the version and the fence of its latest save. Version 0 means that nothing is saved.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    pub state: Verbatim,
+    pub state: RawJson,
     pub version: u64,
     pub fence: u64,
 }
@@ -206,7 +206,9 @@ impl Address {
             (Some(fence), _) if fence < saved.fence => {
                 format!("the fence {fence} is stale: the fence {} has been saved", saved.fence)
             }
-            (Some(fence), _) if !roster::has_stayed(rows, Position::of(self.key.as_bytes()), fence)? => {
+            (Some(fence), _)
+                if !roster::owner_unchanged_since(rows, Position::of(self.key.as_bytes()), fence)? =>
+            {
                 format!("the fence {fence} is stale: the key has moved since")
             }
             (_, Some(version)) if version != saved.version => {

@@ -16,7 +16,7 @@ use super::gate::OutputGateHeader;
 use super::openapi::NeedsStore;
 use crate::actor::{self, Address, Erase, Keys, MAX_STATE_SIZE, Save};
 use crate::config::Name;
-use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
+use crate::json::{RawJson, optional_text_or_integer, text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::queue::NewEvent;
 use crate::telemetry::traceparent;
@@ -38,7 +38,7 @@ pub struct ActorPath {
 pub struct ActorState {
     /// The state, byte for byte as it was saved. The value is null if no state is saved.
     #[schema(value_type = Value)]
-    pub state: Verbatim,
+    pub state: RawJson,
     /// The version to send with the next save. The version is 0 if no state is saved.
     pub version: u64,
     /// The fence of the latest save.
@@ -51,7 +51,7 @@ pub struct ActorState {
 pub struct ActorSave {
     /// The new state, which is any JSON of up to 1 MiB.
     #[schema(value_type = Value)]
-    state: Verbatim,
+    state: RawJson,
     /// The version that the app read, or 0 for the first save.
     version: u64,
     /// The turn's `Ringway-Fence`.
@@ -72,7 +72,7 @@ pub struct Message {
     #[serde(deserialize_with = "text_or_integer")]
     key: String,
     #[schema(value_type = Value)]
-    data: Verbatim,
+    data: RawJson,
     #[serde(default, deserialize_with = "optional_text_or_integer")]
     #[schema(nullable = false)]
     id: Option<String>,

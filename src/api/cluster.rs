@@ -57,7 +57,7 @@ impl Api {
         let available = lease.live_session().is_some();
         let Shape { leader, voters, learners, warning } = store.shape().unwrap_or_default();
         let warnings = store.warnings().into_iter().chain(if available { warning } else { None });
-        let outage = (!available).then(|| store.trouble());
+        let outage = (!available).then(|| store.unavailable_reason());
         let problems: Vec<_> = outage.into_iter().chain(warnings).collect();
         let problem = (!problems.is_empty()).then(|| problems.join(". Also, "));
         Store { available, leader: available.then_some(leader), voters, learners, problem }

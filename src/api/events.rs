@@ -17,7 +17,8 @@ use super::queues::QueuePath;
 use crate::config::Name;
 use crate::problem::{Code, Problem};
 use crate::queue::{
-    Bury, MAX_BATCH_EVENTS, MAX_SETTLED, NewEvent, Peek, Publish, Receipt, Settle, StoredEvent, Which,
+    AddDeadLetter, DeadLetterSelection, MAX_BATCH_EVENTS, MAX_RESOLVED, NewEvent, Peek, Publish, Receipt,
+    ResolveDeadLetters, StoredEvent,
 };
 use crate::telemetry::traceparent;
 
@@ -131,7 +132,7 @@ pub async fn bury_event(
     Path(QueuePath { queue }): Path<QueuePath>,
     Body(Burial { seq }): Body<Burial>,
 ) -> JsonResult<DeadLetterCount> {
-    api.store.write(&Bury { queue, seq }).await??;
+    api.store.write(&AddDeadLetter { queue, seq }).await??;
     Ok(Json(DeadLetterCount { count: 1 }))
 }
 
@@ -237,28 +238,29 @@ impl Api {
         is_retry: bool,
         choice: DeadLetterChoice,
     ) -> JsonResult<DeadLetterCount> {
-        let settle =
-            async |which| self.store.write(&Settle { queue: queue.clone(), is_retry, which }).await?;
+        let settle = async |which| {
+            self.store.write(&ResolveDeadLetters { queue: queue.clone(), is_retry, which }).await?
+        };
         if let Some(seqs) = choice.seqs {
             if seqs.is_empty() {
                 return Err(Code::BadRequest.because(
                     "`seqs` is empty; name some dead letters, or leave `seqs` out to choose them all",
                 ));
             }
-            if seqs.len() > MAX_SETTLED {
-                return Err(Code::BadRequest.because(format!("`seqs` may have at most {MAX_SETTLED} items")));
+            if seqs.len() > MAX_RESOLVED {
+                return Err(Code::BadRequest.because(format!("`seqs` may have at most {MAX_RESOLVED} items")));
             }
             self.queue(&queue).await?;
             let mut count = 0;
             // A dead letter may be large, so each command handles only a few.
             for chunk in seqs.chunks(8) {
-                count += settle(Which::These(chunk.into())).await?.len();
+                count += settle(DeadLetterSelection::These(chunk.into())).await?.len();
             }
             return Ok(Json(DeadLetterCount { count }));
         }
         let mut count = 0;
         let mut from = 0;
-        while let settled @ [.., last] = &settle(Which::From(from)).await?[..] {
+        while let settled @ [.., last] = &settle(DeadLetterSelection::From(from)).await?[..] {
             count += settled.len();
             from = last + 1;
         }

@@ -23,7 +23,7 @@ use crate::units::{Span, check_range};
 pub const MAX_WAIT: Span = Span::seconds(300);
 const MAX_PAGE_SIZE: usize = 1000;
 const MAX_BODY_SIZE: usize = 64 * 1024;
-const MAX_BULK_SIZE: usize = crate::queue::MAX_BATCH_SIZE;
+const MAX_BULK_SIZE: usize = crate::queue::MAX_BATCH_BYTES;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a body with a declared length may wait for memory.
 const MEMORY_WAIT: Duration = Duration::from_secs(10);

@@ -7,7 +7,7 @@ use tracing::Level;
 
 use super::kind::Kind;
 use crate::json::excerpt;
-use crate::telemetry::Access;
+use crate::telemetry::AccessLogEntry;
 
 /// Starts the log entry for a call, and returns the entry with its message. Returns `None` if the call is not logged.
 pub fn begin<B>(
@@ -15,13 +15,13 @@ pub fn begin<B>(
     request: &Request<B>,
     from: IpAddr,
     logs_access: bool,
-) -> Option<(Access, &'static str)> {
+) -> Option<(AccessLogEntry, &'static str)> {
     let message = match kind {
         Kind::Traffic if !tracing::enabled!(target: "traffic", Level::INFO) => return None,
         Kind::Traffic | Kind::Admin => "change through the API",
         Kind::Page | Kind::Read | Kind::Service => logs_access.then_some("API request")?,
     };
-    let mut entry = Access::begin(request, &from.to_string());
+    let mut entry = AccessLogEntry::begin(request, &from.to_string());
     // Only `node` and `force` are logged, because they alter what a change does. Other parameters might hold secrets.
     let mut query = request.uri().query().filter(|_| kind == Kind::Admin).unwrap_or_default().split('&');
     let logged = query.find(|pair| pair.starts_with("node=") || pair.starts_with("force="));

@@ -17,10 +17,10 @@ use crate::config::Name;
 use crate::json::optional_text_or_integer;
 use crate::problem::{Code, Problem};
 use crate::queue::{
-    self, Declare, Delete, Hold, HoldChange, HoldKind, HoldStatus, Inspect, IsOver, Process, Purge,
-    QueueSettings, QueueStatus, Replay, Selection, Settings,
+    self, CreateQueue, Delete, HasEnded, Hold, HoldChange, HoldKind, HoldStatus, InspectQueues, Purge,
+    QueueActivity, QueueSettings, QueueStatus, Replay, ReplaySelection, Settings,
 };
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 /// How long a call waits for a pause or a replay to finish, before it answers 202.
 const WAIT_LIMIT: Duration = Duration::from_secs(5);
@@ -89,13 +89,13 @@ pub async fn put_queue(
             _ => problem,
         })?;
     }
-    let declare = Declare {
+    let create = CreateQueue {
         queue: queue.clone(),
         settings,
         running: queue::running(&api.directory),
         salt: Some(rand::random()),
     };
-    let is_new = api.store.write(&declare).await??;
+    let is_new = api.store.write(&create).await??;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(api.queue(&queue).await?)))
 }
 
@@ -158,7 +158,7 @@ pub async fn pause_queue(
     Body(NoFields {}): Body<NoFields>,
 ) -> JsonWithStatus<HoldChanged> {
     let (node, changed) = api.hold(&queue, node, HoldChange::Pause).await?;
-    let is_quiet = api.await_end(IsOver(queue.clone(), Process::Flights(node.clone()))).await?;
+    let is_quiet = api.await_end(HasEnded(queue.clone(), QueueActivity::Flights(node.clone()))).await?;
     let queue = api.queue(&queue).await?;
     let is_held =
         |hold: &HoldStatus| hold.node == node && matches!(hold.kind, HoldKind::Cluster | HoldKind::Node);
@@ -223,8 +223,8 @@ pub struct ReplayRequest {
     from_seq: Option<u64>,
     /// Replay only the events that were published at or after this time
     #[arg(long, value_name = "TIME")]
-    #[schema(value_type = Moment, required = false)]
-    from_time: Option<Moment>,
+    #[schema(value_type = Timestamp, required = false)]
+    from_time: Option<Timestamp>,
     /// Replay only the events with this key
     #[arg(long)]
     #[serde(default, deserialize_with = "optional_text_or_integer")]
@@ -255,16 +255,16 @@ pub async fn replay_queue(
     Body(ReplayRequest { from_seq, from_time, key }): Body<ReplayRequest>,
 ) -> JsonWithStatus<Replayed> {
     let selection =
-        Selection { from_seq: from_seq.unwrap_or(0), from_time: from_time.unwrap_or_default(), key };
+        ReplaySelection { from_seq: from_seq.unwrap_or(0), from_time: from_time.unwrap_or_default(), key };
     let before = api.store.write(&Replay { queue: queue.clone(), selection }).await??;
-    let is_done = api.await_end(IsOver(queue.clone(), Process::Replay)).await?;
+    let is_done = api.await_end(HasEnded(queue.clone(), QueueActivity::Replay)).await?;
     let replayed = api.queue(&queue).await?.totals.replayed.saturating_sub(before);
     Ok((if is_done { StatusCode::OK } else { StatusCode::ACCEPTED }, Json(Replayed { replayed })))
 }
 
 impl Api {
     pub(super) async fn queues(&self, queue: Option<Name>) -> Result<Vec<QueueStatus>, Problem> {
-        self.store.read(&Inspect { queue, running: queue::running(&self.directory) }).await?
+        self.store.read(&InspectQueues { queue, running: queue::running(&self.directory) }).await?
     }
 
     pub(super) async fn queue(&self, name: &Name) -> Result<QueueStatus, Problem> {
@@ -294,7 +294,7 @@ impl Api {
     }
 
     /// Waits up to [`WAIT_LIMIT`] for a process to end, and returns whether the process has ended.
-    async fn await_end(&self, process: IsOver) -> Result<bool, Problem> {
+    async fn await_end(&self, process: HasEnded) -> Result<bool, Problem> {
         let deadline = Instant::now() + WAIT_LIMIT;
         loop {
             let is_over = self.store.read_or_wait(&process, deadline - Instant::now()).await?;

@@ -210,7 +210,7 @@ impl Api {
         is_done: impl Fn(&RoleStatus) -> bool,
     ) -> JsonResult<RoleStatus> {
         let roles = &self.roles;
-        let mut standings = self.roles.standings();
+        let mut standings = self.roles.watch_table();
         let seen = async {
             loop {
                 let seen = standings

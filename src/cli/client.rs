@@ -13,7 +13,7 @@ use crate::config::Secret;
 use crate::dispatch::{BreakerStatus, MemberStatus};
 use crate::problem::{Code, Problem};
 use crate::process::print;
-use crate::proxy::trusting_the_system;
+use crate::proxy::system_client_config;
 use crate::queue::QueueStatus;
 use crate::role::RoleStatus;
 use crate::saga::{self, SagaStatus};
@@ -54,11 +54,11 @@ impl Client {
         let http = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
-            .tls_backend_preconfigured(trusting_the_system(api.starts_with("https:"))?)
+            .tls_backend_preconfigured(system_client_config(api.starts_with("https:"))?)
             .connect_timeout(TIMEOUT);
         let scheme = if api.contains("://") { "" } else { "http://" };
         let url = format!("{scheme}{}", api.trim_end_matches('/'));
-        Ok(Self { http: http.build()?, url, token: Secret::of_api()?, prints_json: false })
+        Ok(Self { http: http.build()?, url, token: Secret::read_api_token()?, prints_json: false })
     }
 
     pub fn without_token(self) -> Self {

@@ -173,7 +173,7 @@ impl Command {
             }
             Self::Check { file } => check(&file),
             Self::Counter(options) => block_on(dev::counter::run(options)),
-            Self::Watchdog(arguments) => std::process::exit(process::watch_over(arguments)?),
+            Self::Watchdog(arguments) => std::process::exit(process::run_watchdog(arguments)?),
             Self::Role(command) => block_on(roles::run(command)),
             Self::Events(options) => block_on(inspect::events(options)),
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::process::print;
 
 /// The maximum width of a table cell, in characters. Longer text is truncated.
@@ -55,7 +55,7 @@ pub fn progress(message: &'static str) -> ProgressBar {
 }
 
 /// Reads a JSON argument, which is the JSON itself, `@FILE` for a file, or `-` for standard input.
-pub fn read_json(argument: &str) -> Result<Verbatim> {
+pub fn read_json(argument: &str) -> Result<RawJson> {
     let mut text = argument.to_owned();
     if argument == "-" {
         text.clear();

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 pub use flags::Flags;
 pub use resilience::{Breaker, Damping, FailureKind, Jitter, Overload, Policy, RetryBudget, Shutdown};
 pub use roles::{ChosenGates, Gate, Gates, PRIMARY, Role, Store};
-pub use routes::{Actors, Idempotency, KeySource, Mode, Part, PathPattern, Route, Sagas, fold_case};
+pub use routes::{Actors, Idempotency, KeySource, Mode, PathPattern, Route, Sagas, Segment, fold_case};
 pub use secret::{CLUSTER_SECRET_VARIABLES, Secret, Tokens};
 pub use sections::{App, Gossip, Limits, Protocol, Tls};
 use serde::Deserialize;

@@ -114,10 +114,10 @@ impl FromStr for Mode {
 
 /// A route's path, such as `/carts/{id}`, split into segments.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PathPattern(pub Vec<Part>);
+pub struct PathPattern(pub Vec<Segment>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum Segment {
     /// Fixed text, percent-decoded and then folded by [`fold_case`].
     Literal(String),
     /// A segment such as `{id}`, which matches any text.
@@ -133,14 +133,14 @@ pub fn fold_case(text: &str) -> String {
 impl PathPattern {
     /// The index of the segment that holds the parameter.
     pub fn position_of(&self, parameter: &str) -> Option<usize> {
-        self.0.iter().position(|part| matches!(part, Part::Parameter(name) if name == parameter))
+        self.0.iter().position(|part| matches!(part, Segment::Parameter(name) if name == parameter))
     }
 
     /// The pattern's segments, with `None` for each parameter. Patterns with equal shapes match the same paths.
     pub fn shape(&self) -> Vec<Option<String>> {
-        let literal = |part: &Part| match part {
-            Part::Literal(text) => Some(text.clone()),
-            Part::Parameter(_) => None,
+        let literal = |part: &Segment| match part {
+            Segment::Literal(text) => Some(text.clone()),
+            Segment::Parameter(_) => None,
         };
         self.0.iter().map(literal).collect()
     }
@@ -156,19 +156,19 @@ impl FromStr for PathPattern {
         let mut parts = Vec::new();
         for segment in text.split('/').filter(|segment| !segment.is_empty()) {
             let part = segment.parse()?;
-            if matches!(part, Part::Parameter(_)) && parts.contains(&part) {
+            if matches!(part, Segment::Parameter(_)) && parts.contains(&part) {
                 return Err(format!("the path names {segment} twice; rename one"));
             }
             parts.push(part);
         }
-        if parts.first() == Some(&Part::Literal("_ringway".into())) {
+        if parts.first() == Some(&Segment::Literal("_ringway".into())) {
             return Err("`/_ringway` is reserved for health checks; choose another path".into());
         }
         Ok(Self(parts))
     }
 }
 
-impl FromStr for Part {
+impl FromStr for Segment {
     type Err = String;
 
     fn from_str(segment: &str) -> Result<Self, String> {

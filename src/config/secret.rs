@@ -41,7 +41,7 @@ impl Tokens {
 
 impl Secret {
     /// Reads the cluster's secrets: first the secret to use, and then the `_ALSO` secret if it is set.
-    pub fn of_cluster() -> Result<Vec<Self>> {
+    pub fn read_cluster_secrets() -> Result<Vec<Self>> {
         let secrets = Self::read_with_alternate(CLUSTER_SECRET)?;
         for length in secrets.iter().map(|secret| secret.0.chars().count()) {
             ensure!(
@@ -53,7 +53,7 @@ impl Secret {
     }
 
     /// Reads the token that a client of the API sends.
-    pub fn of_api() -> Result<Option<Self>> {
+    pub fn read_api_token() -> Result<Option<Self>> {
         Ok(Self::tokens(API_TOKEN)?.into_iter().next())
     }
 

@@ -65,7 +65,7 @@ fn other_frameworks_ways_of_writing_a_parameter_are_refused() {
         assert!(error.contains("`{id}`"), "{segment} gave {error}");
         let literal = error.rsplit('`').nth(1).unwrap();
         let path = route(literal).unwrap().routes["a"].path.get_ref().clone();
-        assert_eq!(path.0[1], Part::Literal(fold_case(segment)));
+        assert_eq!(path.0[1], Segment::Literal(fold_case(segment)));
     }
     for segment in ["@me", "jobs:cancel", "Products(1)", "v1.2", "~user", "a+b", "caf%C3%A9", "café"] {
         assert!(route(segment).is_ok(), "{segment}");

@@ -33,7 +33,7 @@ export function showRoles(roles) {
     const transfer = (to) =>
       actionButton(`Transfer to ${to}`, `the role ${name}`, `/v1/roles/${name}/transfer`, {
         body: { to },
-        question: `Hand the role ${name} to ${to}? The transfer waits for the current leader's requests and commands to end.`,
+        question: `Transfer the role ${name} to ${to}? The transfer waits for the current leader's requests and commands to end.`,
       });
     const standbys = candidates.filter((candidate) => candidate !== holder).slice(0, 2);
     const gateStates = `input ${gates.input}, output ${gates.output}`;

@@ -50,6 +50,6 @@ impl AppErrors {
     }
 
     fn report(&self, error: Option<String>) {
-        self.membership.describe(move |me| me.set_app_error(error.as_deref()));
+        self.membership.update_profile(move |me| me.set_app_error(error.as_deref()));
     }
 }

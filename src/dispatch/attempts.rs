@@ -21,7 +21,7 @@ use crate::gossip::Membership;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
-use crate::resilience::{Budget, Ending, Retries};
+use crate::resilience::{AttemptOutcome, Budget, Retries};
 use crate::ring::Position;
 use crate::telemetry::{Counters, Metrics};
 
@@ -81,7 +81,7 @@ pub struct Sender {
     retry_counts: Counters,
     /// A token that is cancelled when the node stops, to cut the WebSockets and event streams that the node
     /// carries.
-    ending_streams: CancellationToken,
+    stop_streams: CancellationToken,
 }
 
 impl Sender {
@@ -90,7 +90,7 @@ impl Sender {
         directory: Arc<Directory>,
         membership: Membership,
         holders: Arc<Holders>,
-        ending_streams: CancellationToken,
+        stop_streams: CancellationToken,
         metrics: &Metrics,
     ) -> Arc<Self> {
         let help = "Further tries of a request, and those that the budget refused";
@@ -101,7 +101,7 @@ impl Sender {
             budget: Budget::new(config.retry_budget),
             limits: config.limits,
             retry_counts: metrics.register("retries", help, Counters::default()),
-            ending_streams,
+            stop_streams,
         })
     }
 
@@ -119,7 +119,7 @@ impl Sender {
             Attempts::new(self, request, target, policy, is_repeatable).run().await?;
         if Reply::is_endless(&reply, request) {
             let key_moved = self.directory.moved_from(&answered_by.name, target.key());
-            let stop = self.ending_streams.child_token().run_until_cancelled_owned(key_moved).map(drop);
+            let stop = self.stop_streams.child_token().run_until_cancelled_owned(key_moved).map(drop);
             Reply::flow_until(&mut reply, request, stop);
         }
         Ok(reply)
@@ -213,7 +213,7 @@ impl<'a> Attempts<'a> {
             if destination.kind == Kind::Peer
                 && matches!(failure.code, Code::Unreachable | Code::ConnectionLost | Code::Timeout)
             {
-                self.sender.membership.doubt(&destination.name);
+                self.sender.membership.probe_now(&destination.name);
             }
             let may_go_elsewhere =
                 failure.is_unreachable || (key.is_none() && failure.code == Code::BreakerOpen);
@@ -280,7 +280,9 @@ impl<'a> Attempts<'a> {
 
     fn may_fail_over(&self) -> bool {
         let has_time = !self.retries.time_limit(self.now).is_zero();
-        has_time && self.retries.allows(Ending::Failed(FailureKind::NotSent)) && self.request.can_be_sent()
+        has_time
+            && self.retries.allows(AttemptOutcome::Failed(FailureKind::NotSent))
+            && self.request.can_be_sent()
     }
 
     /// Returns the delay before another attempt, or `None` if there will be no retry.
@@ -292,10 +294,11 @@ impl<'a> Attempts<'a> {
         let ending = ending_of(result)?;
         let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
         let has_budget = self.budget().take_retry();
-        if ending == Ending::Failed(FailureKind::Timeout) && has_budget && self.target.key().is_none() {
+        if ending == AttemptOutcome::Failed(FailureKind::Timeout) && has_budget && self.target.key().is_none()
+        {
             tried.clone().and_then(|slow| self.skip(slow));
         }
-        let lost_by = tried.filter(|_| ending == Ending::Failed(FailureKind::ConnectionLost));
+        let lost_by = tried.filter(|_| ending == AttemptOutcome::Failed(FailureKind::ConnectionLost));
         let may_retry =
             lost_by.map_or(has_budget, |lost_by| self.retry_after_lost_connection(lost_by, has_budget));
         if !may_retry {
@@ -375,12 +378,12 @@ impl<'a> Attempts<'a> {
 
 /// Classifies a result for the retry policy. Returns `None` for a result that no policy retries, such as a success,
 /// a fault of the caller's or a guard's refusal.
-fn ending_of(result: &Result<Answer, Failure>) -> Option<Ending> {
+fn ending_of(result: &Result<Answer, Failure>) -> Option<AttemptOutcome> {
     match result {
         Ok((reply, _)) if reply.status().as_u16() < 400 => None,
         Ok((reply, from)) if from.kind == Kind::Service && was_retried_there(reply) => None,
-        Ok((reply, _)) => Some(Ending::answered(reply.status().as_u16(), reply.headers())),
-        Err(failure) => Some(Ending::Failed(match (failure.outcome, failure.code) {
+        Ok((reply, _)) => Some(AttemptOutcome::answered(reply.status().as_u16(), reply.headers())),
+        Err(failure) => Some(AttemptOutcome::Failed(match (failure.outcome, failure.code) {
             (Outcome::NotSent, Code::Unreachable | Code::NoOwner) => FailureKind::NotSent,
             (_, Code::ConnectionLost) => FailureKind::ConnectionLost,
             (_, Code::Timeout) => FailureKind::Timeout,

@@ -33,7 +33,7 @@ pub use dispatcher::Dispatcher;
 pub use holder::Holders;
 pub use holder::leader::Leaders;
 pub use holder::turns::Actors;
-pub use own_calls::{Addressee, OwnCalls, describe_reply};
+pub use own_calls::{CallTarget, OwnCalls, describe_reply};
 pub use peer_requests::PeerRequests;
 pub use plan::{CurrentPlan, Plan};
 #[cfg(any(test, fuzzing))]

@@ -23,7 +23,7 @@ use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 
 /// Where one of Ringway's own calls goes.
 #[derive(Clone, Copy)]
-pub enum Addressee<'a> {
+pub enum CallTarget<'a> {
     /// An app, with the call's key. If the route takes its key from the path or the query, that key is used
     /// instead.
     App(Option<&'a [u8]>),
@@ -53,7 +53,7 @@ impl OwnCalls {
     }
 
     /// Sends a queue's batch to this node's app. If `actor` is given, the batch waits for that actor's turn.
-    pub async fn send_here(
+    pub async fn send_to_local_app(
         &self,
         request: &mut Outbound,
         actor: Option<&Actor>,
@@ -73,10 +73,10 @@ impl OwnCalls {
     }
 
     /// Checks the request as [`Self::send_once`] does, without sending it.
-    pub fn validate(&self, request: &mut Outbound, to: Addressee<'_>) -> Result<(), Problem> {
+    pub fn validate(&self, request: &mut Outbound, to: CallTarget<'_>) -> Result<(), Problem> {
         match to {
-            Addressee::App(key) => self.plan.get().routes.resolve_own(&request.target, key).map(drop),
-            Addressee::Service(name) => self.address(name, request).map(drop),
+            CallTarget::App(key) => self.plan.get().routes.resolve_own(&request.target, key).map(drop),
+            CallTarget::Service(name) => self.address(name, request).map(drop),
         }
     }
 
@@ -84,17 +84,17 @@ impl OwnCalls {
     pub async fn send_once(
         &self,
         request: &mut Outbound,
-        to: Addressee<'_>,
+        to: CallTarget<'_>,
         timeout: Duration,
     ) -> Result<Response<Reply>, Failure> {
         let policy = Policy::once(timeout);
         match to {
-            Addressee::App(key) => {
+            CallTarget::App(key) => {
                 let plan = self.plan.get();
                 let routing = plan.routes.resolve_own(&request.target, key)?;
                 self.sender.send(request, Target::from(&routing), &policy, false).await
             }
-            Addressee::Service(name) => {
+            CallTarget::Service(name) => {
                 let service = self.address(name, request)?;
                 self.sender.send(request, Target::Service(&service), &policy, false).await
             }

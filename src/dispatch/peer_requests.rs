@@ -29,7 +29,7 @@ pub struct PeerRequests {
     pub limits: Limits,
     /// A token that is cancelled when the node stops, to cut the WebSockets and event streams that the node
     /// carries.
-    pub ending_streams: CancellationToken,
+    pub stop_streams: CancellationToken,
 }
 
 impl PeerRequests {
@@ -57,7 +57,7 @@ impl PeerRequests {
             _ => app.send(request, Admission::Ordinary, || subject::of(request, key), &options).await?,
         };
         if Reply::is_endless(&reply, request) {
-            Reply::flow_until(&mut reply, request, self.ending_streams.child_token().cancelled_owned());
+            Reply::flow_until(&mut reply, request, self.stop_streams.child_token().cancelled_owned());
         }
         Ok(reply)
     }

@@ -68,6 +68,6 @@ impl CurrentPlan {
 
     fn publish_checksum(&self) {
         let checksum = self.get().routes.checksum();
-        self.membership.describe(move |me| me.routes_checksum = checksum);
+        self.membership.update_profile(move |me| me.routes_checksum = checksum);
     }
 }

@@ -23,7 +23,7 @@ use crate::dispatch::Dispatcher;
 use crate::gossip::Membership;
 use crate::problem::Problem;
 use crate::proxy::{Outbound, Reply, grpc};
-use crate::telemetry::{Access, Metrics};
+use crate::telemetry::{AccessLogEntry, Metrics};
 
 /// The proxy as a tower service. Each request must have its [`Caller`] in its extensions.
 #[derive(Clone)]
@@ -68,7 +68,8 @@ impl tower::Service<Request> for CallerProxy {
         let arrived = Instant::now();
         let caller: Arc<Caller> =
             request.extensions_mut().remove().expect("the gateway names each request's caller");
-        let log_entry = shared.logs_access.then(|| Box::new(Access::begin(&request, caller.address())));
+        let log_entry =
+            shared.logs_access.then(|| Box::new(AccessLogEntry::begin(&request, caller.address())));
         let is_grpc = request.version() == Version::HTTP_2 && grpc::is_call(request.headers());
         let mut request = shared.check(&caller, request, arrived);
         Box::pin(async move {

@@ -29,7 +29,7 @@ use crate::dispatch::{Dispatcher, PeerRequests};
 use crate::gossip::Membership;
 use crate::peer::Stream;
 use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, load_certificate};
-use crate::telemetry::{Access, Metrics, with_request_id};
+use crate::telemetry::{AccessLogEntry, Metrics, with_request_id};
 
 pub struct Gateway {
     pub callers: Server,
@@ -83,7 +83,7 @@ impl Gateway {
 
 /// Serves one forwarded request. The future is boxed, because hyper would otherwise copy it from layer to layer.
 fn handle_peer(gateway: Arc<Gateway>, request: Request<CallerBody>) -> impl Future<Output = Response<Reply>> {
-    let entry = gateway.logs_access.then(|| Box::new(Access::begin(&request, "peer")));
+    let entry = gateway.logs_access.then(|| Box::new(AccessLogEntry::begin(&request, "peer")));
     let mut request = Outbound::new(request, gateway.peers.limits(), Instant::now());
     Box::pin(async move {
         let reply = match &mut request {

@@ -57,13 +57,13 @@ impl UntrustedProxies {
         );
         let membership = self.membership.clone();
         let is_active = self.is_active.clone();
-        membership.describe(move |me| me.untrusted_proxy = Some(address));
+        membership.update_profile(move |me| me.untrusted_proxy = Some(address));
         tokio::spawn(async move {
             sleep(QUIET_TIME).await;
             while is_active.swap(false, Relaxed) {
                 sleep(QUIET_TIME).await;
             }
-            membership.describe(|me| me.untrusted_proxy = None);
+            membership.update_profile(|me| me.untrusted_proxy = None);
         });
     }
 }

@@ -94,7 +94,7 @@ impl Membership {
     }
 
     /// Edits this node's profile. Gossip then spreads the change.
-    pub fn describe(&self, change: impl FnOnce(&mut Profile) + Send + 'static) {
+    pub fn update_profile(&self, change: impl FnOnce(&mut Profile) + Send + 'static) {
         // Sending fails only after this node has left.
         let _ = self.changes.send(Box::new(change));
     }
@@ -120,7 +120,7 @@ impl Membership {
     }
 
     /// Requests an immediate probe of a member, because a link to that member broke.
-    pub fn doubt(&self, name: &Name) {
+    pub fn probe_now(&self, name: &Name) {
         // If the queue is full, the member is left to the periodic probes.
         let _ = self.probe_requests.try_send(name.clone());
     }

@@ -25,7 +25,7 @@ use tokio::time::timeout;
 
 use crate::config::{Idempotency, Name};
 use crate::problem::{Code, Outcome, Problem};
-use crate::process::see_through;
+use crate::process::run_to_completion;
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::Account;
@@ -118,7 +118,7 @@ impl IdempotencyKeys {
         send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
     ) -> Result<Response<Reply>, Problem> {
         let Self { store, lease } = self;
-        let no_store = || not_sent(StoreError::Unavailable(store.trouble()));
+        let no_store = || not_sent(StoreError::Unavailable(store.unavailable_reason()));
         let mut claim = Claim {
             row: machine::row(scope.route, &key, Some(&scope.routing_key)),
             routing_key: String::from_utf8_lossy(&scope.routing_key).into(),
@@ -137,7 +137,7 @@ impl IdempotencyKeys {
         }
         let store = store.clone();
         let acting = lease.act();
-        see_through(async move {
+        run_to_completion(async move {
             let _acting = acting;
             run(claim, request, store, memory, send).await
         })
@@ -190,7 +190,7 @@ async fn run(
     let settle = |ending, redirect| {
         let store = store.clone();
         let settle = Settle { row: claim.row.clone(), token: claim.token, ending, redirect };
-        see_through(async move { store.write_until_stored(&settle).await })
+        run_to_completion(async move { store.write_until_stored(&settle).await })
     };
     let reply_room = match store.write(&claim).await {
         Ok(ClaimResult::Granted { reply_room }) => reply_room,

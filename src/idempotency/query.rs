@@ -10,12 +10,12 @@ use super::machine::usage::{USAGES, Usage};
 use super::machine::{Ending, Record};
 use crate::store::{Machines, Query, Rows};
 use crate::telemetry::Series;
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 
 pub fn register(machines: &mut Machines) {
     machines
-        .query(|lookup: Lookup, rows, term| lookup.answer(rows, term.stamp.now))
-        .query(|AllUsage, rows, term| AllUsage::answer(rows, term.stamp.now));
+        .query(|lookup: Lookup, rows, term| lookup.answer(rows, term.context.now))
+        .query(|AllUsage, rows, term| AllUsage::answer(rows, term.context.now));
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -28,7 +28,7 @@ pub struct Status {
     /// The HTTP status of the app's reply. The reply itself is shown only to the caller that sent the request.
     #[schema(required, example = 201)]
     pub status: Option<u16>,
-    pub started: Moment,
+    pub started: Timestamp,
     pub expires_in: Span,
 }
 

@@ -108,7 +108,7 @@ impl PeerPort {
     /// Reads a new link's purpose, and serves the link on the thread for that purpose.
     async fn serve_link(self: Arc<Self>, mut socket: TcpStream) -> Option<()> {
         let from = socket.peer_addr().ok()?;
-        match self.handshake(from, self.links.purpose_of(&mut socket)).await? {
+        match self.handshake(from, self.links.exchange_preambles(&mut socket)).await? {
             Purpose::Gossip => {
                 let link = self.handshake(from, self.links.admit(socket)).await?;
                 self.membership.answer(link).await.ok()

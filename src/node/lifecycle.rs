@@ -56,7 +56,7 @@ impl Node {
         // During the grace period the keys move away and the load balancer notices. Requests that still arrive are
         // served.
         self.stopping.cancel();
-        cluster.membership.describe(|me| me.is_stopping = true);
+        cluster.membership.update_profile(|me| me.is_stopping = true);
         gateway.callers.stop_keeping_alive();
         let leave_store = async || {
             cluster.store.hand_over().await;
@@ -64,7 +64,7 @@ impl Node {
         };
         tokio::join!(sleep(settings.grace), leave_store());
 
-        self.dispatch.ending_streams.cancel();
+        self.dispatch.stop_streams.cancel();
         let finished = async {
             // The API closes last, since the app may call services until its last request is done.
             tokio::join!(gateway.callers.close(), gateway.peers.close());

@@ -293,7 +293,7 @@ pub fn machines() -> Machines {
 /// Reads the cluster's secrets and the API's tokens. Fails if the peer port or the API port would listen beyond
 /// loopback without its credential.
 fn credentials(config: &Config) -> Result<(Vec<Secret>, Tokens)> {
-    let secrets = Secret::of_cluster()?;
+    let secrets = Secret::read_cluster_secrets()?;
     let tokens = Tokens::read()?;
     for (address, credentials, variable) in [
         (config.peer_listen, &secrets, "RINGWAY_SECRET"),

@@ -46,7 +46,7 @@ pub fn start(
             if is_stuck.swap(is_stuck_now, Relaxed) == is_stuck_now {
                 continue;
             }
-            membership.describe(move |me| me.is_stuck = is_stuck_now);
+            membership.update_profile(move |me| me.is_stuck = is_stuck_now);
             match stuck {
                 Some(WatchedThread { name, .. }) => {
                     error!(thread = name, "a thread is stuck, so this node gives up its keys and roles")

@@ -48,7 +48,7 @@ pub struct Dispatch {
     pub peer_requests: Arc<PeerRequests>,
     pub own_calls: Arc<OwnCalls>,
     /// Cancelling this token closes every WebSocket and event stream, so that their clients reconnect elsewhere.
-    pub ending_streams: CancellationToken,
+    pub stop_streams: CancellationToken,
 }
 
 impl Dispatch {
@@ -62,7 +62,7 @@ impl Dispatch {
     ) -> Result<Self> {
         let Cluster { me, membership, links, store, lease, roles, roster } = cluster;
         let replay_size = config.limits.replay_size;
-        let ending_streams = CancellationToken::new();
+        let stop_streams = CancellationToken::new();
 
         let factory = DestinationFactory::new(config, events.clone(), descriptors);
         let plan = CurrentPlan::new(config, factory.clone(), membership.clone())?;
@@ -85,7 +85,7 @@ impl Dispatch {
             directory.clone(),
             membership.clone(),
             holders.clone(),
-            ending_streams.clone(),
+            stop_streams.clone(),
             metrics,
         );
 
@@ -112,7 +112,7 @@ impl Dispatch {
                 holders: holders.clone(),
                 body_memory: body_memory.clone(),
                 limits: config.limits,
-                ending_streams: ending_streams.clone(),
+                stop_streams: stop_streams.clone(),
             }),
             own_calls: Arc::new(OwnCalls {
                 plan: plan.clone(),
@@ -125,7 +125,7 @@ impl Dispatch {
             directory,
             plan,
             body_memory,
-            ending_streams,
+            stop_streams,
         })
     }
 }
@@ -153,12 +153,12 @@ fn watch_app(config: &Config, directory: &Directory, membership: &Membership, ap
     let checking = watch_health(app.clone(), settings.clone(), move |error| {
         let health = if error.is_none() { AppHealth::Healthy } else { AppHealth::Unhealthy };
         app_errors.note_health(error, has_health_path);
-        gossip.describe(move |me| me.app = health);
+        gossip.update_profile(move |me| me.app = health);
     });
     spawn_forever(&Handle::current(), "checking the app's health", checking);
     if let Some(hung_after) = settings.hung_after.filter(|_| !has_health_path) {
         let gossip = membership.clone();
-        let report = move |is_hung| gossip.describe(move |me| me.is_app_hung = is_hung);
+        let report = move |is_hung| gossip.update_profile(move |me| me.is_app_hung = is_hung);
         let watching = watch_for_hang(app.clone(), settings.clone(), hung_after, report);
         spawn_forever(&Handle::current(), "watching for a hung app", watching);
     }

@@ -103,13 +103,13 @@ impl Links {
 
     /// Exchanges preambles, which is the cheap first step of accepting a link. The other side is not yet
     /// authenticated.
-    pub async fn purpose_of(&self, socket: &mut TcpStream) -> Result<Purpose, LinkError> {
+    pub async fn exchange_preambles(&self, socket: &mut TcpStream) -> Result<Purpose, LinkError> {
         // The connecting side ignores the purpose in this reply, so any valid purpose will do.
         socket.write_all(&self.preamble(Purpose::Gossip)).await?;
         self.read_preamble(socket).await
     }
 
-    /// Finishes accepting a link after [`Self::purpose_of`]. Fails unless the other side is a node of this cluster.
+    /// Finishes accepting a link after [`Self::exchange_preambles`]. Fails unless the other side is a node of this cluster.
     pub async fn admit(&self, socket: TcpStream) -> Result<Stream, LinkError> {
         let mut stream: Stream = match &self.tls {
             Some(tls) => {

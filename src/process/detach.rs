@@ -5,7 +5,9 @@ use std::task::{Context, Poll, ready};
 
 /// Wraps `work` so that it always runs to completion. The work normally runs in the caller's task. If the returned
 /// future is dropped before it completes, the work moves to a new task.
-pub fn see_through<F: Future<Output: Send> + Send + 'static>(work: F) -> impl Future<Output = F::Output> {
+pub fn run_to_completion<F: Future<Output: Send> + Send + 'static>(
+    work: F,
+) -> impl Future<Output = F::Output> {
     DetachOnDrop(Some(Box::pin(work)))
 }
 

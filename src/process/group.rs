@@ -27,7 +27,7 @@ pub const NO_DEADLINE: Duration = Duration::from_millis(u64::MAX);
 /// Which of a command's descendants are killed with the command.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
-pub enum Reach {
+pub enum KillScope {
     /// The processes in the command's process group. The command can leave a daemon running with `setsid`.
     ProcessGroup,
     /// All of the command's descendants. If the watchdog is killed, they are found by the command's session, or by a
@@ -43,16 +43,16 @@ pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
 
 /// Builds a command for [`Group::spawn`], which runs `arguments` under a watchdog. The deadline is a value of
 /// [uptime](super::uptime).
-pub fn command(arguments: &[impl AsRef<OsStr>], reach: Reach, deadline: Duration) -> io::Result<Command> {
+pub fn command(arguments: &[impl AsRef<OsStr>], scope: KillScope, deadline: Duration) -> io::Result<Command> {
     let mut command = Command::new(own_binary()?);
     command
-        .args(["watchdog", &reach.to_string(), &deadline.as_millis().to_string(), "--"])
+        .args(["watchdog", &scope.to_string(), &deadline.as_millis().to_string(), "--"])
         .args(arguments)
         .process_group(0);
     for variable in CLUSTER_SECRET_VARIABLES {
         command.env_remove(variable);
     }
-    if reach == Reach::Tree {
+    if scope == KillScope::Tree {
         command.env(TREE_VARIABLE, format!("{:032x}", rand::random::<u128>()));
     }
     Ok(command)
@@ -65,7 +65,7 @@ pub struct Group {
     watchdog: Child,
     /// The socket on which the watchdog receives deadlines. Closing the socket makes the watchdog kill the group.
     control: UnixStream,
-    /// The value of [`TREE_VARIABLE`], for a command with [`Reach::Tree`].
+    /// The value of [`TREE_VARIABLE`], for a command with [`KillScope::Tree`].
     tree_mark: Option<OsString>,
 }
 
@@ -102,7 +102,7 @@ impl Group {
         }
     }
 
-    /// Works like [`Self::signal`], but signals every descendant of a command that has [`Reach::Tree`].
+    /// Works like [`Self::signal`], but signals every descendant of a command that has [`KillScope::Tree`].
     pub fn signal_tree(&mut self, signal: Signal) {
         match self.watchdog.id() {
             Some(watchdog) if cfg!(target_os = "linux") => {

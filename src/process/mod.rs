@@ -10,11 +10,13 @@ mod watchdog;
 use std::io::{self, Write};
 
 pub use clock::{uptime, wall_clock};
-pub use detach::see_through;
-pub use group::{Group, NO_DEADLINE, Reach, Signal, command};
-pub use supervise::{PANICS, catch_panic, end_process_on_panic, exit, spawn_forever, survive_panics, vital};
+pub use detach::run_to_completion;
+pub use group::{Group, KillScope, NO_DEADLINE, Signal, command};
+pub use supervise::{
+    PANICS, catch_panic, end_process_on_panic, exit, exit_on_panic, spawn_forever, survive_panics,
+};
 use tokio::signal::unix::{self, SignalKind};
-pub use watchdog::{WatchdogArguments, watch_over};
+pub use watchdog::{WatchdogArguments, run_watchdog};
 
 /// A listener for the signals that ask the process to stop: SIGTERM, and SIGINT from Ctrl-C.
 pub struct Interrupts([unix::Signal; 2]);

@@ -41,7 +41,7 @@ pub fn end_process_on_panic() {
 }
 
 /// Lets the process survive panics on the current thread, which should be a thread that serves requests. The
-/// thread's background tasks must be wrapped in [`vital`].
+/// thread's background tasks must be wrapped in [`exit_on_panic`].
 pub fn survive_panics() {
     SURVIVES_PANICS.set(true);
 }
@@ -55,7 +55,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Runs `work`, and ends the process if it panics, even on a thread that survives panics.
-pub async fn vital<T>(name: &str, work: impl Future<Output = T>) -> T {
+pub async fn exit_on_panic<T>(name: &str, work: impl Future<Output = T>) -> T {
     let result = AssertUnwindSafe(work).catch_unwind().await;
     result.unwrap_or_else(|_| exit_on_bug(&format!("the task for {name} has panicked")))
 }
@@ -63,7 +63,7 @@ pub async fn vital<T>(name: &str, work: impl Future<Output = T>) -> T {
 /// Starts a task that must last as long as the process. The process ends if the task returns or panics.
 pub fn spawn_forever(runtime: &Handle, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
     runtime.spawn(async move {
-        vital(name, work).await;
+        exit_on_panic(name, work).await;
         exit_on_bug(&format!("the task for {name} has ended early"));
     });
 }
@@ -96,7 +96,7 @@ mod tests {
         }
         match case.as_str() {
             "task" | "worker request" => drop(runtime.spawn(async { panic!() })),
-            "worker task" => drop(runtime.spawn(vital("a test", async { panic!() }))),
+            "worker task" => drop(runtime.spawn(exit_on_panic("a test", async { panic!() }))),
             "early end" => spawn_forever(&runtime, "a test", async {}),
             _ => assert_eq!(catch_panic(|| panic!()), None::<()>),
         }

@@ -18,7 +18,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setpgid, setsid};
 
 use super::group::own_binary;
-use super::{Reach, tree, uptime};
+use super::{KillScope, tree, uptime};
 
 /// The longest time between two readings of the clock. A single long sleep would not count time spent suspended.
 const TICK: Duration = Duration::from_millis(100);
@@ -26,7 +26,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 pub struct WatchdogArguments {
     /// Which processes are killed with the command
-    reach: Reach,
+    scope: KillScope,
     /// The first deadline, in milliseconds of uptime
     until: u64,
     /// Replace this process with the command (used by the watchdog's child)
@@ -36,10 +36,10 @@ pub struct WatchdogArguments {
     command: Vec<OsString>,
 }
 
-/// Runs the watchdog. Returns the command's exit code once every process within `reach` is dead.
-pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArguments) -> io::Result<i32> {
+/// Runs the watchdog. Returns the command's exit code once every process within `scope` is dead.
+pub fn run_watchdog(WatchdogArguments { scope, until, exec, command }: WatchdogArguments) -> io::Result<i32> {
     if exec {
-        return exec_command(&command, reach);
+        return exec_command(&command, scope);
     }
     #[cfg(target_os = "linux")]
     {
@@ -50,7 +50,7 @@ pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArg
     }
     let mut ringway = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut deadline = Duration::from_millis(until);
-    let child = match start(&command, reach, deadline) {
+    let child = match start(&command, scope, deadline) {
         Ok(child) => child,
         Err(error) => return writeln!(ringway, "{error}").map(|()| 1),
     };
@@ -81,13 +81,13 @@ pub fn watch_over(WatchdogArguments { reach, until, exec, command }: WatchdogArg
         }
     }
     let _ = killpg(group, Signal::SIGKILL);
-    if reach == Reach::Tree {
+    if scope == KillScope::Tree {
         tree::signal_descendants(Pid::this(), Signal::SIGKILL);
     }
     let code = waiter.join().expect("waiting does not panic")?;
-    match reach {
-        Reach::ProcessGroup => while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {},
-        Reach::Tree => kill_until_childless(),
+    match scope {
+        KillScope::ProcessGroup => while waitpid(Pid::from_raw(-group.as_raw()), None).is_ok() {},
+        KillScope::Tree => kill_until_childless(),
     }
     Ok(code)
 }
@@ -106,13 +106,13 @@ fn kill_until_childless() {
 }
 
 /// Starts the command through a second copy of this binary, which runs [`exec_command`].
-fn start(command: &[OsString], reach: Reach, deadline: Duration) -> io::Result<Child> {
+fn start(command: &[OsString], scope: KillScope, deadline: Duration) -> io::Result<Child> {
     if uptime() >= deadline {
         return Err(io::Error::other("the deadline passed before the command could start"));
     }
     let (mut error_pipe, child_end) = io::pipe()?;
     let mut child = Command::new(own_binary()?)
-        .args(["watchdog", &reach.to_string(), "0", "--exec", "--"])
+        .args(["watchdog", &scope.to_string(), "0", "--exec", "--"])
         .args(command)
         .stdin(child_end)
         .spawn()?;
@@ -125,10 +125,10 @@ fn start(command: &[OsString], reach: Reach, deadline: Duration) -> io::Result<C
 ///
 /// Standard input is the write end of a pipe to the watchdog. The pipe closes if the command starts, and otherwise
 /// carries the error.
-fn exec_command(command: &[OsString], reach: Reach) -> io::Result<i32> {
-    match reach {
-        Reach::ProcessGroup => setpgid(Pid::this(), Pid::this())?,
-        Reach::Tree => setsid().map(drop)?,
+fn exec_command(command: &[OsString], scope: KillScope) -> io::Result<i32> {
+    match scope {
+        KillScope::ProcessGroup => setpgid(Pid::this(), Pid::this())?,
+        KillScope::Tree => setsid().map(drop)?,
     }
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;

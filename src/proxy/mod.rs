@@ -25,4 +25,4 @@ pub use message::upload::Upload;
 pub use message::{grpc, headers};
 pub use server::exchange::CallerBody;
 pub use server::{Server, Slot};
-pub use tls::{authorities_of, load_certificate, trusting_the_system};
+pub use tls::{authorities_of, load_certificate, system_client_config};

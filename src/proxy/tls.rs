@@ -36,7 +36,7 @@ pub fn authorities_of(service: &Service) -> Result<Vec<CertificateDer<'static>>>
 
 /// Builds the CLI's TLS settings. The system's authorities are slow to read, so they are loaded only if
 /// `is_needed`.
-pub fn trusting_the_system(is_needed: bool) -> Result<ClientConfig> {
+pub fn system_client_config(is_needed: bool) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     if is_needed {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

@@ -19,15 +19,15 @@ mod types;
 
 pub use consumer::ConsumerContext;
 pub use consumer::catalog::{follow_catalog, running};
-pub use machine::dead_letters::{Bury, MAX_SETTLED, Settle, Which};
-pub use machine::lifecycle::{Declare, Delete, Hold, HoldChange, Purge, Replay};
+pub use machine::dead_letters::{AddDeadLetter, DeadLetterSelection, MAX_RESOLVED, ResolveDeadLetters};
+pub use machine::lifecycle::{CreateQueue, Delete, Hold, HoldChange, Purge, Replay};
 pub use machine::publish::{IncomingEvent, Publish};
-pub use machine::records::Selection;
-pub use machine::settings::{MAX_BATCH_EVENTS, MAX_BATCH_SIZE, Settings};
+pub use machine::records::ReplaySelection;
+pub use machine::settings::{MAX_BATCH_BYTES, MAX_BATCH_EVENTS, Settings};
 pub use query::metrics::metrics;
 pub use query::peek::{Peek, StoredEvent};
 use query::scan::{Catalog, Fetch, Reopened, Scan};
-pub use query::status::{HoldKind, HoldStatus, Inspect, IsOver, Process, QueueStatus, State};
+pub use query::status::{HasEnded, HoldKind, HoldStatus, InspectQueues, QueueActivity, QueueStatus, State};
 pub use types::events::{NewEvent, Receipt};
 pub use types::settings::QueueSettings;
 
@@ -37,7 +37,7 @@ use crate::store::{Machines, Query, register_commands};
 pub fn register(machines: &mut Machines) {
     register_commands!(
         machines,
-        Declare,
+        CreateQueue,
         Delete,
         Hold,
         Purge,
@@ -45,8 +45,8 @@ pub fn register(machines: &mut Machines) {
         Publish,
         machine::batches::ClaimBatch,
         machine::batches::AckBatch,
-        Bury,
-        Settle,
+        AddDeadLetter,
+        ResolveDeadLetters,
         machine::index::BuildIndex,
         machine::maintenance::Maintenance,
         machine::maintenance::Sweep
@@ -57,8 +57,8 @@ pub fn register(machines: &mut Machines) {
         .query(|query: Reopened, rows, _| query.answer(rows))
         .query(|query: Fetch, rows, _| query.answer(rows))
         .query(|query: Peek, rows, _| query.answer(rows))
-        .query(|query: Inspect, rows, leader_term| query.answer(rows, leader_term.stamp))
-        .query(|query: IsOver, rows, _| Ok(query.awaits(rows)?.is_none()))
+        .query(|query: InspectQueues, rows, leader_term| query.answer(rows, leader_term.context))
+        .query(|query: HasEnded, rows, _| Ok(query.watched_row(rows)?.is_none()))
         .due(|rows, _| machine::batches::ack_orphaned_batches(rows))
         .on_upgrade(machine::records::count_id_bytes)
         .on_restore(machine::lifecycle::after_restore);

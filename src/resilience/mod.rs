@@ -14,4 +14,4 @@ pub use backoff::Backoff;
 pub use breaker::{BreakerState, Cause, IfUnreachable, Reading, Subject, Verdict};
 pub use guard::{Guard, Refusal};
 pub use memory::{Account, BodyMemory, FREE_BODY_SIZE, Reservation, Shares};
-pub use retry::{Budget, Ending, Retries};
+pub use retry::{AttemptOutcome, Budget, Retries};

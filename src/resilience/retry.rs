@@ -10,12 +10,12 @@ use crate::config::{FailureKind, Jitter, Policy, RetryBudget};
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum AttemptOutcome {
     Answered { status: u16, retry_after: Option<Duration> },
     Failed(FailureKind),
 }
 
-impl Ending {
+impl AttemptOutcome {
     pub fn answered(status: u16, headers: &HeaderMap) -> Self {
         let wait = |text: &str| {
             if text.bytes().all(|byte| byte.is_ascii_digit()) && !text.is_empty() {
@@ -59,12 +59,12 @@ impl<'a> Retries<'a> {
     }
 
     /// Whether the policy retries this outcome, and a retry is safe.
-    pub fn allows(&self, ending: Ending) -> bool {
+    pub fn allows(&self, ending: AttemptOutcome) -> bool {
         match ending {
-            Ending::Answered { status, .. } => {
+            AttemptOutcome::Answered { status, .. } => {
                 self.is_repeatable && self.policy.retry_statuses.contains(&status)
             }
-            Ending::Failed(kind) => {
+            AttemptOutcome::Failed(kind) => {
                 (self.is_repeatable || kind == FailureKind::NotSent) && self.policy.retry_on.contains(&kind)
             }
         }
@@ -72,7 +72,7 @@ impl<'a> Retries<'a> {
 
     /// Returns the delay before the next attempt, or `None` if there will be no retry. `chance` is a random number
     /// from 0 to 1, for jitter.
-    pub fn next_delay(&mut self, ending: Ending, now: Instant, chance: f64) -> Option<Duration> {
+    pub fn next_delay(&mut self, ending: AttemptOutcome, now: Instant, chance: f64) -> Option<Duration> {
         let policy = self.policy;
         let asked = ending.retry_after();
         if !self.allows(ending) || self.attempts >= policy.max_attempts || asked > policy.max_retry_after {
@@ -121,14 +121,14 @@ impl Budget {
 mod tests {
     use super::*;
 
-    const BUSY: Ending = Ending::Answered { status: 503, retry_after: None };
+    const BUSY: AttemptOutcome = AttemptOutcome::Answered { status: 503, retry_after: None };
 
     fn policy(text: &str) -> Policy {
         toml::from_str(text).unwrap()
     }
 
     /// Returns the delays, in milliseconds, for a request whose attempts all end at once with `ending`.
-    fn delays(policy: &Policy, is_repeatable: bool, ending: Ending, chance: f64) -> Vec<u128> {
+    fn delays(policy: &Policy, is_repeatable: bool, ending: AttemptOutcome, chance: f64) -> Vec<u128> {
         let mut now = Instant::now();
         let mut retries = Retries::new(policy, is_repeatable, Duration::from_secs(60), now);
         let next = || retries.next_delay(ending, now, chance).inspect(|delay| now += *delay);
@@ -148,15 +148,17 @@ mod tests {
     #[test]
     fn only_what_was_not_sent_is_retried_for_a_request_that_is_not_repeatable() {
         let policy = Policy::default();
-        for ending in
-            [BUSY, Ending::Failed(FailureKind::ConnectionLost), Ending::Failed(FailureKind::Timeout)]
-        {
+        for ending in [
+            BUSY,
+            AttemptOutcome::Failed(FailureKind::ConnectionLost),
+            AttemptOutcome::Failed(FailureKind::Timeout),
+        ] {
             assert_eq!(
                 (delays(&policy, false, ending, 1.0).len(), delays(&policy, true, ending, 1.0).len()),
                 (0, 2)
             );
         }
-        assert_eq!(delays(&policy, false, Ending::Failed(FailureKind::NotSent), 1.0).len(), 2);
+        assert_eq!(delays(&policy, false, AttemptOutcome::Failed(FailureKind::NotSent), 1.0).len(), 2);
     }
 
     #[test]
@@ -164,10 +166,10 @@ mod tests {
         let policy = policy("retry_on = ['timeout']\nretry_statuses = [429]");
         let is_retried = |ending| !delays(&policy, true, ending, 1.0).is_empty();
         assert!(
-            is_retried(Ending::Failed(FailureKind::Timeout))
-                && is_retried(Ending::answered(429, &HeaderMap::new()))
+            is_retried(AttemptOutcome::Failed(FailureKind::Timeout))
+                && is_retried(AttemptOutcome::answered(429, &HeaderMap::new()))
         );
-        assert!(!is_retried(Ending::Failed(FailureKind::NotSent)) && !is_retried(BUSY));
+        assert!(!is_retried(AttemptOutcome::Failed(FailureKind::NotSent)) && !is_retried(BUSY));
     }
 
     #[test]
@@ -196,7 +198,7 @@ mod tests {
     fn retry_after_is_waited_out_or_left_to_the_caller() {
         let asking = |value: &str| {
             let ending =
-                Ending::answered(503, &HeaderMap::from_iter([(RETRY_AFTER, value.parse().unwrap())]));
+                AttemptOutcome::answered(503, &HeaderMap::from_iter([(RETRY_AFTER, value.parse().unwrap())]));
             delays(&Policy::default(), true, ending, 1.0)
         };
         assert_eq!(asking("2"), [2000, 2000]);

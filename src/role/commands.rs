@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::config::{self, Name};
-use crate::process::{self, Group, NO_DEADLINE, Reach, Signal, uptime};
+use crate::process::{self, Group, KillScope, NO_DEADLINE, Signal, uptime};
 use crate::resilience::Backoff;
 use crate::session::Lease;
 use crate::units::Span;
@@ -44,7 +44,7 @@ impl Commands<'_> {
         let mut failures = 0;
         while !self.settings.run.is_empty() && !stop.is_cancelled() {
             let started = Instant::now();
-            let ended = self.supervise(&self.settings.run, Reach::Tree, true, NO_DEADLINE, stop).await;
+            let ended = self.supervise(&self.settings.run, KillScope::Tree, true, NO_DEADLINE, stop).await;
             failures =
                 if started.elapsed() > RESTART_BACKOFF.max_delay.duration() { 1 } else { failures + 1 };
             let delay = RESTART_BACKOFF.after(failures, 0.0);
@@ -63,7 +63,7 @@ impl Commands<'_> {
         }
         let limit = uptime() + self.settings.timeout;
         match self
-            .supervise(arguments, Reach::ProcessGroup, needs_lease, limit, &CancellationToken::new())
+            .supervise(arguments, KillScope::ProcessGroup, needs_lease, limit, &CancellationToken::new())
             .await?
         {
             status if status.success() => Ok(()),
@@ -82,7 +82,7 @@ impl Commands<'_> {
     async fn supervise(
         &self,
         arguments: &[String],
-        reach: Reach,
+        scope: KillScope,
         needs_lease: bool,
         mut limit: Duration,
         stop: &CancellationToken,
@@ -92,7 +92,7 @@ impl Commands<'_> {
         };
         let mut renewals = self.lease.watch();
         let mut is_stopping = false;
-        let mut command = process::command(arguments, reach, deadline(limit))?;
+        let mut command = process::command(arguments, scope, deadline(limit))?;
         command
             .env("RINGWAY_ROLE", self.role)
             .env("RINGWAY_FENCE", self.fence.to_string())

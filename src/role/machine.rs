@@ -152,7 +152,7 @@ pub enum Refusal {
 
 /// A role, and the names of the nodes that could lead it. The best candidate comes first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct RoleEntry {
     pub role: Role,
     pub candidates: Vec<String>,
 }
@@ -354,7 +354,7 @@ impl AllRoles {
         let (open, _) = candidacies(rows)?;
         let standing = |(name, role): (String, Role)| {
             let candidates = role.candidates(&name, &open).into_iter().map(|(_, node)| node.into()).collect();
-            (name, Standing { role, candidates })
+            (name, RoleEntry { role, candidates })
         };
         let standings = all_roles(rows)?.into_iter().map(standing).collect();
         let version = VERSION.get(rows, "")?.unwrap_or(0);
@@ -364,9 +364,9 @@ impl AllRoles {
 
 impl Query for AllRoles {
     const NAME: &'static str = "roles";
-    type Answer = (BTreeMap<String, Standing>, u64);
+    type Answer = (BTreeMap<String, RoleEntry>, u64);
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         let version = VERSION.get(rows, "")?.unwrap_or(0);
         Ok((self.0 == Some(version)).then(|| VERSION.key("")))
     }

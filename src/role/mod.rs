@@ -14,7 +14,7 @@ mod tests;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, RwLock};
 
-use machine::Standing;
+use machine::RoleEntry;
 pub use machine::{AllRoles, Change, Command, Refusal, is_granted, register};
 pub use status::{RoleState, RoleStatus};
 pub use tenure::LeaderPermit;
@@ -32,7 +32,7 @@ use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
 /// Every role with its ranked candidates, by role name.
-pub type Standings = BTreeMap<String, Standing>;
+pub type RoleTable = BTreeMap<String, RoleEntry>;
 
 /// This node's part in all roles. The node offers itself as a candidate, and leads the roles that it is granted.
 pub struct Roles {
@@ -44,7 +44,7 @@ pub struct Roles {
     view: watch::Receiver<View>,
     /// A recent copy of the store's table of roles, or `None` before the first read. The copy is used to route
     /// requests. It may be stale, so no safety guarantee depends on it.
-    standings: watch::Sender<Option<Arc<Standings>>>,
+    standings: watch::Sender<Option<Arc<RoleTable>>>,
     /// The roles that this node has been promoted to.
     tenures: RwLock<HashMap<String, Arc<Tenure>>>,
     /// For each role whose `on_promote` has failed here, the time until which this node is not a candidate.
@@ -95,15 +95,18 @@ impl Roles {
         self.admit(role).is_some()
     }
 
-    pub fn standings(&self) -> watch::Receiver<Option<Arc<Standings>>> {
+    pub fn watch_table(&self) -> watch::Receiver<Option<Arc<RoleTable>>> {
         self.standings.subscribe()
     }
 
     /// Returns the gates that are in effect for the role.
     pub fn gates(&self, role: &str) -> Result<Gates, Problem> {
         // Fail until the table has been read, because a default could treat a closed gate as open.
-        let standings =
-            self.standings.borrow().clone().ok_or_else(|| StoreError::Unavailable(self.store.trouble()))?;
+        let standings = self
+            .standings
+            .borrow()
+            .clone()
+            .ok_or_else(|| StoreError::Unavailable(self.store.unavailable_reason()))?;
         Ok(standings.get(role).ok_or(Refusal::NoSuchRole)?.role.effective_gates())
     }
 
@@ -140,12 +143,12 @@ impl Roles {
     /// order.
     fn start_new_tenures(
         self: &Arc<Self>,
-        standings: &Standings,
+        standings: &RoleTable,
         tenure_tasks: &mut HashMap<String, (u64, JoinHandle<()>)>,
     ) {
         let session = self.lease.watch().borrow().id;
         tenure_tasks.retain(|role, (_, task)| standings.contains_key(role) || !task.is_finished());
-        for (name, Standing { role, .. }) in standings {
+        for (name, RoleEntry { role, .. }) in standings {
             let is_mine = role.holder.as_ref().is_some_and(|holder| holder.session == session);
             if is_mine && tenure_tasks.get(name).is_none_or(|(fence, _)| *fence < role.fence) {
                 let roles = self.clone();

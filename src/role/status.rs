@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::machine::{Phase, Standing};
-use super::{Roles, Standings};
+use super::machine::{Phase, RoleEntry};
+use super::{RoleTable, Roles};
 use crate::config::Gates;
 use crate::telemetry::Metrics;
 
@@ -52,7 +52,7 @@ pub enum RoleState {
 }
 
 impl Roles {
-    pub fn status(&self, name: &str, Standing { role, candidates }: &Standing) -> RoleStatus {
+    pub fn status(&self, name: &str, RoleEntry { role, candidates }: &RoleEntry) -> RoleStatus {
         let is_leader =
             self.admit(name).is_some_and(|permit| permit.fence() == role.fence) && role.leader().is_some();
         RoleStatus {
@@ -94,7 +94,7 @@ impl Roles {
     }
 
     /// Emits an event for each role that was created, changed or deleted between the two tables.
-    pub(super) fn announce(&self, before: &Standings, now: &Standings) {
+    pub(super) fn announce(&self, before: &RoleTable, now: &RoleTable) {
         let changed =
             now.iter().filter(|(name, new)| before.get(*name).is_none_or(|old| old.role != new.role));
         for (name, standing) in changed {

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use super::commands::Commands;
 use super::machine::{Change, Command, Phase};
-use super::{Roles, Standings};
+use super::{RoleTable, Roles};
 use crate::gossip::AppHealth;
 use crate::store::RETRY_PAUSE;
 
@@ -67,7 +67,7 @@ impl Tenure {
     }
 
     /// Whether the table of roles still shows this grant, and does not ask this node to release the role.
-    fn is_granted_in(&self, standings: &Option<Arc<Standings>>) -> bool {
+    fn is_granted_in(&self, standings: &Option<Arc<RoleTable>>) -> bool {
         let role =
             standings.as_ref().and_then(|standings| standings.get(&self.role)).map(|standing| &standing.role);
         role.is_some_and(|role| {

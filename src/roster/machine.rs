@@ -157,7 +157,7 @@ impl Query for WatchRoster {
     const NAME: &'static str = "roster";
     type Answer = RosterState;
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok((self.0 == Some(load_state(rows)?.revision)).then(|| ROSTER_STATE.key("")))
     }
 }
@@ -173,7 +173,7 @@ pub fn version(rows: &dyn Rows, fence: u64) -> io::Result<Option<Version>> {
 
 /// Whether the member that owned the key under this fence has held the key ever since. A key that has moved in the
 /// roster still counts as held until that member adopts the move and ends the key's turn.
-pub fn has_stayed(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool> {
+pub fn owner_unchanged_since(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool> {
     if fence >= current_fence(rows)? {
         return Ok(true);
     }

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
-pub use machine::{Command, Member, current_fence, has_stayed, register, version};
+pub use machine::{Command, Member, current_fence, owner_unchanged_since, register, version};
 use machine::{RosterState, Seat, WatchRoster};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
@@ -108,7 +108,7 @@ impl Roster {
     }
 
     /// Waits until this node's copy of the roster has at least this fence.
-    pub async fn until_fence(&self, at_least: u64) {
+    pub async fn wait_for_fence(&self, at_least: u64) {
         let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
     }
 
@@ -116,7 +116,7 @@ impl Roster {
     /// than `above`.
     pub async fn raise(&self, above: u64) {
         let _ = self.store.write_until_stored(&Command::Raise { above }).await;
-        self.until_fence(above + 1).await;
+        self.wait_for_fence(above + 1).await;
     }
 
     /// Keeps reporting to the store whether this node can own keys, which version it has adopted, and which earlier

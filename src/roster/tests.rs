@@ -57,14 +57,14 @@ proptest! {
                     prop_assert!(!is_running_anywhere);
                     let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence()));
                     if session != node.session {
-                        prop_assert!(fence < node.assignment.fence() && !has_stayed(&store.rows, key, fence).unwrap());
+                        prop_assert!(fence < node.assignment.fence() && !owner_unchanged_since(&store.rows, key, fence).unwrap());
                     }
                     node.running.push((key.0, node.assignment.fence()));
                 }
                 _ => {}
             }
             for (key, fence) in nodes.iter().flat_map(|node| &node.running) {
-                prop_assert!(has_stayed(&store.rows, Position(*key), *fence).unwrap(), "a running turn can save");
+                prop_assert!(owner_unchanged_since(&store.rows, Position(*key), *fence).unwrap(), "a running turn can save");
             }
         }
     }

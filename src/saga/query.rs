@@ -10,10 +10,10 @@ use super::machine::plan::{Plan, Side, Step};
 use super::machine::progress::{CallOutcome, State, StepProgress, Task};
 use super::machine::records::{BY_STATE, COUNTS, PLANS, READY, READY_SIGNAL, RunState, SAGAS, Saga};
 use super::types::SagaState;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::store::{Machines, Query, Rows, decode};
 use crate::telemetry::Series;
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Saga)]
@@ -26,11 +26,11 @@ pub struct SagaStatus {
     pub reason: Option<String>,
     /// Whether the saga was restored from a backup and is waiting for `resume`.
     pub paused: bool,
-    pub started: Moment,
+    pub started: Timestamp,
     /// The time at which the saga became completed or compensated. The field is absent until then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Moment, required = false)]
-    pub finished: Option<Moment>,
+    #[schema(value_type = Timestamp, required = false)]
+    pub finished: Option<Timestamp>,
     pub steps: Vec<StepStatus>,
 }
 
@@ -45,7 +45,7 @@ pub struct StepStatus {
     /// The action's reply, as JSON if it parses and otherwise as text. The output is null until the action succeeds,
     /// and is always null in a list of sagas.
     #[schema(value_type = Value)]
-    pub output: Verbatim,
+    pub output: RawJson,
     pub compensation_attempts: u32,
     pub compensation_errors: Vec<String>,
 }
@@ -72,7 +72,7 @@ pub struct SagaSnapshot {
     pub saga: Saga,
     pub plan: Plan,
     /// The output of each step's action, indexed by step. An entry is `None` until the action succeeds.
-    pub outputs: Vec<Option<Verbatim>>,
+    pub outputs: Vec<Option<RawJson>>,
 }
 
 /// Reads the saga with this id. As a long poll, the query waits until the saga is finished or stuck.
@@ -99,7 +99,7 @@ impl Query for Load {
     const NAME: &'static str = "saga";
     type Answer = Option<SagaSnapshot>;
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         for state in [State::Running, State::Compensating] {
             let index_key = BY_STATE.key(format_args!("{state}/{}", self.0));
             if rows.read(&index_key)?.is_some() {
@@ -129,7 +129,7 @@ impl Query for AnyReady {
         Ok(true)
     }
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok(READY.keys(rows, "", 1)?.is_empty().then(|| READY_SIGNAL.key("")))
     }
 }
@@ -144,7 +144,7 @@ pub fn register(machines: &mut Machines) {
         })
         .query(|list: List, rows, _| list.answer(rows))
         .query(|Counts, rows, _| Ok(COUNTS.get(rows, "")?.unwrap_or_default()))
-        .query(|query: AnyReady, rows, _| Ok(query.awaits(rows)?.is_none()));
+        .query(|query: AnyReady, rows, _| Ok(query.watched_row(rows)?.is_none()));
 }
 
 impl List {

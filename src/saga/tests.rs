@@ -7,7 +7,7 @@ use super::machine::plan::Side;
 use super::machine::progress::{AttemptResult, State, Task};
 use super::machine::records::Claimant;
 use super::*;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::session;
 use crate::store::Sandbox;
 use crate::units::Span;
@@ -71,7 +71,7 @@ impl Rig {
                 }
                 let call = format!("{}{step}", if side == Side::Action { '+' } else { '-' });
                 let report = app(&call);
-                self.calls.push((call, self.store.stamp.now));
+                self.calls.push((call, self.store.context.now));
                 if dies.is_some() {
                     break;
                 }
@@ -99,7 +99,7 @@ impl Rig {
 }
 
 fn ok() -> AttemptResult {
-    AttemptResult::Succeeded(Verbatim::default())
+    AttemptResult::Succeeded(RawJson::default())
 }
 
 fn error() -> AttemptResult {
@@ -197,7 +197,7 @@ fn a_finished_saga_expires_and_leaves_nothing() {
 #[test]
 fn a_restored_saga_waits_with_no_deadline_and_undoes_every_step_that_it_may_have_run() {
     let mut rig = Rig::new(Some("1s"));
-    machine::commands::after_restore(&mut rig.store.rows, rig.store.stamp).unwrap();
+    machine::commands::after_restore(&mut rig.store.rows, rig.store.context).unwrap();
     assert_eq!((rig.run(None, |_| ok()), rig.call_history()), (State::Running, String::new()));
     rig.store.apply(OperatorCommand::Cancel(ID.into())).unwrap();
     rig.store.apply(OperatorCommand::Resume { id: ID.into(), skips: false }).unwrap();

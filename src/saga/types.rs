@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use super::machine::plan::{Call, Plan, Retry, Side, Step};
 use super::machine::progress::State;
 use crate::config::Name;
-use crate::json::{Verbatim, optional_text_or_integer};
+use crate::json::{RawJson, optional_text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::units::{Span, check_range};
 
@@ -43,7 +43,7 @@ pub struct SagaStep {
     /// Any JSON value. The action and the compensation both receive the value byte for byte.
     #[serde(default)]
     #[schema(value_type = Value)]
-    pub input: Verbatim,
+    pub input: RawJson,
     /// The time limit for each attempt of the action or the compensation. The default is 10 s.
     #[serde(default = "ten_seconds")]
     pub timeout: Span,

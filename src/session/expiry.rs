@@ -105,7 +105,7 @@ mod tests {
         let at = |term, ms| LeaderTerm {
             term,
             now: start + Duration::from_millis(ms),
-            stamp: ApplyContext::default(),
+            context: ApplyContext::default(),
         };
         let id = Command::Open { node: "n1".into() }
             .apply(&mut rows, ApplyContext { fence: 7, ..ApplyContext::default() })

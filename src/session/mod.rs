@@ -45,7 +45,7 @@ pub struct Session {
 }
 
 /// A guard that shows that the node is acting on a grant. [`Lease::close`] waits until every guard is dropped.
-pub type Acting = TaskTrackerToken;
+pub type ActivityGuard = TaskTrackerToken;
 
 /// A handle to this node's session, which says whether the node may act on its grants.
 #[derive(Clone)]
@@ -54,7 +54,7 @@ pub struct Lease {
     session: watch::Sender<Session>,
     /// Cancelled to stop the task that opens and renews sessions.
     closing: CancellationToken,
-    /// Counts the [`Acting`] guards.
+    /// Counts the [`ActivityGuard`] guards.
     acting: TaskTracker,
     is_stuck: Arc<AtomicBool>,
 }
@@ -122,7 +122,7 @@ impl Lease {
     }
 
     /// Returns a guard that the caller must hold while acting on a grant.
-    pub fn act(&self) -> Acting {
+    pub fn act(&self) -> ActivityGuard {
         self.acting.token()
     }
 

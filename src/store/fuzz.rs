@@ -37,7 +37,7 @@ pub fn frame(bytes: &[u8], machines: &Machines) {
 
 /// As a row, as a file of the log, and as a sound record that then has a bit flipped.
 pub fn record(bytes: &[u8]) {
-    let _ = (disk::unseal(b"key", bytes), Progress::decode(bytes).map(Progress::into_parts));
+    let _ = (disk::verify_checksum(b"key", bytes), Progress::decode(bytes).map(Progress::into_parts));
     let _ = LogRecord::decode(bytes).map(|record| record.entry.map(|entry| entry.into_entry()));
     let replayed = |file: &[u8]| {
         let mut records = Vec::new();
@@ -50,7 +50,7 @@ pub fn record(bytes: &[u8]) {
     replayed(bytes);
     let _ = journal::read_sync_mark(0, bytes);
     let mut file = [
-        &journal::head_of(JournalOffset { size: bytes.len() as u32, ..JournalOffset::default() }, bytes),
+        &journal::header_of(JournalOffset { size: bytes.len() as u32, ..JournalOffset::default() }, bytes),
         bytes,
     ]
     .concat();

@@ -18,7 +18,7 @@ pub struct LeaderTerm {
     /// The leader's monotonic clock.
     pub now: Instant,
     /// The fence and times that an entry would get if it were proposed now.
-    pub stamp: ApplyContext,
+    pub context: ApplyContext,
 }
 
 /// Every command and query that this version knows, by name.
@@ -49,7 +49,7 @@ pub(super) struct AnyCommand {
 /// A type-erased [`Query`], whose functions take the encoded query.
 pub(super) struct AnyQuery {
     pub answer: Box<AnswerFn>,
-    pub awaits: fn(&[u8], &dyn Rows) -> io::Result<Option<String>>,
+    pub watched_row: fn(&[u8], &dyn Rows) -> io::Result<Option<String>>,
     pub may_be_stale: fn(&[u8], &dyn Rows) -> io::Result<bool>,
 }
 
@@ -72,7 +72,7 @@ impl Machines {
             answer: Box::new(move |body, rows, leader_term| {
                 Ok(encode(&answer(decode(body)?, rows, leader_term)?))
             }),
-            awaits: |body, rows| decode::<Q>(body)?.awaits(rows),
+            watched_row: |body, rows| decode::<Q>(body)?.watched_row(rows),
             may_be_stale: |body, rows| decode::<Q>(body)?.may_be_stale(rows),
         };
         assert!(self.queries.insert(Q::NAME, query).is_none(), "two queries are named {}", Q::NAME);

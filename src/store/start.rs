@@ -54,7 +54,8 @@ impl Store {
         let Self { peers, volume, current, client, thread, .. } = self.clone();
         let membership = peers.membership.clone();
         let publish_condition = move |DiskCondition { is_low, is_slow }| {
-            membership.describe(move |me| (me.store.is_disk_low, me.store.is_disk_slow) = (is_low, is_slow));
+            membership
+                .update_profile(move |me| (me.store.is_disk_low, me.store.is_disk_slow) = (is_low, is_slow));
         };
         spawn_forever(&thread, "watching the disk", volume.clone().watch(publish_condition));
         thread.spawn(remember_store(peers.clone(), volume.clone()));

@@ -13,7 +13,7 @@ use super::disk::bulk::{put_in_order, remove_in_order};
 use super::disk::file::ShrinkingFile;
 use super::disk::health::{DiskHealth, Severity};
 use super::disk::journal::format::{RECORD_SPACE, sync_mark};
-use super::disk::layers::Over;
+use super::disk::layers::Overlay;
 use super::disk::{Disk, STATE, failure};
 use super::raft::log::Log;
 use super::raft::records::{EncodedCommand, Entry, EntryId, LogId, Proposal, Types};
@@ -47,8 +47,8 @@ impl Command for Misbehave {
     const NAME: &'static str = "misbehave";
     type Reply = String;
 
-    fn apply(self, rows: &mut dyn RowsMut, stamp: ApplyContext) -> io::Result<String> {
-        Count.apply(rows, stamp)?;
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<String> {
+        Count.apply(rows, context)?;
         match self {
             Self::Fail => {
                 COUNT.remove(rows, "");
@@ -330,6 +330,6 @@ proptest! {
             }).unwrap();
             (found, rows.read(&from).unwrap())
         };
-        prop_assert_eq!(scan(&Over(&changes, &base)), scan(&changed));
+        prop_assert_eq!(scan(&Overlay(&changes, &base)), scan(&changed));
     }
 }

@@ -29,7 +29,7 @@ impl MakeRequestId for RandomRequestId {
 }
 
 /// The part of a log line that is captured when a request arrives.
-pub struct Access {
+pub struct AccessLogEntry {
     began: Instant,
     id: String,
     from: String,
@@ -37,7 +37,7 @@ pub struct Access {
     pub path: String,
 }
 
-impl Access {
+impl AccessLogEntry {
     pub fn begin<B>(request: &Request<B>, from: &str) -> Self {
         let truncate = |text: &str| text[..text.floor_char_boundary(MAX_LOGGED)].to_owned();
         let id = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();

@@ -9,7 +9,7 @@ mod trace;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use access::{Access, with_request_id};
+pub use access::{AccessLogEntry, with_request_id};
 pub use log::{finish_logging, lost_log_lines, start_logging};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;

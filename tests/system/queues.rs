@@ -153,7 +153,7 @@ async fn a_bad_event_holds_up_its_own_key_until_its_dead_letter_is_settled() {
     assert!(node.cli("status").await.unwrap().contains("ringway queue dead-letters q"));
 
     is_mended.store(true, SeqCst);
-    assert_eq!(node.cli("queue dead-letters q --retry").await.unwrap(), "Dead letters put back: 1.\n");
+    assert_eq!(node.cli("queue dead-letters q --retry").await.unwrap(), "Dead letters retried: 1.\n");
     node.await_value(QUEUE, "/depth", 0).await;
     let bad: Value =
         inbox.all().iter().filter(|event| event["key"] == "bad").map(|event| event["data"].clone()).collect();

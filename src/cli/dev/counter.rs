@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use crate::cli::output::printable;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::process::print;
 use crate::proxy::headers::RINGWAY_KEY;
 
@@ -75,7 +75,7 @@ struct Batch {
 struct Event {
     seq: u64,
     key: String,
-    data: Verbatim,
+    data: RawJson,
 }
 
 async fn print_batch(State(counter): State<Arc<Counter>>, Json(batch): Json<Batch>) {

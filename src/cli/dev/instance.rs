@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::config::Name;
 use crate::node::Announcement;
-use crate::process::{self, Group, NO_DEADLINE, Reach, Signal};
+use crate::process::{self, Group, KillScope, NO_DEADLINE, Signal};
 
 /// Node N listens on these base ports plus N, if those ports are free. For example, n1 tries 7101 and 7201.
 const GATEWAY_PORTS: u16 = 7100;
@@ -77,7 +77,7 @@ impl Instance {
         let node = self.start_node(setup, app_address, seeds).await?;
         drop(reserved);
 
-        let mut app = process::command(&setup.app, Reach::ProcessGroup, NO_DEADLINE)?;
+        let mut app = process::command(&setup.app, KillScope::ProcessGroup, NO_DEADLINE)?;
         app.env("PORT", app_address.port().to_string())
             .env("RINGWAY_NAME", self.name().as_str())
             .env("RINGWAY_GATEWAY_URL", self.gateway_url(setup))
@@ -96,7 +96,7 @@ impl Instance {
         seeds: &[SocketAddr],
     ) -> Result<Group> {
         let Announcement { name, gateway, api, peer } = self.addresses.clone();
-        let mut command = process::command(&[&setup.ringway], Reach::ProcessGroup, NO_DEADLINE)?;
+        let mut command = process::command(&[&setup.ringway], KillScope::ProcessGroup, NO_DEADLINE)?;
         command.args(["serve", "--cluster", "dev", "--advertise", "127.0.0.1", "--name", name.as_str()]);
         command.arg(format!("--app=http://{app}")).args(seeds.iter().map(|seed| format!("--join={seed}")));
         command

@@ -99,7 +99,7 @@ impl Copies {
         request: &mut Outbound,
     ) -> Option<Original> {
         self.roles.gates(role).ok().filter(|gates| gates.input == Gate::Enabled)?;
-        let standings = self.roles.standings().borrow().clone()?;
+        let standings = self.roles.watch_table().borrow().clone()?;
         let standbys = &standings.get(role)?.candidates;
         request.keep_body(self.replay_size);
         let copy = Arc::new(RequestCopy {

@@ -145,7 +145,7 @@ impl Forwarder {
             Withdrawable { forwarder: self, ticket }
         });
         if self.roster.assignment().fence() < forwarded.fence {
-            let _ = timeout(ROSTER_WAIT, self.roster.until_fence(forwarded.fence)).await;
+            let _ = timeout(ROSTER_WAIT, self.roster.wait_for_fence(forwarded.fence)).await;
         }
         withdrawable
     }

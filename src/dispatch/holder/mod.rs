@@ -51,10 +51,10 @@ pub struct Holders {
 impl Holders {
     pub(super) fn find(&self, holder: Holder<'_>) -> Result<Arc<Destination>, Vacancy> {
         let transient = |why: &str| Vacancy::Transient(holder.vacant(why));
-        let no_store = || holder.vacant(&format!("needs the store, and {}", self.store.trouble()));
+        let no_store = || holder.vacant(&format!("needs the store, and {}", self.store.unavailable_reason()));
         let found = match holder {
             Holder::LeaderOf(role) => {
-                match self.leaders.roles.standings().borrow().as_ref().map(|all| all.get(role)) {
+                match self.leaders.roles.watch_table().borrow().as_ref().map(|all| all.get(role)) {
                     None => Err(Vacancy::Transient(no_store())),
                     Some(None) => Err(transient("does not exist; add it to the config, or PUT it")),
                     Some(Some(standing)) if standing.role.is_stopped => {
@@ -96,7 +96,7 @@ impl Holders {
 
     /// Completes when a role or a key may have a new holder.
     pub(super) async fn next_change(&self) {
-        let mut roles = self.leaders.roles.standings();
+        let mut roles = self.leaders.roles.watch_table();
         let mut roster = self.actors.roster.changes();
         tokio::select! {
             _ = roles.changed() => {}
@@ -108,7 +108,7 @@ impl Holders {
     pub(super) fn check_lease(&self, holder: Holder<'_>, waited: Duration) -> Result<(), Failure> {
         if matches!(holder, Holder::OwnerOf(_)) && waited >= LEASE_WAIT && self.lease.live_session().is_none()
         {
-            let detail = format!("actors need the store, and {}", self.store.trouble());
+            let detail = format!("actors need the store, and {}", self.store.unavailable_reason());
             return Err(Failure::not_sent(Code::StoreUnavailable, detail));
         }
         Ok(())

@@ -17,7 +17,7 @@ use crate::dispatch::destination::directory::Directory;
 use crate::dispatch::destination::{Admission, Destination, Kind, subject};
 use crate::mailbox::{Actor, MailboxSlot, Mailboxes, Refusal, Turn};
 use crate::problem::{Code, Outcome};
-use crate::process::see_through;
+use crate::process::run_to_completion;
 use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
 use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
 use crate::roster::Roster;
@@ -192,7 +192,7 @@ impl Actors {
             SendOptions { ready_path: options.ready_path.clone(), ..SendOptions::within(self.turn_limit) };
         timeout_at(
             deadline,
-            see_through(running.run(app, turn_request, admission, options, actor.position())),
+            run_to_completion(running.run(app, turn_request, admission, options, actor.position())),
         )
         .await
         .map_err(too_slow)?

@@ -22,7 +22,7 @@ use crate::store::{
     ApplyContext, Command, Machines, Query, Rows, RowsMut, Table, cancel_timer, decode, register_commands,
     set_timer,
 };
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 use admin::{Clear, ClearRoute};
 use usage::{Budget, RouteUsage, Size};
 
@@ -46,7 +46,7 @@ pub struct Record {
     /// Whether this attempt replaced an attempt whose outcome is unknown. The key can then no longer be freed,
     /// because the app may have acted on the earlier attempt.
     is_second_try: bool,
-    pub started: Moment,
+    pub started: Timestamp,
     /// The log time at which the record's expiry timer fires.
     pub expires_at: u64,
 }
@@ -300,7 +300,7 @@ impl Command for Claim {
             ending: None,
             redirect: None,
             is_second_try: earlier.is_some(),
-            started: Moment(context.wall),
+            started: Timestamp(context.wall),
             expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
         };
         usage.resize(earlier.map(|earlier| earlier.size()).unwrap_or_default(), record.size());

@@ -58,7 +58,7 @@ fn on_a_small_disk_all_routes_together_leave_as_much_room_as_they_take() {
         let mut count = 0;
         loop {
             taken = keys.sizes().iter().map(|(_, [_, bytes, _])| bytes).sum::<u64>().max(taken);
-            keys.store.stamp.disk_room = Some(DISK - taken);
+            keys.store.context.disk_room = Some(DISK - taken);
             if !keys.run(keys.claim(route, count, Some(GENEROUS)), 10_000) {
                 break;
             }
@@ -75,11 +75,11 @@ fn on_a_small_disk_all_routes_together_leave_as_much_room_as_they_take() {
 #[test]
 fn a_small_route_keeps_its_replies_when_the_disk_fills_after_a_flood_on_another() {
     let mut keys = Keys::new();
-    keys.store.stamp.disk_room = Some(4_000_000);
+    keys.store.context.disk_room = Some(4_000_000);
     for key in 0..200 {
         keys.run(keys.claim("flooded", key, Some(GENEROUS)), 10_000);
     }
-    keys.store.stamp.disk_room = Some(500_000);
+    keys.store.context.disk_room = Some(500_000);
 
     assert!(!keys.run(keys.claim("flooded", 200, Some(GENEROUS)), 100));
     for key in 0..20 {

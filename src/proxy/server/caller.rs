@@ -241,7 +241,7 @@ impl AsyncRead for CallerSocket {
             let limit = humantime::format_duration(this.limits.header_timeout);
             Code::RequestTimeout
                 .because(format!("the request's headers took longer than {limit}"))
-                .last_words()
+                .to_closing_reply()
         };
         this.final_reply = Some(this.head_started_at.map(timeout_reply).unwrap_or_default());
         this.poll_close(cx)
@@ -261,7 +261,7 @@ impl AsyncWrite for CallerSocket {
         // Over HTTP/1, hyper writes outside a request only to refuse one that it cannot parse. Replace that reply.
         if !self.is_busy() && !self.is_http2 && bufs.first().is_some_and(|head| head.starts_with(b"HTTP/1."))
         {
-            self.final_reply = Some(self.refusal(&bufs[0]).last_words());
+            self.final_reply = Some(self.refusal(&bufs[0]).to_closing_reply());
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
         }
         if !self.resets_if_killed && self.activity.ends_by_closing.load(Relaxed) {

@@ -12,12 +12,12 @@ use super::{Consumer, ConsumerContext};
 use crate::dispatch::Directory;
 use crate::events::Events;
 use crate::gossip::AppHealth;
-use crate::process::{vital, wall_clock};
+use crate::process::{exit_on_panic, wall_clock};
 use crate::queue::machine::index::BuildIndex;
 use crate::queue::machine::records::QueueMetadata;
 use crate::queue::query::scan::Catalog;
 use crate::queue::query::status::Running;
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 /// Returns the instance of each live member that has an app.
 pub fn running(directory: &Directory) -> Running {
@@ -51,7 +51,7 @@ pub async fn follow_catalog(
             events.announce("queue_deleted", &json!({ "name": name }));
         }
         let running = running(&directory);
-        let now = Moment(wall_clock());
+        let now = Timestamp(wall_clock());
         let unindexed = all_metadata.iter().filter(|(_, metadata)| !metadata.is_indexed());
         let chosen = unindexed.choose(&mut rand::rng());
         if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
@@ -75,7 +75,7 @@ pub async fn follow_catalog(
                         (directory.app_upstream(), name.parse(), workers.next())
                     {
                         let consumer = Consumer { context: context.clone(), queue, metadata };
-                        worker.spawn(vital("delivering a queue", consumer.run()));
+                        worker.spawn(exit_on_panic("delivering a queue", consumer.run()));
                     }
                     known.insert(name, sender);
                 }

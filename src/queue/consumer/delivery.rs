@@ -24,13 +24,13 @@ use crate::queue::machine::batches::{AckBatch, ClaimBatch, Miss};
 use crate::queue::machine::records::{BatchId, Event};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::Fetch;
-use crate::resilience::Ending;
+use crate::resilience::AttemptOutcome;
 use crate::role::Roles;
 use crate::roster::Roster;
 use crate::session::Lease;
 use crate::store::{Store, decode};
 use crate::telemetry::TRACEPARENT;
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 const MAX_REPLY_SIZE: usize = 2 << 20;
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -52,7 +52,7 @@ pub struct Delivery {
     pub context: Arc<ConsumerContext>,
     pub queue: Name,
     pub settings: Arc<Settings>,
-    pub restored_at: Moment,
+    pub restored_at: Timestamp,
     pub batch_id: BatchId,
 }
 
@@ -164,7 +164,8 @@ impl Delivery {
             .transpose()?;
         request.headers.extend(permit.as_ref().map(|permit| (RINGWAY_FENCE, permit.fence().into())));
         let exchange = async {
-            let mut reply = self.context.calls.send_here(&mut request, actor.as_ref(), &options).await?;
+            let mut reply =
+                self.context.calls.send_to_local_app(&mut request, actor.as_ref(), &options).await?;
             let body = timeout_at(deadline, reply.body_mut().read_up_to(MAX_REPLY_SIZE)).await;
             let body = body.unwrap_or(Read::CutOff);
             if let Read::Whole(body) | Read::Beginning(body) = &body {
@@ -224,7 +225,7 @@ fn read_answer(
     events: &[BatchEvent],
 ) -> Result<HashMap<String, String>, BatchFailure> {
     let retry_after =
-        Ending::answered(reply.status().as_u16(), reply.headers()).retry_after().min(MAX_RETRY_AFTER);
+        AttemptOutcome::answered(reply.status().as_u16(), reply.headers()).retry_after().min(MAX_RETRY_AFTER);
     let fail = |error: String| {
         BatchFailure(BatchOutcome::Failed { retry_after, is_throttled: reply.status() == 429 }, error)
     };

@@ -55,7 +55,7 @@ impl Consumer {
     pub async fn run(mut self) {
         let context = self.context.clone();
         let mut roster = context.roster.changes();
-        let mut roles = context.roles.standings();
+        let mut roles = context.roles.watch_table();
         let mut metadata = self.metadata.borrow().clone();
         let mut settings = Arc::new(metadata.settings.clone());
         let mut scheduler = Scheduler::new(settings.clone(), rand::random());

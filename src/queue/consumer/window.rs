@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::cursors::{Rescan, ScanCursors};
-use crate::queue::machine::settings::{MAX_BATCH_SIZE, Settings};
+use crate::queue::machine::settings::{MAX_BATCH_BYTES, Settings};
 use crate::queue::query::scan::{ScanRange, ScanResult};
 
 const MIN_CAPACITY: usize = 4096;
@@ -258,7 +258,7 @@ impl Window {
         {
             let before = items.len();
             while let Some(item) = fifo.items.pop_front_if(|item| {
-                items.len() < limit.min(item.max_batch_len) && size + item.size <= MAX_BATCH_SIZE
+                items.len() < limit.min(item.max_batch_len) && size + item.size <= MAX_BATCH_BYTES
             }) {
                 limit = limit.min(item.max_batch_len);
                 size += item.size;

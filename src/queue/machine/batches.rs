@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::edit::{Queue, edit};
 use super::records::{BatchId, Event, EventHeader, EventState, Grant, IN_FLIGHT, InFlightBatch};
-use super::settings::MAX_BATCH_SIZE;
+use super::settings::MAX_BATCH_BYTES;
 use crate::config::Name;
 use crate::ring::Position;
 use crate::store::{ApplyContext, Command, Hex, Rows, RowsMut, decode};
@@ -162,7 +162,7 @@ impl Queue<'_> {
         if self.is_expired(since) {
             return self.expire(seq).map(|()| Some(Miss::Gone));
         }
-        if *size + row.len() > MAX_BATCH_SIZE {
+        if *size + row.len() > MAX_BATCH_BYTES {
             return Ok(Some(Miss::Later));
         }
         *size += row.len();
@@ -199,7 +199,7 @@ impl Command for AckBatch {
         IN_FLIGHT.remove(rows, &self.flight);
         let (id, _) = Hex::split(&self.flight)?;
         let ack = |queue: &mut Queue<'_>| {
-            // The queue may have been deleted and declared again since the claim.
+            // The queue may have been deleted and created again since the claim.
             if queue.metadata().id != id {
                 return Ok(Vec::new());
             }

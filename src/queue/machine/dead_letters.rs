@@ -12,8 +12,8 @@ use crate::config::Name;
 use crate::problem::Code;
 use crate::store::{ApplyContext, Command, CommandResult, Hex, RowsMut, notify};
 
-/// The most dead letters that one [`Which::From`] selects.
-pub const MAX_SETTLED: usize = 1000;
+/// The most dead letters that one [`DeadLetterSelection::From`] selects.
+pub const MAX_RESOLVED: usize = 1000;
 
 impl Queue<'_> {
     /// Stores an event as a dead letter. The caller must already have withdrawn the event.
@@ -54,12 +54,12 @@ impl Queue<'_> {
 
 /// Makes a waiting event a dead letter, at an operator's request.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Bury {
+pub struct AddDeadLetter {
     pub queue: Name,
     pub seq: u64,
 }
 
-impl Command for Bury {
+impl Command for AddDeadLetter {
     const NAME: &'static str = "bury";
     type Reply = CommandResult<()>;
 
@@ -80,23 +80,23 @@ impl Command for Bury {
 
 /// Retries or discards dead letters.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Settle {
+pub struct ResolveDeadLetters {
     pub queue: Name,
     pub is_retry: bool,
-    pub which: Which,
+    pub which: DeadLetterSelection,
 }
 
-/// Selects the dead letters that a [`Settle`] acts on.
+/// Selects the dead letters that a [`ResolveDeadLetters`] acts on.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Which {
+pub enum DeadLetterSelection {
     /// The dead letters with these sequence numbers. The list should be short, because each event may be large.
     These(Vec<u64>),
-    /// Up to [`MAX_SETTLED`] dead letters, starting at this sequence number.
+    /// Up to [`MAX_RESOLVED`] dead letters, starting at this sequence number.
     From(u64),
 }
 
-impl Command for Settle {
+impl Command for ResolveDeadLetters {
     const NAME: &'static str = "settle_dead_letters";
     /// The sequence numbers of the dead letters that were retried or discarded.
     type Reply = CommandResult<Vec<u64>>;
@@ -104,10 +104,13 @@ impl Command for Settle {
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         edit(rows, context, &self.queue, |queue| {
             let seqs = match self.which {
-                Which::These(seqs) => seqs,
-                Which::From(from) => {
-                    let page =
-                        queue.metadata().events(EventState::Dead).page(queue.rows, Hex(from), MAX_SETTLED)?;
+                DeadLetterSelection::These(seqs) => seqs,
+                DeadLetterSelection::From(from) => {
+                    let page = queue.metadata().events(EventState::Dead).page(
+                        queue.rows,
+                        Hex(from),
+                        MAX_RESOLVED,
+                    )?;
                     page.iter().map(|(key, _)| Ok(Hex::split(key)?.0)).collect::<io::Result<_>>()?
                 }
             };

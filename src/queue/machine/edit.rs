@@ -218,7 +218,7 @@ impl Queue<'_> {
     /// Returns the sequence numbers of the first `count` waiting events, or of fewer if the events are large. Also
     /// raises [`QueueCounters::floor`] to the first of them.
     pub fn head(&mut self, count: usize) -> io::Result<Vec<u64>> {
-        let keys = self.waiting.some_keys(self.rows, Hex(self.counters.floor), count)?;
+        let keys = self.waiting.key_page(self.rows, Hex(self.counters.floor), count)?;
         let seqs = keys.iter().map(|key| Ok(Hex::split(key)?.0)).collect::<io::Result<Vec<_>>>()?;
         self.counters.floor = seqs.first().copied().unwrap_or(self.counters.last_seq + 1);
         Ok(seqs)

@@ -1,4 +1,4 @@
-//! The commands that act on a whole queue: declare, hold, purge, replay and delete.
+//! The commands that act on a whole queue: create, hold, purge, replay and delete.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::edit::{edit, next_version};
 use super::maintenance::{Maintenance, sweep};
-use super::records::{self, COUNTERS, EventState, MAX_QUEUES, METADATA, QueueMetadata, Selection};
+use super::records::{self, COUNTERS, EventState, MAX_QUEUES, METADATA, QueueMetadata, ReplaySelection};
 use super::settings::Settings;
 use crate::config::Name;
 use crate::problem::Code;
 use crate::session;
 use crate::store::{ApplyContext, Command, CommandResult, Hex, RowsMut, cancel_timer, refusable};
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 /// When a queue has records of more nodes than this, it forgets the nodes that have no session. Otherwise pods that
 /// restart under new names would make the list grow without bound.
@@ -21,7 +21,7 @@ const MAX_NODES: usize = 64;
 
 /// Creates a queue, or replaces the settings of an existing queue.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Declare {
+pub struct CreateQueue {
     pub queue: Name,
     pub settings: Settings,
     /// The instance of each running node. These instances are not held, because `resume_on_start` applies only to
@@ -33,7 +33,7 @@ pub struct Declare {
     pub salt: Option<u64>,
 }
 
-impl Command for Declare {
+impl Command for CreateQueue {
     const NAME: &'static str = "declare_queue";
     /// Whether the queue is new.
     type Reply = CommandResult<bool>;
@@ -54,10 +54,10 @@ impl Command for Declare {
                 salt: salt.unwrap_or(0),
                 // If `resume_on_start` is false, the edit below sees a change and records the running nodes.
                 settings: Settings { resume_on_start: true, ..settings.clone() },
-                paused_since: settings.start_paused.then_some(Moment(context.wall)),
+                paused_since: settings.start_paused.then_some(Timestamp(context.wall)),
                 nodes: BTreeMap::new(),
                 replaying_since: None,
-                restored_at: Moment(0),
+                restored_at: Timestamp(0),
             };
             METADATA.put(rows, &name, &metadata);
             COUNTERS.put(rows, Hex(metadata.id), &Default::default());
@@ -66,7 +66,7 @@ impl Command for Declare {
             let old = &queue.metadata().settings;
             if let Some(field) = old.conflict_with(&settings) {
                 let detail = format!(
-                    "the queue {name} was declared with a different `{field}`, which cannot change; delete the queue first"
+                    "the queue {name} was created with a different `{field}`, which cannot change; delete the queue first"
                 );
                 return Err(Code::Conflict.because(detail).into());
             }
@@ -117,7 +117,7 @@ impl Command for Hold {
 
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let change = self.change;
-        let now = Moment(context.wall);
+        let now = Timestamp(context.wall);
         edit(rows, context, &self.queue, |queue| {
             let mut metadata = queue.metadata().clone();
             let since = match self.node {
@@ -189,7 +189,7 @@ impl Command for Purge {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Replay {
     pub queue: Name,
-    pub selection: Selection,
+    pub selection: ReplaySelection,
 }
 
 impl Command for Replay {
@@ -201,14 +201,14 @@ impl Command for Replay {
         edit(rows, context, &self.queue, |queue| {
             if queue.metadata().settings.retain.is_none() {
                 return Err(Code::Conflict
-                    .because("the queue keeps no delivered events; declare it with `retain`")
+                    .because("the queue keeps no delivered events; create it with `retain`")
                     .into());
             }
             if queue.counters.replay.is_some() {
                 return Err(Code::Conflict.because("an earlier replay is still gathering its events").into());
             }
             queue.counters.replay = Some(self.selection);
-            queue.metadata_mut().replaying_since = Some(Moment(context.wall));
+            queue.metadata_mut().replaying_since = Some(Timestamp(context.wall));
             queue.schedule_maintenance(context.now);
             Ok(queue.counters.totals.replayed)
         })
@@ -254,7 +254,7 @@ pub fn after_restore(rows: &mut dyn RowsMut, context: ApplyContext) -> io::Resul
     for name in METADATA.keys(rows, "", MAX_QUEUES)?.iter().filter_map(|name| name.parse().ok()) {
         let _ = edit(rows, context, &name, |queue| {
             let metadata = queue.metadata_mut();
-            metadata.restored_at = Moment(context.wall);
+            metadata.restored_at = Timestamp(context.wall);
             metadata.paused_since.get_or_insert(metadata.restored_at);
             // The jump skips the sequence numbers that the old store assigned after the backup was taken.
             queue.counters.last_seq += 1 << 32;

@@ -48,7 +48,7 @@ impl Command for Maintenance {
 impl Queue<'_> {
     /// Appends the delayed events that have fallen due to the queue's order.
     fn admit_delayed(&mut self) -> io::Result<Option<u64>> {
-        let keys = self.metadata().events(EventState::Delayed).some_keys(self.rows, "", ROWS_PER_ROUND)?;
+        let keys = self.metadata().events(EventState::Delayed).key_page(self.rows, "", ROWS_PER_ROUND)?;
         for key in &keys {
             let (due, _) = Hex::split(key)?;
             if due > self.context.now {
@@ -217,7 +217,7 @@ impl Command for Sweep {
 
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         let table = CONTENTS.below::<()>(format_args!("{:x}", self.owner));
-        let mut keys = table.some_keys(rows, &self.from, ROWS_PER_ROUND)?;
+        let mut keys = table.key_page(rows, &self.from, ROWS_PER_ROUND)?;
         keys.iter().for_each(|key| table.remove(rows, key));
         if let Some(from) = keys.pop() {
             set_timer(rows, context.now, self.owner, &Self { from, ..self });

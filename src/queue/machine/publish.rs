@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::edit::edit;
 use super::records::{self, Event, EventState, QueueCounters, QueueMetadata, id_size};
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::problem::Code;
 use crate::store::{ApplyContext, ApplyError, Command, CommandResult, Rows, RowsMut};
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 
 /// The approximate bytes that a row uses in addition to the event's id, key and data.
 const OVERHEAD: usize = 64;
@@ -20,7 +20,7 @@ const OVERHEAD: usize = 64;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IncomingEvent {
     pub key: String,
-    pub data: Verbatim,
+    pub data: RawJson,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -140,7 +140,7 @@ impl Command for Publish {
                 queue.counters.totals.published += 1;
                 let is_remembered = new.id.is_some() && id_window > 0;
                 let id = new.id.unwrap_or_else(|| format!("{fence:x}-{}", queue.counters.totals.published));
-                let time = Moment(wall);
+                let time = Timestamp(wall);
                 let trace = self.trace.clone();
                 let event = Event {
                     id: id.clone(),

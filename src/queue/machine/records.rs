@@ -14,17 +14,17 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::problem::Code;
 use crate::store::{ApplyError, Hex, Rows, RowsMut, Table, decode};
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 /// Each queue's metadata, by queue name.
 pub const METADATA: Table<QueueMetadata> = Table::new("queue/");
 /// A single row with the catalog's version, which rises whenever any [`QueueMetadata`] changes.
 pub const CATALOG: Table<u64> = Table::new("queues");
 /// Each queue's counters, by queue id.
-pub const COUNTERS: Table<QueueCounters> = Table::terse("q/tally/");
+pub const COUNTERS: Table<QueueCounters> = Table::positional("q/tally/");
 /// The in-flight batches of every queue, by [`BatchId::key`].
 pub const IN_FLIGHT: Table<InFlightBatch> = Table::new("q/flight/");
 /// The parent of every table that grows with the number of events. Each such table lies under a queue's id or under
@@ -36,7 +36,7 @@ pub const MAX_QUEUES: usize = 1000;
 /// The part of a queue's state that seldom changes. Every node keeps a copy, through the catalog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueueMetadata {
-    /// The queue's id. A queue that is deleted and declared again gets a new id.
+    /// The queue's id. A queue that is deleted and created again gets a new id.
     pub id: u64,
     /// The current generation, under which the waiting and delayed events are stored. A purge starts an empty
     /// generation, and the rows of the old generation are swept later.
@@ -53,14 +53,14 @@ pub struct QueueMetadata {
     pub salt: u64,
     pub settings: Settings,
     /// When the cluster hold began, if the queue is paused.
-    pub paused_since: Option<Moment>,
+    pub paused_since: Option<Timestamp>,
     /// The holds on single nodes, by node name.
     pub nodes: BTreeMap<Name, NodeHolds>,
     /// When the current replay began to gather its events. Nothing is delivered while this field is set.
-    pub replaying_since: Option<Moment>,
+    pub replaying_since: Option<Timestamp>,
     /// When the store was last restored from a backup, or 0. An event that was published earlier is a possible
     /// duplicate, because the old store may have delivered it after the backup was taken.
-    pub restored_at: Moment,
+    pub restored_at: Timestamp,
 }
 
 /// The holds that stop a queue's delivery to one node.
@@ -69,10 +69,10 @@ pub struct NodeHolds {
     /// The latest start of the node that this record accounts for.
     pub instance: u64,
     /// When the node hold began, if there is one.
-    pub held_since: Option<Moment>,
+    pub held_since: Option<Timestamp>,
     /// When the readiness hold began, if there is one. The node enforces this hold itself, and reports it only so
     /// that users can see it.
-    pub unready_since: Option<Moment>,
+    pub unready_since: Option<Timestamp>,
 }
 
 /// The part of a queue's state that changes with every event.
@@ -94,7 +94,7 @@ pub struct QueueCounters {
     /// The log time for which the queue's maintenance timer is set, if there is such a timer.
     pub chores_at: Option<u64>,
     /// The retained events that the current replay has yet to examine.
-    pub replay: Option<Selection>,
+    pub replay: Option<ReplaySelection>,
     /// The latest delivery error. A batch that has acknowledgements and no error clears it, as does a purge.
     pub last_error: Option<String>,
     /// The bytes used by the ids that are remembered for `id_window`.
@@ -119,7 +119,7 @@ pub enum EventState {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size(pub u64, pub u64);
 
-/// Counts of events since the queue was declared, by what became of them.
+/// Counts of events since the queue was created, by what became of them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
     pub published: u64,
@@ -141,10 +141,10 @@ pub struct Rate(u64, u64, u64);
 
 /// Selects the retained events to replay. An event must match every field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Selection {
+pub struct ReplaySelection {
     /// The lowest sequence number to replay. It advances as the replay proceeds.
     pub from_seq: u64,
-    pub from_time: Moment,
+    pub from_time: Timestamp,
     pub key: Option<String>,
 }
 
@@ -154,11 +154,11 @@ pub struct Event {
     pub id: String,
     pub key: String,
     /// When the event was published.
-    pub time: Moment,
+    pub time: Timestamp,
     /// The log time from which `ttl` or `retain` is measured. It is reset when the event starts to wait, is retried
     /// or replayed, or is retained.
     pub since: u64,
-    pub data: Verbatim,
+    pub data: RawJson,
     /// The `traceparent` header with which the event was published.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<String>,
@@ -181,7 +181,7 @@ pub struct DeliveryHistory {
 #[derive(Deserialize)]
 pub struct EventHeader<'a> {
     pub key: &'a str,
-    pub time: Moment,
+    pub time: Timestamp,
     pub since: u64,
     pub past: Option<serde::de::IgnoredAny>,
 }
@@ -237,7 +237,7 @@ pub fn metadata(rows: &dyn Rows, name: &Name) -> io::Result<Option<Rc<QueueMetad
 pub fn find(rows: &dyn Rows, name: &Name) -> Result<(Rc<QueueMetadata>, QueueCounters), ApplyError> {
     let unknown = || {
         Code::NotFound
-            .because(format!("there is no queue {name}; declare it with PUT or `ringway queue create`"))
+            .because(format!("there is no queue {name}; create it with PUT or `ringway queue create`"))
     };
     let metadata = metadata(rows, name)?.ok_or_else(unknown)?;
     let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();

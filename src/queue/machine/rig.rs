@@ -7,7 +7,7 @@ use super::index::Entry;
 use super::publish::Published;
 use super::records::{BatchId, Event, Grant, QueueMetadata};
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::queue::query::scan::ScanRange;
 use crate::queue::query::status::Running;
 use crate::queue::*;
@@ -40,7 +40,9 @@ impl Rig {
         };
         rig.restart_node();
         let settings = serde_json::from_value::<QueueSettings>(settings).unwrap().into();
-        assert!(rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt }).unwrap());
+        assert!(
+            rig.store.apply(CreateQueue { queue: name(), settings, running: Running::new(), salt }).unwrap()
+        );
         rig
     }
 
@@ -91,7 +93,7 @@ impl Rig {
     ) -> crate::store::CommandResult<Vec<Published>> {
         let new = |(key, id, delay): &(&str, Option<String>, _)| IncomingEvent {
             key: (*key).into(),
-            data: Verbatim::default(),
+            data: RawJson::default(),
             id: id.clone(),
             delay: *delay,
         };
@@ -131,7 +133,7 @@ impl Rig {
     }
 
     pub fn status(&self) -> QueueStatus {
-        self.store.answer(Inspect { queue: Some(name()), running: Running::new() }).unwrap().remove(0)
+        self.store.answer(InspectQueues { queue: Some(name()), running: Running::new() }).unwrap().remove(0)
     }
 
     pub fn peek(&self, is_dead: bool) -> Vec<(u64, String, u32)> {

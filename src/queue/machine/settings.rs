@@ -8,7 +8,7 @@ use crate::units::Span;
 
 pub const MAX_BATCH_EVENTS: usize = 1000;
 /// The most bytes in one batch, whether it is published or delivered.
-pub const MAX_BATCH_SIZE: usize = 4 << 20;
+pub const MAX_BATCH_BYTES: usize = 4 << 20;
 
 /// A queue's settings as they are stored. [`QueueSettings`](crate::queue::QueueSettings) documents each field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

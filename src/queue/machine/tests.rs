@@ -14,7 +14,7 @@ use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::ring::Position;
 use crate::roster;
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 use serde_json::json;
 
 const TTL: u64 = 4000;
@@ -169,7 +169,7 @@ proptest! {
                     prop_assert_eq!(is_changed, std::mem::replace(&mut model.is_paused, pick == 0) != (pick == 0));
                 }
                 21 => {
-                    rig.store.apply(Settle { queue: name(), is_retry: flag, which: Which::From(0) }).unwrap();
+                    rig.store.apply(ResolveDeadLetters { queue: name(), is_retry: flag, which: DeadLetterSelection::From(0) }).unwrap();
                     let dead = std::mem::take(&mut model.dead);
                     model.requeue(if flag { dead } else { BTreeMap::new() });
                 }
@@ -178,7 +178,7 @@ proptest! {
                     (model.waiting, model.delayed) = Default::default();
                 }
                 23 if model.batches.is_empty() => {
-                    let selection = Selection { from_seq: pick as u64, from_time: Moment(0), key: flag.then(|| key.clone()) };
+                    let selection = ReplaySelection { from_seq: pick as u64, from_time: Timestamp(0), key: flag.then(|| key.clone()) };
                     rig.store.apply(Replay { queue: name(), selection }).unwrap();
                     let chosen = model.retained.extract_if(pick as u64.., |_, entry| !flag || entry.key == key).collect();
                     model.requeue(chosen);
@@ -243,8 +243,10 @@ fn an_epoch_names_the_only_keys_that_it_concerns() {
     let reopened = |rig: &Rig, after, up_to| rig.store.answer(Reopened { queue: name(), after, up_to });
     let positions = |keys: &[&str]| Some(keys.iter().map(|key| Position::of(key.as_bytes()).0).collect());
     let set_aside = |rig: &mut Rig, seq| {
-        rig.store.apply(Bury { queue: name(), seq }).unwrap();
-        rig.store.apply(Settle { queue: name(), is_retry: true, which: Which::From(0) }).unwrap();
+        rig.store.apply(AddDeadLetter { queue: name(), seq }).unwrap();
+        rig.store
+            .apply(ResolveDeadLetters { queue: name(), is_retry: true, which: DeadLetterSelection::From(0) })
+            .unwrap();
     };
     set_aside(&mut rig, 1);
     set_aside(&mut rig, 2);
@@ -252,7 +254,9 @@ fn an_epoch_names_the_only_keys_that_it_concerns() {
 
     for settings in [json!({ "path": "/other" }), json!({ "path": "/", "on_dead_letter": "skip" })] {
         let settings = serde_json::from_value::<QueueSettings>(settings).unwrap().into();
-        rig.store.apply(Declare { queue: name(), settings, running: Running::new(), salt: Some(2) }).unwrap();
+        rig.store
+            .apply(CreateQueue { queue: name(), settings, running: Running::new(), salt: Some(2) })
+            .unwrap();
     }
     assert_eq!((reopened(&rig, 4, 5), reopened(&rig, 4, 6)), (positions(&[]), None));
 

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::queue::machine::records::{self, Event, EventHeader, EventState};
 use crate::store::{CommandResult, Hex, Query, Rows, decode, refusable};
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct StoredEvent {
@@ -17,9 +17,9 @@ pub struct StoredEvent {
     pub key: String,
     pub seq: u64,
     /// When the event was published.
-    pub time: Moment,
+    pub time: Timestamp,
     #[schema(value_type = Value)]
-    pub data: Verbatim,
+    pub data: RawJson,
     /// The failures that have counted towards `max_attempts`.
     pub attempts: u32,
     #[schema(required)]

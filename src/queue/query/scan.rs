@@ -25,7 +25,7 @@ impl Query for Catalog {
     /// The current version, and every queue's metadata if the caller has not seen that version.
     type Answer = (u64, Option<BTreeMap<String, QueueMetadata>>);
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok((self.0 == Some(CATALOG.get(rows, "")?.unwrap_or(0))).then(|| CATALOG.key("")))
     }
 }
@@ -74,7 +74,7 @@ impl Query for Scan {
         Ok(true)
     }
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         let id = Hex(self.grant.queue);
         Ok(COUNTERS
             .get(rows, id)?

@@ -9,7 +9,7 @@ use crate::queue::machine::index::{BLOCK, Entry, KeyHash};
 use crate::queue::machine::records::{
     COUNTERS, Event, EventHeader, EventState, Grant, QueueCounters, QueueMetadata, Size,
 };
-use crate::queue::machine::settings::MAX_BATCH_SIZE;
+use crate::queue::machine::settings::MAX_BATCH_BYTES;
 use crate::ring::{Position, Ring, Sieve};
 use crate::roster;
 use crate::store::{Hex, Rows, Table, decode};
@@ -128,7 +128,7 @@ impl Search<'_> {
     fn next_candidate(&mut self, candidates: impl Iterator<Item = Candidate>) -> Option<Candidate> {
         for (seq, entry) in candidates {
             let Spent { candidates, reads, bytes, .. } = self.spent;
-            let is_full = self.found.events.len() == MAX_FOUND || bytes > MAX_BATCH_SIZE;
+            let is_full = self.found.events.len() == MAX_FOUND || bytes > MAX_BATCH_BYTES;
             if is_full || candidates == MAX_CANDIDATES || reads >= MAX_READS {
                 self.stop_at(seq);
                 break;
@@ -152,7 +152,7 @@ impl Search<'_> {
         if !is_asked_for || self.metadata.is_blocked(self.rows, &self.counters, key, seq)? {
             return Ok(());
         }
-        let is_half_full = self.found.events.len() > MAX_FOUND / 2 || self.spent.bytes > MAX_BATCH_SIZE / 2;
+        let is_half_full = self.found.events.len() > MAX_FOUND / 2 || self.spent.bytes > MAX_BATCH_BYTES / 2;
         let limit = if is_half_full { FAIR_SHARE } else { settings.fifo_limit() };
         if count >= limit && self.range.behind.is_none() && !settings.is_serial() {
             self.found.cut.push((seq, key.into()));

@@ -14,7 +14,7 @@ use crate::queue::machine::settings::Settings;
 use crate::queue::types::events::Totals;
 use crate::queue::types::settings::QueueSettings;
 use crate::store::{ApplyContext, CommandResult, Hex, Query, Rows, refusable};
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Queue)]
@@ -80,7 +80,7 @@ pub struct HoldStatus {
     /// The member that is held, or null for a hold on the whole cluster.
     #[schema(required, value_type = Option<String>)]
     pub node: Option<Name>,
-    pub since: Moment,
+    pub since: Timestamp,
 }
 
 /// The reason for a hold. A `replay` hold lasts only while a replay gathers its events.
@@ -99,17 +99,17 @@ pub type Running = BTreeMap<Name, u64>;
 
 /// Reads the status of one queue, or of every queue if `queue` is `None`.
 #[derive(Serialize, Deserialize)]
-pub struct Inspect {
+pub struct InspectQueues {
     pub queue: Option<Name>,
     pub running: Running,
 }
 
-impl Query for Inspect {
+impl Query for InspectQueues {
     const NAME: &'static str = "inspect_queues";
     type Answer = CommandResult<Vec<QueueStatus>>;
 }
 
-impl Inspect {
+impl InspectQueues {
     pub fn answer(self, rows: &dyn Rows, context: ApplyContext) -> io::Result<<Self as Query>::Answer> {
         refusable(|| {
             if let Some(name) = &self.queue {
@@ -154,7 +154,7 @@ impl Inspect {
             bytes: counters.bytes(),
             oldest_age,
             head: first.map(head).transpose()?,
-            holds: metadata.holds(&self.running, Moment(context.wall)),
+            holds: metadata.holds(&self.running, Timestamp(context.wall)),
             publish_rate: counters.publishing.per_second(context.now),
             delivery_rate: counters.delivering.per_second(context.now),
             last_error: counters.last_error,
@@ -166,8 +166,8 @@ impl Inspect {
 
 impl QueueMetadata {
     /// Lists the holds that apply. A hold on a new start that the store has not yet recorded is dated `now`.
-    pub fn holds(&self, running: &Running, now: Moment) -> Vec<HoldStatus> {
-        let hold = |kind, node: Option<&Name>, since: Option<Moment>| {
+    pub fn holds(&self, running: &Running, now: Timestamp) -> Vec<HoldStatus> {
+        let hold = |kind, node: Option<&Name>, since: Option<Timestamp>| {
             Some(HoldStatus { kind, node: node.cloned(), since: since? })
         };
         let mut all = vec![
@@ -191,25 +191,25 @@ impl QueueMetadata {
 
 /// Asks whether a process in the named queue has finished. The caller can long-poll for the end.
 #[derive(Serialize, Deserialize)]
-pub struct IsOver(pub Name, pub Process);
+pub struct HasEnded(pub Name, pub QueueActivity);
 
-/// A process whose end [`IsOver`] can wait for.
+/// A process whose end [`HasEnded`] can wait for.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Process {
+pub enum QueueActivity {
     /// The in-flight batches of one node, or of every node.
     Flights(Option<Name>),
     /// A replay's gathering of its events.
     Replay,
 }
 
-impl Query for IsOver {
+impl Query for HasEnded {
     const NAME: &'static str = "queue_process";
     type Answer = bool;
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         let Some(metadata) = METADATA.get(rows, &self.0)? else { return Ok(None) };
-        let Process::Flights(node) = &self.1 else {
+        let QueueActivity::Flights(node) = &self.1 else {
             return Ok(metadata.replaying_since.map(|_| CATALOG.key("")));
         };
         let mut batches = metadata.in_flight_batches().all(rows)?.into_iter();

@@ -112,7 +112,7 @@ fn a_backlog_that_is_held_for_another_member_or_behind_a_dead_letter_is_not_read
     let theirs = Vec::from_iter(keys_of(1).take(10_000));
     let first = publish(&mut rig, &mine[..1]);
     for seq in publish(&mut rig, &mine[1..]) {
-        rig.store.apply(Bury { queue: name(), seq }).unwrap();
+        rig.store.apply(AddDeadLetter { queue: name(), seq }).unwrap();
     }
     publish(&mut rig, theirs.iter().zip(mine[1..].iter().cycle()).flat_map(<[_; 2]>::from));
     let last = publish(&mut rig, &mine[..1]);
@@ -157,7 +157,7 @@ fn a_dead_letter_hides_no_other_key_at_its_position() {
         let mut rig = Rig::new(json!({ "path": "/" }));
         let twins = twins();
         let seqs = publish(&mut rig, twins.iter().cycle().take(8));
-        rig.store.apply(Bury { queue: name(), seq: seqs[2 + bad] }).unwrap();
+        rig.store.apply(AddDeadLetter { queue: name(), seq: seqs[2 + bad] }).unwrap();
         let expected = [vec![1, 2, 4, 6, 8], vec![1, 2, 3, 5, 7]];
         assert_eq!(scan_all(&rig, rig.session, from_the_start(), 9).0, expected[bad]);
     }
@@ -186,13 +186,17 @@ fn scans_find_what_a_plain_search_finds_though_the_queue_changes_while_it_is_ind
                     let Some((&seq, _)) = waiting.range(random.random_range(0..end)..).next() else {
                         continue;
                     };
-                    rig.store.apply(Bury { queue: name(), seq }).unwrap();
+                    rig.store.apply(AddDeadLetter { queue: name(), seq }).unwrap();
                     dead.extend(waiting.remove_entry(&seq));
                 }
                 3 => {
                     let (Some((seq, key)), is_retry) = (dead.pop_first(), random.random()) else { continue };
                     rig.store
-                        .apply(Settle { queue: name(), is_retry, which: Which::These(vec![seq]) })
+                        .apply(ResolveDeadLetters {
+                            queue: name(),
+                            is_retry,
+                            which: DeadLetterSelection::These(vec![seq]),
+                        })
                         .unwrap();
                     waiting.extend(is_retry.then_some((seq, key)));
                 }
@@ -245,7 +249,7 @@ fn a_scan_of_more_blocks_than_it_may_read_says_where_to_go_on() {
             queue.counters.last_seq += BLOCK;
             Ok(())
         };
-        machine::edit::edit(&mut rig.store.rows, rig.store.stamp, &name(), skip).unwrap().unwrap();
+        machine::edit::edit(&mut rig.store.rows, rig.store.context, &name(), skip).unwrap().unwrap();
     }
     let first = Scan { queue: name(), grant: rig.grant(rig.session), range: from_the_start() };
     assert!(rig.store.answer(first).unwrap().events.len() < seqs.len());

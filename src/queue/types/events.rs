@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::json::{Verbatim, optional_text_or_integer, text_or_integer};
+use crate::json::{RawJson, optional_text_or_integer, text_or_integer};
 use crate::problem::{Code, Problem};
 use crate::queue::machine::publish::{IncomingEvent, Published};
 use crate::queue::machine::records;
@@ -23,7 +23,7 @@ pub struct NewEvent {
     pub key: String,
     /// Any JSON, up to 1 MiB. The app receives it byte for byte.
     #[schema(value_type = Value)]
-    pub data: Verbatim,
+    pub data: RawJson,
     /// Identifies the event. If the queue has seen this `id` within its `id_window`, the event is not stored again.
     #[serde(default, deserialize_with = "optional_text_or_integer", skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false, min_length = 1, max_length = 256)]
@@ -45,7 +45,7 @@ pub struct Receipt {
     pub duplicate: bool,
 }
 
-/// Counts of events since the queue was declared.
+/// Counts of events since the queue was created.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = QueueTotals)]
 pub struct Totals {

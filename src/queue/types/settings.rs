@@ -1,4 +1,4 @@
-//! A queue's settings as users declare them.
+//! A queue's settings as users write them.
 
 use http::uri::PathAndQuery;
 use serde::Deserialize;

@@ -15,7 +15,7 @@ use crate::session;
 use crate::store::{
     ApplyContext, ApplyError, Command, CommandResult, Hex, Rows, RowsMut, cancel_timer, refusable,
 };
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 
 /// Loads a saga, runs `change` on it, and saves the result. The saga is not saved if `change` refuses.
 pub fn edit<T>(
@@ -84,7 +84,7 @@ impl Command for Start {
             place: RunState::Nowhere,
             turn: 0,
             is_paused: false,
-            started: Moment(context.wall),
+            started: Timestamp(context.wall),
             finished: None,
             deadline_at: None,
             retain,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::resilience::Backoff;
 use crate::units::Span;
 
@@ -22,7 +22,7 @@ pub struct Step {
     pub action: Call,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compensation: Option<Call>,
-    pub input: Verbatim,
+    pub input: RawJson,
     pub timeout: Span,
     #[serde(default, skip_serializing_if = "Retry::is_default")]
     pub retry: Retry,

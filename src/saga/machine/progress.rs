@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, Side};
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::units::Span;
 
 const KEPT_ERRORS: usize = 5;
@@ -84,7 +84,7 @@ pub struct Task {
 #[serde(rename_all = "snake_case")]
 pub enum AttemptResult {
     /// The app answered 2xx. The value is the action's output, and is null for a compensation.
-    Succeeded(Verbatim),
+    Succeeded(RawJson),
     /// The app refused the call for a business reason. The app did nothing, and the call is not retried.
     Refused(String),
     /// The action succeeded, but its output is too large to keep. The step fails, and must be compensated.

@@ -8,16 +8,16 @@ use serde_json::json;
 use super::commands::SagaTimer;
 use super::plan::Plan;
 use super::progress::{Next, Progress, State, Task};
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::store::{ApplyContext, Hex, Rows, RowsMut, Table, cancel_timer, notify, set_timer};
-use crate::units::{Moment, Span};
+use crate::units::{Span, Timestamp};
 
 /// Each saga's plan, keyed by id. The plan has its own row so that it is not rewritten after every call.
 pub const PLANS: Table<Plan> = Table::new("saga/plan/");
 /// The part of each saga that changes, keyed by id.
 pub const SAGAS: Table<Saga> = Table::new("saga/progress/");
 /// The output of each action that has succeeded, keyed by the saga's nonce and the step's index.
-const OUTPUTS: Table<Verbatim> = Table::new("saga/output/");
+const OUTPUTS: Table<RawJson> = Table::new("saga/output/");
 /// An index of all sagas, keyed by state and id.
 pub const BY_STATE: Table<()> = Table::new("saga/state/");
 /// A single row with the number of sagas in each state, indexed by [`State`].
@@ -43,8 +43,8 @@ pub struct Saga {
     pub turn: u64,
     /// Whether a restore has paused the saga. A paused saga makes no call until an operator resumes it.
     pub is_paused: bool,
-    pub started: Moment,
-    pub finished: Option<Moment>,
+    pub started: Timestamp,
+    pub finished: Option<Timestamp>,
     /// The log time at which the deadline's timer fires. The field is `None` while no such timer is set.
     pub deadline_at: Option<u64>,
     /// How long the saga is kept after it finishes.
@@ -92,12 +92,12 @@ impl Claimant {
 }
 
 impl Saga {
-    pub fn outputs(&self) -> Table<Verbatim> {
+    pub fn outputs(&self) -> Table<RawJson> {
         OUTPUTS.below(&self.nonce)
     }
 
     /// Returns the output of each step's action, indexed by step.
-    pub fn all_outputs(&self, rows: &dyn Rows) -> io::Result<Vec<Option<Verbatim>>> {
+    pub fn all_outputs(&self, rows: &dyn Rows) -> io::Result<Vec<Option<RawJson>>> {
         (0..self.progress.steps.len()).map(|step| self.outputs().get(rows, step)).collect()
     }
 
@@ -158,7 +158,7 @@ impl Saga {
                 cancel_timer::<SagaTimer>(rows, deadline, SagaTimer::Deadline(id.clone()));
             }
             if state.is_finished() {
-                self.finished = Some(Moment(context.wall));
+                self.finished = Some(Timestamp(context.wall));
                 SagaTimer::Forget(id.clone()).set(rows, context.now + self.retain.0);
             }
             if state == State::Stuck {

@@ -8,13 +8,13 @@ use http::{HeaderName, HeaderValue};
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use crate::dispatch::{Addressee, OwnCalls, describe_reply};
-use crate::json::Verbatim;
+use crate::dispatch::{CallTarget, OwnCalls, describe_reply};
+use crate::json::RawJson;
 use crate::path::parse_path;
 use crate::problem::{Code, Outcome, Problem};
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Read};
-use crate::resilience::Ending;
+use crate::resilience::AttemptOutcome;
 use crate::saga::machine::plan::{Call, Side};
 use crate::saga::machine::progress::{AttemptResult, Task};
 use crate::saga::query::SagaSnapshot;
@@ -33,10 +33,10 @@ struct Body<'a> {
     step: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<&'a str>,
-    input: &'a Verbatim,
+    input: &'a RawJson,
     /// The outputs of the earlier steps, by step name. A compensation also gets its own step's output, if there is
     /// one.
-    outputs: BTreeMap<&'a str, &'a Verbatim>,
+    outputs: BTreeMap<&'a str, &'a RawJson>,
     /// For a compensation, the `Idempotency-Key` of the action to undo.
     #[serde(skip_serializing_if = "Option::is_none")]
     compensates: Option<&'a str>,
@@ -86,7 +86,7 @@ pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> A
             failed(format!("the reply with status {} was cut off", status.as_u16()), Duration::ZERO)
         }
         _ if status.is_success() && task.side == Side::Compensation => {
-            AttemptResult::Succeeded(Verbatim::default())
+            AttemptResult::Succeeded(RawJson::default())
         }
         Read::Whole(body) if status.is_success() => AttemptResult::Succeeded(output(&body)),
         _ if status.is_success() => {
@@ -98,7 +98,7 @@ pub async fn attempt(calls: &OwnCalls, snapshot: &SagaSnapshot, task: Task) -> A
             if status.is_client_error() && !matches!(status.as_u16(), 408 | 409 | 425 | 429) {
                 return AttemptResult::Refused(error);
             }
-            failed(error, Ending::answered(status.as_u16(), reply.headers()).retry_after())
+            failed(error, AttemptOutcome::answered(status.as_u16(), reply.headers()).retry_after())
         }
     }
 }
@@ -124,7 +124,7 @@ fn request(
             .collect(),
         compensates: compensates.as_deref(),
     };
-    let mut request = calls.post(parse_path("path", &call.path)?, "saga", Verbatim::of(&body).into());
+    let mut request = calls.post(parse_path("path", &call.path)?, "saga", RawJson::of(&body).into());
     let headers = [
         (IDEMPOTENCY_KEY, Some(idempotency_key_of(task.side))),
         (RINGWAY_COMPENSATES, compensates),
@@ -155,17 +155,17 @@ fn is_caused_by_cluster_state(code: Code) -> bool {
 
 /// Converts a reply's body to a step's output. An empty body becomes null, and a body that is not JSON becomes a
 /// string.
-fn output(body: &[u8]) -> Verbatim {
+fn output(body: &[u8]) -> RawJson {
     let text = String::from_utf8_lossy(body);
     match text.trim_start_matches('\u{feff}').trim() {
-        "" => Verbatim::default(),
-        json => json.parse().unwrap_or_else(|_| Verbatim::of(&text)),
+        "" => RawJson::default(),
+        json => json.parse().unwrap_or_else(|_| RawJson::of(&text)),
     }
 }
 
-fn addressee_of(call: &Call) -> Addressee<'_> {
+fn addressee_of(call: &Call) -> CallTarget<'_> {
     match &call.service {
-        Some(service) => Addressee::Service(service),
-        None => Addressee::App(call.key.as_deref().map(str::as_bytes)),
+        Some(service) => CallTarget::Service(service),
+        None => CallTarget::App(call.key.as_deref().map(str::as_bytes)),
     }
 }

@@ -16,7 +16,7 @@ use super::query::{AnyReady, Load, SagaSnapshot};
 use crate::config;
 use crate::dispatch::OwnCalls;
 use crate::problem::Problem;
-use crate::process::{see_through, vital};
+use crate::process::{exit_on_panic, run_to_completion};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store, StoreError};
 
@@ -73,19 +73,22 @@ impl Runner {
         let runner = self.clone();
         let start = Start { id, nonce, plan, retain: self.settings.retain.into(), trace, claimant };
         // Once the store has granted the claim, this node must run the saga, even if the caller has hung up.
-        see_through(async move {
+        run_to_completion(async move {
             let written = runner.store.write(&start).await;
             let claim = claimant.zip(slot);
             if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
                 // The write may still have taken effect. A claim with no slots finds the saga if the store granted
                 // it.
-                tokio::spawn(vital("claiming sagas", runner.clone().claim(claimant, Vec::new())));
+                tokio::spawn(exit_on_panic("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
             let Some(saga) = written?? else { return Ok(None) };
             let snapshot =
                 SagaSnapshot { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
             if let Some((claimant, slot)) = claim {
-                tokio::spawn(vital("running a saga", runner.run(snapshot.clone(), claimant, Some(slot))));
+                tokio::spawn(exit_on_panic(
+                    "running a saga",
+                    runner.run(snapshot.clone(), claimant, Some(slot)),
+                ));
             }
             Ok(Some(snapshot))
         })
@@ -120,7 +123,7 @@ impl Runner {
             tokio::spawn(async move {
                 let _acting = acting;
                 if let Some(snapshot) = runner.store.read_when_available(&load).await {
-                    vital("running a saga", runner.run(snapshot, claimant, slot)).await;
+                    exit_on_panic("running a saga", runner.run(snapshot, claimant, slot)).await;
                 }
             });
         }

@@ -26,14 +26,14 @@ use super::{Store, StoreError, decode, encode, unavailable};
 use crate::peer;
 use crate::peer::{read_frame, write_frame};
 use crate::process::wall_clock;
-use crate::units::Moment;
+use crate::units::Timestamp;
 
 pub(super) const MAGIC: &[u8] = b"Ringway backup\n";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Label {
     pub format: u64,
-    pub taken: Moment,
+    pub taken: Timestamp,
     /// No fence in the rows is higher.
     pub fence: u64,
 }
@@ -42,7 +42,7 @@ impl Store {
     /// The bytes of a backup. It holds every write that was acknowledged before this call.
     pub async fn back_up(&self) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, StoreError> {
         // Any read finds the leader.
-        self.read(&notices::Since(None)).await?;
+        self.read(&notices::NoticesSince(None)).await?;
         let link = self.open_backup().await.map_err(unavailable)?;
         let chunks = stream::try_unfold(Some(link), async |link| {
             let Some(mut link) = link else { return Ok(None) };
@@ -84,7 +84,7 @@ pub(super) fn labelled_rows(state: &State) -> io::Result<SnapshotRows> {
     let fence = state.fence_base + saved.meta.last_log_id.map_or(0, |last| last.index);
     let label = Row {
         key: String::new(),
-        value: encode(&Label { format: FORMAT, taken: Moment(wall_clock()), fence }),
+        value: encode(&Label { format: FORMAT, taken: Timestamp(wall_clock()), fence }),
     };
     Ok(Box::new([Ok(vec![label])].into_iter().chain(saved.snapshot)))
 }

@@ -1,22 +1,22 @@
 //! Logs the store's notices on this node, and puts them on its control stream.
 
 use crate::events::Events;
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::store::Store;
-use crate::store::machine::notices::Since;
+use crate::store::machine::notices::NoticesSince;
 
 impl Store {
     pub async fn announce_notices(self, events: Events) {
         let mut seen = None;
         loop {
-            let (count, notices) = self.long_poll(&Since(seen)).await;
+            let (count, notices) = self.long_poll(&NoticesSince(seen)).await;
             seen = Some(count);
             for (kind, data) in notices {
                 // An error quotes an app's reply, which may hold a secret.
                 let mut logged: serde_json::Map<_, _> =
                     serde_json::from_slice(data.bytes()).unwrap_or_default();
                 logged.remove("error");
-                tracing::warn!("{kind}: {}", Verbatim::of(&logged));
+                tracing::warn!("{kind}: {}", RawJson::of(&logged));
                 events.announce(&kind, &data);
             }
         }

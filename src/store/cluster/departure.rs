@@ -85,7 +85,7 @@ impl Store {
             if std::mem::replace(&mut is_retired, is_retired_now) != is_retired_now {
                 self.peers
                     .membership
-                    .describe(move |me| (me.is_retired, me.is_drained) = (is_retired, is_retired));
+                    .update_profile(move |me| (me.is_retired, me.is_drained) = (is_retired, is_retired));
                 if let Err(error) = self.volume.relabel(move |it| it.remember_retirement(is_retired)).await {
                     warn!(%error, "cannot note this node's retirement in its data directory");
                 }

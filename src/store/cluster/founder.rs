@@ -66,7 +66,7 @@ impl Founder {
         let record = MembershipRecord::from(&Membership::from(voters));
         disk.set_meta("founders", record).await?;
         self.volume.relabel(move |directory| directory.bind(store)).await?;
-        self.peers.membership.describe(move |me| me.store.id = store);
+        self.peers.membership.update_profile(move |me| me.store.id = store);
         self.peers.until_store_id(|id| id == store).await;
         Ok(store)
     }

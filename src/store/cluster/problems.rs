@@ -8,7 +8,7 @@ use crate::store::raft::wire::Shape;
 
 impl Store {
     /// Why the store may not answer, and what to do.
-    pub fn trouble(&self) -> String {
+    pub fn unavailable_reason(&self) -> String {
         self.client.unavailable_reason()
     }
 

@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use redb::{CursorMut, ReadableTable};
 
-use super::{failure, seal};
+use super::{add_checksum, failure};
 
 /// The most bytes of kept rows that may lie between two removals of the same run.
 const MAX_GAP: usize = 8 << 10;
@@ -34,7 +34,7 @@ pub fn put_in_order<'a>(
                 cursor.remove_next().map_err(failure)?;
                 next = peek_key(&mut cursor)?;
             }
-            cursor.insert_before(key, seal(key.as_bytes(), value).as_slice()).map_err(failure)?;
+            cursor.insert_before(key, add_checksum(key.as_bytes(), value).as_slice()).map_err(failure)?;
         }
         cursor.close().map_err(failure)?;
     }

@@ -30,7 +30,7 @@ pub struct DiskFailure {
 pub enum Severity {
     /// A transient failure, such as a full disk or a failed write. The synced data is intact, so the replica can
     /// restart.
-    Passing,
+    Transient,
     /// A read failed with EIO. Repeated read failures are treated as damage.
     Unreadable,
     /// Data that the replica had synced is corrupt or missing.
@@ -65,7 +65,7 @@ impl DiskHealth {
     /// Records a failure. An error of the kind `InvalidData` counts as damage, and any other error as transient.
     pub fn record(&self, error: &io::Error) {
         let is_damage = error.kind() == io::ErrorKind::InvalidData;
-        self.record_as(if is_damage { Severity::Damage } else { Severity::Passing }, error);
+        self.record_as(if is_damage { Severity::Damage } else { Severity::Transient }, error);
     }
 
     fn record_as(&self, severity: Severity, error: &io::Error) {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::Saved;
+use super::DiskView;
 use crate::store::machine::rows::{Rows, RowsMut, Visit};
 use crate::store::raft::records::Progress;
 
@@ -30,7 +30,7 @@ pub struct Layers {
     /// The changes that are being written to the file. This is empty unless a save is running or has failed.
     saving: Arc<Changes>,
     /// The file as of the last completed save.
-    saved: Saved,
+    saved: DiskView,
     /// The last applied entry and the Raft membership, which are saved together with the rows.
     pub progress: Progress,
     /// Whether the rows may hold a partly applied entry, in which case they must never be saved.
@@ -62,7 +62,7 @@ struct UndoLog {
 }
 
 impl Layers {
-    pub fn over(saved: Saved) -> io::Result<Self> {
+    pub fn over(saved: DiskView) -> io::Result<Self> {
         let progress = saved.meta("progress")?.unwrap_or_default();
         Ok(Self {
             fresh: Changes::new(),
@@ -112,13 +112,13 @@ impl Layers {
     }
 
     /// Completes a save. `saved` must include the changes that [`Self::begin_save`] returned.
-    pub fn end_save(&mut self, saved: Saved) {
+    pub fn end_save(&mut self, saved: DiskView) {
         self.saving = Arc::default();
         self.saved = saved;
     }
 
     /// Makes every later save fail, so that a partly applied entry never reaches the file.
-    pub fn spoil(&mut self) {
+    pub fn poison(&mut self) {
         self.is_poisoned = true;
     }
 
@@ -129,7 +129,7 @@ impl Layers {
         written
     }
 
-    pub fn forget_departed_watchers(&mut self) {
+    pub fn remove_closed_watchers(&mut self) {
         self.watchers.retain(|_, watchers| {
             watchers.retain(|watcher| !watcher.is_closed());
             !watchers.is_empty()
@@ -139,11 +139,11 @@ impl Layers {
 
 impl Rows for Layers {
     fn read(&self, key: &str) -> io::Result<Option<Bytes>> {
-        Over(&self.fresh, &Over(&self.saving, &self.saved)).read(key)
+        Overlay(&self.fresh, &Overlay(&self.saving, &self.saved)).read(key)
     }
 
     fn scan(&self, prefix: &str, from: &str, visit: Visit<'_>) -> io::Result<()> {
-        Over(&self.fresh, &Over(&self.saving, &self.saved)).scan(prefix, from, visit)
+        Overlay(&self.fresh, &Overlay(&self.saving, &self.saved)).scan(prefix, from, visit)
     }
 }
 
@@ -152,7 +152,7 @@ impl RowsMut for Layers {
         if !self.watchers.is_empty() {
             self.watchers.remove(&key);
         }
-        let is_absent_below = || Over(&self.saving, &self.saved).read(&key).is_ok_and(|row| row.is_none());
+        let is_absent_below = || Overlay(&self.saving, &self.saved).read(&key).is_ok_and(|row| row.is_none());
         let overhead = CHANGE_OVERHEAD + key.len();
         let size = |value: &Option<Bytes>| overhead + value.as_ref().map_or(0, Bytes::len);
         self.written.rows += 1;
@@ -172,9 +172,9 @@ impl RowsMut for Layers {
 }
 
 /// An overlay: the rows that result from applying some changes to some base rows.
-pub struct Over<'a>(pub &'a Changes, pub &'a dyn Rows);
+pub struct Overlay<'a>(pub &'a Changes, pub &'a dyn Rows);
 
-impl Rows for Over<'_> {
+impl Rows for Overlay<'_> {
     fn read(&self, key: &str) -> io::Result<Option<Bytes>> {
         let Self(changes, base) = self;
         changes.get(key).map_or_else(|| base.read(key), |changed| Ok(changed.clone()))

@@ -72,7 +72,7 @@ impl Drop for OpenDatabase {
 }
 
 /// A read-only view of the file as it was at one moment.
-pub struct Saved {
+pub struct DiskView {
     state: ReadOnlyTable<&'static str, &'static [u8]>,
     meta: ReadOnlyTable<&'static str, &'static [u8]>,
     health: DiskHealth,
@@ -131,11 +131,11 @@ impl Disk {
         self.database.begin_read().map_err(failure)
     }
 
-    pub fn saved(&self) -> io::Result<Saved> {
+    pub fn saved(&self) -> io::Result<DiskView> {
         self.health.watch(|| {
             let view = self.view()?;
             let open = |table| view.open_table(table).map_err(failure);
-            Ok(Saved { state: open(STATE)?, meta: open(META)?, health: self.health.clone() })
+            Ok(DiskView { state: open(STATE)?, meta: open(META)?, health: self.health.clone() })
         })
     }
 
@@ -162,7 +162,7 @@ impl Disk {
     }
 }
 
-impl Saved {
+impl DiskView {
     pub fn meta<M: Message + Default>(&self, key: &str) -> io::Result<Option<M>> {
         self.get(&self.meta, key)?.map(|bytes| Ok(M::decode(bytes)?)).transpose()
     }
@@ -171,13 +171,13 @@ impl Saved {
         self.health.watch(|| {
             let sealed = table.get_owned(key).map_err(failure)?;
             sealed
-                .map(|sealed| unseal(key.as_bytes(), sealed.value()).map(Bytes::copy_from_slice))
+                .map(|sealed| verify_checksum(key.as_bytes(), sealed.value()).map(Bytes::copy_from_slice))
                 .transpose()
         })
     }
 }
 
-impl Rows for Saved {
+impl Rows for DiskView {
     fn read(&self, key: &str) -> io::Result<Option<Bytes>> {
         self.get(&self.state, key)
     }
@@ -186,8 +186,9 @@ impl Rows for Saved {
         let mut rows =
             self.health.watch(|| redb::ReadableTable::range(&self.state, from..).map_err(failure))?;
         while let Some((key, sealed)) = self.health.watch(|| rows.next().transpose().map_err(failure))? {
-            let (key, value) =
-                self.health.watch(|| Ok((key.value(), unseal(key.value().as_bytes(), sealed.value())?)))?;
+            let (key, value) = self
+                .health
+                .watch(|| Ok((key.value(), verify_checksum(key.value().as_bytes(), sealed.value())?)))?;
             if !key.starts_with(prefix) || !visit(key, value)? {
                 break;
             }
@@ -208,12 +209,12 @@ pub fn failure(error: impl Into<redb::Error>) -> io::Error {
 
 /// Appends a checksum to a row's value. The checksum also covers the key, which detects a valid value under the
 /// wrong key.
-pub fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
+pub fn add_checksum(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &crc(key, value)].concat()
 }
 
-/// Verifies and removes the checksum that [`seal`] appended.
-pub fn unseal<'a>(key: &[u8], sealed: &'a [u8]) -> io::Result<&'a [u8]> {
+/// Verifies and removes the checksum that [`add_checksum`] appended.
+pub fn verify_checksum<'a>(key: &[u8], sealed: &'a [u8]) -> io::Result<&'a [u8]> {
     let value = sealed.split_last_chunk().filter(|(value, sum)| **sum == crc(key, value));
     value.map(|(value, _)| value).ok_or_else(|| damaged("a row fails its checksum"))
 }
@@ -228,7 +229,7 @@ fn crc(key: &[u8], value: &[u8]) -> [u8; 4] {
 /// Writes a row with its checksum, or removes the row if `value` is `None`.
 pub fn put(table: &mut redb::Table<'_, &str, &[u8]>, key: &str, value: Option<&[u8]>) -> io::Result<()> {
     match value {
-        Some(value) => table.insert(key, seal(key.as_bytes(), value).as_slice()).map(drop),
+        Some(value) => table.insert(key, add_checksum(key.as_bytes(), value).as_slice()).map(drop),
         None => table.remove(key).map(drop),
     }
     .map_err(failure)

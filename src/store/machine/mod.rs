@@ -76,7 +76,7 @@ pub trait Query: Serialize + DeserializeOwned + 'static {
 
     /// Makes the query a long poll. While there is nothing new to report, returns the key of a row that any
     /// relevant change will write. Returns `None` when the query should be answered now.
-    fn awaits(&self, _: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, _: &dyn Rows) -> io::Result<Option<String>> {
         Ok(None)
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::json::Verbatim;
+use crate::json::RawJson;
 use crate::store::{Hex, Machines, Query, Rows, RowsMut, Table};
 
 /// The latest [`MAX_NOTICES`] notices, by sequence number.
@@ -15,18 +15,18 @@ const COUNT: Table<u64> = Table::new("store/notices");
 const MAX_NOTICES: u64 = 1024;
 
 /// A notice's kind, and its data as JSON.
-type Notice = (String, Verbatim);
+type Notice = (String, RawJson);
 
 /// A long poll for new notices, which holds the count that the caller last saw. The answer is the current count and
 /// the newer notices. With `None`, the answer comes at once and has no notices.
 #[derive(Serialize, Deserialize)]
-pub struct Since(pub Option<u64>);
+pub struct NoticesSince(pub Option<u64>);
 
-impl Query for Since {
+impl Query for NoticesSince {
     const NAME: &'static str = "notices";
     type Answer = (u64, Vec<Notice>);
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok((self.0 == Some(count(rows)?)).then(|| COUNT.key("")))
     }
 }
@@ -34,7 +34,7 @@ impl Query for Since {
 /// Publishes a notice, and drops the oldest notice if the table is full.
 pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::Result<()> {
     let number = count(rows)?;
-    NOTICES.put(rows, Hex(number), &(kind.into(), Verbatim::of(data)));
+    NOTICES.put(rows, Hex(number), &(kind.into(), RawJson::of(data)));
     COUNT.put(rows, "", &(number + 1));
     if let Some(old) = number.checked_sub(MAX_NOTICES) {
         NOTICES.remove(rows, Hex(old));
@@ -43,7 +43,7 @@ pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::
 }
 
 pub fn register(machines: &mut Machines) {
-    machines.query(|Since(seen), rows, _| {
+    machines.query(|NoticesSince(seen), rows, _| {
         let count = count(rows)?;
         let new = NOTICES.page(rows, Hex(seen.unwrap_or(count)), MAX_NOTICES as usize)?;
         Ok((count, new.into_iter().map(|(_, notice)| notice).collect()))

@@ -76,7 +76,7 @@ impl Query for RetirementOf {
     const NAME: &'static str = "retirement";
     type Answer = Option<RetiredNode>;
 
-    fn awaits(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
+    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
         Ok((self.find(rows)? == self.seen).then(|| RETIRED.key("")))
     }
 }

@@ -74,7 +74,7 @@ impl Display for Hex {
 /// the prefix, and scans return keys without it.
 pub struct Table<T> {
     prefix: Cow<'static, str>,
-    /// Whether rows are encoded without their fields' names. See [`Self::terse`].
+    /// Whether rows are encoded without their fields' names. See [`Self::positional`].
     is_positional: bool,
     row_type: PhantomData<fn() -> T>,
 }
@@ -86,7 +86,7 @@ impl<T> Table<T> {
 
     /// Makes a table for rows that are written very often. Their fields are encoded by position instead of by name,
     /// so any change to the fields needs a new data format.
-    pub const fn terse(prefix: &'static str) -> Self {
+    pub const fn positional(prefix: &'static str) -> Self {
         Self { prefix: Cow::Borrowed(prefix), is_positional: true, row_type: PhantomData }
     }
 
@@ -134,7 +134,7 @@ impl<T> Table<T> {
     }
 
     /// Works like [`Self::keys`], but also stops once the scanned rows reach [`MAX_PAGE_BYTES`].
-    pub fn some_keys(&self, rows: &dyn Rows, from: impl Display, limit: usize) -> io::Result<Vec<String>> {
+    pub fn key_page(&self, rows: &dyn Rows, from: impl Display, limit: usize) -> io::Result<Vec<String>> {
         let mut keys = Vec::new();
         let mut size = 0;
         self.scan(rows, from, |key, row| {

@@ -14,7 +14,7 @@ use crate::store::{ApplyContext, Command, LeaderTerm, Machines, Query, Rows, Row
 pub struct Sandbox {
     pub rows: BTreeMap<String, Bytes>,
     /// The current log time and fence, from which each command gets its context.
-    pub stamp: ApplyContext,
+    pub context: ApplyContext,
     machines: Machines,
 }
 
@@ -25,19 +25,19 @@ impl Sandbox {
         features.iter().for_each(|register| register(&mut machines));
         Self {
             rows: BTreeMap::new(),
-            stamp: ApplyContext { disk_room: Some(u64::MAX), ..ApplyContext::default() },
+            context: ApplyContext { disk_room: Some(u64::MAX), ..ApplyContext::default() },
             machines,
         }
     }
 
     pub fn apply<C: Command>(&mut self, command: C) -> C::Reply {
-        self.stamp.fence += 1;
+        self.context.fence += 1;
         decode(&self.apply_encoded(&EncodedCommand::of(&command))).unwrap()
     }
 
     fn apply_encoded(&mut self, EncodedCommand { name, body }: &EncodedCommand) -> Bytes {
         let apply = self.machines.command_named(name).unwrap().apply;
-        apply(body, &mut self.rows, self.stamp).unwrap()
+        apply(body, &mut self.rows, self.context).unwrap()
     }
 
     pub fn answer<Q: Query>(&self, query: Q) -> Q::Answer {
@@ -48,11 +48,11 @@ impl Sandbox {
 
     /// Advances the clock, and then runs timers and due commands until nothing more is due.
     pub fn pass(&mut self, milliseconds: u64) {
-        self.stamp.now += milliseconds;
-        self.stamp.wall += milliseconds;
+        self.context.now += milliseconds;
+        self.context.wall += milliseconds;
         loop {
-            self.stamp.fence += 1;
-            for key in timers::due(&self.rows, self.stamp.now).unwrap() {
+            self.context.fence += 1;
+            for key in timers::due(&self.rows, self.context.now).unwrap() {
                 if let Some(timer) = timers::take(&mut self.rows, &key).unwrap() {
                     self.apply_encoded(&timer);
                 }
@@ -60,14 +60,15 @@ impl Sandbox {
             let due = self.machines.all_due(&self.rows, self.leader_term());
             let due: Vec<_> = due.into_iter().flat_map(Result::unwrap).collect();
             due.iter().for_each(|command| drop(self.apply_encoded(command)));
-            if due.is_empty() && timers::earliest(&self.rows).unwrap().is_none_or(|at| at > self.stamp.now) {
+            if due.is_empty() && timers::earliest(&self.rows).unwrap().is_none_or(|at| at > self.context.now)
+            {
                 return;
             }
         }
     }
 
     fn leader_term(&self) -> LeaderTerm {
-        LeaderTerm { term: 1, now: Instant::now(), stamp: self.stamp }
+        LeaderTerm { term: 1, now: Instant::now(), context: self.context }
     }
 }
 

@@ -22,7 +22,7 @@ use super::disk::directory::FORMAT;
 use super::disk::health::damaged;
 use super::disk::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
 use super::disk::journal::{self, Files, Journal};
-use super::disk::{Disk, STATE, failure, put, put_meta, unseal};
+use super::disk::{Disk, STATE, failure, put, put_meta, verify_checksum};
 use super::machine::apply::{CLIENTS, ClientRecord};
 use super::raft::records::{EncodedCommand, EntryRecord, LogRecord};
 use super::raft::state::State;
@@ -86,7 +86,7 @@ fn move_log_to_journal(directory: &Path, disk: &Disk) -> io::Result<()> {
     journal.append(&LogRecord { entry: None, void_from: Some(0) });
     for row in log.iter().map_err(failure)? {
         let (index, sealed) = row.map_err(failure)?;
-        let bytes = unseal(&index.value().to_le_bytes(), sealed.value())?;
+        let bytes = verify_checksum(&index.value().to_le_bytes(), sealed.value())?;
         let mut entry = EntryRecord::decode(bytes)?;
         if let Some((proposal, old)) = entry.proposal.as_mut().zip(OldEntry::decode(bytes)?.command) {
             proposal.commands = vec![EncodedCommand { body: transcode(&old.body)?, ..old }];

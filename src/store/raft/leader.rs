@@ -67,7 +67,7 @@ impl Replica {
         while !read.wait.is_zero() {
             let written = {
                 let rows = &mut *self.state.rows();
-                let Some(row) = (query.awaits)(&read.query, rows)? else { break };
+                let Some(row) = (query.watched_row)(&read.query, rows)? else { break };
                 rows.watch(row)
             };
             if timeout_at(deadline.into(), written).await.is_err() {
@@ -112,13 +112,13 @@ impl Replica {
         let Some(Clock { term, began, time_then }) = self.reign_clock()? else { return Ok(None) };
         let (now, next) = (Instant::now(), self.applied().map_or(0, |applied| applied.index + 1));
         let time = time_then + (now - began).as_millis() as u64;
-        let stamp = ApplyContext {
+        let context = ApplyContext {
             fence: self.state.fence_base + next,
             now: time,
             wall: wall_clock(),
             disk_room: None,
         };
-        Ok(Some(LeaderTerm { term, now, stamp }))
+        Ok(Some(LeaderTerm { term, now, context }))
     }
 
     fn applied(&self) -> Option<super::records::LogId> {
@@ -144,7 +144,7 @@ impl Replica {
 
     /// Stamps the proposal, and returns its replies once it is applied.
     pub async fn propose(&self, proposal: Proposal) -> Option<Replies> {
-        let ApplyContext { now: time, wall, .. } = self.leader_term().ok()??.stamp;
+        let ApplyContext { now: time, wall, .. } = self.leader_term().ok()??.context;
         let rooms = [self.volume.disk_room(), self.followers.least_disk_room()];
         let disk_room = rooms.into_iter().flatten().min().unwrap_or(u64::MAX);
         let proposal = Proposal { time, wall, format: FORMAT, disk_room, ..proposal };
@@ -174,8 +174,9 @@ impl Replica {
             found.inspect_err(|error| report_failure(&format!("looking for work that is due: {error}"))).ok()
         });
         let commands = one_entry_of(due.flatten());
-        let until_timer = timer
-            .map(|at| Duration::from_millis(at.min(written + TICK_MS).saturating_sub(leader_term.stamp.now)));
+        let until_timer = timer.map(|at| {
+            Duration::from_millis(at.min(written + TICK_MS).saturating_sub(leader_term.context.now))
+        });
         if commands.is_empty() && until_timer != Some(Duration::ZERO) {
             return Ok(until_timer.unwrap_or(DUE_INTERVAL).min(DUE_INTERVAL));
         }

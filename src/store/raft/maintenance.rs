@@ -56,7 +56,7 @@ impl Replica {
     async fn keep_saving(&self) -> io::Result<Infallible> {
         loop {
             let _ = timeout(SAVE_INTERVAL, self.state.until_save_is_due()).await;
-            self.state.rows().forget_departed_watchers();
+            self.state.rows().remove_closed_watchers();
             if self.state.rows().unsaved_size() > 0 {
                 self.state.save().await?;
             }

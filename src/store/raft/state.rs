@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use super::records::{Entry, LogId, Progress, Replies, Row, Types};
 use crate::store::disk::bulk::{put_in_order, remove_in_order};
 use crate::store::disk::layers::Layers;
-use crate::store::disk::{Disk, STATE, Saved, failure, put_meta};
+use crate::store::disk::{Disk, DiskView, STATE, failure, put_meta};
 use crate::store::machine::apply::Applier;
 use crate::store::{Machines, Rows};
 
@@ -116,7 +116,7 @@ impl State {
             // Half an entry must never be saved.
             EntryPayload::Normal(proposal) => {
                 let applier = Applier::new(&self.machines, &self.disk.health, rows, self.fence_base);
-                return applier.apply(log_id, &proposal).inspect_err(|_| rows.spoil());
+                return applier.apply(log_id, &proposal).inspect_err(|_| rows.poison());
             }
             EntryPayload::Membership(membership) => {
                 (rows.progress.membership_at, rows.progress.membership) =
@@ -129,7 +129,7 @@ impl State {
 }
 
 /// Each row is checked as it is read, so damage is never passed on.
-pub fn snapshot(saved: Saved) -> io::Result<Snapshot> {
+pub fn snapshot(saved: DiskView) -> io::Result<Snapshot> {
     let (last_log_id, last_membership) =
         saved.meta::<Progress>("progress")?.unwrap_or_default().into_parts()?;
     let mut from = String::new();

@@ -64,7 +64,7 @@ impl Supervisor {
                 health.record(&error);
             }
             if let Some(DiskFailure { severity, cause }) = health.failure() {
-                self.peers.membership.describe(|me| (me.store.replica, me.store.is_voter) = (0, false));
+                self.peers.membership.update_profile(|me| (me.store.replica, me.store.is_voter) = (0, false));
                 self.current.id.send_replace(0);
                 read_failures.retain(|at| at.elapsed() < READ_FAILURES_COUNT_FOR);
                 read_failures.extend((severity == Severity::Unreadable).then(Instant::now));
@@ -125,7 +125,7 @@ impl Supervisor {
             }
         };
         self.current.id.send_replace(id);
-        self.peers.membership.describe(move |me| me.store.replica = id);
+        self.peers.membership.update_profile(move |me| me.store.replica = id);
         let store = self.founder.await_store(&disk).await?;
 
         let state = State::open(&disk, self.machines.clone(), store)?;
@@ -183,7 +183,7 @@ impl Supervisor {
                 self.current.failure.store(None);
             }
             if was.replace(is_voter) != Some(is_voter) {
-                self.peers.membership.describe(move |me| me.store.is_voter = is_voter);
+                self.peers.membership.update_profile(move |me| me.store.is_voter = is_voter);
             }
             if let Err(fatal) = metrics.borrow_and_update().running_state.clone() {
                 return io::Error::other(fatal);

@@ -36,7 +36,7 @@ pub struct JournalOffset {
 }
 
 /// Returns the header for `record` at `location`.
-pub fn head_of(location: JournalOffset, record: &[u8]) -> [u8; HEADER_SIZE] {
+pub fn header_of(location: JournalOffset, record: &[u8]) -> [u8; HEADER_SIZE] {
     encode_header(location, crc32fast::hash(record))
 }
 

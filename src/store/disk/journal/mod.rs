@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 pub use format::JournalOffset;
-use format::{FILE_SIZE, HEADER_SIZE, RECORD_SPACE, head_of, read_sync_mark, replay_records, used_length};
+use format::{FILE_SIZE, HEADER_SIZE, RECORD_SPACE, header_of, read_sync_mark, replay_records, used_length};
 use prost::Message;
 use writer::{Job, Writer};
 
@@ -73,7 +73,7 @@ impl Journal {
         let mut bytes = Vec::with_capacity(padded_size);
         bytes.resize(HEADER_SIZE, 0);
         record.encode(&mut bytes).expect("a vector grows");
-        let header = head_of(location, &bytes[HEADER_SIZE..]);
+        let header = header_of(location, &bytes[HEADER_SIZE..]);
         bytes[..HEADER_SIZE].copy_from_slice(&header);
         bytes.resize(padded_size, 0);
         // If the writer has failed, the next sync reports the error.
@@ -100,7 +100,7 @@ impl Journal {
             let file = File::open(path_of(&self.directory, location.file)).map_err(missing)?;
             self.health.read_exact_at(&file, &mut bytes, location.offset.into()).map_err(missing)?;
             let record = bytes.split_off(HEADER_SIZE);
-            if bytes == head_of(location, &record) {
+            if bytes == header_of(location, &record) {
                 Ok(record)
             } else {
                 Err(damaged("a log entry fails its checksum"))

@@ -93,8 +93,8 @@ async fn read_body(
     limit: usize,
     memory: &ApiMemory,
 ) -> Result<(Vec<u8>, Option<BodyReservation>), Problem> {
-    let too_large =
-        || Code::BodyTooLarge.because(format!("the body must arrive whole, and be at most {limit} bytes"));
+    let too_large = || Code::BodyTooLarge.because(format!("the body must be at most {limit} bytes"));
+    let cut_off = |error| Code::BadRequest.because(format!("the body did not arrive whole: {error}"));
     let (Parts { uri, .. }, mut body) = request.into_parts();
     let declared =
         usize::try_from(body.size_hint().lower()).ok().filter(|size| *size <= limit).ok_or_else(too_large)?;
@@ -107,7 +107,7 @@ async fn read_body(
     let read = async {
         let mut bytes = Vec::with_capacity(declared);
         while let Some(frame) = body.frame().await {
-            bytes.extend_from_slice(&frame.map_err(|_| too_large())?.into_data().unwrap_or_default());
+            bytes.extend_from_slice(&frame.map_err(cut_off)?.into_data().unwrap_or_default());
             if bytes.len() > limit {
                 return Err(too_large());
             }

@@ -136,8 +136,15 @@ pub async fn clear_idempotency_key(
     Path(KeyPath { route, key }): Path<KeyPath>,
     Query(RoutingKeyFilter { routing_key }): Query<RoutingKeyFilter>,
 ) -> Result<StatusCode, Problem> {
-    let count = api.store.write(&Clear(Lookup { route, key, routing_key })).await?;
-    if count == 0 { Err(unknown()) } else { Ok(StatusCode::NO_CONTENT) }
+    let clear = Clear(Lookup { route, key, routing_key });
+    let mut count = api.store.write(&clear).await?;
+    if count == 0 {
+        return Err(unknown());
+    }
+    while count == idempotency::MAX_LISTED {
+        count = api.store.write(&clear).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 fn unknown() -> Problem {

@@ -202,7 +202,7 @@ pub async fn run(QueueCommand { verb, client }: QueueCommand) -> Result<()> {
         Verb::DeadLetters { args, retry, discard, add } => {
             let seqs = |seqs: Vec<u64>| if seqs.is_empty() { json!({}) } else { json!({ "seqs": seqs }) };
             let (action, body, done) = match (retry, discard, add) {
-                (Some(chosen), ..) => ("/dead-letters/retry", seqs(chosen), "put back"),
+                (Some(chosen), ..) => ("/dead-letters/retry", seqs(chosen), "retried"),
                 (_, Some(chosen), _) => ("/dead-letters/discard", seqs(chosen), "discarded"),
                 (.., Some(seq)) => ("/dead-letters", json!({ "seq": seq }), "added"),
                 _ => return peek(&client, args, "dead-letters").await,

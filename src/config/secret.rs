@@ -19,6 +19,9 @@ pub const CLUSTER_SECRET_VARIABLES: [&str; 4] =
 #[derive(Clone)]
 pub struct Secret(String);
 
+/// What follows a variable's name for its main value and for its alternate.
+const SUFFIXES: [&str; 2] = ["", "_ALSO"];
+
 #[derive(Debug)]
 pub struct Tokens {
     /// The tokens that allow every call. If the list is empty, the API is open to everyone who can reach it.
@@ -43,10 +46,11 @@ impl Secret {
     /// Reads the cluster's secrets: first the secret to use, and then the `_ALSO` secret if it is set.
     pub fn read_cluster_secrets() -> Result<Vec<Self>> {
         let secrets = Self::read_with_alternate(CLUSTER_SECRET)?;
-        for length in secrets.iter().map(|secret| secret.0.chars().count()) {
+        for (secret, suffix) in secrets.iter().zip(SUFFIXES) {
+            let length = secret.0.chars().count();
             ensure!(
                 length >= 32,
-                "{CLUSTER_SECRET} has {length} characters and needs at least 32; make one with `openssl rand -hex 32`"
+                "{CLUSTER_SECRET}{suffix} has {length} characters and needs at least 32; make one with `openssl rand -hex 32`"
             );
         }
         Ok(secrets)
@@ -63,10 +67,12 @@ impl Secret {
 
     fn tokens(variable: &str) -> Result<Vec<Self>> {
         let tokens = Self::read_with_alternate(variable)?;
-        ensure!(
-            tokens.iter().all(|token| !token.0.contains(char::is_control)),
-            "{variable} must be one line of text, since it travels in a header"
-        );
+        for (token, suffix) in tokens.iter().zip(SUFFIXES) {
+            ensure!(
+                !token.0.contains(char::is_control),
+                "{variable}{suffix} must be one line of text, since it travels in a header"
+            );
+        }
         Ok(tokens)
     }
 

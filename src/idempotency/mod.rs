@@ -15,7 +15,7 @@ mod request;
 use std::time::Duration;
 
 use http::{HeaderValue, Response};
-pub use machine::admin::{Clear, ClearRoute, Lookup};
+pub use machine::admin::{Clear, ClearRoute, Lookup, MAX_LISTED};
 use machine::usage::Budget;
 use machine::{Claim, ClaimResult, EarlierUse, Ending, REDIRECT_MARK, Recall, Settle};
 pub use query::{AllUsage, Status, UsageStatus, metrics};

@@ -197,3 +197,14 @@ async fn a_form_is_the_same_request_whatever_its_boundary() {
     assert_replayed(form("\"a:second=one\"", 12), 200).await;
     form("----first", 13).await.problem(422, "key_reused");
 }
+
+#[tokio::test]
+async fn clearing_a_key_clears_it_for_every_routing_key() {
+    let cluster = Cluster::with_store(1, ROUTES).await;
+    let node = &cluster.nodes[0];
+    for account in 0..120 {
+        pay(node, &format!("/pay/{account}"), "k").await.expect(200);
+    }
+    node.call("DELETE", "/v1/idempotency/pay/k", "").await.expect(204);
+    node.call("GET", "/v1/idempotency/pay/k", "").await.problem(404, "not_found");
+}

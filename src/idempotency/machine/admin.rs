@@ -9,7 +9,7 @@ use crate::config::Name;
 use crate::store::{ApplyContext, Command, Rows, RowsMut};
 
 /// The most records that one lookup returns. One idempotency key may have been used with many routing keys.
-const MAX_LISTED: usize = 100;
+pub const MAX_LISTED: usize = 100;
 const CLEARED_AT_ONCE: usize = 500;
 
 /// Selects the records of one idempotency key on one route. Without a `routing_key`, the lookup matches every routing
@@ -21,7 +21,8 @@ pub struct Lookup {
     pub routing_key: Option<String>,
 }
 
-/// Deletes the records that the lookup finds, including those of requests that are still running.
+/// Deletes the records that the lookup finds, including those of requests that are still running. A reply of
+/// [`MAX_LISTED`] means that more records may remain.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Clear(pub Lookup);
 

@@ -232,7 +232,7 @@ impl Command for Delete {
             let held: u64 = counters.piles.iter().map(|size| size.0).sum();
             if held > 0 && !self.is_forced {
                 let detail = format!(
-                    "the queue holds events ({held} waiting, dead or retained); `force=true` or `--force` drops them"
+                    "the queue holds events ({held} waiting, delayed, dead or retained); `force=true` or `--force` drops them"
                 );
                 return Err(Code::Conflict.because(detail).into());
             }

@@ -18,6 +18,9 @@ mod console;
 
 mod api;
 
+// The actions of operators on members.
+mod members;
+
 // The stored features. Each has commands, a pure `apply`, and background work.
 mod actor;
 

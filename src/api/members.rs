@@ -1,25 +1,17 @@
 //! The calls that list, drain, undamp and retire members.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::Api;
 use super::extract::{Paging, Path, Query};
-use crate::dispatch::{MemberStatus, Topology};
-use crate::gossip::Member;
-use crate::problem::{Code, Problem};
-use crate::store::Retirement;
-
-/// How long a call waits for its change to appear in this node's topology. The timeout is reached only if an opposite
-/// change overtakes the call's own.
-const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::dispatch::MemberStatus;
+use crate::problem::Problem;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct MemberPage {
@@ -54,7 +46,7 @@ pub async fn get_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
-    Ok(Json(api.member(&name)?.1))
+    Ok(Json(api.members.member(&name)?.1))
 }
 
 /// Retire a member
@@ -72,37 +64,7 @@ pub async fn retire_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
-    let store = &api.store;
-    let listed = api.member(&name);
-    // Drain the member first, so that the store does not take it straight back as a spare.
-    let mut undo_drain = false;
-    if listed.as_ref().is_ok_and(|(member, _)| member.state.is_live() && !member.profile.is_drained) {
-        if store.is_founded() {
-            store.retire(&name, Retirement::Check).await?;
-        }
-        // A member that cannot be reached has just died, and does not need to be drained.
-        undo_drain = api.set_drained(&name, true).await.is_ok();
-    }
-    let voter = if store.is_founded() { store.retire(&name, Retirement::Do).await } else { Ok(None) };
-    if voter.is_err() && undo_drain {
-        api.set_drained(&name, false).await.map(drop)?;
-    }
-    let replica = match voter? {
-        Some(replica) => replica,
-        None => listed.as_ref().map_err(Problem::clone)?.0.profile.store.replica,
-    };
-    if store.is_founded() {
-        store.remember_retired(&name, replica).await?;
-    }
-    if let Some((member, _)) = listed.ok().filter(|(member, _)| !member.state.is_live()) {
-        api.membership.forget(&member.name).await;
-    }
-    let is_visible = |topology: &Topology| {
-        topology
-            .member(&name)
-            .is_none_or(|member| member.state.is_live() && (member.profile.is_retired || !store.is_founded()))
-    };
-    let _ = timeout(VISIBILITY_TIMEOUT, api.directory.until(is_visible)).await;
+    api.members.retire(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -119,7 +81,7 @@ pub async fn drain_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
-    api.set_drained(&name, true).await
+    api.members.drain(&name).await.map(Json)
 }
 
 /// Undrain a member
@@ -134,10 +96,7 @@ pub async fn undrain_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
-    if api.member(&name)?.0.profile.is_retired {
-        api.store.reinstate(&name).await?;
-    }
-    api.set_drained(&name, false).await
+    api.members.undrain(&name).await.map(Json)
 }
 
 /// Undamp a member
@@ -151,42 +110,5 @@ pub async fn undamp_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
 ) -> Result<Json<MemberStatus>, Problem> {
-    let (member, _) = api.member(&name)?;
-    api.membership.undamp(&member.name).await;
-    api.await_status(&name, |topology, member| !topology.status_of(member).damped).await
-}
-
-impl Api {
-    pub(super) fn member(&self, name: &str) -> Result<(Arc<Member>, MemberStatus), Problem> {
-        let topology = self.directory.topology();
-        let member = topology
-            .member(name)
-            .ok_or_else(|| Code::NotFound.because(format!("no member is named {name:?}")))?;
-        Ok((member.clone(), topology.status_of(member)))
-    }
-
-    async fn set_drained(&self, name: &str, is_drained: bool) -> Result<Json<MemberStatus>, Problem> {
-        let (member, _) = self.member(name)?;
-        if !member.state.is_live() {
-            return Err(Code::Unreachable
-                .because(format!("{name} is {}, so it cannot be drained or undrained", member.state)));
-        }
-        let sent = self.membership.drain(&member, is_drained).await;
-        sent.map_err(|error| Code::Unreachable.because(format!("cannot reach {name}: {error}")))?;
-        self.await_status(name, |_, member| member.profile.is_drained == is_drained).await
-    }
-
-    /// Waits until a change to the member is visible on this node, and returns the member's status. A caller that
-    /// reads from this node next then sees the change.
-    async fn await_status(
-        &self,
-        name: &str,
-        is_visible: impl Fn(&Topology, &Member) -> bool,
-    ) -> Result<Json<MemberStatus>, Problem> {
-        let visible = self
-            .directory
-            .until(|topology| topology.member(name).is_none_or(|member| is_visible(topology, member)));
-        let _ = timeout(VISIBILITY_TIMEOUT, visible).await;
-        Ok(Json(self.member(name)?.1))
-    }
+    api.members.undamp(&name).await.map(Json)
 }

@@ -55,7 +55,7 @@ use utoipa_swagger_ui::SwaggerUi;
 use crate::config::{Name, Tokens};
 use crate::dispatch::{Breakers, CurrentPlan, Directory, Dispatcher, OwnCalls};
 use crate::events::Events;
-use crate::gossip::Membership;
+use crate::members::Members;
 use crate::problem::Code;
 use crate::proxy::{CallerBody, Server, Slot};
 use crate::role::Roles;
@@ -79,7 +79,7 @@ pub struct Api {
     pub logs_access: bool,
     pub store: Store,
     pub lease: Lease,
-    pub membership: Membership,
+    pub members: Members,
     pub directory: Arc<Directory>,
     pub roles: Arc<Roles>,
     pub plan: Arc<CurrentPlan>,

@@ -280,7 +280,7 @@ impl Api {
         change: HoldChange,
     ) -> Result<(Option<Name>, bool), Problem> {
         let node = node.map(|node| if node.as_str() == "self" { self.directory.me.clone() } else { node });
-        let member = match node.as_ref().map(|node| (node, self.member(node.as_str()))) {
+        let member = match node.as_ref().map(|node| (node, self.members.member(node.as_str()))) {
             None => None,
             Some((node, Ok((member, _)))) => Some((node.clone(), member.instance)),
             // A member that is gone may have left a hold behind.

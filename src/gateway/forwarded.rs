@@ -45,8 +45,8 @@ impl Caller {
                 return headers::is_reserved(name);
             }
             is_untrusted_proxy = !self.is_trusted;
-            // No proxy spells these names with `_`, so such a header came from the proxy's own client.
-            !self.is_trusted || name.contains('_')
+            // No proxy spells these names with `_` or `.`, so such a header came from the proxy's own client.
+            !self.is_trusted || name.contains(['_', '.'])
         });
         let chain = if self.is_trusted { self.appended_to(headers) } else { self.address.clone() };
         headers.insert(X_FORWARDED_FOR, chain);

@@ -36,6 +36,7 @@ use crate::config::{Config, Flags, Name, Secret, Tokens};
 use crate::events::Events;
 use crate::gateway::{Gateway, HealthChecks};
 use crate::gossip::{AppHealth, Driver, Member, Membership, NameTaken, Profile, StoreProfile};
+use crate::members::Members;
 use crate::peer::{Keys, Links};
 use crate::process::{Interrupts, PANICS, spawn_forever};
 use crate::proxy::{Descriptors, Server, load_certificate};
@@ -177,6 +178,7 @@ impl Node {
             roles: roles.clone(),
             calls: dispatch.own_calls.clone(),
         });
+        main_thread.spawn(queue::index_old_queues(store.clone()));
         let following_queues =
             queue::follow_catalog(consumers, dispatch.directory.clone(), events.clone(), workers.handles());
         spawn_forever(&main_thread, "following the queues", following_queues);
@@ -212,9 +214,9 @@ impl Node {
             tokens: Arc::new(tokens).into(),
             certificate: config.api_tls.as_ref().map(load_certificate).transpose()?.into(),
             logs_access: config.access_log,
+            members: Members { store: store.clone(), membership, directory: dispatch.directory.clone() },
             store,
             lease,
-            membership,
             roles,
             directory: dispatch.directory.clone(),
             plan: dispatch.plan.clone(),

@@ -16,7 +16,7 @@ use crate::dispatch::{
 use crate::events::Events;
 use crate::gossip::{AppHealth, Membership};
 use crate::idempotency::IdempotencyKeys;
-use crate::mailbox::Mailboxes;
+use crate::mailbox::{Mailboxes, RosterOwnership};
 use crate::peer::Links;
 use crate::process::spawn_forever;
 use crate::proxy::{watch_for_hang, watch_health};
@@ -131,10 +131,18 @@ impl Dispatch {
 }
 
 fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc<Mailboxes> {
-    let mailboxes = Mailboxes::new(config.actors.mailbox_size, cluster.roster.clone(), cluster.lease.clone());
+    let ownership = RosterOwnership { roster: cluster.roster.clone(), lease: cluster.lease.clone() };
+    let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership);
     // A node with no app owns no keys, so it has nothing to report.
     if config.app.url.is_some() {
-        let reporting = mailboxes.clone().keep_reporting(cluster.me.clone(), cluster.membership.view());
+        let me = cluster.me.clone();
+        let roster = cluster.roster.clone();
+        let lease = cluster.lease.clone();
+        let view = cluster.membership.view();
+        let mailboxes = mailboxes.clone();
+        let reporting = async move {
+            roster.keep_reporting(&me, &lease, view, |fence| mailboxes.running_below(fence)).await;
+        };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
     }
     let counted = mailboxes.clone();

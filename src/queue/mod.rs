@@ -14,6 +14,7 @@
 
 mod consumer;
 mod machine;
+mod migrate;
 mod query;
 mod types;
 
@@ -24,6 +25,7 @@ pub use machine::lifecycle::{CreateQueue, Delete, Hold, HoldChange, Purge, Repla
 pub use machine::publish::{IncomingEvent, Publish};
 pub use machine::records::ReplaySelection;
 pub use machine::settings::{MAX_BATCH_BYTES, MAX_BATCH_EVENTS, Settings};
+pub use migrate::index_old_queues;
 pub use query::metrics::metrics;
 pub use query::peek::{Peek, StoredEvent};
 use query::scan::{Catalog, Fetch, Reopened, Scan};
@@ -47,7 +49,7 @@ pub fn register(machines: &mut Machines) {
         machine::batches::AckBatch,
         AddDeadLetter,
         ResolveDeadLetters,
-        machine::index::BuildIndex,
+        machine::migrate::BuildIndex,
         machine::maintenance::Maintenance,
         machine::maintenance::Sweep
     );
@@ -60,6 +62,6 @@ pub fn register(machines: &mut Machines) {
         .query(|query: InspectQueues, rows, leader_term| query.answer(rows, leader_term.context))
         .query(|query: HasEnded, rows, _| Ok(query.watched_row(rows)?.is_none()))
         .due(|rows, _| machine::batches::ack_orphaned_batches(rows))
-        .on_upgrade(machine::records::count_id_bytes)
+        .on_upgrade(machine::migrate::count_id_bytes)
         .on_restore(machine::lifecycle::after_restore);
 }

@@ -89,7 +89,7 @@ async fn steps_run_in_order_with_earlier_outputs_and_one_key_for_all_attempts() 
 async fn all_of_a_plan_is_checked_before_any_of_it_runs() {
     let cluster = Cluster::with_store(1, "").await;
     for (field, value, cause) in [
-        ("name", json!("a"), "`name` of its own"),
+        ("name", json!("a"), "a unique `name`"),
         ("compensation", json!({ "path": "/refund" }), "could forge"),
         ("action", json!({ "path": "/internal/../x" }), "spell it plainly"),
         ("action", json!({ "path": "/x", "service": "bank" }), "no service bank"),

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use rand::seq::IteratorRandom;
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -13,7 +12,6 @@ use crate::dispatch::Directory;
 use crate::events::Events;
 use crate::gossip::AppHealth;
 use crate::process::{exit_on_panic, wall_clock};
-use crate::queue::machine::index::BuildIndex;
 use crate::queue::machine::records::QueueMetadata;
 use crate::queue::query::scan::Catalog;
 use crate::queue::query::status::Running;
@@ -29,8 +27,7 @@ pub fn running(directory: &Directory) -> Running {
     with_app.map(|member| (member.name.clone(), member.instance)).collect()
 }
 
-/// Keeps a consumer running for each queue, on one of the `workers`. Also announces changes to queues, and drives
-/// the indexing of queues from format 2.
+/// Keeps a consumer running for each queue, on one of the `workers`. Also announces changes to queues.
 pub async fn follow_catalog(
     context: Arc<ConsumerContext>,
     directory: Arc<Directory>,
@@ -52,12 +49,6 @@ pub async fn follow_catalog(
         }
         let running = running(&directory);
         let now = Timestamp(wall_clock());
-        let unindexed = all_metadata.iter().filter(|(_, metadata)| !metadata.is_indexed());
-        let chosen = unindexed.choose(&mut rand::rng());
-        if let Some(Ok(queue)) = chosen.map(|(name, _)| name.parse()) {
-            // The command changes the catalog, so the long poll returns and starts the next round.
-            let _ = context.store.write_until_stored(&BuildIndex { queue, salt: rand::random() }).await;
-        }
         for (name, metadata) in all_metadata {
             let holds = metadata.holds(&running, now);
             if is_update && known.get(&name).is_none_or(|old| old.borrow().holds(&running, now) != holds) {

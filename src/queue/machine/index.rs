@@ -9,18 +9,13 @@ use std::collections::{BTreeMap, btree_map};
 use std::io;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use serde::{Deserialize, Serialize};
 
-use super::edit::edit;
-use super::records::{EventHeader, EventState, QueueMetadata};
-use crate::config::Name;
+use super::records::QueueMetadata;
 use crate::ring::Position;
-use crate::store::{ApplyContext, Command, Hex, Rows, RowsMut, decode};
+use crate::store::{Hex, Rows, RowsMut};
 
 /// How many sequence numbers one row of the index covers. A full row fits in two pages of the database file.
 pub const BLOCK: u64 = 800;
-const ROWS_PER_ROUND: usize = 4096;
-const BYTES_PER_ROUND: usize = 4 << 20;
 
 /// One event's entry. From the lowest bit, it holds the key's ring position (32 bits), the key's salted hash (38
 /// bits), and the event's offset in its block (10 bits). The entries of a row are sorted by offset.
@@ -125,48 +120,5 @@ impl Blocks {
                 vacant.insert(entries)
             }
         }))
-    }
-}
-
-/// Indexes the next part of a queue that was created in format 2. The work is a command so that every replica does
-/// it at the same log entry.
-#[derive(Serialize, Deserialize)]
-pub struct BuildIndex {
-    pub queue: Name,
-    /// The salt for the index. Only the first round's salt is used.
-    pub salt: u64,
-}
-
-impl Command for BuildIndex {
-    const NAME: &'static str = "index_queue";
-    type Reply = ();
-
-    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
-        edit(rows, context, &self.queue, |queue| {
-            if queue.metadata().is_indexed() {
-                return Ok(());
-            }
-            let from = queue.metadata().indexed_below;
-            let mut events = Vec::new();
-            let mut size = 0;
-            let mut next = u64::MAX;
-            queue.metadata().events(EventState::Waiting).scan(queue.rows, Hex(from), |seq, row| {
-                let (seq, _) = Hex::split(seq)?;
-                if events.len() == ROWS_PER_ROUND || size > BYTES_PER_ROUND {
-                    next = seq;
-                    return Ok(false);
-                }
-                events.push((seq, decode::<EventHeader<'_>>(row)?.key.to_owned()));
-                size += row.len();
-                Ok(true)
-            })?;
-            let metadata = queue.metadata_mut();
-            metadata.indexed_below = next;
-            if from == 0 {
-                metadata.salt = self.salt;
-            }
-            Ok(events.iter().try_for_each(|(seq, key)| queue.index(*seq, key))?)
-        })
-        .map(drop)
     }
 }

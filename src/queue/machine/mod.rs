@@ -6,6 +6,7 @@ pub mod edit;
 pub mod index;
 pub mod lifecycle;
 pub mod maintenance;
+pub mod migrate;
 pub mod publish;
 pub mod records;
 #[cfg(test)]

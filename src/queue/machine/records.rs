@@ -16,7 +16,7 @@ use super::settings::{OnDeadLetter, Settings};
 use crate::config::Name;
 use crate::json::RawJson;
 use crate::problem::Code;
-use crate::store::{ApplyError, Hex, Rows, RowsMut, Table, decode};
+use crate::store::{ApplyError, Hex, Rows, Table, decode};
 use crate::units::Timestamp;
 
 /// Each queue's metadata, by queue name.
@@ -339,21 +339,6 @@ impl QueueMetadata {
 /// together.
 pub fn id_size(id: &str) -> u64 {
     64 + 2 * id.len() as u64
-}
-
-/// Recomputes [`QueueCounters::id_bytes`] for every queue. An upgrade runs this function, because formats before 4
-/// did not count the remembered ids.
-pub fn count_id_bytes(rows: &mut dyn RowsMut) -> io::Result<()> {
-    for (_, metadata) in METADATA.all(rows)? {
-        let mut id_bytes = 0;
-        metadata.seen_by_time().scan(rows, "", |_, ids| {
-            id_bytes += decode::<Vec<&str>>(ids)?.into_iter().map(id_size).sum::<u64>();
-            Ok(true)
-        })?;
-        let counters = COUNTERS.get(rows, Hex(metadata.id))?.unwrap_or_default();
-        COUNTERS.put(rows, Hex(metadata.id), &QueueCounters { id_bytes, ..counters });
-    }
-    Ok(())
 }
 
 /// A table under `owner`, which is a queue's id or a generation.

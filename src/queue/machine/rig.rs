@@ -103,7 +103,7 @@ impl Rig {
     /// The bytes that the remembered ids use, computed from their rows instead of read from the counters.
     pub fn recount_id_bytes(&self) -> u64 {
         let mut rows = self.store.rows.clone();
-        super::records::count_id_bytes(&mut rows).unwrap();
+        super::migrate::count_id_bytes(&mut rows).unwrap();
         super::records::find(&rows, &name()).unwrap().1.id_bytes
     }
 

@@ -11,7 +11,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::scan::{ScanRange, ScanResult};
 use crate::queue::machine::batches::AckBatch;
-use crate::queue::machine::index::{BLOCK, BuildIndex};
+use crate::queue::machine::index::BLOCK;
+use crate::queue::machine::migrate::BuildIndex;
 use crate::queue::machine::rig::{Rig, name};
 use crate::queue::*;
 use crate::ring::{Position, Ring};

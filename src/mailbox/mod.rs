@@ -3,19 +3,23 @@
 //! A turn starts only while the roster assigns the key to this node and the node's lease is valid. A mailbox exists
 //! only while it holds a request.
 
+mod ownership;
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tokio::sync::{Semaphore, watch};
+pub use ownership::RosterOwnership;
+use ownership::{Ownership, Permission};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::config::Name;
-use crate::gossip::View;
 use crate::ring::Position;
-use crate::roster::Roster;
-use crate::session::{ActivityGuard, Lease};
+use crate::session::ActivityGuard;
 use crate::store::RETRY_PAUSE;
 
 const SHARDS: usize = 64;
@@ -29,8 +33,7 @@ pub struct Actor {
 
 /// All the mailboxes on this node.
 pub struct Mailboxes {
-    roster: Arc<Roster>,
-    lease: Lease,
+    ownership: Box<dyn Ownership>,
     /// The number of requests that may wait for one key, not counting the request that is running.
     capacity: usize,
     /// The mailboxes, split by ring position to reduce lock contention.
@@ -95,14 +98,9 @@ impl Actor {
 
 impl Mailboxes {
     /// `capacity` is how many requests may wait for one key.
-    pub fn new(capacity: u32, roster: Arc<Roster>, lease: Lease) -> Arc<Self> {
+    pub fn new(capacity: u32, ownership: impl Ownership + 'static) -> Arc<Self> {
         let shards = std::array::from_fn(|_| Mutex::default());
-        Arc::new(Self { roster, lease, capacity: capacity as usize, shards })
-    }
-
-    /// Keeps reporting to the roster which turns are still running under its earlier versions.
-    pub async fn keep_reporting(self: Arc<Self>, me: Name, view: watch::Receiver<View>) {
-        self.roster.keep_reporting(&me, &self.lease, view, |fence| self.running_below(fence)).await
+        Arc::new(Self { ownership: Box::new(ownership), capacity: capacity as usize, shards })
     }
 
     /// Adds a request to the actor's mailbox. `chain` holds the ids of the turns that are waiting for this request.
@@ -141,7 +139,7 @@ impl Mailboxes {
             has_followed,
             is_queue_head: false,
             holds_turn_lock: false,
-            _acting: self.lease.act(),
+            _acting: self.ownership.activity_guard(),
         })
     }
 
@@ -151,7 +149,7 @@ impl Mailboxes {
     }
 
     /// Returns the position and fence of each running turn whose fence is lower than `fence`, in sorted order.
-    fn running_below(&self, fence: u64) -> Vec<(u32, u64)> {
+    pub fn running_below(&self, fence: u64) -> Vec<(u32, u64)> {
         let mut running = Vec::new();
         for shard in &self.shards {
             let turn = |mailbox: &Arc<Mailbox>| (mailbox.position.0, mailbox.fence.load(Relaxed));
@@ -200,18 +198,19 @@ impl MailboxSlot {
                 // The shard stays locked from reading the assignment to recording the turn. A report to the roster
                 // therefore either lists this turn, or adopts a version no newer than this turn's.
                 let _shard = mailboxes.shard(mailbox.position);
-                let assignment = mailboxes.roster.assignment();
-                let session = mailboxes.lease.live_session()?;
-                assignment.owner(mailbox.position).filter(|seat| seat.session == session)?;
-                if assignment.is_free_for(session, mailbox.position) {
-                    let turn = Turn { fence: assignment.fence(), id: rand::random_range(1..=u64::MAX) };
-                    mailbox.fence.store(turn.fence, Relaxed);
-                    mailbox.turn_id.store(turn.id, Relaxed);
-                    return Some(turn);
+                match mailboxes.ownership.permission(mailbox.position) {
+                    Permission::Granted { fence } => {
+                        let turn = Turn { fence, id: rand::random_range(1..=u64::MAX) };
+                        mailbox.fence.store(turn.fence, Relaxed);
+                        mailbox.turn_id.store(turn.id, Relaxed);
+                        return Some(turn);
+                    }
+                    Permission::NotYet => {}
+                    Permission::Denied => return None,
                 }
             }
             match &mut changes {
-                None => changes = Some(mailboxes.roster.changes()),
+                None => changes = Some(mailboxes.ownership.changes()),
                 Some(changes) => drop(Box::pin(timeout(RETRY_PAUSE, changes.changed())).await),
             }
         }
@@ -221,15 +220,10 @@ impl MailboxSlot {
 impl Drop for MailboxSlot {
     fn drop(&mut self) {
         let Some(mailbox) = self.mailbox.take() else { return };
-        let roster = &self.mailboxes.roster;
         let mut shard = self.mailboxes.shard(mailbox.position);
         if self.holds_turn_lock {
             mailbox.turn_id.store(0, Relaxed);
-            if (1..roster.assignment().fence()).contains(&mailbox.fence.swap(0, Relaxed)) {
-                // The turn began under an earlier version of the roster, so a new owner may be waiting for the turn
-                // to end.
-                roster.old_turn_ended.notify_one();
-            }
+            self.mailboxes.ownership.end_turn(mailbox.fence.swap(0, Relaxed));
             mailbox.turn_lock.add_permits(1);
         }
         if self.is_queue_head {

@@ -1,20 +1,19 @@
-//! The store's parsers, for a fuzzer. Each function panics only on a bug.
+//! Entry points through which a fuzzer exercises the store's parsers. Each function panics only on a bug.
 
 use std::io::Cursor;
 
 use prost::Message;
 
-use super::backup;
-use super::backup::Label;
-use super::disk::journal::format as journal;
-use super::disk::journal::format::JournalOffset;
+use super::backup::{self, Label};
+use super::disk::journal::format::{self as journal, JournalOffset};
 use super::raft::chunks;
 use super::raft::records::{EncodedCommand, LogRecord, Progress, Row};
 use super::raft::wire::{ClientRequest, ClientResponse, Kind, RaftRequest, RaftResponse};
 use super::{Machines, decode, disk, encode};
 
+/// Parses `bytes` as each kind of message that a store link carries, and as the body of a command.
 pub fn frame(bytes: &[u8], machines: &Machines) {
-    match RaftRequest::decode(bytes).ok().and_then(|call| call.kind) {
+    match RaftRequest::decode(bytes).ok().and_then(|request| request.kind) {
         Some(Kind::Append(append)) => append.entries.into_iter().for_each(|entry| drop(entry.into_entry())),
         Some(Kind::Snapshot(head)) => drop(head.progress.into_parts()),
         _ => {}
@@ -27,15 +26,16 @@ pub fn frame(bytes: &[u8], machines: &Machines) {
     if let Some((pick, body)) = bytes.split_first() {
         let mut names: Vec<_> = machines.command_names().collect();
         names.sort_unstable();
-        let order = EncodedCommand {
+        let command = EncodedCommand {
             name: names[usize::from(*pick) % names.len()].into(),
             body: body.to_vec().into(),
         };
-        let _ = machines.command_named(&order.name).map(|command| (command.validate)(&order.body));
+        let _ = machines.command_named(&command.name).map(|registered| (registered.validate)(&command.body));
     }
 }
 
-/// As a row, as a file of the log, and as a sound record that then has a bit flipped.
+/// Parses `bytes` as a row and as a journal file. Then writes `bytes` as a valid record, and checks that a flipped bit
+/// is detected.
 pub fn record(bytes: &[u8]) {
     let _ = (disk::verify_checksum(b"key", bytes), Progress::decode(bytes).map(Progress::into_parts));
     let _ = LogRecord::decode(bytes).map(|record| record.entry.map(|entry| entry.into_entry()));
@@ -59,7 +59,8 @@ pub fn record(bytes: &[u8]) {
     assert!(replayed(&file).is_empty());
 }
 
-/// As a backup, and as the rows of a sound one that is then cut off or has a bit flipped.
+/// Parses `bytes` as a backup. Then builds a valid backup from `bytes`, and checks that neither truncation nor a
+/// flipped bit yields different rows.
 pub fn backup(bytes: &[u8]) {
     let rows_of = |file: Vec<u8>| backup::open(Cursor::new(file))?.1.collect::<std::io::Result<Vec<_>>>();
     let _ = rows_of([backup::MAGIC, bytes].concat());

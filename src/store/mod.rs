@@ -1,11 +1,11 @@
-//! One Raft group, for what must never be lost or doubled. It replicates any [`Command`].
+//! The store: one Raft group that holds the data which must never be lost or doubled. It replicates any [`Command`].
 //!
 //! - A write is acknowledged only once a majority has synced it, and applies once however often it is resent.
 //! - A read is linearizable.
-//! - Without a majority, both fail within a bounded time.
+//! - Without a majority, reads and writes fail within a bounded time.
 //!
-//! Three or five nodes hold replicas, and every node is a client. All of it runs on one thread that
-//! users' requests never share.
+//! Three or five nodes hold replicas, and every node is a client. The store runs on a thread of its own, which serves
+//! no user's request.
 
 mod backup;
 mod client;
@@ -53,34 +53,34 @@ use self::raft::server::Server;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 
-/// A read writes nothing, so a leader that takes longer is passed over.
+/// How long one node may take to answer a read before the client tries another. A read is always safe to repeat.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const URGENT_READ_TIMEOUT: Duration = Duration::from_millis(500);
-/// Every wait on the store's thread is bounded well within this. It ends a caller's wait should that thread be stuck.
+/// Ends a caller's wait if the store's thread is stuck. Every wait on that thread has a shorter limit of its own.
 const THREAD_TIMEOUT: Duration = Duration::from_secs(20);
-/// The longest that one read waits for news.
+/// The longest that one read waits for its result to change.
 pub const LONG_POLL: Duration = Duration::from_secs(10);
-/// Between tries, for work that goes on until the store has it.
+/// The pause between attempts, for requests that are retried until they succeed.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize, thiserror::Error)]
 #[serde(rename_all = "snake_case")]
 pub enum StoreError {
-    /// A write may still take effect.
+    /// No leader answered in time. The outcome of a write is unknown, so the write may still take effect.
     #[error("the store is unavailable: {0}")]
     Unavailable(String),
-    /// Nothing was changed.
+    /// The named voter has too little free space. Nothing was changed.
     #[error("{0} is low on disk space, so the store takes no new data; free some there")]
     DiskLow(String),
-    /// Nothing was changed.
+    /// The leader rejected the request, for the given reason. Nothing was changed.
     #[error("{0}")]
     Refused(String),
-    /// Nothing was changed, since the work never reached the log.
+    /// The store is overloaded, and the request never reached the log. Nothing was changed.
     #[error(
         "the store has more work of this kind than it can take just now; nothing was stored, so try again"
     )]
     Busy,
-    /// Nothing was changed.
+    /// The named command or query failed because of a bug. Nothing was changed.
     #[error("the store failed at {0}; nothing was stored, and this is a bug in Ringway")]
     Failed(String),
 }
@@ -114,12 +114,15 @@ pub struct Store {
     server: Arc<Server>,
     client: Arc<Client>,
     writes: client::writes::Writes,
+    /// The runtime of the store's thread.
     pub thread: Handle,
 }
 
 impl Store {
-    /// The command is on its way before this is awaited, and goes on if the future is dropped. Once this has
-    /// returned, even with an error, the command cannot apply after one that is written later.
+    /// Replicates a command, and returns its reply.
+    ///
+    /// The command is submitted before the future is awaited, and dropping the future does not cancel it. Once the
+    /// future has completed, even with an error, the command cannot apply after a command that is written later.
     pub fn write<C: Command>(
         &self,
         command: &C,
@@ -128,7 +131,7 @@ impl Store {
         async { decode(&unless_stuck(replied).await?.map_err(unavailable)??).map_err(unavailable) }
     }
 
-    /// Tries for as long as the store is unavailable or busy. Applying the command twice must be harmless.
+    /// Retries the write for as long as the store is unavailable or busy. Applying the command twice must be harmless.
     pub async fn write_until_stored<C: Command>(&self, command: &C) -> Result<C::Reply, StoreError> {
         loop {
             match self.write(command).await {
@@ -143,7 +146,8 @@ impl Store {
         self.read_or_wait(query, Duration::ZERO)
     }
 
-    /// First waits, for at most `wait` or [`LONG_POLL`], while the query [awaits](Query::awaits) something.
+    /// Answers a query once it no longer [awaits](Query::awaits) a change, or after `wait`. The wait is capped at
+    /// [`LONG_POLL`].
     pub fn read_or_wait<Q: Query>(
         &self,
         query: &Q,
@@ -155,9 +159,10 @@ impl Store {
             wait: wait.min(LONG_POLL),
             is_urgent: Q::IS_URGENT,
         };
-        let per_try = if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT };
-        let (client, now) = (self.client.clone(), tokio::time::Instant::now());
-        self.answer_of(async move { client.read(Q::NAME, read, per_try, now).await })
+        let attempt_timeout = if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT };
+        let client = self.client.clone();
+        let now = tokio::time::Instant::now();
+        self.run_request(async move { client.read(Q::NAME, read, attempt_timeout, now).await })
     }
 
     /// Like [`Self::read_or_wait`], but tries for as long as the store is unavailable.
@@ -165,6 +170,7 @@ impl Store {
         self.keep_reading(query, LONG_POLL).await
     }
 
+    /// Like [`Self::read`], but retries for as long as the store is unavailable.
     pub async fn read_when_available<Q: Query>(&self, query: &Q) -> Q::Answer {
         self.keep_reading(query, Duration::ZERO).await
     }
@@ -181,7 +187,7 @@ impl Store {
         }
     }
 
-    /// False in a cluster that runs without a store.
+    /// Whether the store exists or is about to be founded. It is false in a cluster that runs without a store.
     pub fn is_expected(&self) -> bool {
         self.is_founded() || self.peers.view().members.iter().any(|member| member.profile.store.expect > 0)
     }
@@ -194,11 +200,12 @@ impl Store {
         self.peers.until_store_id(|id| id != 0).await;
     }
 
+    /// The store's leader, voters and learners, as the leader last reported them to this node.
     pub fn shape(&self) -> Option<Shape> {
         self.client.shape()
     }
 
-    /// Of this node's data directory, if it has one.
+    /// The free space on the disk that holds this node's data directory, if the node has one.
     pub fn free_bytes(&self) -> Option<u64> {
         self.volume.free_bytes()
     }
@@ -216,36 +223,38 @@ impl Store {
         }
     }
 
-    fn ask<T: DeserializeOwned>(
+    /// Sends a request to the leader, and decodes the value in its response.
+    fn request<T: DeserializeOwned>(
         &self,
-        ask: ClientRequest,
-        per_try: Duration,
+        request: ClientRequest,
+        attempt_timeout: Duration,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
-        let (client, now) = (self.client.clone(), tokio::time::Instant::now());
-        self.answer_of(async move { client.ask_leader(&ask, per_try, now).await })
+        let client = self.client.clone();
+        let now = tokio::time::Instant::now();
+        self.run_request(async move { client.send_to_leader(&request, attempt_timeout, now).await })
     }
 
-    /// Runs `asking` on the store's thread, and decodes the answer.
-    fn answer_of<T: DeserializeOwned, F>(
+    /// Runs `request` on the store's thread, and decodes the value in its response.
+    fn run_request<T: DeserializeOwned, F>(
         &self,
-        asking: F,
+        request: F,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T, F>
     where
         F: Future<Output = Result<ClientResponse, StoreError>> + Send + 'static,
     {
-        let asking = AbortOnDropHandle::new(self.thread.spawn(asking));
+        let request = AbortOnDropHandle::new(self.thread.spawn(request));
         async {
-            match unless_stuck(asking).await?.map_err(unavailable)?? {
+            match unless_stuck(request).await?.map_err(unavailable)?? {
                 ClientResponse::Done { value, .. } | ClientResponse::Unconfirmed(value) => {
                     decode(&value).map_err(unavailable)
                 }
-                _ => Err(unavailable("the leader's answer makes no sense")),
+                _ => Err(unavailable("the leader sent an unexpected kind of response")),
             }
         }
     }
 }
 
-/// The store's own commands and queries.
+/// Registers the store's own commands and queries.
 pub fn register(machines: &mut Machines) {
     machine::notices::register(machines);
     machine::retired::register(machines);
@@ -254,7 +263,7 @@ pub fn register(machines: &mut Machines) {
 async fn unless_stuck<T>(work_on_store_thread: impl Future<Output = T>) -> Result<T, StoreError> {
     timeout(THREAD_TIMEOUT, work_on_store_thread)
         .await
-        .map_err(|_| unavailable("this node's thread for it is stuck"))
+        .map_err(|_| unavailable("this node's store thread is stuck"))
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> StoreError {

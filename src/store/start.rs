@@ -50,6 +50,7 @@ impl Store {
         store
     }
 
+    /// Starts the tasks that only a node with a data directory runs.
     fn start_replica(&self, config: &Config, machines: Machines, founding: Arc<Founding>) {
         let Self { peers, volume, current, client, thread, .. } = self.clone();
         let membership = peers.membership.clone();

@@ -36,7 +36,7 @@ impl Command for Count {
     }
 }
 
-/// Counts, and then does what it is named for.
+/// A command that increments the count, and then fails or returns a long reply.
 #[derive(serde::Serialize, serde::Deserialize)]
 enum Misbehave {
     Fail,
@@ -169,7 +169,7 @@ fn the_leaders_own_entries_are_limited_by_size_and_by_count() {
 }
 
 #[tokio::test]
-async fn due_work_is_void_in_a_later_reign() {
+async fn due_work_is_skipped_in_a_later_term() {
     let (_directory, _, mut state) = fresh();
     assert_eq!(count(&mut state, None, Some(1)).await.unwrap(), 0);
     assert_eq!(count(&mut state, None, Some(2)).await.unwrap(), 1);
@@ -195,12 +195,12 @@ async fn a_damaged_row_is_neither_used_nor_put_in_a_snapshot() {
 #[test]
 fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
     let directory = TempDir::new().unwrap();
-    let (path, copy) = (directory.path().join("a"), directory.path().join("b"));
-    let (mut disk, keys) = (
-        Disk::open(&path, DiskHealth::default()).unwrap(),
-        Vec::from_iter((10..90).map(|key| key.to_string())),
-    );
-    let (keys, value) = (Vec::from_iter(keys.iter().map(String::as_str)), vec![7; 1_000_000]);
+    let path = directory.path().join("a");
+    let copy = directory.path().join("b");
+    let mut disk = Disk::open(&path, DiskHealth::default()).unwrap();
+    let keys = Vec::from_iter((10..90).map(|key| key.to_string()));
+    let keys = Vec::from_iter(keys.iter().map(String::as_str));
+    let value = vec![7; 1_000_000];
     let rows = keys.iter().map(|key| (*key, &value[..]));
     disk.write(|tables| put_in_order(&mut tables.open_table(STATE).unwrap(), rows)).unwrap();
     assert!(!disk.is_mostly_empty().unwrap());
@@ -212,7 +212,7 @@ fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
     let mut lengths = Vec::new();
     while disk.file.has_excess().unwrap() {
         disk.file.shrink().unwrap();
-        // As a crash would leave it.
+        // The copy is the file as a crash at this moment would leave it.
         lengths.push(std::fs::copy(&path, &copy).unwrap());
         assert_eq!(
             Disk::open(&copy, DiskHealth::default()).unwrap().saved().unwrap().read("89").unwrap().unwrap(),
@@ -225,8 +225,8 @@ fn a_file_shrinks_in_steps_and_opens_whole_after_any_of_them() {
 #[test]
 fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
     let directory = TempDir::new().unwrap();
-    let (file, mut found) =
-        (ShrinkingFile::open(&directory.path().join("a"), DiskHealth::default()).unwrap(), [9; 8]);
+    let file = ShrinkingFile::open(&directory.path().join("a"), DiskHealth::default()).unwrap();
+    let mut found = [9; 8];
     file.set_len(8).and_then(|()| file.write(0, &[7; 8])).unwrap();
     file.set_len(2).and_then(|()| file.set_len(4)).unwrap();
     assert!(file.has_excess().unwrap());
@@ -239,14 +239,14 @@ fn a_file_that_grows_again_before_it_has_shrunk_is_blank_there() {
     assert!(file.space_taken().unwrap() < 1 << 20, "a hole stays a hole");
 }
 
-/// Writes three entries of 2,000 bytes, harms the journal's file, and returns the last index that is then found.
-async fn last_index_after(harm: impl FnOnce(&mut Vec<u8>)) -> io::Result<u64> {
+/// Writes three entries of 2,000 bytes, damages the journal's file, and returns the last index of the reopened log.
+async fn last_index_after(damage: impl FnOnce(&mut Vec<u8>)) -> io::Result<u64> {
     let (directory, mut log, state) = fresh();
     log.blocking_append((0..3).map(|index| entry(index, vec![7; 2000].into(), None, None))).await.unwrap();
     drop((log, state));
     let file = directory.path().join("journal-0000000000");
     let mut bytes = std::fs::read(&file)?;
-    harm(&mut bytes);
+    damage(&mut bytes);
     std::fs::write(file, bytes)?;
     loop {
         match open(&directory) {
@@ -257,7 +257,7 @@ async fn last_index_after(harm: impl FnOnce(&mut Vec<u8>)) -> io::Result<u64> {
     }
 }
 
-/// As after a power failure that came when only the first entry was known to be synced.
+/// Rewinds the sync mark, as if the power had failed when only the first entry was known to be synced.
 fn move_mark_back(file: &mut [u8]) {
     file[RECORD_SPACE..][..16].copy_from_slice(&sync_mark(0, 2016));
 }
@@ -276,7 +276,7 @@ async fn a_torn_write_after_the_sync_mark_is_undone() {
 
 #[tokio::test]
 async fn damage_never_passes_for_a_torn_write() {
-    let harms: [fn(&mut Vec<u8>); 10] = [
+    let damages: [fn(&mut Vec<u8>); 10] = [
         |file| file[5120..RECORD_SPACE].fill(0),
         |file| file[2560..3072].fill(0),
         |file| file[..RECORD_SPACE].fill(0),
@@ -291,8 +291,8 @@ async fn damage_never_passes_for_a_torn_write() {
             file[5500] ^= 1;
         },
     ];
-    for harm in harms {
-        assert_eq!(last_index_after(harm).await.unwrap_err().kind(), io::ErrorKind::InvalidData);
+    for damage in damages {
+        assert_eq!(last_index_after(damage).await.unwrap_err().kind(), io::ErrorKind::InvalidData);
     }
 }
 

@@ -1,6 +1,6 @@
-//! A backup: every row as of one log entry, taken from the leader while it serves.
+//! Backups. A backup holds every row as of one log entry, and is taken from the leader while it keeps serving.
 //!
-//! The file is [`MAGIC`] and then checksummed [chunks](super::raft::chunks), of which the first holds a [`Label`].
+//! The file is [`MAGIC`] followed by checksummed [chunks](super::raft::chunks). The first chunk holds a [`Label`].
 
 pub mod restore;
 
@@ -15,33 +15,34 @@ use tokio::time::timeout;
 
 use super::disk::directory::FORMAT;
 use super::machine::notices;
-use super::raft::chunks;
-use super::raft::chunks::Chunk;
+use super::raft::chunks::{self, Chunk};
 use super::raft::records::Row;
 use super::raft::replica::Replica;
 use super::raft::server::IDLE_TIMEOUT;
 use super::raft::state::{SnapshotRows, State, snapshot};
 use super::raft::wire::{Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse, exchange};
 use super::{Store, StoreError, decode, encode, unavailable};
-use crate::peer;
-use crate::peer::{read_frame, write_frame};
+use crate::peer::{self, read_frame, write_frame};
 use crate::process::wall_clock;
 use crate::units::Timestamp;
 
 pub(super) const MAGIC: &[u8] = b"Ringway backup\n";
 
+/// The header of a backup.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Label {
+    /// The data format of the rows.
     pub format: u64,
+    /// When the backup was taken, by the leader's wall clock.
     pub taken: Timestamp,
-    /// No fence in the rows is higher.
+    /// An upper bound on every fence in the rows.
     pub fence: u64,
 }
 
 impl Store {
-    /// The bytes of a backup. It holds every write that was acknowledged before this call.
+    /// Streams a backup from the leader. The backup holds every write that was acknowledged before this call.
     pub async fn back_up(&self) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, StoreError> {
-        // Any read finds the leader.
+        // The result is unused. The read makes the client find the current leader.
         self.read(&notices::NoticesSince(None)).await?;
         let link = self.open_backup().await.map_err(unavailable)?;
         let chunks = stream::try_unfold(Some(link), async |link| {
@@ -55,22 +56,25 @@ impl Store {
     async fn open_backup(&self) -> io::Result<peer::Stream> {
         let leader = self.client.leader().ok_or_else(|| io::Error::other("it has just lost its leader"))?;
         let mut link = self.peers.connect(&leader).await?;
-        let call = RaftRequest { store: self.peers.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
-        timeout(IDLE_TIMEOUT, exchange(&mut link, &call)).await??;
+        let request =
+            RaftRequest { store: self.peers.store_id(), replica: 0, kind: Some(Kind::Backup(true)) };
+        timeout(IDLE_TIMEOUT, exchange(&mut link, &request)).await??;
         Ok(link)
     }
 }
 
 impl Replica {
+    /// Confirms that this replica is the leader, streams a backup over `link`, and closes the link.
     pub(super) async fn send_backup(&self, link: &mut peer::Stream) -> io::Result<RaftResponse> {
         timeout(IDLE_TIMEOUT, self.confirm())
             .await?
             .ok_or_else(|| io::Error::other("it has just lost its leader"))?;
         self.state.save().await?;
-        let (rows, (sender, mut sealed)) = (labelled_rows(&self.state)?, mpsc::channel(2));
+        let rows = labelled_rows(&self.state)?;
+        let (sender, mut sealed) = mpsc::channel(2);
         spawn_blocking(move || chunks::seal(rows).try_for_each(|chunk| sender.blocking_send(chunk)));
         write_frame(link, &RaftResponse::default()).await?;
-        // An error must end the link, since the other side would take a `RaftResponse` for a chunk.
+        // On an error the link is closed without an error response, because the receiver would parse that as a chunk.
         while let Some(Ok(chunk)) = sealed.recv().await {
             timeout(IDLE_TIMEOUT, write_frame(link, &chunk)).await??;
         }
@@ -78,7 +82,7 @@ impl Replica {
     }
 }
 
-/// What has been saved, after its label.
+/// Returns a chunk with the [`Label`], followed by the rows that are saved on disk.
 pub(super) fn labelled_rows(state: &State) -> io::Result<SnapshotRows> {
     let saved = snapshot(state.disk.saved()?)?;
     let fence = state.fence_base + saved.meta.last_log_id.map_or(0, |last| last.index);
@@ -89,6 +93,7 @@ pub(super) fn labelled_rows(state: &State) -> io::Result<SnapshotRows> {
     Ok(Box::new([Ok(vec![label])].into_iter().chain(saved.snapshot)))
 }
 
+/// Checks the start of a backup file, and returns its label and an iterator over its rows.
 pub(super) fn open(mut file: impl Read + Send + 'static) -> io::Result<(Label, SnapshotRows)> {
     let mut magic = Vec::new();
     file.by_ref().take(MAGIC.len() as u64).read_to_end(&mut magic)?;
@@ -98,6 +103,7 @@ pub(super) fn open(mut file: impl Read + Send + 'static) -> io::Result<(Label, S
     unlabel(chunks::read(file))
 }
 
+/// Takes the [`Label`] off the front of `rows`. Fails if the rows are in a newer format than this version reads.
 pub(super) fn unlabel(mut rows: SnapshotRows) -> io::Result<(Label, SnapshotRows)> {
     let first = rows.next().transpose()?.and_then(|mut rows| rows.pop());
     let label: Label = decode(&first.ok_or_else(|| io::Error::other("it has no label"))?.value)?;
@@ -110,7 +116,7 @@ pub(super) fn unlabel(mut rows: SnapshotRows) -> io::Result<(Label, SnapshotRows
     Ok((label, rows))
 }
 
-/// Reads a backup to its end. Also returns how many rows it has.
+/// Reads a whole backup to verify its checksums. Returns its label and its number of rows.
 pub fn verify(file: impl Read + Send + 'static) -> io::Result<(Label, usize)> {
     let (label, rows) = open(file)?;
     Ok((label, rows.map(|chunk| chunk.map(|rows| rows.len())).sum::<io::Result<_>>()?))

@@ -1,6 +1,6 @@
-//! The commands of one lane that wait for their entry, served in turns by flow.
+//! The commands of one lane that wait to be put in a log entry. Flows are served round-robin.
 //!
-//! A command that is still here has not been sent, so refusing it tells its caller that nothing was stored.
+//! A command in the backlog is in no entry that can still apply it, so a refusal proves that nothing was stored.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -11,39 +11,43 @@ use tokio::time::Instant;
 use crate::store::StoreError;
 use crate::store::raft::records::EncodedCommand;
 
-/// A flow is refused once its own bytes and the whole backlog's add up to this. So one flow can take half, and
-/// there is always room for a flow that has nothing waiting.
+/// A command is refused when the size of its flow plus the size of the whole backlog exceeds this limit. A single flow
+/// can therefore fill only half of the limit, which leaves room for the others.
 const MAX_SIZE: usize = 128 << 20;
-/// What a waiting command costs beside its own bytes.
+/// The bytes that are charged for each queued command, in addition to its own size.
 const OVERHEAD: usize = 256;
 
 /// A command's name, and a hash of its [flow](crate::store::Command::flow).
 pub type FlowId = (&'static str, u32);
 
-pub struct Waiting {
+/// A command whose caller waits for the reply.
+pub struct QueuedCommand {
     pub command: EncodedCommand,
     pub flow: FlowId,
+    /// When the caller submitted the command.
     pub since: Instant,
     pub reply: oneshot::Sender<Result<Bytes, StoreError>>,
 }
 
 #[derive(Default)]
 pub struct Backlog {
-    /// No flow is empty.
+    /// The queue of each flow. No queue is empty.
     flows: HashMap<FlowId, Flow>,
-    /// Each of `flows` once, the next to be served first.
-    turns: VecDeque<FlowId>,
+    /// The order in which flows are served, with the next flow first. It holds each key of `flows` exactly once.
+    round_robin: VecDeque<FlowId>,
+    /// The total cost of all queued commands, in bytes.
     size: usize,
 }
 
 #[derive(Default)]
 struct Flow {
-    /// Oldest first.
-    commands: VecDeque<Waiting>,
+    /// The flow's commands, oldest first.
+    commands: VecDeque<QueuedCommand>,
+    /// The total cost of `commands`, in bytes.
     size: usize,
 }
 
-impl Waiting {
+impl QueuedCommand {
     fn cost(&self) -> usize {
         OVERHEAD + self.command.size()
     }
@@ -56,66 +60,68 @@ impl Waiting {
 
 impl Backlog {
     pub fn is_empty(&self) -> bool {
-        self.turns.is_empty()
+        self.round_robin.is_empty()
     }
 
-    pub fn push(&mut self, waiting: Waiting) {
-        if self.size + self.flows.get(&waiting.flow).map_or(0, |flow| flow.size) > MAX_SIZE {
-            return waiting.answer(Err(StoreError::Busy));
+    /// Queues a command, or replies [`StoreError::Busy`] if its flow has no room.
+    pub fn push(&mut self, queued: QueuedCommand) {
+        if self.size + self.flows.get(&queued.flow).map_or(0, |flow| flow.size) > MAX_SIZE {
+            return queued.answer(Err(StoreError::Busy));
         }
-        self.make_room(&waiting).push_back(waiting);
+        self.reserve(&queued).push_back(queued);
     }
 
     /// Returns commands that were taken and not applied to the front of their flows.
-    pub fn put_back(&mut self, commands: impl DoubleEndedIterator<Item = Waiting>) {
-        commands.rev().for_each(|waiting| self.make_room(&waiting).push_front(waiting));
+    pub fn put_back(&mut self, commands: impl DoubleEndedIterator<Item = QueuedCommand>) {
+        commands.rev().for_each(|queued| self.reserve(&queued).push_front(queued));
     }
 
-    /// The commands of the next entry. It takes no further command once it has `size` bytes or `count` commands.
-    pub fn take_entry(&mut self, size: usize, count: usize) -> Vec<Waiting> {
-        let (mut entry, mut taken) = (Vec::new(), 0);
-        while taken < size
-            && entry.len() < count
-            && let Some(id) = self.turns.pop_front()
+    /// Removes the commands for the next entry, and stops once it has `max_size` bytes or `max_commands` commands.
+    pub fn take_entry(&mut self, max_size: usize, max_commands: usize) -> Vec<QueuedCommand> {
+        let mut entry = Vec::new();
+        let mut taken = 0;
+        while taken < max_size
+            && entry.len() < max_commands
+            && let Some(id) = self.round_robin.pop_front()
         {
             let flow = self.flows.get_mut(&id).expect("a flow with a turn has commands");
-            let waiting = flow.commands.pop_front().expect("no flow is empty");
-            flow.size -= waiting.cost();
-            self.size -= waiting.cost();
+            let queued = flow.commands.pop_front().expect("no flow is empty");
+            flow.size -= queued.cost();
+            self.size -= queued.cost();
             if flow.commands.is_empty() {
                 self.flows.remove(&id);
             } else {
-                self.turns.push_back(id);
+                self.round_robin.push_back(id);
             }
-            taken += waiting.command.size();
-            entry.push(waiting);
+            taken += queued.command.size();
+            entry.push(queued);
         }
         entry
     }
 
     /// Removes the commands that have waited since before this moment.
-    pub fn take_older_than(&mut self, moment: Instant) -> Vec<Waiting> {
+    pub fn take_older_than(&mut self, moment: Instant) -> Vec<QueuedCommand> {
         let mut expired = Vec::new();
         self.flows.retain(|_, flow| {
-            while let Some(waiting) = flow.commands.pop_front_if(|waiting| waiting.since < moment) {
-                flow.size -= waiting.cost();
-                self.size -= waiting.cost();
-                expired.push(waiting);
+            while let Some(queued) = flow.commands.pop_front_if(|queued| queued.since < moment) {
+                flow.size -= queued.cost();
+                self.size -= queued.cost();
+                expired.push(queued);
             }
             !flow.commands.is_empty()
         });
-        self.turns.retain(|id| self.flows.contains_key(id));
+        self.round_robin.retain(|id| self.flows.contains_key(id));
         expired
     }
 
-    /// Counts the command, and returns the queue in which the caller must put it.
-    fn make_room(&mut self, waiting: &Waiting) -> &mut VecDeque<Waiting> {
-        let flow = self.flows.entry(waiting.flow).or_insert_with(|| {
-            self.turns.push_back(waiting.flow);
+    /// Adds the command's cost to the sizes, and returns the queue in which the caller must put the command.
+    fn reserve(&mut self, queued: &QueuedCommand) -> &mut VecDeque<QueuedCommand> {
+        let flow = self.flows.entry(queued.flow).or_insert_with(|| {
+            self.round_robin.push_back(queued.flow);
             Flow::default()
         });
-        flow.size += waiting.cost();
-        self.size += waiting.cost();
+        flow.size += queued.cost();
+        self.size += queued.cost();
         &mut flow.commands
     }
 }
@@ -132,12 +138,12 @@ mod tests {
     ) -> oneshot::Receiver<Result<Bytes, StoreError>> {
         let (reply, replied) = oneshot::channel();
         let command = EncodedCommand { name: name.into(), body: body.clone() };
-        backlog.push(Waiting { command, flow: ("", flow), since: Instant::now(), reply });
+        backlog.push(QueuedCommand { command, flow: ("", flow), since: Instant::now(), reply });
         replied
     }
 
-    fn names(entry: &[Waiting]) -> Vec<&str> {
-        entry.iter().map(|waiting| waiting.command.name.as_str()).collect()
+    fn names(entry: &[QueuedCommand]) -> Vec<&str> {
+        entry.iter().map(|queued| queued.command.name.as_str()).collect()
     }
 
     #[test]
@@ -155,7 +161,8 @@ mod tests {
 
     #[test]
     fn a_flood_is_refused_while_another_flow_still_has_room() {
-        let (mut backlog, large) = (Backlog::default(), Bytes::from(vec![0; 4 << 20]));
+        let mut backlog = Backlog::default();
+        let large = Bytes::from(vec![0; 4 << 20]);
         let accepted = (0..40).filter(|_| push(&mut backlog, 1, "flood", &large).try_recv().is_err()).count();
         assert_eq!(accepted, 16);
         assert!(push(&mut backlog, 2, "bystander", &large).try_recv().is_err());

@@ -1,4 +1,4 @@
-//! A client's link to a replica. Any number of asks share it, and are answered in any order.
+//! A client's RPC connection to a replica. Concurrent requests share the connection, and responses arrive in any order.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,31 +15,33 @@ use crate::store::{decode, encode};
 
 type PendingRequest = (ClientRequest, oneshot::Sender<ClientResponse>);
 
-/// Dropping it fails every ask that is open on it.
+/// Dropping a connection fails every request that is in flight on it.
 pub struct Connection {
-    questions: mpsc::UnboundedSender<PendingRequest>,
-    _carrier: AbortOnDropHandle<io::Result<()>>,
+    requests: mpsc::UnboundedSender<PendingRequest>,
+    _task: AbortOnDropHandle<io::Result<()>>,
 }
 
 impl Connection {
     pub fn open(peers: Arc<Peers>, name: String) -> Self {
-        let (questions, queue) = mpsc::unbounded_channel();
-        Self { questions, _carrier: AbortOnDropHandle::new(tokio::spawn(carry(peers, name, queue))) }
+        let (requests, queue) = mpsc::unbounded_channel();
+        Self { requests, _task: AbortOnDropHandle::new(tokio::spawn(run_connection(peers, name, queue))) }
     }
 
     pub fn is_broken(&self) -> bool {
-        self.questions.is_closed()
+        self.requests.is_closed()
     }
 
-    pub fn ask(&self, ask: ClientRequest) -> oneshot::Receiver<ClientResponse> {
-        let (tell, response) = oneshot::channel();
-        // On a broken line the receiver fails.
-        let _ = self.questions.send((ask, tell));
+    pub fn send(&self, request: ClientRequest) -> oneshot::Receiver<ClientResponse> {
+        let (respond_to, response) = oneshot::channel();
+        // If the connection is broken, `respond_to` is dropped here and the receiver gets an error.
+        let _ = self.requests.send((request, respond_to));
         response
     }
 }
 
-async fn carry(
+/// Connects to the member `name`, and then sends requests and routes responses until the link fails. Each request gets
+/// a number, which its response repeats.
+async fn run_connection(
     peers: Arc<Peers>,
     name: String,
     mut queue: mpsc::UnboundedReceiver<PendingRequest>,
@@ -47,24 +49,26 @@ async fn carry(
     let mut link = peers.connect(&name).await?;
     write_frame(
         &mut link,
-        &RaftRequest { store: peers.store_id(), replica: 0, kind: Some(Kind::Line(true)) },
+        &RaftRequest { store: peers.store_id(), replica: 0, kind: Some(Kind::ClientConnection(true)) },
     )
     .await?;
-    let ((output, input), open) = (framed(link).split(), Mutex::new(HashMap::new()));
-    let open = || open.lock().expect("no holder panics");
-    let asks = stream::poll_fn(|cx| queue.poll_recv(cx)).enumerate().map(|(number, (ask, tell))| {
-        open().insert(number, tell);
-        Ok(encode(&(number, ask)))
-    });
-    let answers = input.try_for_each(|frame| {
+    let (output, input) = framed(link).split();
+    let in_flight = Mutex::new(HashMap::new());
+    let in_flight = || in_flight.lock().expect("no holder panics");
+    let requests =
+        stream::poll_fn(|cx| queue.poll_recv(cx)).enumerate().map(|(number, (request, respond_to))| {
+            in_flight().insert(number, respond_to);
+            Ok(encode(&(number, request)))
+        });
+    let responses = input.try_for_each(|frame| {
         future::ready(decode(&frame).map(|(number, response): (usize, ClientResponse)| {
-            if let Some(tell) = open().remove(&number) {
-                let _ = tell.send(response);
+            if let Some(respond_to) = in_flight().remove(&number) {
+                let _ = respond_to.send(response);
             }
         }))
     });
     tokio::select! {
-        ended = asks.forward(output) => ended,
-        ended = answers => ended,
+        ended = requests.forward(output) => ended,
+        ended = responses => ended,
     }
 }

@@ -1,4 +1,4 @@
-//! Gets a command or query to the store's leader, from any node, within a bounded time.
+//! The store's client. It finds the leader and sends it a command or query, from any node, within a bounded time.
 
 pub mod backlog;
 pub mod connection;
@@ -25,15 +25,19 @@ use connection::Connection;
 
 /// How long a request waits for the store to have a leader. It is long enough to span an election.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long a write goes on waiting while a leader answers. A write that is given up has an unknown outcome.
+/// How long a write keeps waiting while a leader is responding. A write that times out has an unknown outcome.
 pub const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(25);
-/// The store counts as working for this long after a leader's answer. Renewals bring one four times a second.
-const ANSWER_COUNTS_FOR: Duration = Duration::from_millis(1500);
-/// For each kind of query, so that a flood of one kind delays no other and its answers take bounded memory.
+/// The pause between two rounds of looking for the leader.
+const ROUND_PAUSE: Duration = Duration::from_millis(25);
+/// The store counts as working for this long after a response from a leader. Session renewals bring a response four
+/// times a second.
+const WORKING_AFTER_RESPONSE: Duration = Duration::from_millis(1500);
+/// The limit on concurrent reads for each kind of query. A flood of one kind then delays no other kind, and its
+/// responses take bounded memory.
 const MAX_READS: usize = 64;
+/// The limit on concurrent long polls for each kind of query.
 const MAX_LONG_POLLS: usize = 4096;
-/// How long a read waits for one of those places.
+/// How long a read waits for a permit when its kind of query is at the limit.
 const READ_QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Client {
@@ -41,24 +45,26 @@ pub struct Client {
     /// This node's own server, which is called without a link.
     server: Arc<Server>,
     current: Arc<CurrentReplica>,
-    /// The member that last answered as the leader, until it fails to.
+    /// The member that last responded as the leader. It is cleared when a request to that member fails.
     leader: watch::Sender<Option<String>>,
-    memory: Mutex<ClientState>,
+    state: Mutex<ClientState>,
 }
 
 #[derive(Default)]
 struct ClientState {
+    /// The store's members, as a leader last reported them.
     shape: Option<Shape>,
-    last_answer: Option<Instant>,
-    /// By member and lane.
-    lines: HashMap<(String, Lane), Connection>,
-    /// By the query's name, and by whether the read is a long poll.
-    read_places: HashMap<(&'static str, bool), Arc<Semaphore>>,
+    /// When a leader last responded.
+    last_response: Option<Instant>,
+    /// The open connections, by member name and lane.
+    connections: HashMap<(String, Lane), Connection>,
+    /// The semaphores that limit concurrent reads, by the query's name and by whether the read is a long poll.
+    read_permits: HashMap<(&'static str, bool), Arc<Semaphore>>,
 }
 
 impl Client {
     pub fn new(peers: Arc<Peers>, server: Arc<Server>, current: Arc<CurrentReplica>) -> Self {
-        Self { peers, server, current, leader: watch::Sender::default(), memory: Mutex::default() }
+        Self { peers, server, current, leader: watch::Sender::default(), state: Mutex::default() }
     }
 
     /// Says why the store may not answer, and what to do about it.
@@ -67,41 +73,44 @@ impl Client {
     }
 
     pub fn shape(&self) -> Option<Shape> {
-        self.memory().shape.clone()
+        self.state().shape.clone()
     }
 
     pub fn leader(&self) -> Option<String> {
         self.leader.borrow().clone()
     }
 
+    /// Whether a leader has responded to this node recently.
     pub fn is_store_working(&self) -> bool {
-        self.memory().last_answer.is_some_and(|at| at.elapsed() < ANSWER_COUNTS_FOR)
+        self.state().last_response.is_some_and(|at| at.elapsed() < WORKING_AFTER_RESPONSE)
     }
 
-    fn memory(&self) -> MutexGuard<'_, ClientState> {
-        self.memory.lock().expect("no holder panics")
+    fn state(&self) -> MutexGuard<'_, ClientState> {
+        self.state.lock().expect("no holder panics")
     }
 
     fn note_leader(&self, name: &str) {
-        self.memory().last_answer = Some(Instant::now());
+        self.state().last_response = Some(Instant::now());
         if self.leader.borrow().as_deref() != Some(name) {
             self.leader.send_replace(Some(name.into()));
         }
     }
 
+    /// Sends a read to the leader, once a permit for the query `name` is free.
     pub(super) async fn read(
         &self,
         name: &'static str,
         read: Read,
-        per_try: Duration,
+        attempt_timeout: Duration,
         since: Instant,
     ) -> Result<ClientResponse, StoreError> {
         let is_long_poll = !read.wait.is_zero();
-        let new_places = || Semaphore::new(if is_long_poll { MAX_LONG_POLLS } else { MAX_READS }).into();
-        let places = self.memory().read_places.entry((name, is_long_poll)).or_insert_with(new_places).clone();
-        let _place =
-            timeout_at(since + READ_QUEUE_TIMEOUT, places.acquire()).await.map_err(|_| self.refusal())?;
-        self.ask_leader(&ClientRequest::Read(read), per_try, since).await
+        let new_permits = || Semaphore::new(if is_long_poll { MAX_LONG_POLLS } else { MAX_READS }).into();
+        let permits =
+            self.state().read_permits.entry((name, is_long_poll)).or_insert_with(new_permits).clone();
+        let _permit =
+            timeout_at(since + READ_QUEUE_TIMEOUT, permits.acquire()).await.map_err(|_| self.refusal())?;
+        self.send_to_leader(&ClientRequest::Read(read), attempt_timeout, since).await
     }
 
     /// The error for work that has waited too long on this node, and was never sent.
@@ -113,50 +122,52 @@ impl Client {
         }
     }
 
-    /// `per_try` is how long one node may take, since a frozen leader never says that it is not one. `since` is when
-    /// the caller began to wait.
-    pub(super) async fn ask_leader(
+    /// Finds the leader and sends it `request`. Follows redirects and retries until a deadline.
+    ///
+    /// `attempt_timeout` limits the wait for each node, because a frozen leader never answers that it has been deposed.
+    /// `since` is when the caller began to wait.
+    pub(super) async fn send_to_leader(
         &self,
-        ask: &ClientRequest,
-        per_try: Duration,
+        request: &ClientRequest,
+        attempt_timeout: Duration,
         since: Instant,
     ) -> Result<ClientResponse, StoreError> {
         let first_try = Instant::now();
-        let deadline = || match ask {
+        let deadline = || match request {
             ClientRequest::Write(_) if self.is_store_working() => first_try + COMMIT_TIMEOUT,
             _ => since + LEADER_TIMEOUT,
         };
         let mut is_first_try = true;
         while self.peers.store_id() != 0 && Instant::now() < deadline() {
-            let mut to_ask = self.leader().map_or_else(|| self.likely_leaders(), |known| vec![known]);
-            let mut asked = Vec::new();
-            while let Some(name) = to_ask.pop().filter(|_| Instant::now() < deadline()) {
-                if asked.contains(&name) {
+            let mut candidates = self.leader().map_or_else(|| self.likely_leaders(), |known| vec![known]);
+            let mut tried = Vec::new();
+            while let Some(name) = candidates.pop().filter(|_| Instant::now() < deadline()) {
+                if tried.contains(&name) {
                     continue;
                 }
                 let was_first_try = std::mem::take(&mut is_first_try);
                 let mut leader = self.leader.subscribe();
                 let response = tokio::select! {
                     biased;
-                    response = self.try_member(&name, ask, per_try, &deadline) => response,
+                    response = self.try_member(&name, request, attempt_timeout, &deadline) => response,
                     _ = leader.wait_for(|leader| leader.as_ref().is_some_and(|leader| *leader != name)) => break,
                 };
                 match response {
-                    // An earlier try may have reached a log, so a refusal would no longer prove that nothing is stored.
+                    // `Busy` promises that nothing was stored, but an earlier attempt may have reached a log. So retry.
                     Some(ClientResponse::Refused(StoreError::Busy)) if !was_first_try => break,
                     Some(ClientResponse::Refused(error)) => return Err(error),
-                    Some(ClientResponse::NotLeader { hint }) => to_ask.extend(hint),
+                    Some(ClientResponse::NotLeader { hint }) => candidates.extend(hint),
                     Some(ClientResponse::Pending) => break,
                     Some(response) => return Ok(self.learn_from(&name, response)),
                     None => {}
                 }
                 self.leader.send_if_modified(|leader| leader.take_if(|leader| *leader == name).is_some());
-                asked.push(name);
-                if to_ask.is_empty() && asked.len() == 1 {
-                    to_ask = self.likely_leaders();
+                tried.push(name);
+                if candidates.is_empty() && tried.len() == 1 {
+                    candidates = self.likely_leaders();
                 }
             }
-            sleep(PAUSE).await;
+            sleep(ROUND_PAUSE).await;
         }
         Err(StoreError::Unavailable(if self.is_store_working() {
             "its leader did not finish this in time; the voters' disks or the network may be slow".into()
@@ -165,21 +176,26 @@ impl Client {
         }))
     }
 
-    /// Asks one member. While a write is pending there, it asks for the outcome and does not send the write again.
+    /// Sends `request` to one member. While a write is pending there, polls for its outcome instead of resending it.
+    /// Returns `None` if the connection fails or times out.
     async fn try_member(
         &self,
         name: &str,
-        ask: &ClientRequest,
-        per_try: Duration,
+        request: &ClientRequest,
+        attempt_timeout: Duration,
         deadline: &impl Fn() -> Instant,
     ) -> Option<ClientResponse> {
-        let exchange = async |ask: &ClientRequest| {
-            let limit = per_try.min(deadline().saturating_duration_since(Instant::now())) + ask.wait();
-            let response = timeout(limit, self.ask(name, ask)).await;
-            response.inspect_err(|_| drop(self.memory().lines.remove(&(name.into(), ask.lane())))).ok()?.ok()
+        let exchange = async |request: &ClientRequest| {
+            let limit =
+                attempt_timeout.min(deadline().saturating_duration_since(Instant::now())) + request.wait();
+            let response = timeout(limit, self.send_to(name, request)).await;
+            response
+                .inspect_err(|_| drop(self.state().connections.remove(&(name.into(), request.lane()))))
+                .ok()?
+                .ok()
         };
-        let mut response = exchange(ask).await?;
-        while let (ClientResponse::Pending, ClientRequest::Write(write)) = (&response, ask)
+        let mut response = exchange(request).await?;
+        while let (ClientResponse::Pending, ClientRequest::Write(write)) = (&response, request)
             && Instant::now() < deadline()
         {
             response = exchange(&ClientRequest::Outcome { sender: write.sender, lane: write.lane }).await?;
@@ -187,18 +203,19 @@ impl Client {
         Some(response)
     }
 
+    /// Records the leader's name, and the store's shape if the response carries it.
     fn learn_from(&self, leader: &str, mut response: ClientResponse) -> ClientResponse {
         if let ClientResponse::Done { shape: shape @ Some(_), .. } = &mut response {
-            self.memory().shape = shape.take();
+            self.state().shape = shape.take();
         }
-        // A leader that has been deposed may not know it.
+        // An unconfirmed response may come from a leader that does not know that it has been deposed.
         if !matches!(response, ClientResponse::Unconfirmed(_)) {
             self.note_leader(leader);
         }
         response
     }
 
-    /// The voters that gossip knows of, the likeliest last.
+    /// The live voters that gossip knows of, with the best one to try last.
     fn likely_leaders(&self) -> Vec<String> {
         let mut voters: Vec<_> = self
             .peers
@@ -210,21 +227,22 @@ impl Client {
             .collect();
         voters.shuffle(&mut rand::rng());
         voters.sort_by_key(|member| {
-            let is_sound = !member.profile.store.is_disk_slow && !member.profile.is_stuck;
-            (std::cmp::Reverse(member.state), is_sound, member.name == self.peers.me)
+            let is_healthy = !member.profile.store.is_disk_slow && !member.profile.is_stuck;
+            (std::cmp::Reverse(member.state), is_healthy, member.name == self.peers.me)
         });
         voters.iter().map(|member| member.name.to_string()).collect()
     }
 
-    pub(super) async fn ask(&self, name: &str, ask: &ClientRequest) -> io::Result<ClientResponse> {
+    /// Sends `request` to the member `name` once, with no timeout. A request to this node itself uses no connection.
+    pub(super) async fn send_to(&self, name: &str, request: &ClientRequest) -> io::Result<ClientResponse> {
         if name == self.peers.me.as_str() {
-            return Ok(self.server.respond(ask.clone()).boxed().await);
+            return Ok(self.server.respond(request.clone()).boxed().await);
         }
         let response = {
-            let lines = &mut self.memory().lines;
-            lines.retain(|_, line| !line.is_broken());
-            let line = lines.entry((name.into(), ask.lane()));
-            line.or_insert_with(|| Connection::open(self.peers.clone(), name.into())).ask(ask.clone())
+            let connections = &mut self.state().connections;
+            connections.retain(|_, connection| !connection.is_broken());
+            let slot = connections.entry((name.into(), request.lane()));
+            slot.or_insert_with(|| Connection::open(self.peers.clone(), name.into())).send(request.clone())
         };
         response.await.map_err(io::Error::other)
     }

@@ -1,4 +1,4 @@
-//! Logs the store's notices on this node, and puts them on its control stream.
+//! Logs the store's notices on this node, and publishes them on the node's control stream.
 
 use crate::events::Events;
 use crate::json::RawJson;
@@ -12,7 +12,7 @@ impl Store {
             let (count, notices) = self.long_poll(&NoticesSince(seen)).await;
             seen = Some(count);
             for (kind, data) in notices {
-                // An error quotes an app's reply, which may hold a secret.
+                // The `error` field is not logged, because it quotes an app's reply, which may hold a secret.
                 let mut logged: serde_json::Map<_, _> =
                     serde_json::from_slice(data.bytes()).unwrap_or_default();
                 logged.remove("error");

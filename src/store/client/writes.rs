@@ -1,7 +1,8 @@
 //! Sends this node's commands to the leader.
 //!
-//! Commands travel in three lanes: urgent ones, small ones and bulk data. Each lane has a link of its own and one
-//! entry on its way at a time, with all the commands that came meanwhile, so that they share one sync.
+//! Commands travel in three lanes: urgent commands, small commands and bulk data. Each lane has its own connection, and
+//! at most one entry in flight. The commands that arrive meanwhile are batched into the next entry, so that they share
+//! one sync.
 //!
 //! - An entry keeps its number however often it is resent, so it applies once.
 //! - Once a write has failed with an unknown outcome, it cannot apply after a write that is made later.
@@ -15,7 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::LEADER_TIMEOUT;
-use super::backlog::{Backlog, Waiting};
+use super::backlog::{Backlog, QueuedCommand};
 use crate::process::spawn_forever;
 use crate::ring::fingerprint32;
 use crate::store::client::Client;
@@ -26,27 +27,32 @@ use crate::store::{Command, StoreError, unavailable};
 /// A command or an entry that is larger than this is bulk data.
 pub const BULK_SIZE: usize = 32 << 10;
 /// An entry takes no further command once it is this large.
-pub const ENTRY_SIZE: usize = 512 << 10;
-pub const ENTRY_COMMANDS: usize = 1000;
-/// Urgent commands are small, but some take long to apply.
-const URGENT_ENTRY_COMMANDS: usize = 32;
-/// How long the leader may take to answer or to say that a write is pending, and how much longer for each mebibyte.
+pub const MAX_ENTRY_SIZE: usize = 512 << 10;
+/// The most commands that one entry holds.
+pub const MAX_ENTRY_COMMANDS: usize = 1000;
+/// The urgent lane has a lower limit, because some of its commands are small but slow to apply.
+const MAX_URGENT_ENTRY_COMMANDS: usize = 32;
+/// How long the leader may take to answer a write, or to say that the write is pending.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The time that is added to [`WRITE_TIMEOUT`] for each mebibyte of an entry.
 const TIMEOUT_PER_MIB: Duration = Duration::from_millis(500);
-/// How often the backlog is looked at while an entry is on its way.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
+/// How often the backlog is updated while an entry is in flight.
+const BACKLOG_INTERVAL: Duration = Duration::from_millis(50);
 
+/// A handle that submits each command to the task of its lane.
 #[derive(Clone)]
 pub struct Writes {
-    urgent: mpsc::UnboundedSender<Waiting>,
-    small: mpsc::UnboundedSender<Waiting>,
-    bulk: mpsc::UnboundedSender<Waiting>,
+    urgent: mpsc::UnboundedSender<QueuedCommand>,
+    small: mpsc::UnboundedSender<QueuedCommand>,
+    bulk: mpsc::UnboundedSender<QueuedCommand>,
 }
 
+/// The task that batches one lane's commands into entries, and sends the entries one at a time.
 struct LaneSender {
     client: Arc<Client>,
     lane: Lane,
-    /// The last entry of each lane that was given up, until an entry that names it has been applied.
+    /// The last entry that each lane gave up on. All lanes share this list, and send it with every entry. An id is
+    /// removed once an entry that carried it has been applied.
     abandoned: Arc<Mutex<Vec<EntryId>>>,
 }
 
@@ -75,61 +81,65 @@ impl Writes {
             _ => &self.bulk,
         };
         let (reply, replied) = oneshot::channel();
-        // A lane lasts as long as the process.
-        let _ = lane.send(Waiting { command, flow, since: Instant::now(), reply });
+        // The send cannot fail, because a lane's task runs as long as the process.
+        let _ = lane.send(QueuedCommand { command, flow, since: Instant::now(), reply });
         replied
     }
 }
 
 impl LaneSender {
-    async fn run(self, mut arrivals: mpsc::UnboundedReceiver<Waiting>) {
-        let (client, mut backlog) = (rand::random(), Backlog::default());
-        let max_commands = if self.lane == Lane::Urgent { URGENT_ENTRY_COMMANDS } else { ENTRY_COMMANDS };
+    async fn run(self, mut arrivals: mpsc::UnboundedReceiver<QueuedCommand>) {
+        let client = rand::random();
+        let mut backlog = Backlog::default();
+        let max_commands =
+            if self.lane == Lane::Urgent { MAX_URGENT_ENTRY_COMMANDS } else { MAX_ENTRY_COMMANDS };
         for number in 1.. {
             if backlog.is_empty() {
                 let Some(first) = arrivals.recv().await else { return };
                 backlog.push(first);
             }
-            self.review(&mut backlog, &mut arrivals);
-            let entry = backlog.take_entry(ENTRY_SIZE, max_commands);
+            self.update_backlog(&mut backlog, &mut arrivals);
+            let entry = backlog.take_entry(MAX_ENTRY_SIZE, max_commands);
             let result = {
                 let mut sending = pin!(self.send(&entry, EntryId { client, number, floor: number }));
                 loop {
                     tokio::select! {
                         biased;
                         result = &mut sending => break result,
-                        () = sleep(REVIEW_INTERVAL) => self.review(&mut backlog, &mut arrivals),
+                        () = sleep(BACKLOG_INTERVAL) => self.update_backlog(&mut backlog, &mut arrivals),
                     }
                 }
             };
             let mut entry = entry.into_iter();
             match result {
                 Ok(replies) => {
-                    replies.into_iter().zip(&mut entry).for_each(|(reply, waiting)| waiting.answer(reply));
+                    replies.into_iter().zip(&mut entry).for_each(|(reply, queued)| queued.answer(reply));
+                    // An entry that reached its limit left its last commands unapplied. They go in a later entry.
                     backlog.put_back(entry);
                 }
-                Err(error) => entry.for_each(|waiting| waiting.answer(Err(error.clone()))),
+                Err(error) => entry.for_each(|queued| queued.answer(Err(error.clone()))),
             }
         }
     }
 
-    /// Takes in the commands that have arrived, and refuses those that have waited too long.
-    fn review(&self, backlog: &mut Backlog, arrivals: &mut mpsc::UnboundedReceiver<Waiting>) {
-        std::iter::from_fn(|| arrivals.try_recv().ok()).for_each(|waiting| backlog.push(waiting));
+    /// Moves newly submitted commands into the backlog, and refuses the commands that have waited too long.
+    fn update_backlog(&self, backlog: &mut Backlog, arrivals: &mut mpsc::UnboundedReceiver<QueuedCommand>) {
+        std::iter::from_fn(|| arrivals.try_recv().ok()).for_each(|queued| backlog.push(queued));
         let expired = backlog.take_older_than(Instant::now() - LEADER_TIMEOUT);
         if !expired.is_empty() {
             let refusal = self.client.refusal();
-            expired.into_iter().for_each(|waiting| waiting.answer(Err(refusal.clone())));
+            expired.into_iter().for_each(|queued| queued.answer(Err(refusal.clone())));
         }
     }
 
-    async fn send(&self, entry: &[Waiting], sender: EntryId) -> Result<Replies, StoreError> {
-        let Some(since) = entry.iter().map(|waiting| waiting.since).max() else { return Ok(Replies::new()) };
+    /// Sends one entry to the leader. If that fails, the entry is recorded as abandoned.
+    async fn send(&self, entry: &[QueuedCommand], sender: EntryId) -> Result<Replies, StoreError> {
+        let Some(since) = entry.iter().map(|queued| queued.since).max() else { return Ok(Replies::new()) };
         let abandoned = self.abandoned().clone();
-        let commands = entry.iter().map(|waiting| waiting.command.clone()).collect();
+        let commands = entry.iter().map(|queued| queued.command.clone()).collect();
         let write = Write { commands, sender, lane: self.lane, abandoned: abandoned.clone() };
-        let per_try = WRITE_TIMEOUT + TIMEOUT_PER_MIB * (write.size() >> 20) as u32;
-        match self.client.ask_leader(&ClientRequest::Write(write), per_try, since).await {
+        let attempt_timeout = WRITE_TIMEOUT + TIMEOUT_PER_MIB * (write.size() >> 20) as u32;
+        match self.client.send_to_leader(&ClientRequest::Write(write), attempt_timeout, since).await {
             Ok(ClientResponse::Written(replies)) if !replies.is_empty() => {
                 self.abandoned().retain(|earlier| !abandoned.contains(earlier));
                 Ok(replies)
@@ -138,7 +148,9 @@ impl LaneSender {
                 let mut abandoned = self.abandoned();
                 abandoned.retain(|earlier| earlier.client != sender.client);
                 abandoned.push(sender);
-                Err(failed.err().unwrap_or_else(|| unavailable("the leader's answer makes no sense")))
+                Err(failed
+                    .err()
+                    .unwrap_or_else(|| unavailable("the leader sent an unexpected kind of response")))
             }
         }
     }

@@ -47,16 +47,19 @@ impl Founder {
         Ok(self.peers.store_id())
     }
 
+    /// Runs one round of the protocol. Returns whether every founder agreed to the list within [`ROUND_TIMEOUT`].
     async fn all_agree(&self, founders: &Founders) -> bool {
-        let (started, ask) = (Instant::now(), ClientRequest::Found { founders: founders.clone() });
-        let round = join_all(founders.iter().map(|(name, _)| self.client.ask(name, &ask)));
-        let answers = timeout(ROUND_TIMEOUT, round).await;
-        answers.is_ok_and(|answers| {
-            answers.iter().all(|response| matches!(response, Ok(ClientResponse::Agreed(true))))
+        let started = Instant::now();
+        let request = ClientRequest::Found { founders: founders.clone() };
+        let round = join_all(founders.iter().map(|(name, _)| self.client.send_to(name, &request)));
+        let responses = timeout(ROUND_TIMEOUT, round).await;
+        responses.is_ok_and(|responses| {
+            responses.iter().all(|response| matches!(response, Ok(ClientResponse::Agreed(true))))
         }) && self.founding.agrees_to(founders)
             && started.elapsed() < ROUND_TIMEOUT
     }
 
+    /// Chooses the first voters and the store's id, saves both, and then gossips the id.
     async fn found(&self, disk: &Disk, founders: Founders) -> io::Result<u64> {
         let count = if self.expect == 1 { 1 } else { self.voters };
         let voters: BTreeMap<_, _> =
@@ -72,11 +75,12 @@ impl Founder {
     }
 }
 
-/// Notes the store in the data directory as soon as this node hears of it. Spares that restart by themselves
-/// would otherwise take each other for fresh nodes.
+/// Records the store's id in the data directory as soon as this node learns it. Otherwise spares that restart while the
+/// voters are down would take each other for fresh nodes, and could found a second store.
 pub async fn remember_store(peers: Arc<Peers>, volume: Arc<Volume>) {
     peers.until_store_id(|id| id != 0).await;
-    let (store, warning) = (peers.store_id(), Throttle::default());
+    let store = peers.store_id();
+    let warning = Throttle::default();
     while let Err(error) = volume.relabel(move |directory| directory.remember_store(store)).await {
         if warning.allows() {
             tracing::warn!(%error, "cannot note the store in the data directory; will keep trying");

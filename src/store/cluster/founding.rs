@@ -10,13 +10,16 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::gossip::View;
 use crate::store::peers::Peers;
 
+/// How long a node must see the same list of founders before it agrees. It must exceed [`ROUND_TIMEOUT`].
 const STEADY_FOR: Duration = Duration::from_secs(1);
+/// The time within which all founders must agree for a round to count.
 pub const ROUND_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Names and replica ids, sorted by name.
+/// The founders' member names and replica ids, sorted by name.
 pub type Founders = Vec<(String, u64)>;
 
-/// The id is also the base of the store's fences, so they begin above those of any earlier store.
+/// Returns the wall clock in microseconds. The id is also the base of the store's fences, so they begin above the
+/// fences of any earlier store.
 pub fn new_store_id() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64
 }
@@ -80,7 +83,8 @@ impl ObservedFounders {
 
     fn agrees_to(&mut self, proposed: &Founders, current: Founders, now: Instant) -> bool {
         if self.founders != current {
-            (self.founders, self.since) = (current, now);
+            self.founders = current;
+            self.since = now;
         }
         // A lone node with no seeds has nobody to wait for.
         let is_steady = now - self.since >= STEADY_FOR || (self.founders.len() == 1 && !self.has_seeds);

@@ -1,4 +1,4 @@
-//! Says in words what is wrong with the store, for errors and for `ringway status`.
+//! Describes what is wrong with the store, for errors and for `ringway status`.
 
 use super::founding::founders;
 use crate::store::Store;
@@ -7,7 +7,7 @@ use crate::store::raft::current::CurrentReplica;
 use crate::store::raft::wire::Shape;
 
 impl Store {
-    /// Why the store may not answer, and what to do.
+    /// Says why the store may not answer, and what to do about it.
     pub fn unavailable_reason(&self) -> String {
         self.client.unavailable_reason()
     }
@@ -17,7 +17,7 @@ impl Store {
         !self.peers.members_whose(|store| store.meets_other_store).is_empty()
     }
 
-    /// What gossip says is wrong with the members' disks and stores. It needs no leader.
+    /// The problems with members' disks and stores that gossip reports. They are available without a leader.
     pub fn warnings(&self) -> Vec<String> {
         let conflicts = self.peers.members_whose(|store| store.meets_other_store).into_iter().map(|name| {
             format!(
@@ -27,19 +27,19 @@ impl Store {
         let slow_disks = self.peers.members_whose(|store| store.is_disk_slow).into_iter();
         let slow_disks = slow_disks
             .map(|name| format!("the disk of {name} is slow, and keeps writes waiting for over a second"));
-        // The leader takes a moment to miss a voter, and this node knows at once.
-        let has_seat = self
+        // This node reports its own stopped replica at once, because the leader takes a moment to notice.
+        let is_voter = self
             .shape()
             .is_some_and(|shape| shape.voters.iter().any(|voter| voter == self.peers.me.as_str()));
-        let own = self.current.failure.load_full().filter(|_| has_seat);
-        let own = own.map(|_| {
+        let own_failure = self.current.failure.load_full().filter(|_| is_voter);
+        let own_failure = own_failure.map(|_| {
             format!("the replica on {} has stopped or is being replaced; see that node's log", self.peers.me)
         });
-        conflicts.chain(slow_disks).chain(own).collect()
+        conflicts.chain(slow_disks).chain(own_failure).collect()
     }
 }
 
-/// Says why the store may not answer. `shape` is what the last leader said of the voters.
+/// Says why the store may not answer. `shape` is the last report of the voters from a leader.
 pub fn unavailable_reason(peers: &Peers, shape: Option<Shape>, current: &CurrentReplica) -> String {
     if peers.store_id() == 0 {
         let missing = founders(&peers.view())
@@ -47,7 +47,8 @@ pub fn unavailable_reason(peers: &Peers, shape: Option<Shape>, current: &Current
             .unwrap_or_else(|| "the founders have yet to agree; see `ringway status` on each".into());
         return format!("it has not been founded, because {missing}");
     }
-    let own = current.failure.load().as_ref().map(|trouble| format!(". {trouble}")).unwrap_or_default();
+    let own_failure =
+        current.failure.load().as_ref().map(|failure| format!(". {failure}")).unwrap_or_default();
     let advice = match shape {
         Some(Shape { voters, .. }) => {
             let running = peers.members_whose(|store| store.replica != 0);
@@ -64,5 +65,5 @@ pub fn unavailable_reason(peers: &Peers, shape: Option<Shape>, current: &Current
                 .into()
         }
     };
-    format!("no leader answers; {advice}{own}")
+    format!("no leader answers; {advice}{own_failure}")
 }

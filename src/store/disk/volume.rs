@@ -11,11 +11,11 @@ use super::health::{DiskHealth, STALL_LIMIT};
 use crate::telemetry::Throttle;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
-/// A disk is reported as slow for this long after its last stall, so that one that keeps stalling stays reported.
+/// A disk is reported as slow for this long after its last stall, so that the report does not flap between stalls.
 const SLOW_FOR: Duration = Duration::from_secs(3);
 
 pub struct Volume {
-    /// `None` with `--no-store`.
+    /// The data directory, or `None` if the node runs with `--no-store`.
     pub directory: Option<Arc<DataDirectory>>,
     pub health: DiskHealth,
     /// The setting `store.min_free`.
@@ -24,9 +24,12 @@ pub struct Volume {
     free_bytes: Mutex<Option<u64>>,
 }
 
+/// The state of the disk that this node gossips to the others.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct DiskCondition {
+    /// The free space is at or below `store.min_free`.
     pub is_low: bool,
+    /// An operation on the disk has stalled within the last [`SLOW_FOR`].
     pub is_slow: bool,
 }
 
@@ -45,7 +48,7 @@ impl Volume {
         tokio::task::spawn_blocking(move || work(&directory)).await?
     }
 
-    /// Changes the directory's label. That is quick on a healthy disk, so a long wait for it counts as a stall.
+    /// Changes the directory's label. The change is quick on a healthy disk, so a long wait counts as a stall.
     pub async fn relabel(
         &self,
         change: impl FnOnce(&DataDirectory) -> io::Result<()> + Send + 'static,
@@ -74,7 +77,9 @@ impl Volume {
 
     /// Keeps measuring the disk, and calls `report` whenever its condition changes.
     pub async fn watch(self: Arc<Self>, report: impl Fn(DiskCondition)) {
-        let (warning, mut last_stall, mut reported) = (Throttle::default(), None, DiskCondition::default());
+        let warning = Throttle::default();
+        let mut last_stall = None;
+        let mut reported = DiskCondition::default();
         loop {
             let free_bytes = self.directory.as_ref().and_then(|directory| directory.free_bytes().ok());
             *self.free_bytes.lock().expect("no holder panics") = free_bytes;

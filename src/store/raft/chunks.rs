@@ -1,4 +1,5 @@
-//! A snapshot's rows on their way, over a link or in a file: checksummed chunks, of which the last is empty.
+//! The encoding of a snapshot's rows on a link or in a file: a series of checksummed chunks. An empty chunk marks the
+//! end.
 
 use std::io::{self, Read};
 
@@ -13,19 +14,19 @@ use super::wire::MAX_FRAME_SIZE;
 pub struct Chunk {
     #[prost(message, repeated, tag = "1")]
     pub rows: Vec<Row>,
-    /// Of these rows and all before them, so that no chunk can be lost, doubled or moved.
+    /// The checksum of these rows and all earlier rows. It detects a chunk that is lost, duplicated or reordered.
     #[prost(fixed32, tag = "2")]
     checksum: u32,
 }
 
 impl Chunk {
-    /// With its length in front.
+    /// Encodes the chunk, with its length as a prefix.
     pub fn framed(&self) -> Vec<u8> {
         [&(self.encoded_len() as u32).to_be_bytes()[..], &self.encode_to_vec()].concat()
     }
 }
 
-/// The checksum so far.
+/// The running checksum of a series of chunks.
 #[derive(Default)]
 pub struct ChunkChecksum(crc32fast::Hasher);
 
@@ -51,16 +52,18 @@ impl ChunkChecksum {
     }
 }
 
+/// Turns batches of rows into checksummed chunks, and appends the empty chunk.
 pub fn seal(rows: SnapshotRows) -> impl Iterator<Item = io::Result<Chunk>> + Send {
-    let mut tally = ChunkChecksum::default();
-    rows.chain([Ok(Vec::new())]).map(move |rows| Ok(tally.seal(rows?)))
+    let mut checksum = ChunkChecksum::default();
+    rows.chain([Ok(Vec::new())]).map(move |rows| Ok(checksum.seal(rows?)))
 }
 
-/// Reads [framed](Chunk::framed) chunks, up to the empty one.
+/// Reads and verifies [framed](Chunk::framed) chunks, up to the empty chunk that must end the file.
 pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
-    let mut tally = ChunkChecksum::default();
+    let mut checksum = ChunkChecksum::default();
     let mut next = move || {
-        let (mut size, mut bytes) = ([0; 4], Vec::new());
+        let mut size = [0; 4];
+        let mut bytes = Vec::new();
         let cut_off = || io::Error::new(io::ErrorKind::UnexpectedEof, "it is cut off");
         file.read_exact(&mut size).map_err(|_| cut_off())?;
         let size = u32::from_be_bytes(size);
@@ -68,9 +71,9 @@ pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
             return Err(cut_off());
         }
         let chunk = Chunk::decode(Bytes::from(bytes)).map_err(|_| io::Error::other("it is damaged"))?;
-        tally.check(&chunk)?;
+        checksum.check(&chunk)?;
         if chunk.rows.is_empty() && file.read(&mut [0])? > 0 {
-            return Err(io::Error::other("it goes on after its end"));
+            return Err(io::Error::other("it has extra bytes after its last chunk"));
         }
         Ok(Some(chunk.rows).filter(|rows| !rows.is_empty()))
     };

@@ -9,38 +9,41 @@ use openraft::{Instant as _, RaftMetrics};
 
 use super::records::{Types, Vote};
 
+/// A follower's report of its free space expires after this long.
 const DISK_ROOM_COUNTS_FOR: Duration = Duration::from_secs(1);
 
-/// Clones share their state.
+/// The leader's record of each follower. Clones share their state.
 #[derive(Clone, Default)]
 pub struct Followers(Arc<Mutex<Tracked>>);
 
 #[derive(Default)]
 struct Tracked {
-    /// The leader's vote. Nothing that was learnt under an earlier one is kept.
+    /// The leader's vote, which identifies its term. `by_id` holds only what was learnt under this vote.
     vote: Option<Vote>,
     by_id: HashMap<u64, Follower>,
 }
 
 struct Follower {
+    /// When the leader began to replicate to the follower.
     first_seen: Instant,
-    /// The highest index that it has acknowledged as synced. It can lack that entry only by losing data.
+    /// The highest index that the follower has acknowledged as synced. It can lack that entry only by losing data.
     acknowledged: Option<u64>,
-    /// With when it was reported.
+    /// The follower's free space above `store.min_free`, and when the follower reported it.
     disk_room: Option<(u64, Instant)>,
-    /// The leader's last index at some moment, which the follower has yet to reach.
+    /// A sample of the leader's last index, and when it was taken. Once the follower's match index reaches the sample,
+    /// the sample's time becomes `current_as_of`.
     target: Option<(Option<u64>, Instant)>,
-    /// The follower has all that the leader had at this moment.
+    /// The latest moment for which the follower is known to have every entry that the leader then had.
     current_as_of: Option<Instant>,
 }
 
-/// How far a replica is from being in step with the leader. One that has shown nothing yet counts from when the
-/// leader began to replicate to it.
+/// How far a replica is behind the leader, in time. Until the replica first responds or catches up, the durations count
+/// from when the leader began to replicate to it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delay {
-    /// How long it has not answered.
+    /// The time since the replica last responded.
     pub silence: Duration,
-    /// The age of the oldest entry that it may lack.
+    /// The age of the oldest entry that the replica may lack.
     pub lag: Duration,
     pub has_caught_up_once: bool,
 }
@@ -48,15 +51,18 @@ pub struct Delay {
 impl Followers {
     /// Compares each follower's progress with the leader's log. Call it several times a second.
     pub fn observe(&self, metrics: &RaftMetrics<Types>) {
-        let (now, mut tracked) = (Instant::now(), self.under(metrics.vote));
+        let now = Instant::now();
+        let mut tracked = self.lock_for_vote(metrics.vote);
         let matched_by_id = metrics.replication.clone().unwrap_or_default();
         tracked.by_id.retain(|id, _| matched_by_id.contains_key(id));
         for (id, matched) in matched_by_id {
-            let (follower, matched) = (tracked.follower(id), matched.map(|matched| matched.index));
+            let follower = tracked.follower(id);
+            let matched = matched.map(|matched| matched.index);
             // A replica that has stopped, as on a full disk, must not go on limiting the others.
             follower.disk_room.take_if(|(_, reported)| reported.elapsed() > DISK_ROOM_COUNTS_FOR);
             if matched >= metrics.last_log_index {
-                (follower.target, follower.current_as_of) = (None, Some(now));
+                follower.target = None;
+                follower.current_as_of = Some(now);
                 continue;
             }
             if let Some((_, set_at)) = follower.target.take_if(|(index, _)| matched >= *index) {
@@ -69,22 +75,23 @@ impl Followers {
     pub fn delay(&self, metrics: &RaftMetrics<Types>, id: u64) -> Delay {
         let tracked = self.lock();
         let Some(follower) = tracked.by_id.get(&id) else { return Delay::default() };
-        let last_answer = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&id)?);
+        let last_response = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&id)?);
         Delay {
-            silence: last_answer.map_or(follower.first_seen.elapsed(), |answer| answer.elapsed()),
+            silence: last_response.map_or(follower.first_seen.elapsed(), |answer| answer.elapsed()),
             lag: follower.current_as_of.unwrap_or(follower.first_seen).elapsed(),
             has_caught_up_once: follower.current_as_of.is_some(),
         }
     }
 
+    /// The highest index that the follower `id` has acknowledged to the leader with this `vote`.
     pub fn acknowledged(&self, vote: Vote, id: u64) -> Option<u64> {
         let tracked = self.lock();
         tracked.by_id.get(&id).filter(|_| tracked.vote == Some(vote))?.acknowledged
     }
 
-    /// Takes note of an append that the follower has accepted, up to `index`.
+    /// Records that the follower has accepted entries up to `index`.
     pub fn note_accepted(&self, vote: Vote, id: u64, index: Option<u64>, disk_room: Option<u64>) {
-        let mut tracked = self.under(vote);
+        let mut tracked = self.lock_for_vote(vote);
         if tracked.vote == Some(vote) {
             let follower = tracked.follower(id);
             follower.acknowledged = follower.acknowledged.max(index);
@@ -96,8 +103,8 @@ impl Followers {
         self.lock().by_id.values().filter_map(|follower| Some(follower.disk_room?.0)).min()
     }
 
-    /// Starts afresh if this vote is later than the one that is tracked.
-    fn under(&self, vote: Vote) -> MutexGuard<'_, Tracked> {
+    /// Locks the state, and resets it if `vote` is later than the vote that is tracked.
+    fn lock_for_vote(&self, vote: Vote) -> MutexGuard<'_, Tracked> {
         let mut tracked = self.lock();
         if Some(vote) > tracked.vote {
             *tracked = Tracked { vote: Some(vote), by_id: HashMap::new() };

@@ -14,33 +14,39 @@ use super::records::{EncodedCommand, Proposal, Replies};
 use super::replica::Replica;
 use super::wire::{ClientRequest, ClientResponse, MAX_ANSWER_SIZE, Read};
 use crate::process::wall_clock;
-use crate::store::client::writes::{ENTRY_COMMANDS, ENTRY_SIZE};
+use crate::store::client::writes::{MAX_ENTRY_COMMANDS, MAX_ENTRY_SIZE};
 use crate::store::disk::directory::FORMAT;
 use crate::store::machine::apply::CLOCK;
 use crate::store::machine::timers;
 use crate::store::{ApplyContext, LeaderTerm, StoreError};
 use crate::telemetry::Throttle;
 
+/// The longest pause between two checks for work that is due.
 const DUE_INTERVAL: Duration = Duration::from_millis(50);
 /// While a timer is set, log time is written this often, so that a failover loses little of the wait.
 const TICK_MS: u64 = 1000;
-/// Without a majority nothing completes, and the client has long since asked elsewhere.
+/// The limit on handling one request. Without a majority no request completes, and by this time the client has tried
+/// another node.
 const WORK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Log time carries on from the last entry when a reign begins, so no wall clock can move it.
+/// The source of log time during one leader's term. Log time resumes from the last applied entry and advances by the
+/// monotonic clock, so a jump of the wall clock cannot move it.
 #[derive(Clone, Copy)]
 pub struct Clock {
     term: u64,
-    began: Instant,
-    time_then: u64,
+    /// When this clock was started.
+    started_at: Instant,
+    /// The log time at `started_at`, in milliseconds.
+    log_time_at_start: u64,
 }
 
 impl Replica {
-    pub async fn lead(self: &Arc<Self>, ask: ClientRequest) -> ClientResponse {
-        let limit = WORK_TIMEOUT + ask.wait();
-        // `None`, here and below, means that this replica does not lead.
+    /// Handles a client's request as the leader, or answers [`ClientResponse::NotLeader`].
+    pub async fn handle_as_leader(self: &Arc<Self>, request: ClientRequest) -> ClientResponse {
+        let limit = WORK_TIMEOUT + request.wait();
+        // Here and in the handlers, `None` means that this replica is not the leader.
         let work = async {
-            match ask {
+            match request {
                 _ if !self.raft.is_leader() => None,
                 ClientRequest::Write(write) => self.write(write).await,
                 ClientRequest::Outcome { sender, .. } => self.proposals.outcome(sender).await,
@@ -48,7 +54,7 @@ impl Replica {
                     self.read(&read).await.unwrap_or_else(|error| self.refuse_failed(&read, &error))
                 }
                 ClientRequest::Retire { name, step } => self.retire(&name, step).await,
-                ClientRequest::Pause { replica } => self.excuse(replica).await,
+                ClientRequest::Pause { replica } => self.answer_pause(replica).await,
                 ClientRequest::Depart { replica } => self.answer_departure(replica).await,
                 ClientRequest::Found { .. } => None,
             }
@@ -62,8 +68,11 @@ impl Replica {
         })
     }
 
+    /// Waits for the change that a long poll awaits, confirms the leadership unless the query may be stale, and then
+    /// answers the query.
     async fn read(&self, read: &Read) -> io::Result<Option<ClientResponse>> {
-        let (query, deadline) = (self.machines.query_named(&read.name)?, Instant::now() + read.wait);
+        let query = self.machines.query_named(&read.name)?;
+        let deadline = Instant::now() + read.wait;
         while !read.wait.is_zero() {
             let written = {
                 let rows = &mut *self.state.rows();
@@ -75,6 +84,7 @@ impl Replica {
             }
         }
         let may_be_stale = (query.may_be_stale)(&read.query, &*self.state.rows())?;
+        // This is `None` if no confirmation is needed, and `Some(None)` if the confirmation failed.
         let confirmed = if may_be_stale { None } else { Some(self.confirm().await) };
         let Some(leader_term) = self
             .leader_term()?
@@ -93,7 +103,8 @@ impl Replica {
         }))
     }
 
-    /// A query that fails costs only its own caller. If the disk is the cause, another leader can answer it.
+    /// Turns a failed query into an error for its caller alone. If the disk is the cause, it returns `None`, so that
+    /// the client tries another leader.
     fn refuse_failed(&self, read: &Read, error: &io::Error) -> Option<ClientResponse> {
         let what = format!("the query `{}`: {error}", read.name);
         self.state.disk.health.failure().is_none().then(|| {
@@ -102,18 +113,21 @@ impl Replica {
         })
     }
 
-    /// Asks a majority whether this replica still leads, and waits until it has applied all that is
-    /// committed. Returns the term.
+    /// Runs Raft's ReadIndex protocol: confirms with a majority that this replica is still the leader, and waits until
+    /// it has applied every committed entry. Returns the term.
     pub async fn confirm(&self) -> Option<u64> {
         Some(self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.ok()?.committed_leader_id().term)
     }
 
+    /// The current term, with the context that the next entry would get. It is `None` unless this replica is the leader
+    /// and has applied an entry of its own term.
     fn leader_term(&self) -> io::Result<Option<LeaderTerm>> {
-        let Some(Clock { term, began, time_then }) = self.reign_clock()? else { return Ok(None) };
-        let (now, next) = (Instant::now(), self.applied().map_or(0, |applied| applied.index + 1));
-        let time = time_then + (now - began).as_millis() as u64;
+        let Some(Clock { term, started_at, log_time_at_start }) = self.term_clock()? else { return Ok(None) };
+        let now = Instant::now();
+        let next_index = self.applied().map_or(0, |applied| applied.index + 1);
+        let time = log_time_at_start + (now - started_at).as_millis() as u64;
         let context = ApplyContext {
-            fence: self.state.fence_base + next,
+            fence: self.state.fence_base + next_index,
             now: time,
             wall: wall_clock(),
             disk_room: None,
@@ -125,9 +139,11 @@ impl Replica {
         self.state.rows().progress.applied.map(Into::into)
     }
 
-    /// The clock of this reign, once the replica has applied an entry of its own term.
-    fn reign_clock(&self) -> io::Result<Option<Clock>> {
-        let (term, applied) = (self.raft.metrics().borrow_watched().current_term, self.applied());
+    /// The clock of the current term. It is `None` until this replica is the leader and has applied an entry of that
+    /// term.
+    fn term_clock(&self) -> io::Result<Option<Clock>> {
+        let term = self.raft.metrics().borrow_watched().current_term;
+        let applied = self.applied();
         if !self.raft.is_leader() || applied.is_none_or(|applied| applied.leader_id.term != term) {
             return Ok(None);
         }
@@ -135,14 +151,15 @@ impl Replica {
         if clock.is_none_or(|clock| clock.term != term) {
             *clock = Some(Clock {
                 term,
-                began: Instant::now(),
-                time_then: CLOCK.get(&*self.state.rows(), "")?.unwrap_or(0),
+                started_at: Instant::now(),
+                log_time_at_start: CLOCK.get(&*self.state.rows(), "")?.unwrap_or(0),
             });
         }
         Ok(*clock)
     }
 
-    /// Stamps the proposal, and returns its replies once it is applied.
+    /// Fills in the proposal's times, format and free space, and appends it to the log. Returns its replies once it is
+    /// applied.
     pub async fn propose(&self, proposal: Proposal) -> Option<Replies> {
         let ApplyContext { now: time, wall, .. } = self.leader_term().ok()??.context;
         let rooms = [self.volume.disk_room(), self.followers.least_disk_room()];
@@ -151,7 +168,8 @@ impl Replica {
         self.raft.client_write(proposal).await.ok().map(|written| written.data)
     }
 
-    /// The one driver of everything that falls due. It returns only if the disk fails.
+    /// Proposes timers and other work as they fall due, while this replica is the leader. Returns only if the disk
+    /// fails.
     pub async fn run_due_work(&self) -> io::Result<Infallible> {
         loop {
             let pause = timeout(WORK_TIMEOUT, self.run_due_once()).await.unwrap_or(Ok(DUE_INTERVAL))?;
@@ -159,10 +177,10 @@ impl Replica {
         }
     }
 
-    /// Returns how long nothing more is due.
+    /// Proposes one entry if any work is due. Returns how long to sleep before the next check.
     async fn run_due_once(&self) -> io::Result<Duration> {
         let Some(leader_term) = self.leader_term()? else { return Ok(DUE_INTERVAL) };
-        let (due, timer, written) = {
+        let (due, timer, last_written_time) = {
             let rows = &*self.state.rows();
             (
                 self.machines.all_due(rows, leader_term),
@@ -175,7 +193,7 @@ impl Replica {
         });
         let commands = one_entry_of(due.flatten());
         let until_timer = timer.map(|at| {
-            Duration::from_millis(at.min(written + TICK_MS).saturating_sub(leader_term.context.now))
+            Duration::from_millis(at.min(last_written_time + TICK_MS).saturating_sub(leader_term.context.now))
         });
         if commands.is_empty() && until_timer != Some(Duration::ZERO) {
             return Ok(until_timer.unwrap_or(DUE_INTERVAL).min(DUE_INTERVAL));
@@ -188,15 +206,15 @@ impl Replica {
     }
 }
 
-/// The first commands, as many as an entry takes. The rest are still due in the next round.
+/// Takes as many commands as fit in one entry. The remaining commands are still due in the next round.
 pub fn one_entry_of(commands: impl Iterator<Item = EncodedCommand>) -> Vec<EncodedCommand> {
     let mut size = 0;
     let has_room = |command: &EncodedCommand| {
         let size_before = size;
         size += command.size();
-        size_before < ENTRY_SIZE
+        size_before < MAX_ENTRY_SIZE
     };
-    commands.take(ENTRY_COMMANDS).take_while(has_room).collect()
+    commands.take(MAX_ENTRY_COMMANDS).take_while(has_room).collect()
 }
 
 fn report_failure(what: &str) {

@@ -17,11 +17,12 @@ use crate::store::disk::Disk;
 use crate::store::disk::health::damaged;
 use crate::store::disk::journal::{Journal, JournalOffset};
 
-/// The latest entries stay in memory, since they are about to be sent and applied.
+/// The size of the cache of the latest entries, which are about to be sent and applied.
 const RECENT_SIZE: usize = 4 << 20;
-/// What is read at once, unless one entry is larger.
+/// A batch of entries is read until it reaches this size.
 const READ_SIZE: usize = 1 << 20;
 
+/// Raft's log storage. Entries are in the journal, and the vote is in the replica's file. Clones share their state.
 #[derive(Clone)]
 pub struct Log {
     disk: Disk,
@@ -30,46 +31,61 @@ pub struct Log {
 
 struct Index {
     journal: Journal,
-    places: BTreeMap<u64, JournalOffset>,
+    /// The position of each entry in the journal, by log index. The indexes are consecutive.
+    offsets: BTreeMap<u64, JournalOffset>,
+    /// The cache of the latest entries, by log index. An entry is evicted only after it has been synced.
     recent: BTreeMap<u64, (JournalOffset, Entry)>,
+    /// The total [`cost`] of the entries in `recent`.
     recent_size: usize,
+    /// The position of the last entry that is known to be synced.
     synced: JournalOffset,
     vote: Option<Vote>,
+    /// The last entry that was removed from the start of the log.
     purged: Option<LogId>,
 }
 
 impl Log {
-    /// It reads the whole journal. The error is of the kind `InvalidData` if that is damaged.
+    /// Opens the log by reading the whole journal. If the journal is damaged, the error's kind is `InvalidData`.
     pub fn open(directory: &Path, disk: &Disk) -> io::Result<Self> {
-        let mut places = BTreeMap::new();
-        let journal = Journal::open(directory, disk, |place, record| {
+        let mut offsets = BTreeMap::new();
+        let journal = Journal::open(directory, disk, |offset, record| {
             let LogRecord { entry, void_from } = LogRecord::decode(record)?;
-            void_from.map(|index| places.split_off(&index));
-            places.extend(entry.map(|entry| (LogId::from(entry.id).index, place)));
+            void_from.map(|index| offsets.split_off(&index));
+            offsets.extend(entry.map(|entry| (LogId::from(entry.id).index, offset)));
             Ok(())
         })?;
         let purged = disk.meta::<LogIdRecord>("purged")?.map(LogId::from);
         let first = purged.map_or(0, |purged| purged.index + 1);
-        let places = places.split_off(&first);
-        if !places.keys().copied().eq(first..first + places.len() as u64) {
+        let offsets = offsets.split_off(&first);
+        if !offsets.keys().copied().eq(first..first + offsets.len() as u64) {
             return Err(damaged("the log has a hole"));
         }
-        let (vote, recent) = (disk.meta::<VoteRecord>("vote")?.map(Into::into), BTreeMap::new());
-        let index =
-            Index { journal, places, recent, recent_size: 0, synced: JournalOffset::default(), vote, purged };
+        let vote = disk.meta::<VoteRecord>("vote")?.map(Into::into);
+        let recent = BTreeMap::new();
+        let index = Index {
+            journal,
+            offsets,
+            recent,
+            recent_size: 0,
+            synced: JournalOffset::default(),
+            vote,
+            purged,
+        };
         Ok(Self { disk: disk.clone(), index: Arc::new(Mutex::new(index)) })
     }
 
-    /// The last entry that must go for the log to hold no more than this.
+    /// Returns the index up to which the log must be purged to keep at most `entries` entries and about `size` bytes.
+    /// Returns `None` if the log is within both limits. The size is measured in whole journal files.
     pub fn excess_over(&self, entries: u64, size: u64) -> Option<u64> {
         let index = self.index();
-        let ((first, oldest), (last, newest)) =
-            (index.places.first_key_value()?, index.places.last_key_value()?);
+        let (first, oldest) = index.offsets.first_key_value()?;
+        let (last, newest) = index.offsets.last_key_value()?;
         let oldest_file = u64::from(newest.file)
             .saturating_sub(size / crate::store::disk::journal::format::RECORD_SPACE as u64);
-        let too_old = index.places.iter().take_while(|(_, place)| u64::from(place.file) < oldest_file);
+        let too_old = index.offsets.iter().take_while(|(_, offset)| u64::from(offset.file) < oldest_file);
         let by_size = if u64::from(oldest.file) < oldest_file { too_old.last() } else { None };
-        by_size.map(|(index, _)| *index).max(last.checked_sub(entries).filter(|excess| excess >= first))
+        let by_count = last.checked_sub(entries).filter(|excess| excess >= first);
+        by_size.map(|(index, _)| *index).max(by_count)
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -84,18 +100,19 @@ impl Log {
 }
 
 impl Index {
-    /// Stops after `size` bytes.
+    /// Reads the entries in `range`, and stops once it has read `size` bytes.
     fn read(&self, range: (Bound<u64>, Bound<u64>), size: usize) -> io::Result<Vec<Entry>> {
-        let (mut entries, mut read) = (Vec::new(), 0);
-        for (index, place) in self.places.range((range.0, Bound::Unbounded)) {
+        let mut entries = Vec::new();
+        let mut read = 0;
+        for (index, offset) in self.offsets.range((range.0, Bound::Unbounded)) {
             if !range.contains(index) || read >= size {
                 break;
             }
-            read += place.size as usize;
+            read += offset.size as usize;
             entries.push(match self.recent.get(index) {
                 Some((_, entry)) => entry.clone(),
                 None => {
-                    let record = LogRecord::decode(bytes::Bytes::from(self.journal.read(*place)?))?;
+                    let record = LogRecord::decode(bytes::Bytes::from(self.journal.read(*offset)?))?;
                     record.entry.unwrap_or_default().into_entry()?
                 }
             });
@@ -105,12 +122,13 @@ impl Index {
 
     fn forget_recent(&mut self, is_unwanted: impl Fn(&u64) -> bool) {
         self.recent.retain(|index, _| !is_unwanted(index));
-        self.recent_size = self.recent.values().map(|(place, _)| cost(*place)).sum();
+        self.recent_size = self.recent.values().map(|(offset, _)| cost(*offset)).sum();
     }
 }
 
-fn cost(place: JournalOffset) -> usize {
-    place.size as usize + 512
+/// The approximate memory that a cached entry takes.
+fn cost(offset: JournalOffset) -> usize {
+    offset.size as usize + 512
 }
 
 fn bounds(range: &impl RangeBounds<u64>) -> (Bound<u64>, Bound<u64>) {
@@ -129,20 +147,21 @@ impl RaftLogReader<Types> for Log {
         self.index().read(bounds(&(start..end)), READ_SIZE)
     }
 
-    /// A piece at a time, since a replica may have far more to apply than fits in memory.
+    /// Reads the entries in batches, because a replica may have far more to apply than fits in memory.
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
-        let (log, (mut start, end)) = (self.clone(), bounds(&range));
-        let pieces = std::iter::from_fn(move || match log.index().read((start, end), READ_SIZE) {
+        let log = self.clone();
+        let (mut start, end) = bounds(&range);
+        let batches = std::iter::from_fn(move || match log.index().read((start, end), READ_SIZE) {
             Ok(entries) => {
                 start = Bound::Excluded(entries.last()?.log_id.index);
                 Some(Ok(stream::iter(entries.into_iter().map(Ok))))
             }
             Err(error) => Some(Err(error)),
         });
-        stream::iter(pieces).try_flatten()
+        stream::iter(batches).try_flatten()
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -155,7 +174,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let index = self.index();
-        let last = index.places.last_key_value().map_or(0, |(last, _)| *last);
+        let last = index.offsets.last_key_value().map_or(0, |(last, _)| *last);
         let last_log_id = index.read(bounds(&(last..)), 1)?.pop().map(|entry| entry.log_id).or(index.purged);
         Ok(LogState { last_purged_log_id: index.purged, last_log_id })
     }
@@ -176,10 +195,11 @@ impl RaftLogStorage<Types> for Log {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let (index, mut last) = (&mut *self.index(), JournalOffset::default());
+        let index = &mut *self.index();
+        let mut last = JournalOffset::default();
         for entry in entries {
             last = index.journal.append(&LogRecord { entry: Some(entry.clone().into()), void_from: None });
-            index.places.insert(entry.log_id.index, last);
+            index.offsets.insert(entry.log_id.index, last);
             index.recent.insert(entry.log_id.index, (last, entry));
             index.recent_size += cost(last);
         }
@@ -202,23 +222,24 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let first_to_go = last.map_or(0, |last| last.index + 1);
+        let first_removed = last.map_or(0, |last| last.index + 1);
         {
             let mut index = self.index();
-            index.journal.append(&LogRecord { entry: None, void_from: Some(first_to_go) });
-            index.places.split_off(&first_to_go);
-            index.forget_recent(|index| *index >= first_to_go);
+            index.journal.append(&LogRecord { entry: None, void_from: Some(first_removed) });
+            index.offsets.split_off(&first_removed);
+            index.forget_recent(|index| *index >= first_removed);
         }
         self.sync().await
     }
 
-    /// Raft asks for this only once a snapshot covers these entries, and by then they are saved. It waits for no
-    /// disk, since Raft sends no heartbeat meanwhile.
+    /// Raft purges only entries that a snapshot covers, so their effects are already saved. This method does not wait
+    /// for the disk, because Raft sends no heartbeat until it returns.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         let index = &mut *self.index();
-        (index.purged, index.places) = (Some(last), index.places.split_off(&(last.index + 1)));
+        index.offsets = index.offsets.split_off(&(last.index + 1));
+        index.purged = Some(last);
         index.forget_recent(|index| *index <= last.index);
-        index.journal.purge(last.into(), index.places.values().next().map(|place| place.file));
+        index.journal.purge(last.into(), index.offsets.values().next().map(|offset| offset.file));
         Ok(())
     }
 }

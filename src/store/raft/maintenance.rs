@@ -1,4 +1,5 @@
-//! A replica's chores: saving its rows, trimming its log, giving space back, and checking a large file.
+//! A replica's background maintenance: saving its rows, trimming its log, releasing disk space, and verifying a large
+//! file.
 
 use std::convert::Infallible;
 use std::io;
@@ -16,26 +17,27 @@ use crate::telemetry::Throttle;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const TRIM_INTERVAL: Duration = Duration::from_millis(100);
-/// The log that is kept behind the state, unless `store.log_entries` is reached first.
+/// How many bytes of log are kept after a trim, unless `store.log_entries` is reached first.
 const LOG_SIZE: u64 = 64 << 20;
-/// While a replica is catching up, the leader keeps this much for it.
-const LOG_SIZE_FOR_LAGGARDS: u64 = 1 << 30;
+/// The most bytes of log that the leader keeps for a follower that is catching up.
+const MAX_CATCH_UP_LOG_SIZE: u64 = 1 << 30;
 const COMPACTION_INTERVAL: Duration = Duration::from_secs(5);
-const CHECKED_AT_ONCE: usize = 2000;
+/// How many rows are verified between two pauses.
+const VERIFY_BATCH_ROWS: usize = 2000;
 
 impl Replica {
-    /// Returns only if the disk fails.
-    pub async fn keep_disk(&self) -> io::Result<Infallible> {
+    /// Runs the maintenance tasks. Returns only if the disk fails.
+    pub async fn maintain_disk(&self) -> io::Result<Infallible> {
         let (never, ..) = tokio::try_join!(
             self.keep_saving(),
             self.keep_trimming(),
             keep_shrinking(&self.state.disk),
-            check(&self.state.disk)
+            verify_rows(&self.state.disk)
         )?;
         Ok(never)
     }
 
-    /// Returns when the disk is low, a file that is mostly empty is why, and the store can spare this replica.
+    /// Returns once the disk is low, the replica's file is mostly empty, and the leader allows this replica to pause.
     pub async fn until_compaction_is_due(&self) -> io::Result<()> {
         let notice = Throttle::default();
         loop {
@@ -44,7 +46,7 @@ impl Replica {
             if self.volume.disk_room() != Some(0) || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
                 continue;
             }
-            if self.ask_to_pause().await {
+            if self.request_pause().await {
                 return Ok(());
             }
             if notice.allows() {
@@ -63,7 +65,7 @@ impl Replica {
         }
     }
 
-    /// Waits until there is half as much again to trim, since each trim costs a save.
+    /// Trims the log whenever it exceeds its limits by half. The slack makes trims rare, since each trim costs a save.
     async fn keep_trimming(&self) -> io::Result<Infallible> {
         let entries = u64::from(self.settings.log_entries);
         loop {
@@ -71,10 +73,12 @@ impl Replica {
             if self.log.excess_over(entries + entries / 2, LOG_SIZE + LOG_SIZE / 2).is_none() {
                 continue;
             }
-            let (wanted, needed) = (self.log.excess_over(entries, LOG_SIZE), self.laggards_progress());
-            let forced = self.log.excess_over(entries.max(1_000_000), LOG_SIZE_FOR_LAGGARDS);
-            let (upto, metrics) =
-                (needed.map_or(wanted, |needed| wanted.min(Some(needed))).max(forced), self.metrics());
+            let wanted = self.log.excess_over(entries, LOG_SIZE);
+            let lowest_match = self.lowest_match_index();
+            let forced = self.log.excess_over(entries.max(1_000_000), MAX_CATCH_UP_LOG_SIZE);
+            // Keep the entries that a responding follower still needs, unless the log has grown too large.
+            let upto = lowest_match.map_or(wanted, |lowest_match| wanted.min(Some(lowest_match))).max(forced);
+            let metrics = self.metrics();
             let Some(upto) = upto.filter(|_| upto > metrics.purged.map(|purged| purged.index)) else {
                 continue;
             };
@@ -86,6 +90,7 @@ impl Replica {
     }
 }
 
+/// Returns the unused end of the replica's file to the file system, a step at a time.
 async fn keep_shrinking(disk: &Disk) -> io::Result<()> {
     loop {
         sleep(TRIM_INTERVAL).await;
@@ -96,13 +101,16 @@ async fn keep_shrinking(disk: &Disk) -> io::Result<()> {
     }
 }
 
-/// Reads every row in order, and looks each up again, which tries every page of the tree.
-async fn check(disk: &Disk) -> io::Result<()> {
+/// Verifies a file that was not checked when it was opened. It scans every row in order and also looks each row up by
+/// its key, which visits every page of the B-tree.
+async fn verify_rows(disk: &Disk) -> io::Result<()> {
     let mut next = (!disk.was_checked).then(String::new);
     while let Some(from) = next {
         let disk = disk.clone();
-        let check_some = move || {
-            let (saved, mut last, mut count) = (disk.saved()?, None::<String>, 0);
+        let verify_batch = move || {
+            let saved = disk.saved()?;
+            let mut last = None::<String>;
+            let mut count = 0;
             disk.health.watch(|| {
                 saved.scan("", &from, &mut |key, _| {
                     if saved.read(key)?.is_none()
@@ -111,12 +119,12 @@ async fn check(disk: &Disk) -> io::Result<()> {
                         return Err(damaged("a row is out of place"));
                     }
                     count += 1;
-                    Ok(count < CHECKED_AT_ONCE)
+                    Ok(count < VERIFY_BATCH_ROWS)
                 })
             })?;
             io::Result::Ok(last.map(|last| last + "\0"))
         };
-        next = spawn_blocking(check_some).await??;
+        next = spawn_blocking(verify_batch).await??;
         sleep(Duration::from_millis(20)).await;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Raft itself: this node's replica, what it does as the leader, and its calls to other replicas.
+//! Raft itself: this node's replica, its work as the leader, and its RPCs to other replicas.
 
 pub mod chunks;
 pub mod current;

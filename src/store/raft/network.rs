@@ -1,4 +1,4 @@
-//! Raft's calls to other replicas, over peer links. A replica is found by its member's name.
+//! Sends Raft's RPCs to other replicas, over peer links. A replica is addressed by its member's name.
 
 use std::io;
 use std::sync::Arc;
@@ -22,28 +22,30 @@ use super::followers::Followers;
 use super::records::{LogId, Progress, Types, Vote, VoteRecord};
 use super::state::SnapshotRows;
 use super::wire::{Append, Ballot, Kind, RaftRequest, RaftResponse, SnapshotHead, exchange, read_response};
-use crate::peer;
-use crate::peer::write_frame;
+use crate::peer::{self, write_frame};
 use crate::store::peers::Peers;
 
-/// Generous, since giving up on a slow disk only makes more work for it.
-pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Appends that are sent ahead of their replies.
-const PIPELINE: usize = 8;
+/// How long an RPC may take. The limit is generous, because a retry only makes more work for a slow disk.
+pub const RPC_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most AppendEntries requests that may be in flight to one follower.
+const MAX_APPENDS_IN_FLIGHT: usize = 8;
 
-type Outcome<T> = Result<T, RPCError<Types>>;
+type RpcResult<T> = Result<T, RPCError<Types>>;
 
+/// Creates a [`Remote`] for each replica that Raft contacts.
 pub struct Network {
     pub peers: Arc<Peers>,
     pub followers: Followers,
 }
 
+/// The RPC client for one other replica.
 pub struct Remote {
     peers: Arc<Peers>,
     followers: Followers,
     replica: u64,
     name: String,
-    /// Taken for each use and put back only after a whole exchange, so it is never out of step.
+    /// The idle link, if there is one. An RPC takes the link, and puts it back only after reading the response. A
+    /// cancelled RPC therefore cannot leave its response for the next RPC to read.
     link: Option<peer::Stream>,
 }
 
@@ -62,7 +64,7 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 impl Remote {
-    fn call(&self, kind: Kind) -> RaftRequest {
+    fn request(&self, kind: Kind) -> RaftRequest {
         RaftRequest { store: self.peers.store_id(), replica: self.replica, kind: Some(kind) }
     }
 
@@ -75,26 +77,28 @@ impl Remote {
 
     async fn exchange(&mut self, kind: Kind) -> io::Result<RaftResponse> {
         let mut link = self.take_link().await?;
-        let reply = timeout(REPLY_TIMEOUT, exchange(&mut link, &self.call(kind))).await??;
+        let response = timeout(RPC_TIMEOUT, exchange(&mut link, &self.request(kind))).await??;
         self.link = Some(link);
-        Ok(reply)
+        Ok(response)
     }
 
-    async fn ballot(
+    /// Sends a RequestVote or PreVote RPC, as `kind` selects.
+    async fn request_vote(
         &mut self,
         kind: fn(Ballot) -> Kind,
         request: VoteRequest<Types>,
-    ) -> Outcome<VoteResponse<Types>> {
-        let (last, handed_over_by) =
-            (request.last_log_id.map(Into::into), request.leadership_transfer_from.map(Into::into));
-        let reply = self
+    ) -> RpcResult<VoteResponse<Types>> {
+        let last = request.last_log_id.map(Into::into);
+        let handed_over_by = request.leadership_transfer_from.map(Into::into);
+        let response = self
             .exchange(kind(Ballot { vote: request.vote.into(), last, handed_over_by, successor: 0 }))
             .await
             .map_err(unreachable)?;
-        let vote = Vote::from(reply.vote.unwrap_or_default());
-        Ok(VoteResponse::new(vote, reply.log_id.map(Into::into), reply.is_accepted))
+        let vote = Vote::from(response.vote.unwrap_or_default());
+        Ok(VoteResponse::new(vote, response.log_id.map(Into::into), response.is_accepted))
     }
 
+    /// Sends an InstallSnapshot RPC with all of its chunks, and waits until the follower has installed the snapshot.
     async fn send_snapshot(
         &mut self,
         vote: Vote,
@@ -102,22 +106,22 @@ impl Remote {
     ) -> io::Result<RaftResponse> {
         let mut link = self.take_link().await?;
         let progress = Progress::new(snapshot.meta.last_log_id, &snapshot.meta.last_membership);
-        write_frame(&mut link, &self.call(Kind::Snapshot(SnapshotHead { vote: vote.into(), progress })))
+        write_frame(&mut link, &self.request(Kind::Snapshot(SnapshotHead { vote: vote.into(), progress })))
             .await?;
         for chunk in chunks::seal(snapshot.snapshot) {
-            timeout(REPLY_TIMEOUT, write_frame(&mut link, &chunk?)).await??;
-            // Heartbeats and renewals share this thread.
+            timeout(RPC_TIMEOUT, write_frame(&mut link, &chunk?)).await??;
+            // Yield, because heartbeats and session renewals share this thread.
             tokio::task::yield_now().await;
         }
         loop {
-            let reply = timeout(REPLY_TIMEOUT, read_response(&mut link)).await??;
-            if !reply.is_keepalive {
-                return Ok(reply);
+            let response = timeout(RPC_TIMEOUT, read_response(&mut link)).await??;
+            if !response.is_keepalive {
+                return Ok(response);
             }
         }
     }
 
-    fn append(&self, request: AppendEntriesRequest<Types>) -> Kind {
+    fn encode_append(&self, request: AppendEntriesRequest<Types>) -> Kind {
         Kind::Append(Append {
             vote: request.vote.into(),
             previous: request.prev_log_id.map(Into::into),
@@ -127,34 +131,43 @@ impl Remote {
         })
     }
 
-    /// `vote` is the leader's, as the append carried it.
-    fn appended(&self, vote: Vote, reply: RaftResponse) -> AppendResult<Types> {
-        let log_id = reply.log_id.map(LogId::from);
-        match reply.vote {
-            _ if reply.is_accepted => {
-                self.followers.note_accepted(vote, self.replica, log_id.map(|id| id.index), reply.disk_room);
+    /// Converts a follower's response to AppendEntries, and records the follower's progress. `vote` is the leader's
+    /// vote, as the request carried it.
+    fn append_result(&self, vote: Vote, response: RaftResponse) -> AppendResult<Types> {
+        let log_id = response.log_id.map(LogId::from);
+        match response.vote {
+            _ if response.is_accepted => {
+                self.followers.note_accepted(
+                    vote,
+                    self.replica,
+                    log_id.map(|id| id.index),
+                    response.disk_room,
+                );
                 Ok(log_id)
             }
             Some(vote) => Err(AppendError::HigherVote(vote.into())),
             None => {
-                Err(AppendError::Conflict { log_id: reply.log_id.unwrap_or_default().into(), hint: None })
+                Err(AppendError::Conflict { log_id: response.log_id.unwrap_or_default().into(), hint: None })
             }
         }
     }
 }
 
-/// Appends whose replies are awaited, on the link that they were sent over.
+/// A stream of AppendEntries requests to one follower, which are sent without waiting for earlier responses.
 struct Pipeline<'a, S> {
     remote: &'a mut Remote,
     requests: stream::Fuse<S>,
-    awaited: Option<(peer::Stream, usize)>,
-    /// Every append of one stream carries the same.
+    /// The link and the number of requests in flight on it, or `None` if no request is in flight.
+    in_flight: Option<(peer::Stream, usize)>,
+    /// The leader's vote, which is the same in every request of one stream.
     vote: Vote,
 }
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
-    async fn next_reply(&mut self) -> io::Result<Option<AppendResult<Types>>> {
-        let (mut link, mut count, mut next) = match self.awaited.take() {
+    /// Sends the requests that are ready, up to [`MAX_APPENDS_IN_FLIGHT`], and then reads one response. Returns `None`
+    /// once the requests have ended and all are answered.
+    async fn next_response(&mut self) -> io::Result<Option<AppendResult<Types>>> {
+        let (mut link, mut count, mut next) = match self.in_flight.take() {
             Some((link, count)) => (link, count, self.requests.next().now_or_never().flatten()),
             None => match self.requests.next().await {
                 Some(request) => (self.remote.take_link().await?, 0, Some(request)),
@@ -163,18 +176,25 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
         };
         while let Some(request) = next {
             self.vote = request.vote;
-            timeout(REPLY_TIMEOUT, write_frame(&mut link, &self.remote.call(self.remote.append(request))))
-                .await??;
+            timeout(
+                RPC_TIMEOUT,
+                write_frame(&mut link, &self.remote.request(self.remote.encode_append(request))),
+            )
+            .await??;
             count += 1;
-            next = if count < PIPELINE { self.requests.next().now_or_never().flatten() } else { None };
+            next = if count < MAX_APPENDS_IN_FLIGHT {
+                self.requests.next().now_or_never().flatten()
+            } else {
+                None
+            };
         }
-        let reply = timeout(REPLY_TIMEOUT, read_response(&mut link)).await??;
+        let response = timeout(RPC_TIMEOUT, read_response(&mut link)).await??;
         if count == 1 {
             self.remote.link = Some(link);
         } else {
-            self.awaited = Some((link, count - 1));
+            self.in_flight = Some((link, count - 1));
         }
-        Ok(Some(self.remote.appended(self.vote, reply)))
+        Ok(Some(self.remote.append_result(self.vote, response)))
     }
 }
 
@@ -185,46 +205,51 @@ impl RaftNetworkV2<Types> for Remote {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Outcome<AppendResult<Types>> {
+    ) -> RpcResult<AppendResult<Types>> {
         let vote = request.vote;
-        let reply = self.exchange(self.append(request)).await.map_err(unreachable)?;
-        Ok(self.appended(vote, reply))
+        let response = self.exchange(self.encode_append(request)).await.map_err(unreachable)?;
+        Ok(self.append_result(vote, response))
     }
 
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
         _: RPCOption,
-    ) -> BoxFuture<'s, Outcome<BoxStream<'s, Outcome<AppendResult<Types>>>>>
+    ) -> BoxFuture<'s, RpcResult<BoxStream<'s, RpcResult<AppendResult<Types>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         let pipeline = Pipeline {
             remote: self,
             requests: requests.fuse(),
-            awaited: None,
+            in_flight: None,
             vote: VoteRecord::default().into(),
         };
-        let replies = stream::try_unfold(pipeline, |mut pipeline| async {
-            Ok(pipeline.next_reply().await.map_err(unreachable)?.map(|reply| (reply, pipeline)))
+        let responses = stream::try_unfold(pipeline, |mut pipeline| async {
+            Ok(pipeline.next_response().await.map_err(unreachable)?.map(|response| (response, pipeline)))
         });
-        std::future::ready(Ok(replies.boxed())).boxed()
+        std::future::ready(Ok(responses.boxed())).boxed()
     }
 
-    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Outcome<VoteResponse<Types>> {
-        self.ballot(Kind::Vote, request).await
+    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> RpcResult<VoteResponse<Types>> {
+        self.request_vote(Kind::Vote, request).await
     }
 
-    async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Outcome<VoteResponse<Types>> {
-        self.ballot(Kind::PreVote, request).await
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> RpcResult<VoteResponse<Types>> {
+        self.request_vote(Kind::PreVote, request).await
     }
 
     async fn transfer_leader(
         &mut self,
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
-    ) -> Outcome<TransferLeaderResponse<Types>> {
-        let (vote, last) = ((*request.from_leader()).into(), request.last_log_id().map(|id| (*id).into()));
+    ) -> RpcResult<TransferLeaderResponse<Types>> {
+        let vote = (*request.from_leader()).into();
+        let last = request.last_log_id().map(|id| (*id).into());
         let ballot = Ballot { vote, last, handed_over_by: None, successor: *request.to_node_id() };
         self.exchange(Kind::Transfer(ballot)).await.map(|_| Ok(())).map_err(unreachable)
     }
@@ -240,9 +265,9 @@ impl RaftNetworkV2<Types> for Remote {
             closed = cancel => return Err(closed.into()),
             sent = timeout(option.hard_ttl(), self.send_snapshot(vote, snapshot)) => sent,
         };
-        let reply =
+        let response =
             sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| Unreachable::new(&error))?;
-        Ok(SnapshotResponse { vote: reply.vote.unwrap_or_default().into() })
+        Ok(SnapshotResponse { vote: response.vote.unwrap_or_default().into() })
     }
 }
 

@@ -1,9 +1,9 @@
-//! How the leader takes clients' writes into the log.
+//! How the leader admits clients' writes to the log.
 //!
-//! - A write is appended once, however often its client asks about it or sends it again.
-//! - Bulk data is admitted only as fast as it is applied and saved, so that no renewal or small write waits behind a
-//!   long stretch of it. A write that is not admitted in time is refused, and never reaches the log.
-//! - While small writes come too, bulk data gets the log for at most half of the time.
+//! - A write is appended once, however often its client polls for it or resends it.
+//! - Bulk data is admitted only as fast as it is applied and saved, so that no session renewal or small write waits
+//!   behind much bulk data. A write that is not admitted in time is refused, and never reaches the log.
+//! - While small writes are also arriving, bulk data gets the log for at most half of the time.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
@@ -23,28 +23,32 @@ use crate::store::client::COMMIT_TIMEOUT;
 use crate::store::client::writes::BULK_SIZE;
 use crate::store::{StoreError, encode};
 
-/// With the rest of its entry, a command must fit a file of the journal.
+/// The limit on one command. The command and the rest of its entry must fit in one file of the journal.
 const MAX_COMMAND_SIZE: usize = 12 << 20;
-/// Bulk data that is proposed and not yet applied. A larger entry goes alone.
+/// The limit on the bytes of bulk data that are proposed and not yet applied. A larger entry is admitted alone.
 const BULK_IN_FLIGHT: usize = 2 << 20;
-/// The longest that bulk data leaves the log to small writes after one entry.
-const MAX_REST: Duration = Duration::from_secs(1);
+/// The longest that a bulk entry keeps its permits after it is applied, to leave the log to small writes.
+const MAX_BULK_PAUSE: Duration = Duration::from_secs(1);
+/// How long a bulk write waits to be admitted before it is refused.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(3);
 /// After this long the client is told that its write is pending, so that it can tell a slow leader from a dead one.
 const PENDING_AFTER: Duration = Duration::from_millis(400);
 
+/// The leader's record of clients' recent writes, and its admission control for bulk data.
 pub struct Proposals {
     /// Each client's latest write.
     latest: Mutex<HashMap<u64, Proposed>>,
+    /// One permit for each byte of [`BULK_IN_FLIGHT`].
     bulk: Arc<Semaphore>,
-    /// How many writes have come that were not bulk data.
+    /// The number of small or urgent writes that have arrived.
     small_writes: AtomicU64,
 }
 
 struct Proposed {
+    /// The write's [`EntryId::number`].
     number: u64,
     began: Instant,
-    /// `None` if this replica did not lead, or stopped leading before the write was applied.
+    /// The response to the write. It is `None` if the write timed out, or if this replica lost the leadership first.
     outcome: Shared<BoxFuture<'static, Option<ClientResponse>>>,
 }
 
@@ -64,10 +68,15 @@ impl Proposals {
         self.latest().retain(|_, proposed| proposed.began.elapsed() < 2 * COMMIT_TIMEOUT);
     }
 
-    /// `None` if this replica knows of no such write.
+    /// Waits briefly for a write's outcome, and otherwise answers `Pending`. Returns `None` if this replica does not
+    /// know the write, or could not commit it.
     pub async fn outcome(&self, sender: EntryId) -> Option<ClientResponse> {
-        let outcome =
-            self.latest().get(&sender.client).filter(|it| it.number == sender.number)?.outcome.clone();
+        let outcome = self
+            .latest()
+            .get(&sender.client)
+            .filter(|proposed| proposed.number == sender.number)?
+            .outcome
+            .clone();
         timeout(PENDING_AFTER, outcome).await.unwrap_or(Some(ClientResponse::Pending))
     }
 
@@ -77,7 +86,8 @@ impl Proposals {
 }
 
 impl Proposed {
-    /// Whether a write with this number needs no new proposal.
+    /// Whether a write with this number must not be proposed: it is older than this write, or it is this write and has
+    /// not failed.
     fn covers(&self, number: u64) -> bool {
         let may_be_written = matches!(self.outcome.peek(), None | Some(Some(ClientResponse::Written(_))));
         self.number > number || (self.number == number && may_be_written)
@@ -85,11 +95,12 @@ impl Proposed {
 }
 
 impl Replica {
-    /// `None` if this replica does not lead.
+    /// Proposes a write unless it is a duplicate, and waits briefly for its outcome. Returns `None` if this replica is
+    /// not the leader.
     pub async fn write(self: &Arc<Self>, write: Write) -> Option<ClientResponse> {
         let sender = write.sender;
         if !self.proposals.latest().get(&sender.client).is_some_and(|earlier| earlier.covers(sender.number)) {
-            // A task of its own carries the write on when the client's link breaks.
+            // The write runs in its own task, so that it continues if the client's link breaks.
             let proposing = timeout(COMMIT_TIMEOUT, self.clone().admit_and_propose(write));
             let task = tokio::spawn(self.stopped.clone().run_until_cancelled_owned(proposing));
             let outcome = task.map(|ended| ended.ok()??.ok()?).boxed().shared();
@@ -100,7 +111,8 @@ impl Replica {
     }
 
     async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<ClientResponse> {
-        let (size, Proposals { bulk, small_writes, .. }) = (write.size(), &self.proposals);
+        let size = write.size();
+        let Proposals { bulk, small_writes, .. } = &self.proposals;
         if write.lane == Lane::Urgent || size <= BULK_SIZE {
             small_writes.fetch_add(1, Relaxed);
             return self.propose_write(write).await;
@@ -113,11 +125,13 @@ impl Replica {
         let Ok(permit) = timeout(ADMISSION_TIMEOUT, admission).await else {
             return Some(ClientResponse::Refused(StoreError::Busy));
         };
-        let (began, small_writes_before) = (Instant::now(), small_writes.load(Relaxed));
+        let began = Instant::now();
+        let small_writes_before = small_writes.load(Relaxed);
         let response = self.propose_write(write).await;
         if small_writes.load(Relaxed) > small_writes_before {
-            // A small write has waited behind this entry, so the entry keeps its place for as long again.
-            tokio::spawn(sleep(began.elapsed().min(MAX_REST)).map(|()| drop(permit)));
+            // A small write arrived behind this entry. Holding the permits for as long again keeps bulk data to half of
+            // the time.
+            tokio::spawn(sleep(began.elapsed().min(MAX_BULK_PAUSE)).map(|()| drop(permit)));
         }
         response
     }
@@ -134,9 +148,14 @@ impl Replica {
         self.propose(proposal).await.map(ClientResponse::Written)
     }
 
-    /// `low_on_disk` names a voter that has too little free space.
+    /// Validates a command, and returns the error if the leader must refuse it. `low_on_disk` names a voter that has
+    /// too little free space.
     fn refusal_of(&self, command: &EncodedCommand, low_on_disk: Option<&str>) -> Option<StoreError> {
-        match self.machines.command_named(&command.name).and_then(|it| (it.validate)(&command.body)) {
+        match self
+            .machines
+            .command_named(&command.name)
+            .and_then(|registered| (registered.validate)(&command.body))
+        {
             Err(error) => {
                 Some(StoreError::Refused(format!("the store's leader does not know this command: {error}")))
             }

@@ -12,7 +12,7 @@ use prost::Message;
 use crate::store::StoreError;
 
 openraft::declare_raft_types!(
-    /// A node is a replica's random id, and the name of the member that holds it.
+    /// To openraft, a node's id is a replica's random id, and its `Node` is the name of the member that holds it.
     pub Types: D = Proposal, R = Replies, Node = String
 );
 
@@ -21,10 +21,12 @@ pub type LogId = LogIdOf<Types>;
 pub type Vote = VoteOf<Types>;
 pub type Membership = openraft::Membership<u64, String>;
 
-/// One for each command of an entry that was applied. An entry that reaches its limit leaves the rest unapplied.
+/// One reply for each command that was applied. An entry that reaches its limit leaves its last commands unapplied, and
+/// they have no replies.
 pub type Replies = Vec<Result<Bytes, StoreError>>;
 
-/// The commands of one entry. With no sender it is the leader's own, and also rings the timers.
+/// The payload of a normal log entry. A proposal with no `sender` is the leader's own, and also fires the timers that
+/// are due.
 #[derive(Clone, PartialEq, Message)]
 pub struct Proposal {
     #[prost(message, repeated, tag = "6")]
@@ -32,18 +34,19 @@ pub struct Proposal {
     /// Log time in milliseconds. It advances by the leader's monotonic clock.
     #[prost(uint64, tag = "3")]
     pub time: u64,
-    /// For a client's command, which may be resent.
+    /// Identifies a client's entry, so that the entry applies once even if it is resent.
     #[prost(message, optional, tag = "4")]
     pub sender: Option<EntryId>,
-    /// For the leader's own command, which is void in any other term.
+    /// The term in which the leader proposed its own commands. They are skipped if the entry has any other term.
     #[prost(uint64, optional, tag = "5")]
     pub term: Option<u64>,
+    /// The leader's wall clock when it proposed the entry.
     #[prost(uint64, tag = "7")]
     pub wall: u64,
-    /// The entries that the sender's process has given up on. None of them applies after this one.
+    /// The entries that the sender's process has given up on. None of them can apply after this entry.
     #[prost(message, repeated, tag = "8")]
     pub abandoned: Vec<EntryId>,
-    /// The data format of the leader, whose rules the entry applies by. It is 0 before format 4.
+    /// The leader's data format, which selects the rules for applying the entry. It is 0 before format 4.
     #[prost(uint64, tag = "9")]
     pub format: u64,
     /// The least free space on a voter's disk, above `store.min_free`.
@@ -60,20 +63,23 @@ pub struct EncodedCommand {
 }
 
 impl EncodedCommand {
-    /// In place of a machine, for a command that the leader turned away. The body is the error, so that
-    /// a client that resends is told the same.
+    /// The name that replaces the name of a command which the leader refused. The body is then the encoded error. The
+    /// refusal goes in the log so that a client that resends the entry gets the same reply.
     pub const REFUSED: &str = "";
 
-    /// About what the command takes in an entry.
+    /// The approximate number of bytes that the command takes in an entry.
     pub fn size(&self) -> usize {
         self.name.len() + self.body.len()
     }
 }
 
+/// A client's id for one of its entries, by which replicas detect duplicates.
 #[derive(Clone, Copy, PartialEq, Message, serde::Serialize, serde::Deserialize)]
 pub struct EntryId {
+    /// The random id of one lane of one process.
     #[prost(fixed64, tag = "1")]
     pub client: u64,
+    /// The entry's serial number within that lane.
     #[prost(uint64, tag = "2")]
     pub number: u64,
     /// The client waits for no lower number. This equals `number`, except in the log entries of format 1, whose clients had
@@ -88,16 +94,19 @@ impl std::fmt::Display for Proposal {
     }
 }
 
+/// A term, and the candidate that was voted for in that term.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct VoteRecord {
     #[prost(uint64, tag = "1")]
     term: u64,
     #[prost(fixed64, tag = "2")]
     replica: u64,
+    /// Whether a majority has granted the vote, which makes the candidate the leader.
     #[prost(bool, tag = "3")]
     is_committed: bool,
 }
 
+/// An entry's index, with the term and id of the leader that created it.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct LogIdRecord {
     #[prost(uint64, tag = "1")]
@@ -108,6 +117,7 @@ pub struct LogIdRecord {
     index: u64,
 }
 
+/// A log entry. With neither a proposal nor a membership, it is the no-op entry that starts a term.
 #[derive(Clone, PartialEq, Message)]
 pub struct EntryRecord {
     #[prost(message, required, tag = "1")]
@@ -118,20 +128,22 @@ pub struct EntryRecord {
     membership: Option<MembershipRecord>,
 }
 
-/// What the journal holds: an entry, or word that those from an index on no longer count.
+/// One record of the journal: either an entry, or a truncation of the log.
 #[derive(Clone, PartialEq, Message)]
 pub struct LogRecord {
     #[prost(message, optional, tag = "1")]
     pub entry: Option<EntryRecord>,
+    /// Truncates the log: earlier records of entries with this index or a higher one are discarded.
     #[prost(uint64, optional, tag = "2")]
     pub void_from: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct MembershipRecord {
-    /// Two sets during a change.
+    /// One set of voters, or the old and the new set during joint consensus.
     #[prost(message, repeated, tag = "1")]
     voters: Vec<VoterSet>,
+    /// The member's name for each voter and learner, by replica id.
     #[prost(btree_map = "fixed64, string", tag = "2")]
     names: BTreeMap<u64, String>,
 }
@@ -142,11 +154,13 @@ struct VoterSet {
     replicas: Vec<u64>,
 }
 
-/// How far the state has got. It also heads a snapshot.
+/// How much of the log the state machine has applied. It is also a snapshot's metadata.
 #[derive(Clone, PartialEq, Message)]
 pub struct Progress {
+    /// The last entry that was applied.
     #[prost(message, optional, tag = "1")]
     pub applied: Option<LogIdRecord>,
+    /// The entry that set `membership`.
     #[prost(message, optional, tag = "2")]
     pub membership_at: Option<LogIdRecord>,
     #[prost(message, optional, tag = "3")]

@@ -32,13 +32,15 @@ pub struct Replica {
     pub settings: config::Store,
     /// Whether the node was started with `--expect 1`.
     pub is_started_alone: bool,
+    /// The source of log time for the latest term in which this replica was the leader.
     pub clock: Mutex<Option<Clock>>,
-    /// Held while the voters change, so that one change is planned on the result of the last.
-    pub reshaping: tokio::sync::Mutex<()>,
+    /// Held during a membership change, so that each change is planned on the result of the previous one.
+    pub membership_change: tokio::sync::Mutex<()>,
     pub followers: Followers,
     pub proposals: Proposals,
     pub absences: Mutex<Absences>,
-    /// Ends the calls that hold it, since they keep its file from being opened again.
+    /// Cancelled when this run ends. That ends the requests that still hold the replica, which would otherwise keep its
+    /// file from being opened again.
     pub stopped: CancellationToken,
 }
 

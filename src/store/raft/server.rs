@@ -1,4 +1,4 @@
-//! Answers the calls that arrive over a store link.
+//! Serves store links: Raft's RPCs from other replicas, and requests from clients.
 
 use std::io::{self, BufReader, Seek, Write};
 use std::pin::pin;
@@ -10,10 +10,9 @@ use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, V
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use tokio::time::timeout;
 
-use super::chunks;
-use super::chunks::{Chunk, ChunkChecksum};
+use super::chunks::{self, Chunk, ChunkChecksum};
 use super::current::CurrentReplica;
-use super::network::REPLY_TIMEOUT;
+use super::network::RPC_TIMEOUT;
 use super::records::{EntryRecord, LogId, Types};
 use super::replica::Replica;
 use super::wire::{
@@ -27,12 +26,12 @@ use crate::store::disk::volume::Volume;
 use crate::store::peers::Peers;
 use crate::store::{decode, encode};
 
-/// While a snapshot is installed, its sender hears this often that the link is alive.
+/// How often a follower sends a keepalive to the leader while it installs a snapshot.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Asks that one line has a replica work on at once. Most of them only wait for news.
-const MAX_OPEN_ASKS: usize = 65_536;
+/// The most requests from one connection that are handled at once. Most open requests are idle long polls.
+const MAX_CONCURRENT_REQUESTS: usize = 65_536;
 
 pub struct Server {
     pub peers: Arc<Peers>,
@@ -44,65 +43,74 @@ pub struct Server {
 impl Server {
     pub async fn serve(&self, mut link: Stream) -> io::Result<()> {
         loop {
-            let call: RaftRequest = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
-            if matches!(call.kind, Some(Kind::Line(_))) && call.store == self.peers.store_id() {
+            let request: RaftRequest = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
+            if matches!(request.kind, Some(Kind::ClientConnection(_)))
+                && request.store == self.peers.store_id()
+            {
                 return self.serve_client(link).await;
             }
-            // A replica whose disk hangs would otherwise hold the link of every call that its sender has given up.
-            let is_stream = matches!(call.kind, Some(Kind::Backup(_) | Kind::Snapshot(_)));
-            let reply =
-                timeout(if is_stream { Duration::MAX } else { REPLY_TIMEOUT }, self.handle(call, &mut link))
+            // RPCs time out, or a replica with a hung disk would keep a link open for each RPC that its sender gave up.
+            // Backups and snapshots are exempt, because they can take any time.
+            let is_stream = matches!(request.kind, Some(Kind::Backup(_) | Kind::Snapshot(_)));
+            let response =
+                timeout(if is_stream { Duration::MAX } else { RPC_TIMEOUT }, self.handle(request, &mut link))
                     .await?;
-            let has_failed = reply.is_err();
-            let reply = reply.unwrap_or_else(|error| RaftResponse {
+            let has_failed = response.is_err();
+            let response = response.unwrap_or_else(|error| RaftResponse {
                 error: Some(error.to_string()),
                 ..RaftResponse::default()
             });
-            timeout(IDLE_TIMEOUT, write_frame(&mut link, &reply)).await??;
+            timeout(IDLE_TIMEOUT, write_frame(&mut link, &response)).await??;
             if has_failed {
                 return Ok(());
             }
         }
     }
 
+    /// Handles a client's requests concurrently. Each response carries the number of its request.
     async fn serve_client(&self, link: Stream) -> io::Result<()> {
         let (output, input) = framed(link).split();
-        let asks = stream::try_unfold(input, |mut input| async {
+        let requests = stream::try_unfold(input, |mut input| async {
             let frame = timeout(IDLE_TIMEOUT, input.try_next()).await??;
             io::Result::Ok(Some((
                 decode::<(usize, ClientRequest)>(&frame.ok_or(io::ErrorKind::UnexpectedEof)?)?,
                 input,
             )))
         });
-        let answers =
-            asks.map_ok(|(number, ask)| async move { Ok(encode(&(number, self.respond(ask).await))) });
-        answers.try_buffer_unordered(MAX_OPEN_ASKS).boxed().forward(output).boxed().await
+        let responses = requests
+            .map_ok(|(number, request)| async move { Ok(encode(&(number, self.respond(request).await))) });
+        responses.try_buffer_unordered(MAX_CONCURRENT_REQUESTS).boxed().forward(output).boxed().await
     }
 
     /// Answers a client, whether it is another node or this one.
-    pub async fn respond(&self, ask: ClientRequest) -> ClientResponse {
-        match (ask, self.current.get()) {
+    pub async fn respond(&self, request: ClientRequest) -> ClientResponse {
+        match (request, self.current.get()) {
             (ClientRequest::Found { founders }, _) => {
                 ClientResponse::Agreed(self.founding.agrees_to(&founders))
             }
-            (ask, Some(replica)) => replica.lead(ask).await,
+            (request, Some(replica)) => replica.handle_as_leader(request).await,
             (_, None) => ClientResponse::NotLeader { hint: None },
         }
     }
 
-    async fn handle(&self, call: RaftRequest, link: &mut Stream) -> io::Result<RaftResponse> {
-        if call.store != self.peers.store_id() {
+    async fn handle(&self, request: RaftRequest, link: &mut Stream) -> io::Result<RaftResponse> {
+        if request.store != self.peers.store_id() {
             return Err(io::Error::other("this node does not know that store"));
         }
-        let replica = || self.replica_for(call.replica);
-        let voted = |reply: VoteResponse<Types>| RaftResponse {
-            is_accepted: reply.vote_granted,
-            vote: Some(reply.vote.into()),
-            log_id: reply.last_log_id.map(Into::into),
+        let replica = || self.replica_for(request.replica);
+        let vote_response = |response: VoteResponse<Types>| RaftResponse {
+            is_accepted: response.vote_granted,
+            vote: Some(response.vote.into()),
+            log_id: response.last_log_id.map(Into::into),
             ..RaftResponse::default()
         };
-        match call.kind.ok_or_else(|| io::Error::other("this version does not know that call"))? {
-            Kind::Line(_) => Err(io::Error::other("a line is served apart")),
+        match request
+            .kind
+            .ok_or_else(|| io::Error::other("this version does not know that kind of request"))?
+        {
+            Kind::ClientConnection(_) => {
+                Err(io::Error::other("a client's connection cannot be handled as a Raft request"))
+            }
             Kind::Backup(_) => {
                 let replica = self.current.get().ok_or(io::ErrorKind::NotFound)?;
                 replica
@@ -112,15 +120,19 @@ impl Server {
                     .ok_or(io::ErrorKind::Interrupted)?
             }
             Kind::Append(append) => self.append(&*replica().await?, append).await,
-            Kind::Vote(ballot) => {
-                replica().await?.raft.vote(vote_request(ballot)).await.map(voted).map_err(io::Error::other)
-            }
+            Kind::Vote(ballot) => replica()
+                .await?
+                .raft
+                .vote(vote_request(ballot))
+                .await
+                .map(vote_response)
+                .map_err(io::Error::other),
             Kind::PreVote(ballot) => replica()
                 .await?
                 .raft
                 .pre_vote(vote_request(ballot))
                 .await
-                .map(voted)
+                .map(vote_response)
                 .map_err(io::Error::other),
             Kind::Transfer(ballot) => {
                 let request = TransferLeaderRequest::new(
@@ -136,12 +148,13 @@ impl Server {
         }
     }
 
-    /// The replica that a Raft call names. The directory is bound to the store before it holds anything.
+    /// Returns the replica that a Raft RPC is addressed to. It first binds the data directory to the store, so that an
+    /// unbound directory never holds the store's data.
     async fn replica_for(&self, id: u64) -> io::Result<Arc<Replica>> {
         let replica = self.current.get().filter(|replica| replica.id == id);
         let replica = replica.ok_or_else(|| io::Error::other("this node does not hold that replica"))?;
-        // Raft would keep in memory whatever it is given meanwhile.
-        if self.volume.health.stall() > REPLY_TIMEOUT {
+        // While the disk hangs, Raft would buffer every entry that it receives in memory.
+        if self.volume.health.stall() > RPC_TIMEOUT {
             return Err(io::Error::other("this node's disk does not answer"));
         }
         let store = self.peers.store_id();
@@ -152,6 +165,8 @@ impl Server {
         Ok(replica)
     }
 
+    /// Handles AppendEntries. A conflict at an index that this replica has acknowledged means that it has lost data, so
+    /// the replica is marked as damaged.
     async fn append(&self, replica: &Replica, append: Append) -> io::Result<RaftResponse> {
         let request = AppendEntriesRequest {
             vote: append.vote.into(),
@@ -185,7 +200,8 @@ impl Server {
         }
     }
 
-    /// The rows wait in a file, so that neither memory nor a write transaction is held while they arrive.
+    /// Handles InstallSnapshot. The chunks are spooled to a file, so that a slow transfer holds neither memory nor a
+    /// write transaction.
     async fn receive_snapshot(
         &self,
         replica: &Replica,
@@ -193,11 +209,12 @@ impl Server {
         link: &mut Stream,
     ) -> io::Result<RaftResponse> {
         let mut spool = self.volume.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
-        let (mut tally, mut is_whole) = (ChunkChecksum::default(), false);
-        while !is_whole {
+        let mut checksum = ChunkChecksum::default();
+        let mut is_complete = false;
+        while !is_complete {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
-            tally.check(&chunk)?;
-            is_whole = chunk.rows.is_empty();
+            checksum.check(&chunk)?;
+            is_complete = chunk.rows.is_empty();
             spool = tokio::task::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool))
                 .await??;
         }
@@ -208,12 +225,12 @@ impl Server {
             snapshot: chunks::read(BufReader::new(spool)),
         };
         let mut installing = pin!(replica.raft.install_full_snapshot(head.vote.into(), snapshot));
-        let reply = loop {
+        let response = loop {
             match timeout(KEEPALIVE_INTERVAL, &mut installing).await {
                 Ok(installed) => break installed.map_err(io::Error::other)?,
                 Err(_) => {
                     timeout(
-                        REPLY_TIMEOUT,
+                        RPC_TIMEOUT,
                         write_frame(link, &RaftResponse { is_keepalive: true, ..RaftResponse::default() }),
                     )
                     .await??
@@ -221,12 +238,12 @@ impl Server {
             }
         };
         tracing::info!("this node's replica caught up from a snapshot");
-        Ok(RaftResponse { vote: Some(reply.vote.into()), ..RaftResponse::default() })
+        Ok(RaftResponse { vote: Some(response.vote.into()), ..RaftResponse::default() })
     }
 }
 
 fn vote_request(ballot: Ballot) -> VoteRequest<Types> {
-    let (last_log_id, leadership_transfer_from) =
-        (ballot.last.map(Into::into), ballot.handed_over_by.map(Into::into));
+    let last_log_id = ballot.last.map(Into::into);
+    let leadership_transfer_from = ballot.handed_over_by.map(Into::into);
     VoteRequest { vote: ballot.vote.into(), last_log_id, leadership_transfer_from }
 }

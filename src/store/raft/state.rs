@@ -1,6 +1,6 @@
-//! Applies the log to the machines' rows, saves them, and makes and installs snapshots of them.
+//! Raft's state machine. It applies log entries to the rows, saves the rows, and makes and installs snapshots.
 //!
-//! A snapshot is a read transaction, so it costs nothing until a replica needs one, and then streams.
+//! A snapshot is a read transaction. It costs nothing until a replica needs it, and its rows are then streamed.
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -21,37 +21,47 @@ use crate::store::disk::{Disk, DiskView, STATE, failure, put_meta};
 use crate::store::machine::apply::Applier;
 use crate::store::{Machines, Rows};
 
-/// With this much unsaved, a save begins.
+/// A save begins once the unsaved changes exceed this size.
 const SAVE_SIZE: usize = 4 << 20;
-/// With this much, the leader proposes no large entry until the save has caught up.
+/// While the unsaved changes exceed this size, the leader proposes no bulk data.
 const ADMISSION_LIMIT: usize = 2 * SAVE_SIZE;
-/// With this much, applying waits for a save, and so do reads and renewals.
+/// Above this size of unsaved changes, applying waits for a save. That also delays reads and session renewals.
 const APPLY_LIMIT: usize = 4 * SAVE_SIZE;
 const ROOM_POLL: Duration = Duration::from_millis(2);
-/// Heartbeats and renewals share the thread.
+/// Applying yields after this long, because heartbeats and session renewals share the thread.
 const LONGEST_RUN: Duration = Duration::from_millis(2);
 const CHUNK_SIZE: usize = 256 * 1024;
 
+/// A snapshot's rows, in batches.
 pub type SnapshotRows = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
 pub type Snapshot = SnapshotOf<Types, SnapshotRows>;
 
+/// The replicated state machine. Clones share their state.
 #[derive(Clone)]
 pub struct State {
     pub disk: Disk,
     machines: Arc<Machines>,
-    /// The store's id, which is the wall clock in microseconds at its founding.
+    /// The number that is added to a log index to make a fence. It is the store's id, which is the wall clock in
+    /// microseconds at the store's founding.
     pub fence_base: u64,
+    /// The saved rows, with the unsaved changes on top.
     layers: Arc<Mutex<Layers>>,
-    /// Held while the file's rows change.
+    /// Held during a save or the installation of a snapshot, so that only one of them writes the file's rows.
     saving: Arc<Mutex<()>>,
     wants_saving: Arc<Notify>,
 }
 
 impl State {
     pub fn open(disk: &Disk, machines: Arc<Machines>, fence_base: u64) -> io::Result<Self> {
-        let (layers, (saving, wants_saving)) =
-            (Mutex::new(Layers::over(disk.saved()?)?).into(), Default::default());
-        Ok(Self { disk: disk.clone(), machines, fence_base, layers, saving, wants_saving })
+        let layers = Mutex::new(Layers::over(disk.saved()?)?).into();
+        Ok(Self {
+            disk: disk.clone(),
+            machines,
+            fence_base,
+            layers,
+            saving: Arc::default(),
+            wants_saving: Arc::default(),
+        })
     }
 
     /// The rows as they are after the last entry that was applied.
@@ -64,8 +74,9 @@ impl State {
         spawn_blocking(move || state.save_blocking()).await?
     }
 
+    /// Writes the unsaved changes and the last applied log id to disk, in one transaction.
     pub fn save_blocking(&self) -> io::Result<()> {
-        let _alone = self.saving.lock();
+        let _saving = self.saving.lock();
         let (changes, progress) = {
             let mut layers = self.rows();
             (layers.begin_save()?, layers.progress.clone())
@@ -85,6 +96,7 @@ impl State {
         Ok(())
     }
 
+    /// Requests a save in the background above [`SAVE_SIZE`], and waits for a save above [`APPLY_LIMIT`].
     pub async fn save_if_full(&self) -> io::Result<()> {
         let unsaved = self.rows().unsaved_size();
         if unsaved > APPLY_LIMIT {
@@ -113,14 +125,14 @@ impl State {
         let rows = &mut *self.rows();
         rows.progress.applied = Some(log_id.into());
         match payload {
-            // Half an entry must never be saved.
+            // An error poisons the rows, because a partly applied entry must never be saved.
             EntryPayload::Normal(proposal) => {
                 let applier = Applier::new(&self.machines, &self.disk.health, rows, self.fence_base);
                 return applier.apply(log_id, &proposal).inspect_err(|_| rows.poison());
             }
             EntryPayload::Membership(membership) => {
-                (rows.progress.membership_at, rows.progress.membership) =
-                    (Some(log_id.into()), Some((&membership).into()));
+                rows.progress.membership_at = Some(log_id.into());
+                rows.progress.membership = Some((&membership).into());
             }
             EntryPayload::Blank => {}
         }
@@ -128,13 +140,14 @@ impl State {
     }
 }
 
-/// Each row is checked as it is read, so damage is never passed on.
+/// Makes a snapshot of the saved rows. Each row's checksum is verified as it is read, so damage is never passed on.
 pub fn snapshot(saved: DiskView) -> io::Result<Snapshot> {
     let (last_log_id, last_membership) =
         saved.meta::<Progress>("progress")?.unwrap_or_default().into_parts()?;
     let mut from = String::new();
     let chunks = std::iter::from_fn(move || {
-        let (mut chunk, mut size) = (Vec::<Row>::new(), 0);
+        let mut chunk = Vec::<Row>::new();
+        let mut size = 0;
         let scanned = saved.scan("", &from, &mut |key, value| {
             chunk.push(Row { key: key.into(), value: bytes::Bytes::copy_from_slice(value) });
             size += key.len() + value.len();
@@ -151,6 +164,7 @@ pub fn snapshot(saved: DiskView) -> io::Result<Snapshot> {
     })
 }
 
+/// Replaces all saved rows with those of a snapshot.
 pub fn replace_rows(tables: &WriteTransaction, chunks: SnapshotRows) -> io::Result<()> {
     tables.delete_table(STATE).map_err(failure)?;
     let mut table = tables.open_table(STATE).map_err(failure)?;
@@ -168,7 +182,7 @@ impl RaftStateMachine<Types> for State {
         self.rows().progress.clone().into_parts()
     }
 
-    /// The log is already synced on a majority, so the replies wait for no second sync.
+    /// Replies are sent without waiting for a save, because a majority has already synced the entries to its logs.
     async fn apply<S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send>(
         &mut self,
         mut entries: S,
@@ -197,9 +211,10 @@ impl RaftStateMachine<Types> for State {
         meta: &SnapshotMetaOf<Types>,
         chunks: SnapshotRows,
     ) -> io::Result<()> {
-        let (state, progress) = (self.clone(), Progress::new(meta.last_log_id, &meta.last_membership));
+        let state = self.clone();
+        let progress = Progress::new(meta.last_log_id, &meta.last_membership);
         spawn_blocking(move || {
-            let _alone = state.saving.lock();
+            let _saving = state.saving.lock();
             state
                 .disk
                 .write(|tables| replace_rows(tables, chunks).and(put_meta(tables, "progress", &progress)))?;

@@ -1,8 +1,7 @@
-//! Keeps this node's replica running: opens it, restarts it after a failure, and replaces it if damaged.
+//! Keeps this node's replica running: opens it, restarts it after a failure, and replaces it if it is damaged.
 //!
-//! A replica's id lives in the same file as its vote and the list of its log's files. Whatever loses those
-//! loses the id too, so the node comes back as a new replica and never as an old voter that has forgotten
-//! its promises.
+//! A replica's id is stored in the same file as its vote and the list of its log's files. A node that loses its vote
+//! therefore loses its id too. It rejoins as a new replica, and never as an old voter that has forgotten its promises.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -32,11 +31,12 @@ use crate::store::peers::Peers;
 use crate::store::{DataDirectory, Machines};
 use crate::telemetry::Throttle;
 
-/// Long enough to ride out a slow sync, and short enough that a new leader stands before any lease ends.
+/// The range of the election timeout. It is long enough to ride out a slow sync, and short enough that a new leader is
+/// elected before any lease ends.
 const ELECTION_MS: std::ops::Range<u64> = 400..700;
 const HEARTBEAT_MS: u64 = 100;
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
-/// A replica is damaged once reads have stopped it this many times within this long.
+/// A replica counts as damaged once failed reads have stopped it this many times within [`READ_FAILURES_COUNT_FOR`].
 const MAX_READ_FAILURES: usize = 5;
 const READ_FAILURES_COUNT_FOR: Duration = Duration::from_hours(1);
 
@@ -55,11 +55,12 @@ pub struct Supervisor {
 impl Supervisor {
     pub async fn run(self) {
         let warning = Throttle::default();
-        let (mut compacts, mut read_failures) = (false, Vec::<Instant>::new());
+        let mut should_compact = false;
+        let mut read_failures = Vec::<Instant>::new();
         loop {
             let health = self.volume.health.without_failures();
-            let ended = self.run_replica(&health, &mut compacts).await;
-            compacts |= ended.is_ok();
+            let ended = self.run_replica(&health, &mut should_compact).await;
+            should_compact |= ended.is_ok();
             if let Err(error) = ended {
                 health.record(&error);
             }
@@ -68,7 +69,7 @@ impl Supervisor {
                 self.current.id.send_replace(0);
                 read_failures.retain(|at| at.elapsed() < READ_FAILURES_COUNT_FOR);
                 read_failures.extend((severity == Severity::Unreadable).then(Instant::now));
-                // Reads that fail on most voters at once are more likely an outage of their shared storage.
+                // If the whole store is down, failed reads more likely mean an outage of shared storage than damage.
                 let is_unreadable =
                     read_failures.len() >= MAX_READ_FAILURES && self.client.is_store_working();
                 if severity == Severity::Damage || (severity == Severity::Unreadable && is_unreadable) {
@@ -83,14 +84,15 @@ impl Supervisor {
                     }
                 }
             }
-            // For the tasks that still hold the file to end.
+            // The pause lets the tasks that still hold the replica's file end.
             sleep(RESTART_PAUSE).await;
         }
     }
 
+    /// Moves a damaged replica's files out of the way, so that the next run starts as a new replica.
     async fn set_replica_aside(&self, cause: &str) {
-        let trouble = "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, and use `ringway restore` on a backup or a sound data directory";
-        self.current.failure.store(Some(trouble.to_owned().into()));
+        let message = "This node's replica was damaged and set aside. If most voters are lost, so is the store: stop every node, and use `ringway restore` on a backup or an undamaged data directory";
+        self.current.failure.store(Some(message.to_owned().into()));
         match self.volume.on_directory(DataDirectory::set_replica_aside).await {
             Ok(aside) => {
                 error!(%cause, "this node's replica is damaged; moved it to {}, and rejoining as a new replica", aside.display())
@@ -99,15 +101,16 @@ impl Supervisor {
         }
     }
 
-    /// Returns when its file should be compacted.
-    async fn run_replica(&self, health: &DiskHealth, compacts: &mut bool) -> io::Result<()> {
+    /// Opens the replica and runs it. Returns an error when the replica fails, and `Ok` when it has stopped so that its
+    /// file can be compacted. If `should_compact` is set, the file is compacted first and the flag is cleared.
+    async fn run_replica(&self, health: &DiskHealth, should_compact: &mut bool) -> io::Result<()> {
         let health = health.clone();
         let mut disk =
             self.volume.on_directory(|directory| Disk::open(&directory.replica_file()?, health)).await?;
         let machines = self.machines.clone();
-        let compacts = std::mem::take(compacts);
+        let should_compact = std::mem::take(should_compact);
         let open = move |directory: &DataDirectory| {
-            if compacts {
+            if should_compact {
                 info!(
                     "the disk is low, so this node's replica pauses to give back the space that it no longer uses"
                 );
@@ -145,13 +148,13 @@ impl Supervisor {
             settings: self.settings,
             is_started_alone: self.is_started_alone,
             clock: Mutex::default(),
-            reshaping: Default::default(),
+            membership_change: Default::default(),
             followers,
             proposals: Proposals::default(),
             absences: Mutex::default(),
             stopped: CancellationToken::new(),
         });
-        // A crash may have come between the decision to found and the first entry.
+        // This node may have crashed after it decided to found the store, and before it wrote the first entry.
         if let Some(founders) =
             disk.meta::<MembershipRecord>("founders")?.filter(|_| self.volume.is_bound_to(store))
             && !replica.raft.is_initialized().await.map_err(io::Error::other)?
@@ -162,8 +165,8 @@ impl Supervisor {
         let ended = tokio::select! {
             failure = self.publish_voter_status(&replica) => Err(failure),
             Err(failure) = replica.run_due_work() => Err(failure),
-            Err(failure) = replica.keep_disk() => Err(failure),
-            never = replica.keep_voters() => match never {},
+            Err(failure) = replica.maintain_disk() => Err(failure),
+            never = replica.maintain_voters() => match never {},
             never = replica.watch_followers() => match never {},
             never = replica.step_down_when_stalled() => match never {},
             due = replica.until_compaction_is_due() => due,
@@ -174,15 +177,17 @@ impl Supervisor {
         ended
     }
 
-    /// Tells the other nodes where to look for the leader. Returns when Raft has stopped, with the cause.
+    /// Gossips whether this replica is a voter, so that clients know where to look for the leader. Returns the cause
+    /// once Raft has stopped or the disk has failed.
     async fn publish_voter_status(&self, replica: &Replica) -> io::Error {
-        let (mut metrics, mut was) = (replica.raft.metrics(), None);
+        let mut metrics = replica.raft.metrics();
+        let mut was_voter = None;
         loop {
             let is_voter = replica.raft.voter_ids().any(|id| id == replica.id);
             if is_voter {
                 self.current.failure.store(None);
             }
-            if was.replace(is_voter) != Some(is_voter) {
+            if was_voter.replace(is_voter) != Some(is_voter) {
                 self.peers.membership.update_profile(move |me| me.store.is_voter = is_voter);
             }
             if let Err(fatal) = metrics.borrow_and_update().running_state.clone() {
@@ -201,11 +206,11 @@ impl Supervisor {
             election_timeout_max: ELECTION_MS.end,
             heartbeat_interval: HEARTBEAT_MS,
             enable_pre_vote: Some(true),
-            // A leader whose disk has just failed should leave the lead to another.
+            // A leader whose disk has just failed should not resume its leadership when it restarts.
             enable_leader_restore: Some(self.current.failure.load().is_none()),
             quorum_loss_probe_interval: Some(2 * ELECTION_MS.end),
             install_snapshot_timeout: 3_600_000,
-            // The log is trimmed in `maintenance`, which also goes by its size.
+            // `maintenance` triggers snapshots and trims the log, because it also considers the log's size in bytes.
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
             ..openraft::Config::default()

@@ -30,8 +30,8 @@ pub struct KeyPath {
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub struct RoutingKeyFilter {
-    /// The routing key under which the idempotency key was used. Without this parameter, the call applies to the
-    /// first 100 such routing keys.
+    /// The routing key under which the idempotency key was used. Without this parameter, a lookup shows the
+    /// first 100 such routing keys, and a clear applies to all of them.
     routing_key: Option<String>,
 }
 

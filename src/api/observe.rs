@@ -29,9 +29,9 @@ const STORE_WAIT: Duration = Duration::from_secs(1);
 
 /// Follow the control stream
 ///
-/// The stream consists of server-sent events with JSON data. The first event is `state_event`, which describes the cluster,
+/// The stream consists of server-sent events with JSON data. The first event is `state`, which describes the cluster,
 /// members, breakers and roles. Later events report changes, and include `node_started`, `member`, `ring`, `role`,
-/// `queue`, `dead_letter` and `saga_stuck`. A reader that falls behind gets a `lagged` event, and then a new `state_event`
+/// `queue`, `dead_letter` and `saga_stuck`. A reader that falls behind gets a `lagged` event, and then a new `state`
 /// event.
 #[utoipa::path(get, path = "/v1/events", tag = "observe", responses(
     (status = OK, description = "The stream stays open until the node stops", content_type = "text/event-stream", body = String,

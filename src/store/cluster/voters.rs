@@ -22,6 +22,8 @@ use crate::store::{StoreError, encode};
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const STEP_INTERVAL: Duration = Duration::from_millis(250);
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a new leader waits for a voter to catch up before it counts that voter as not working.
+const TIME_TO_MEET: Duration = Duration::from_millis(500);
 /// A replica counts as working only if it has responded within this time.
 const RESPONSIVE: Duration = Duration::from_secs(1);
 /// A replica counts as working only if it lacks no entry that is older than this.
@@ -131,10 +133,31 @@ impl Replica {
         })
     }
 
+    /// Confirms that this replica leads, and waits briefly until it has seen each voter catch up.
+    ///
+    /// A leader that was elected a moment ago counts no follower as working yet. It would refuse to spare a replica
+    /// that it can spare, and would let a voter stop because it sees no majority left to save.
+    async fn confirm_and_meet_followers(&self) -> Option<()> {
+        self.confirm().await?;
+        let is_known = |delay: Delay| delay.has_caught_up_once || delay.lag >= TIME_TO_MEET;
+        let meet = async {
+            loop {
+                let metrics = self.metrics();
+                self.followers.observe(&metrics);
+                if self.raft.voter_ids().all(|id| is_known(self.delay(&metrics, id))) {
+                    return;
+                }
+                sleep(TIME_TO_MEET / 25).await;
+            }
+        };
+        let _ = timeout(TIME_TO_MEET, meet).await;
+        Some(())
+    }
+
     /// Removes a member's replica from the voters, unless the remaining voters would have no working majority.
     pub async fn retire(&self, name: &str, step: Retirement) -> Option<ClientResponse> {
         let _one_at_a_time = self.membership_change.lock().await;
-        self.confirm().await?;
+        self.confirm_and_meet_followers().await?;
         let seats = self.seats();
         if !seats.works_without(|voter| voter.name == name) {
             return Some(ClientResponse::Refused(StoreError::Refused(format!(
@@ -152,7 +175,7 @@ impl Replica {
     /// Tells a replica whether its node may stop now. If the store needs the replica, the leader starts a handover to
     /// spares.
     pub async fn answer_departure(&self, replica: u64) -> Option<ClientResponse> {
-        self.confirm().await?;
+        self.confirm_and_meet_followers().await?;
         let now = Instant::now();
         self.absences().stopping.insert(replica, (self.instance_holding(replica), now));
         // A membership change that is in progress may still need this replica.
@@ -182,7 +205,7 @@ impl Replica {
 
     /// Answers a replica's request to pause. One replica may pause at a time, and only if a working majority remains.
     pub async fn answer_pause(&self, replica: u64) -> Option<ClientResponse> {
-        self.confirm().await?;
+        self.confirm_and_meet_followers().await?;
         let can_spare = replica != self.id && self.seats().can_spare(replica);
         let paused = &mut self.absences().paused;
         let is_other_away =

@@ -108,13 +108,6 @@ impl Cluster {
         let launch = Launch::named(name).with_disk().config("shutdown.grace = '1ms'");
         let spare = self.nodes.iter().fold(launch, Launch::join).start().await;
         spare.await_value("/v1/cluster", "/store/available", true).await;
-        // A node has seen the spare's latest profile, with its replica, once it has seen the spare undrained.
-        for node in &self.nodes {
-            node.await_value(&format!("/v1/members/{name}"), "/state", "alive").await;
-            for action in ["drain", "undrain"] {
-                node.call("POST", &format!("/v1/members/{name}/{action}"), "").await.expect(200);
-            }
-        }
         spare
     }
 

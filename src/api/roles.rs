@@ -64,8 +64,8 @@ pub struct Transfer {
 /// List the roles
 #[utoipa::path(get, path = "/v1/roles", tag = "roles", params(Paging), responses(NeedsStore, (status = OK, description = "The response lists one page of roles", body = RolePage)))]
 pub async fn list_roles(State(api): State<Arc<Api>>, Query(paging): Query<Paging>) -> JsonResult<RolePage> {
-    let (standings, _) = api.store.read(&AllRoles(None)).await?;
-    let all: Vec<_> = standings.iter().map(|(name, role)| api.roles.status(name, role)).collect();
+    let table = api.store.current::<AllRoles>().await?;
+    let all: Vec<_> = table.iter().map(|(name, role)| api.roles.status(name, role)).collect();
     let (page, next) = paging.page_of(&all, |role| &role.name)?;
     Ok(Json(RolePage { roles: page.to_vec(), next }))
 }
@@ -197,8 +197,8 @@ fn has_moved_on(role: &RoleStatus, fence: u64) -> bool {
 
 impl Api {
     pub(super) async fn role(&self, name: &Name) -> Result<RoleStatus, Problem> {
-        let (standings, _) = self.store.read(&AllRoles(None)).await?;
-        Ok(self.roles.status(name.as_str(), standings.get(name.as_str()).ok_or(Refusal::NoSuchRole)?))
+        let table = self.store.current::<AllRoles>().await?;
+        Ok(self.roles.status(name.as_str(), table.get(name.as_str()).ok_or(Refusal::NoSuchRole)?))
     }
 
     /// Waits until this node's view of the role satisfies `is_done`, and then reads the role from the store. The wait
@@ -210,10 +210,10 @@ impl Api {
         is_done: impl Fn(&RoleStatus) -> bool,
     ) -> JsonResult<RoleStatus> {
         let roles = &self.roles;
-        let mut standings = self.roles.watch_table();
+        let mut table = self.roles.watch_table();
         let seen = async {
             loop {
-                let seen = standings
+                let seen = table
                     .borrow_and_update()
                     .as_ref()
                     .and_then(|all| Some(roles.status(name.as_str(), all.get(name.as_str())?)));
@@ -223,7 +223,7 @@ impl Api {
                     // Either this node's view is behind or the role is deleted. The read fails in the second case.
                     None => drop(self.role(name).await?),
                 }
-                let _ = standings.changed().await;
+                let _ = table.changed().await;
             }
         };
         tokio::select! {

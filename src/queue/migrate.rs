@@ -10,7 +10,7 @@ use crate::store::Store;
 /// large queue does not delay the small ones.
 pub async fn index_old_queues(store: Store) {
     loop {
-        let queues = store.read_when_available(&Catalog(None)).await.1.unwrap_or_default();
+        let queues = store.watch::<Catalog>().next().await;
         let unindexed = queues.iter().filter(|(_, metadata)| !metadata.is_indexed());
         let Some(queue) = unindexed.filter_map(|(name, _)| name.parse().ok()).choose(&mut rand::rng()) else {
             return;

@@ -54,7 +54,7 @@ pub fn register(machines: &mut Machines) {
         machine::maintenance::Sweep
     );
     machines
-        .query(|query: Catalog, rows, _| query.answer(rows))
+        .watched::<Catalog>()
         .query(|query: Scan, rows, _| query.answer(rows))
         .query(|query: Reopened, rows, _| query.answer(rows))
         .query(|query: Fetch, rows, _| query.answer(rows))

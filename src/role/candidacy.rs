@@ -37,8 +37,8 @@ impl Roles {
     /// the withdrawal, so that the role is not granted straight back after its release.
     pub(super) async fn cool_down(&self, role: &str, span: Duration) {
         self.cooldowns.lock().expect("no holder panics").insert(role.into(), Instant::now() + span);
-        let mut standings = self.standings.subscribe();
-        let withdrawal_recorded = standings.wait_for(|all| {
+        let mut table = self.table.subscribe();
+        let withdrawal_recorded = table.wait_for(|all| {
             all.as_ref()
                 .and_then(|all| all.get(role))
                 .is_none_or(|role| role.candidates.iter().all(|node| node != self.me.as_str()))

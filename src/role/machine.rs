@@ -10,9 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Gates, PRIMARY};
 use crate::session;
-use crate::store::{
-    self, ApplyContext, LeaderTerm, Machines, Query, Rows, RowsMut, Table, register_commands,
-};
+use crate::store::{self, ApplyContext, Machines, Rows, RowsMut, Table, Watched, register_commands};
 
 const ROLES: Table<Role> = Table::new("role/");
 /// Each node's candidacy, keyed by session id.
@@ -157,10 +155,8 @@ pub struct RoleEntry {
     pub candidates: Vec<String>,
 }
 
-/// Reads every role, and the version of the table. The field is the version that the caller last saw. As a long poll,
-/// the query waits until the version differs.
-#[derive(Serialize, Deserialize)]
-pub struct AllRoles(pub Option<u64>);
+/// Every role with its candidates, by the role's name.
+pub struct AllRoles;
 
 pub fn register(machines: &mut Machines) {
     let due = |rows: &dyn Rows, _| {
@@ -168,7 +164,7 @@ pub fn register(machines: &mut Machines) {
         Ok(if closed.is_empty() { Vec::new() } else { vec![Command::Settle] })
     };
     register_commands!(machines, Command);
-    machines.query(AllRoles::answer).due(due);
+    machines.watched::<AllRoles>().due(due);
 }
 
 impl Role {
@@ -349,26 +345,21 @@ impl store::Command for Command {
     }
 }
 
-impl AllRoles {
-    fn answer(self, rows: &dyn Rows, _: LeaderTerm) -> io::Result<<Self as Query>::Answer> {
+impl Watched for AllRoles {
+    const NAME: &'static str = "roles";
+    type Value = BTreeMap<String, RoleEntry>;
+
+    fn version_row() -> String {
+        VERSION.key("")
+    }
+
+    fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<Self::Value> {
         let (open, _) = candidacies(rows)?;
-        let standing = |(name, role): (String, Role)| {
+        let entry = |(name, role): (String, Role)| {
             let candidates = role.candidates(&name, &open).into_iter().map(|(_, node)| node.into()).collect();
             (name, RoleEntry { role, candidates })
         };
-        let standings = all_roles(rows)?.into_iter().map(standing).collect();
-        let version = VERSION.get(rows, "")?.unwrap_or(0);
-        Ok((standings, version))
-    }
-}
-
-impl Query for AllRoles {
-    const NAME: &'static str = "roles";
-    type Answer = (BTreeMap<String, RoleEntry>, u64);
-
-    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        let version = VERSION.get(rows, "")?.unwrap_or(0);
-        Ok((self.0 == Some(version)).then(|| VERSION.key("")))
+        Ok(all_roles(rows)?.into_iter().map(entry).collect())
     }
 }
 

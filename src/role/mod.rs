@@ -44,7 +44,7 @@ pub struct Roles {
     view: watch::Receiver<View>,
     /// A recent copy of the store's table of roles, or `None` before the first read. The copy is used to route
     /// requests. It may be stale, so no safety guarantee depends on it.
-    standings: watch::Sender<Option<Arc<RoleTable>>>,
+    table: watch::Sender<Option<Arc<RoleTable>>>,
     /// The roles that this node has been promoted to.
     tenures: RwLock<HashMap<String, Arc<Tenure>>>,
     /// For each role whose `on_promote` has failed here, the time until which this node is not a candidate.
@@ -69,7 +69,7 @@ impl Roles {
             store,
             lease,
             view,
-            standings: watch::Sender::new(None),
+            table: watch::Sender::new(None),
             tenures: RwLock::default(),
             cooldowns: Mutex::default(),
             events,
@@ -96,18 +96,18 @@ impl Roles {
     }
 
     pub fn watch_table(&self) -> watch::Receiver<Option<Arc<RoleTable>>> {
-        self.standings.subscribe()
+        self.table.subscribe()
     }
 
     /// Returns the gates that are in effect for the role.
     pub fn gates(&self, role: &str) -> Result<Gates, Problem> {
         // Fail until the table has been read, because a default could treat a closed gate as open.
-        let standings = self
-            .standings
+        let table = self
+            .table
             .borrow()
             .clone()
             .ok_or_else(|| StoreError::Unavailable(self.store.unavailable_reason()))?;
-        Ok(standings.get(role).ok_or(Refusal::NoSuchRole)?.role.effective_gates())
+        Ok(table.get(role).ok_or(Refusal::NoSuchRole)?.role.effective_gates())
     }
 
     /// Whether the role's output gate drops a call from the app. `source` is the `Ringway-Source` of the request that
@@ -122,17 +122,15 @@ impl Roles {
     /// Long-polls the table of roles, announces each change, and starts a tenure for each role that is granted to
     /// this node.
     async fn follow(self: Arc<Self>) {
-        let mut version = None;
+        let mut watcher = self.store.watch::<AllRoles>();
         let mut tenure_tasks = HashMap::new();
         loop {
-            let (standings, latest) = self.store.long_poll(&AllRoles(version)).await;
-            version = Some(latest);
-            let standings = Arc::new(standings);
-            if self.standings.borrow().as_ref() != Some(&standings) {
-                let before = self.standings.send_replace(Some(standings.clone()));
-                self.announce(&before.unwrap_or_default(), &standings);
+            let table = Arc::new(watcher.next().await);
+            if self.table.borrow().as_ref() != Some(&table) {
+                let before = self.table.send_replace(Some(table.clone()));
+                self.announce(&before.unwrap_or_default(), &table);
             }
-            self.start_new_tenures(&standings, &mut tenure_tasks);
+            self.start_new_tenures(&table, &mut tenure_tasks);
         }
     }
 
@@ -143,12 +141,12 @@ impl Roles {
     /// order.
     fn start_new_tenures(
         self: &Arc<Self>,
-        standings: &RoleTable,
+        table: &RoleTable,
         tenure_tasks: &mut HashMap<String, (u64, JoinHandle<()>)>,
     ) {
         let session = self.lease.watch().borrow().id;
-        tenure_tasks.retain(|role, (_, task)| standings.contains_key(role) || !task.is_finished());
-        for (name, RoleEntry { role, .. }) in standings {
+        tenure_tasks.retain(|role, (_, task)| table.contains_key(role) || !task.is_finished());
+        for (name, RoleEntry { role, .. }) in table {
             let is_mine = role.holder.as_ref().is_some_and(|holder| holder.session == session);
             if is_mine && tenure_tasks.get(name).is_none_or(|(fence, _)| *fence < role.fence) {
                 let roles = self.clone();

@@ -78,8 +78,8 @@ impl Roles {
 
     /// Returns the status of every role from this node's copy of the table, which may be stale.
     pub fn statuses(&self) -> Vec<RoleStatus> {
-        let standings = self.standings.borrow().clone().unwrap_or_default();
-        standings.iter().map(|(name, standing)| self.status(name, standing)).collect()
+        let table = self.table.borrow().clone().unwrap_or_default();
+        table.iter().map(|(name, standing)| self.status(name, standing)).collect()
     }
 
     pub fn register(self: &Arc<Self>, metrics: &Metrics) {

@@ -67,9 +67,8 @@ impl Tenure {
     }
 
     /// Whether the table of roles still shows this grant, and does not ask this node to release the role.
-    fn is_granted_in(&self, standings: &Option<Arc<RoleTable>>) -> bool {
-        let role =
-            standings.as_ref().and_then(|standings| standings.get(&self.role)).map(|standing| &standing.role);
+    fn is_granted_in(&self, table: &Option<Arc<RoleTable>>) -> bool {
+        let role = table.as_ref().and_then(|table| table.get(&self.role)).map(|standing| &standing.role);
         role.is_some_and(|role| {
             role.fence == self.fence
                 && role.holder.as_ref().is_some_and(|holder| holder.phase != Phase::Demoting)
@@ -107,9 +106,7 @@ impl Roles {
             Commands { settings: &settings, me: &self.me, role, fence, lease: &self.lease, session };
         let acting = self.lease.act();
         let mut has_failed = false;
-        if tenure.is_granted_in(&self.standings.borrow().clone())
-            && self.lease.live_session() == Some(session)
-        {
+        if tenure.is_granted_in(&self.table.borrow().clone()) && self.lease.live_session() == Some(session) {
             match commands.promote().await {
                 Ok(()) => self.lead(&tenure, &commands).await,
                 Err(cause) => {
@@ -136,10 +133,10 @@ impl Roles {
         self.tenures.write().expect("no holder panics").insert(role.into(), tenure.clone());
         info!(role, fence, "this node leads");
         let handover = async {
-            let mut standings = self.standings.subscribe();
+            let mut table = self.table.subscribe();
             // Report the promotion in the background, and wait until the table of roles no longer grants the role.
             tokio::select! {
-                _ = standings.wait_for(|standings| !tenure.is_granted_in(standings)) => {}
+                _ = table.wait_for(|table| !tenure.is_granted_in(table)) => {}
                 never = async { self.report(tenure, || Change::Promoted { fence }).await; std::future::pending().await } => never,
             }
             tenure.closing.cancel();

@@ -52,7 +52,7 @@ impl Rig {
     }
 
     fn role(&self) -> Role {
-        self.0.answer(AllRoles(None)).0["primary"].role.clone()
+        self.0.current::<AllRoles>()["primary"].role.clone()
     }
 
     fn holder(&self) -> Option<(String, Phase)> {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::Name;
 use crate::ring::{self, Position, Ring};
 use crate::session;
-use crate::store::{self, ApplyContext, Hex, Machines, Query, Rows, RowsMut, Table, register_commands};
+use crate::store::{self, ApplyContext, Hex, Machines, Rows, RowsMut, Table, Watched, register_commands};
 
 const ROSTER_STATE: Table<RosterState> = Table::new("roster/roll");
 /// A single row with the current version's fence, so that commands can read the fence without decoding the whole
@@ -78,10 +78,8 @@ pub enum Command {
     Settle,
 }
 
-/// Reads the roster. The field is the revision that the caller last saw. As a long poll, the query waits until the
-/// revision differs.
-#[derive(Serialize, Deserialize)]
-pub struct WatchRoster(pub Option<u64>);
+/// The roster, as every node follows it.
+pub struct CurrentRoster;
 
 pub fn register(machines: &mut Machines) {
     let due = |rows: &dyn Rows, _| {
@@ -89,7 +87,7 @@ pub fn register(machines: &mut Machines) {
         Ok(if closed.is_empty() { Vec::new() } else { vec![Command::Settle] })
     };
     register_commands!(machines, Command);
-    machines.query(|_: WatchRoster, rows, _| load_state(rows)).due(due);
+    machines.watched::<CurrentRoster>().due(due);
 }
 
 impl Version {
@@ -153,12 +151,20 @@ impl store::Command for Command {
     }
 }
 
-impl Query for WatchRoster {
+impl Watched for CurrentRoster {
     const NAME: &'static str = "roster";
-    type Answer = RosterState;
+    type Value = RosterState;
 
-    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(load_state(rows)?.revision)).then(|| ROSTER_STATE.key("")))
+    fn version_row() -> String {
+        ROSTER_STATE.key("")
+    }
+
+    fn version(rows: &dyn Rows) -> io::Result<u64> {
+        Ok(load_state(rows)?.revision)
+    }
+
+    fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<RosterState> {
+        load_state(rows)
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
 pub use machine::{Command, Member, current_fence, owner_unchanged_since, register, version};
-use machine::{RosterState, Seat, WatchRoster};
+use machine::{CurrentRoster, RosterState, Seat};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
@@ -161,17 +161,15 @@ impl Roster {
     }
 
     async fn follow(self: Arc<Self>) {
-        let mut seen = None;
+        let mut roster = self.store.watch::<CurrentRoster>();
         loop {
-            let state = self.store.long_poll(&WatchRoster(seen)).await;
-            if seen.replace(state.revision) != Some(state.revision) {
-                // Building a large ring is slow, and must not block the store's thread.
-                let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(state)).await else {
-                    return;
-                };
-                self.assignment.store(assignment.into());
-                self.changes.send_replace(());
-            }
+            let state = roster.next().await;
+            // Building a large ring is slow, and must not block the store's thread.
+            let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(state)).await else {
+                return;
+            };
+            self.assignment.store(assignment.into());
+            self.changes.send_replace(());
         }
     }
 }

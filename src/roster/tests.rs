@@ -36,7 +36,7 @@ proptest! {
             let is_running_anywhere = nodes.iter().any(|node| node.running.iter().any(|turn| turn.0 == key.0));
             let node = &mut nodes[index];
             match action {
-                0..=2 => node.assignment = KeyAssignment::new(store.answer(WatchRoster(None))),
+                0..=2 => node.assignment = KeyAssignment::new(store.current::<CurrentRoster>()),
                 3..=5 => {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();

@@ -35,6 +35,7 @@ pub use machine::rows::{Hex, Rows, RowsMut, Table, decode, encode};
 #[cfg(test)]
 pub use machine::sandbox::Sandbox;
 pub use machine::timers::{cancel_timer, set_timer};
+pub use machine::watch::Watched;
 pub use machine::{ApplyContext, ApplyError, Command, CommandResult, Query, Registered, refusable};
 pub use registry::{LeaderTerm, Machines};
 use serde::de::DeserializeOwned;

@@ -7,6 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::machine::rows::{Rows, RowsMut, decode, encode};
+use super::machine::watch::{Watch, Watched};
 use super::machine::{ApplyContext, Command, Query};
 use super::raft::records::EncodedCommand;
 
@@ -77,6 +78,11 @@ impl Machines {
         };
         assert!(self.queries.insert(Q::NAME, query).is_none(), "two queries are named {}", Q::NAME);
         self
+    }
+
+    /// Registers the query for a value that nodes follow.
+    pub fn watched<W: Watched>(&mut self) -> &mut Self {
+        self.query(|query: Watch<W>, rows, _| query.answer(rows))
     }
 
     /// Registers a function that the leader polls for commands that are due. Those commands apply in the leader's

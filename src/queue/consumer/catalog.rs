@@ -34,14 +34,13 @@ pub async fn follow_catalog(
     events: Events,
     workers: Vec<Handle>,
 ) {
-    let mut seen = None;
+    let mut catalog = context.store.watch::<Catalog>();
+    let mut has_loaded = false;
     let mut workers = workers.iter().cycle();
     let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::new();
     loop {
-        let (version, Some(all_metadata)) = context.store.long_poll(&Catalog(seen)).await else {
-            continue;
-        };
-        let is_update = seen.replace(version).is_some();
+        let all_metadata = catalog.next().await;
+        let is_update = std::mem::replace(&mut has_loaded, true);
         let is_gone =
             |name: &String, old: &QueueMetadata| all_metadata.get(name).is_none_or(|new| new.id != old.id);
         for (name, _) in known.extract_if(|name, old| is_gone(name, &old.borrow())) {

@@ -67,7 +67,7 @@ impl Rig {
     }
 
     pub fn metadata(&self) -> QueueMetadata {
-        self.store.answer(Catalog(None)).1.unwrap().remove("q").unwrap()
+        self.store.current::<Catalog>().remove("q").unwrap()
     }
 
     pub fn grant(&self, session: u64) -> Grant {

@@ -14,27 +14,21 @@ use crate::config::Name;
 use crate::queue::machine::records::{
     self, BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
 };
-use crate::store::{Hex, Query, Rows};
+use crate::store::{Hex, Query, Rows, Watched};
 
-/// Long-polls the list of queues. The field is the catalog version that the caller last saw.
-#[derive(Serialize, Deserialize)]
-pub struct Catalog(pub Option<u64>);
+/// Every queue's metadata, by the queue's name.
+pub struct Catalog;
 
-impl Query for Catalog {
+impl Watched for Catalog {
     const NAME: &'static str = "queues";
-    /// The current version, and every queue's metadata if the caller has not seen that version.
-    type Answer = (u64, Option<BTreeMap<String, QueueMetadata>>);
+    type Value = BTreeMap<String, QueueMetadata>;
 
-    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(CATALOG.get(rows, "")?.unwrap_or(0))).then(|| CATALOG.key("")))
+    fn version_row() -> String {
+        CATALOG.key("")
     }
-}
 
-impl Catalog {
-    pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
-        let version = CATALOG.get(rows, "")?.unwrap_or(0);
-        let all = (self.0 != Some(version)).then(|| METADATA.all(rows)).transpose()?;
-        Ok((version, all.map(BTreeMap::from_iter)))
+    fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<Self::Value> {
+        METADATA.all(rows).map(BTreeMap::from_iter)
     }
 }
 

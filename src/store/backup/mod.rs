@@ -43,7 +43,7 @@ impl Store {
     /// Streams a backup from the leader. The backup holds every write that was acknowledged before this call.
     pub async fn back_up(&self) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, StoreError> {
         // The result is unused. The read makes the client find the current leader.
-        self.read(&notices::NoticesSince(None)).await?;
+        self.current::<notices::NewNotices>().await?;
         let link = self.open_backup().await.map_err(unavailable)?;
         let chunks = stream::try_unfold(Some(link), async |link| {
             let Some(mut link) = link else { return Ok(None) };

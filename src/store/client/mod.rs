@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod connection;
 mod notices;
+mod watcher;
 pub mod writes;
 
 use std::collections::HashMap;

@@ -3,15 +3,13 @@
 use crate::events::Events;
 use crate::json::RawJson;
 use crate::store::Store;
-use crate::store::machine::notices::NoticesSince;
+use crate::store::machine::notices::NewNotices;
 
 impl Store {
     pub async fn announce_notices(self, events: Events) {
-        let mut seen = None;
+        let mut notices = self.watch::<NewNotices>();
         loop {
-            let (count, notices) = self.long_poll(&NoticesSince(seen)).await;
-            seen = Some(count);
-            for (kind, data) in notices {
+            for (kind, data) in notices.next().await {
                 // The `error` field is not logged, because it quotes an app's reply, which may hold a secret.
                 let mut logged: serde_json::Map<_, _> =
                     serde_json::from_slice(data.bytes()).unwrap_or_default();

@@ -8,6 +8,7 @@ pub mod rows;
 #[cfg(test)]
 pub mod sandbox;
 pub mod timers;
+pub mod watch;
 
 use std::io;
 

@@ -3,10 +3,10 @@
 
 use std::io;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::json::RawJson;
-use crate::store::{Hex, Machines, Query, Rows, RowsMut, Table};
+use crate::store::{Hex, Machines, Rows, RowsMut, Table, Watched};
 
 /// The latest [`MAX_NOTICES`] notices, by sequence number.
 const NOTICES: Table<Notice> = Table::new("store/notice/");
@@ -17,23 +17,27 @@ const MAX_NOTICES: u64 = 1024;
 /// A notice's kind, and its data as JSON.
 type Notice = (String, RawJson);
 
-/// A long poll for new notices, which holds the count that the caller last saw. The answer is the current count and
-/// the newer notices. With `None`, the answer comes at once and has no notices.
-#[derive(Serialize, Deserialize)]
-pub struct NoticesSince(pub Option<u64>);
+/// The notices that were published since the caller last looked. The first look finds none.
+pub struct NewNotices;
 
-impl Query for NoticesSince {
+impl Watched for NewNotices {
     const NAME: &'static str = "notices";
-    type Answer = (u64, Vec<Notice>);
+    type Value = Vec<Notice>;
 
-    fn watched_row(&self, rows: &dyn Rows) -> io::Result<Option<String>> {
-        Ok((self.0 == Some(count(rows)?)).then(|| COUNT.key("")))
+    fn version_row() -> String {
+        COUNT.key("")
+    }
+
+    fn read(rows: &dyn Rows, seen: Option<u64>) -> io::Result<Vec<Notice>> {
+        let Some(seen) = seen else { return Ok(Vec::new()) };
+        let new = NOTICES.page(rows, Hex(seen), MAX_NOTICES as usize)?;
+        Ok(new.into_iter().map(|(_, notice)| notice).collect())
     }
 }
 
 /// Publishes a notice, and drops the oldest notice if the table is full.
 pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::Result<()> {
-    let number = count(rows)?;
+    let number = NewNotices::version(rows)?;
     NOTICES.put(rows, Hex(number), &(kind.into(), RawJson::of(data)));
     COUNT.put(rows, "", &(number + 1));
     if let Some(old) = number.checked_sub(MAX_NOTICES) {
@@ -43,13 +47,5 @@ pub fn notify(rows: &mut dyn RowsMut, kind: &str, data: &impl Serialize) -> io::
 }
 
 pub fn register(machines: &mut Machines) {
-    machines.query(|NoticesSince(seen), rows, _| {
-        let count = count(rows)?;
-        let new = NOTICES.page(rows, Hex(seen.unwrap_or(count)), MAX_NOTICES as usize)?;
-        Ok((count, new.into_iter().map(|(_, notice)| notice).collect()))
-    });
-}
-
-fn count(rows: &dyn Rows) -> io::Result<u64> {
-    Ok(COUNT.get(rows, "")?.unwrap_or(0))
+    machines.watched::<NewNotices>();
 }

@@ -46,6 +46,10 @@ impl Sandbox {
         decode(&encoded).unwrap()
     }
 
+    pub fn current<W: super::watch::Watched>(&self) -> W::Value {
+        self.answer(super::watch::Watch::<W>::since(None)).unwrap().1
+    }
+
     /// Advances the clock, and then runs timers and due commands until nothing more is due.
     pub fn pass(&mut self, milliseconds: u64) {
         self.context.now += milliseconds;

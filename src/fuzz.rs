@@ -1,7 +1,7 @@
 //! Fuzz targets for Ringway's own parsers, which `fuzz/` selects by name. A target panics only if it finds a bug.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::gossip::swim::{Input, Swim};
 use crate::gossip::{AppHealth, Body, Member, Packet, Profile};
@@ -34,7 +34,7 @@ fn gossip(bytes: &[u8]) {
     let updates = ["a", "b"].map(|name| std::sync::Arc::new(member(name)).into()).into();
     let valid =
         Packet { from: member("b").contact(), checksum: 0, store: 0, body: Body::Gossip, updates }.encode();
-    let start = Instant::now();
+    let start = crate::runtime::Instant::now();
     let mut swim = Swim::new(member("a"), Default::default(), Default::default(), 1, start);
     for bytes in [&valid, bytes, &[&valid, bytes].concat()] {
         let Some(packet) = Packet::decode(bytes) else { continue };

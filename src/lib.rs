@@ -72,4 +72,6 @@ mod json;
 
 mod problem;
 
+pub mod runtime;
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");

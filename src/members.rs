@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
-
 use crate::dispatch::{Directory, MemberStatus, Topology};
 use crate::gossip::{Member, Membership};
 use crate::problem::{Code, Problem};
+use crate::runtime::timeout;
 use crate::store::{Retirement, Store};
 
 /// How long a call waits for its change to appear in this node's topology. The timeout is reached only if an opposite

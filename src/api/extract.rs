@@ -9,7 +9,6 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use super::Api;
@@ -17,6 +16,7 @@ use super::input::{parse_body, parse_query};
 use super::memory::{ApiMemory, BodyReservation};
 use crate::problem::{Code, Problem};
 use crate::resilience::FREE_BODY_SIZE;
+use crate::runtime::timeout;
 use crate::units::{Span, check_range};
 
 /// The largest value that a call accepts for its `wait` parameter.

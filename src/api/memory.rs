@@ -6,10 +6,11 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::problem::{Code, Problem};
 use crate::resilience::{Account, BodyMemory, Reservation, Shares};
+use crate::runtime::Instant;
 
 pub struct ApiMemory {
     /// The account for all request bodies.

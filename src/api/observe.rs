@@ -13,7 +13,6 @@ use futures_util::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::Api;
@@ -21,6 +20,7 @@ use super::extract::{Paging, Query};
 use crate::dispatch::BreakerStatus;
 use crate::events::Event;
 use crate::problem::Problem;
+use crate::runtime::timeout;
 use crate::telemetry::{Series, lost_log_lines};
 use crate::{idempotency, queue, saga};
 

@@ -7,7 +7,6 @@ use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
@@ -20,6 +19,7 @@ use crate::queue::{
     self, CreateQueue, Delete, HasEnded, Hold, HoldChange, HoldKind, HoldStatus, InspectQueues, Purge,
     QueueActivity, QueueSettings, QueueStatus, Replay, ReplaySelection, Settings,
 };
+use crate::runtime::{self, Instant};
 use crate::units::Timestamp;
 
 /// How long a call waits for a pause or a replay to finish, before it answers 202.
@@ -93,7 +93,7 @@ pub async fn put_queue(
         queue: queue.clone(),
         settings,
         running: queue::running(&api.directory),
-        salt: Some(rand::random()),
+        salt: Some(runtime::random()),
     };
     let is_new = api.store.write(&create).await??;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(api.queue(&queue).await?)))

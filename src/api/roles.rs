@@ -8,7 +8,6 @@ use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
@@ -17,6 +16,7 @@ use super::openapi::NeedsStore;
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
+use crate::runtime::timeout;
 use crate::units::{Span, check_range};
 
 /// How long a call waits for a handover to finish. After this time, the call answers with the role's current state.

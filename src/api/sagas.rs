@@ -7,7 +7,6 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
@@ -15,6 +14,7 @@ use super::extract::{Body, BulkBody, JsonResult, MAX_WAIT, NoFields, Paging, Pat
 use super::gate::OutputGateHeader;
 use super::openapi::NeedsStore;
 use crate::problem::{Code, Problem};
+use crate::runtime::{self, Instant};
 use crate::saga::{self, List, Load, OperatorCommand, SagaPlan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
@@ -191,7 +191,7 @@ impl Api {
                     }
                 }
                 Err(error) if is_last_attempt || !store.is_founded() => return Err(error.into()),
-                Err(_) => tokio::time::sleep(crate::store::RETRY_PAUSE).await,
+                Err(_) => runtime::sleep(crate::store::RETRY_PAUSE).await,
             }
         }
     }

@@ -1,7 +1,6 @@
 //! Lets an app call an outside service, under that service's policy and breaker.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -19,6 +18,7 @@ use crate::config::ServiceUrl;
 use crate::path::parse_path;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Outbound, headers};
+use crate::runtime::Instant;
 
 pub const PREFIX: &str = "/v1/services/";
 /// The header that the service receives as `Authorization`. The request's own `Authorization` holds the API token.

@@ -5,7 +5,7 @@
 //! on the retry budget. An owner that can be reached keeps its keys, even if it fails their requests.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use http::{Method, Response};
@@ -23,6 +23,7 @@ use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::resilience::{AttemptOutcome, Budget, Retries};
 use crate::ring::Position;
+use crate::runtime::{self, Instant};
 use crate::telemetry::{Counters, Metrics};
 
 /// The most members that one attempt tries to connect to.
@@ -188,7 +189,7 @@ impl<'a> Attempts<'a> {
                 last_sent = Some(result);
                 self.request.abandoned = None;
             }
-            Box::pin(tokio::time::sleep(delay)).await;
+            Box::pin(runtime::sleep(delay)).await;
             self.now = Instant::now();
         }
     }
@@ -261,7 +262,7 @@ impl<'a> Attempts<'a> {
                     result => return (result.map(|reply| (reply, found.clone())), Some(found)),
                 },
             };
-            let change = tokio::time::timeout(HOLDER_POLL, holders.next_change());
+            let change = runtime::timeout(HOLDER_POLL, holders.next_change());
             if let Err(gone) = self.request.unless_abandoned(change).await {
                 return (Err(gone), None);
             }
@@ -292,7 +293,7 @@ impl<'a> Attempts<'a> {
         tried: Option<Arc<Destination>>,
     ) -> Option<Duration> {
         let ending = ending_of(result)?;
-        let delay = self.retries.next_delay(ending, Instant::now(), rand::random())?;
+        let delay = self.retries.next_delay(ending, Instant::now(), runtime::random())?;
         let has_budget = self.budget().take_retry();
         if ending == AttemptOutcome::Failed(FailureKind::Timeout) && has_budget && self.target.key().is_none()
         {
@@ -363,7 +364,7 @@ impl<'a> Attempts<'a> {
             if key.is_none() { topology.owner_named(&directory.me).filter(is_eligible) } else { None };
         local
             .or_else(|| {
-                topology.preference(key.unwrap_or_else(|| Position(rand::random()))).find(is_eligible)
+                topology.preference(key.unwrap_or_else(|| Position(runtime::random()))).find(is_eligible)
             })
             .cloned()
     }

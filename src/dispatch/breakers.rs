@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::Handle;
-
 use super::destination::directory::Directory;
 use super::destination::{BreakerStatus, Destination};
 use super::plan::CurrentPlan;
 use crate::process::spawn_forever;
+use crate::runtime::{self, Handle};
 use crate::telemetry::Metrics;
 
 /// How often the breakers are read, so that a change to half-open is announced even when there is no traffic.
@@ -69,7 +68,7 @@ impl Breakers {
 
     async fn keep_reading(self) {
         loop {
-            tokio::time::sleep(READ_INTERVAL).await;
+            runtime::sleep(READ_INTERVAL).await;
             for destination in self.destinations().iter().filter(|destination| !destination.guard.is_calm()) {
                 destination.guard.read();
             }

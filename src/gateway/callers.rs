@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -23,6 +22,7 @@ use crate::dispatch::Dispatcher;
 use crate::gossip::Membership;
 use crate::problem::Problem;
 use crate::proxy::{Outbound, Reply, grpc};
+use crate::runtime::Instant;
 use crate::telemetry::{AccessLogEntry, Metrics};
 
 /// The proxy as a tower service. Each request must have its [`Caller`] in its extensions.

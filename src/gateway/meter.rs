@@ -1,12 +1,11 @@
 //! Counts and times callers' requests.
 
-use std::time::Instant;
-
 use http::StatusCode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use crate::problem::Code;
+use crate::runtime::Instant;
 use crate::telemetry::{Counters, Metrics};
 
 pub struct Meter {

@@ -11,7 +11,6 @@ mod untrusted;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
 use axum::Router;
@@ -21,7 +20,6 @@ use forwarded::Caller;
 use futures_util::FutureExt;
 use http::{Request, Response};
 use rustls::ServerConfig;
-use tokio::net::TcpStream;
 use tower::ServiceExt;
 
 use crate::config::{Config, Network};
@@ -29,6 +27,8 @@ use crate::dispatch::{Dispatcher, PeerRequests};
 use crate::gossip::Membership;
 use crate::peer::Stream;
 use crate::proxy::{CallerBody, Descriptors, Failure, Outbound, Reply, Server, Slot, load_certificate};
+use crate::runtime::Instant;
+use crate::runtime::net::TcpStream;
 use crate::telemetry::{AccessLogEntry, Metrics, with_request_id};
 
 pub struct Gateway {

@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tokio::time::sleep;
-
 use crate::gossip::Membership;
+use crate::runtime::{self, sleep};
 
 /// An address that has sent this many requests with forwarding headers is taken for a proxy.
 const MIN_REQUESTS: u32 = 10;
@@ -58,7 +57,7 @@ impl UntrustedProxies {
         let membership = self.membership.clone();
         let is_active = self.is_active.clone();
         membership.update_profile(move |me| me.untrusted_proxy = Some(address));
-        tokio::spawn(async move {
+        runtime::spawn(async move {
             sleep(QUIET_TIME).await;
             while is_active.swap(false, Relaxed) {
                 sleep(QUIET_TIME).await;

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
 
 use super::Packet;
 use super::driver::Request;
 use super::wire::WirePacket;
 use crate::config::Name;
 use crate::peer::{LinkError, Links, Purpose, Stream, read_frame, write_frame};
+use crate::runtime::timeout;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -3,20 +3,19 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::net::UdpSocket;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinSet;
-use tokio::time::sleep_until;
 use tracing::{debug, warn};
 
 use super::swim::{Effect, Input, Swim};
 use super::{Contact, Member, Membership, NameTaken, Packet, Profile, View, calls, seeds};
 use crate::config::{Config, HostPort, Name};
 use crate::peer::{Keys, LinkError, Links, Rejection, Sealer};
+use crate::runtime::net::UdpSocket;
+use crate::runtime::{self, Instant, JoinSet, sleep_until};
 use crate::telemetry::{Counters, Metrics, Seconds, Throttle};
 
 /// How long a node keeps gossiping after it announces that it is leaving, in case the first packets are lost.
@@ -86,7 +85,7 @@ impl Driver {
         let (probe_request_sender, probe_requests) = mpsc::channel(64);
         let mut driver = Self {
             sealer: Sealer::new(keys, me.instance),
-            swim: Swim::new(me, config.gossip, config.damping, rand::random(), Instant::now()),
+            swim: Swim::new(me, config.gossip, config.damping, runtime::random(), Instant::now()),
             links,
             seeds: config.join.clone(),
             resolved: None,
@@ -132,12 +131,12 @@ impl Driver {
     /// Gossips until this node has left.
     pub async fn run(mut self, socket: UdpSocket) -> Result<(), NameTaken> {
         let (seed_sender, mut seed_addresses) = mpsc::channel(1);
-        tokio::spawn(seeds::keep_resolving(self.seeds.clone(), self.view.subscribe(), seed_sender));
+        runtime::spawn(seeds::keep_resolving(self.seeds.clone(), self.view.subscribe(), seed_sender));
         let mut buffer = [0; MAX_DATAGRAM_SIZE];
         while self.stop_at.is_none_or(|stop_at| Instant::now() < stop_at) {
             let wake_at = self.stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
             let input = tokio::select! {
-                () = sleep_until(wake_at.into()) => Some(Input::Wake),
+                () = sleep_until(wake_at) => Some(Input::Wake),
                 Ok(size) = socket.recv(&mut buffer) => self.open_datagram(&mut buffer[..size]),
                 Some(Ok(input)) = self.calls.join_next() => Some(input),
                 Some(name) = self.probe_requests.recv() => Some(Input::ProbeNow(name)),

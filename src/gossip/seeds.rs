@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::net::lookup_host;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{sleep, timeout};
 
 use super::View;
 use crate::config::{DEFAULT_PEER_PORT, HostPort};
+use crate::runtime::net::lookup_host;
+use crate::runtime::{sleep, timeout};
 use crate::telemetry::Throttle;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);

@@ -21,7 +21,6 @@ use machine::{Claim, ClaimResult, EarlierUse, Ending, REDIRECT_MARK, Recall, Set
 pub use query::{AllUsage, Status, UsageStatus, metrics};
 use reply::{read_ending, replay};
 use request::KeyedRequest;
-use tokio::time::timeout;
 
 use crate::config::{Idempotency, Name};
 use crate::problem::{Code, Outcome, Problem};
@@ -29,6 +28,7 @@ use crate::process::run_to_completion;
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::Account;
+use crate::runtime::{self, timeout};
 use crate::session::Lease;
 use crate::store::{Machines, Store, StoreError};
 
@@ -124,7 +124,7 @@ impl IdempotencyKeys {
             routing_key: String::from_utf8_lossy(&scope.routing_key).into(),
             fingerprint: request.fingerprint(),
             session: timeout(SESSION_WAIT, lease.await_session()).await.map_err(|_| no_store())?,
-            token: rand::random(),
+            token: runtime::random(),
             expiry: scope.settings.expiry.into(),
             dedupes: scope.dedupes,
             budget: Some(Budget {
@@ -209,7 +209,7 @@ async fn run(
         Err(error) => {
             if matches!(error, StoreError::Unavailable(_)) {
                 // The claim may still take effect, so free the key in the background.
-                tokio::spawn(settle(None, None));
+                runtime::spawn(settle(None, None));
             }
             return Err(not_sent(error));
         }

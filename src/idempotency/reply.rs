@@ -12,6 +12,7 @@ use super::machine::Ending;
 use crate::problem::{Code, Outcome, Problem};
 use crate::proxy::{Failure, Read, Reply, grpc};
 use crate::resilience::{Account, FREE_BODY_SIZE};
+use crate::runtime;
 
 const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 const MAX_REPLY_SIZE: usize = 256 << 10;
@@ -111,7 +112,7 @@ async fn buffer_for_storage(
 fn reassemble(reply: Response<Reply>, beginning: Bytes) -> Response<Reply> {
     reply.map(|rest| {
         let (piped, feed) = rest.pipe(beginning);
-        tokio::spawn(feed);
+        runtime::spawn(feed);
         piped
     })
 }

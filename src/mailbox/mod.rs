@@ -15,10 +15,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
 use crate::config::Name;
 use crate::ring::Position;
+use crate::runtime::{self, timeout};
 use crate::session::ActivityGuard;
 use crate::store::RETRY_PAUSE;
 
@@ -200,7 +200,7 @@ impl MailboxSlot {
                 let _shard = mailboxes.shard(mailbox.position);
                 match mailboxes.ownership.permission(mailbox.position) {
                     Permission::Granted { fence } => {
-                        let turn = Turn { fence, id: rand::random_range(1..=u64::MAX) };
+                        let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };
                         mailbox.fence.store(turn.fence, Relaxed);
                         mailbox.turn_id.store(turn.id, Relaxed);
                         return Some(turn);

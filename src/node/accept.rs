@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 
 use super::threads::{self, Workers};
 use crate::api::Api;
@@ -13,6 +11,8 @@ use crate::console;
 use crate::gateway::Gateway;
 use crate::gossip::Membership;
 use crate::peer::{LinkError, Links, Purpose, accept};
+use crate::runtime::net::{TcpListener, TcpStream};
+use crate::runtime::{self, timeout};
 use crate::store::Store;
 use crate::telemetry::{Counters, Metrics, Throttle};
 
@@ -97,7 +97,7 @@ impl PeerPort {
             let (socket, _) = accept(&listener).await;
             if let Ok(permit) = pending.clone().try_acquire_owned() {
                 let port = self.clone();
-                tokio::spawn(async move {
+                runtime::spawn(async move {
                     port.serve_link(socket).await;
                     drop(permit);
                 });

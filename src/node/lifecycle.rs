@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::Node;
 use crate::config::{Config, Flags, Tokens};
 use crate::proxy::load_certificate;
+use crate::runtime::{sleep, timeout};
 
 impl Node {
     pub(super) fn reload(&self, flags: &Flags) {

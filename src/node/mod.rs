@@ -23,11 +23,7 @@ use ports::Ports;
 use prometheus_client::metrics::gauge::Gauge;
 use serde::{Deserialize, Serialize};
 use threads::Workers;
-use tokio::net::{TcpListener, UdpSocket};
-use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinHandle;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -43,6 +39,8 @@ use crate::proxy::{Descriptors, Server, load_certificate};
 use crate::queue::{self, ConsumerContext};
 use crate::role::{self, Roles};
 use crate::roster::{self, Roster};
+use crate::runtime::net::{TcpListener, UdpSocket};
+use crate::runtime::{self, Handle, JoinHandle, timeout};
 use crate::session::{self, Lease};
 use crate::store::{self, DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
@@ -107,7 +105,7 @@ impl Node {
         let directory = (!config.no_store)
             .then(|| DataDirectory::open(&config.data_dir, &config.cluster, &name))
             .transpose()?;
-        let instance = rand::random();
+        let instance = runtime::random();
         let mut me = Member::new(name.clone(), instance, profile(config, &announcement)?);
         me.profile.store = StoreProfile {
             id: directory.as_ref().map_or(0, DataDirectory::known_store),
@@ -241,16 +239,16 @@ impl Node {
             _ = timeout(JOIN_WAIT, node.dispatch.directory.settled()) => {}
         }
 
-        tokio::spawn(accept::callers(
+        runtime::spawn(accept::callers(
             TcpListener::from_std(ports.gateway)?,
             node.gateway.clone(),
             workers.clone(),
         ));
-        tokio::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
+        runtime::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
         info!(gateway = %announcement.gateway, api = %announcement.api, "serving");
         // Print on a blocking thread, because standard output may be a pipe that nobody reads.
         let line = serde_json::to_string(&announcement)?;
-        tokio::task::spawn_blocking(|| crate::process::print(line));
+        runtime::spawn_blocking(|| crate::process::print(line));
         Ok((node, gossip))
     }
 }

@@ -9,11 +9,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::runtime::Handle;
-use tokio::task::JoinHandle;
 use tracing::{error, info};
 
 use crate::gossip::Membership;
+use crate::runtime::{self, Handle, JoinHandle};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A thread is stuck after this many checks in a row that found no progress.
@@ -55,7 +54,7 @@ pub fn start(
             }
         }
     };
-    std::thread::Builder::new().name("monitor".into()).spawn(watch).map(drop)
+    runtime::spawn_thread("monitor", watch)
 }
 
 impl WatchedThread {

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +22,7 @@ use crate::proxy::{watch_for_hang, watch_health};
 use crate::resilience::BodyMemory;
 use crate::role::Roles;
 use crate::roster::Roster;
+use crate::runtime::Handle;
 use crate::session::Lease;
 use crate::store::Store;
 use crate::telemetry::Metrics;

@@ -4,8 +4,10 @@
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tokio::net::TcpStream;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Builder;
+
+use crate::runtime::Handle;
+use crate::runtime::net::TcpStream;
 
 /// Starts a thread with its own runtime, which runs until the process exits.
 pub fn start(name: String) -> io::Result<Handle> {

@@ -12,12 +12,12 @@ use std::net::SocketAddr;
 use prost::Message;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::keys::{MutualTls, TLS_NAME};
 use super::{Keys, Stream};
 use crate::config::Name;
+use crate::runtime::net::TcpStream;
 
 /// The start of the preamble. The last byte is the version of the peer protocol.
 const MAGIC: &[u8; 5] = b"RWAY\x01";

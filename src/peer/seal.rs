@@ -9,6 +9,7 @@ use std::collections::{HashMap, VecDeque};
 use aws_lc_rs::aead::{Aad, LessSafeKey, Nonce};
 
 use super::Keys;
+use crate::runtime;
 
 const VERSION: u8 = 1;
 /// The most senders for which a replay window is kept. Only an authenticated packet can add a sender.
@@ -50,7 +51,7 @@ pub struct Sealer {
 impl Sealer {
     /// Makes a sealer for the process whose instance id is `instance`.
     pub fn new(keys: Keys, instance: u64) -> Self {
-        let id: SenderId = rand::random();
+        let id: SenderId = runtime::random();
         let key = keys.for_packets_of(&id).next().expect("there is always a key");
         Self {
             keys,

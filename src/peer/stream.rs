@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio_rustls::{client, server};
+
+use crate::runtime;
+use crate::runtime::net::{TcpListener, TcpStream, UnixStream};
 
 pub type Stream = Box<dyn Io>;
 
@@ -52,7 +54,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
                 if WARNING.allows() {
                     tracing::warn!(%error, "cannot accept connections; check the limit on open files");
                 }
-                tokio::time::sleep(Duration::from_millis(20)).await;
+                runtime::sleep(Duration::from_millis(20)).await;
             }
         }
     }

@@ -3,6 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use crate::runtime;
+
 /// Wraps `work` so that it always runs to completion. The work normally runs in the caller's task. If the returned
 /// future is dropped before it completes, the work moves to a new task.
 pub fn run_to_completion<F: Future<Output: Send> + Send + 'static>(
@@ -28,7 +30,7 @@ impl<F: Future<Output: Send> + Send + 'static> Future for DetachOnDrop<F> {
 impl<F: Future<Output: Send> + Send + 'static> Drop for DetachOnDrop<F> {
     fn drop(&mut self) {
         if let Some(work) = self.0.take().filter(|_| !std::thread::panicking()) {
-            tokio::spawn(work);
+            runtime::spawn(work);
         }
     }
 }

@@ -18,6 +18,7 @@ use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 
 use super::tree;
 use crate::config::CLUSTER_SECRET_VARIABLES;
+use crate::runtime;
 
 /// A variable with a random value, which marks every descendant of one command.
 const TREE_VARIABLE: &str = "RINGWAY_PROCESS_TREE";
@@ -42,7 +43,7 @@ pub(super) fn own_binary() -> io::Result<std::path::PathBuf> {
 }
 
 /// Builds a command for [`Group::spawn`], which runs `arguments` under a watchdog. The deadline is a value of
-/// [uptime](super::uptime).
+/// [uptime](crate::runtime::uptime).
 pub fn command(arguments: &[impl AsRef<OsStr>], scope: KillScope, deadline: Duration) -> io::Result<Command> {
     let mut command = Command::new(own_binary()?);
     command
@@ -53,7 +54,7 @@ pub fn command(arguments: &[impl AsRef<OsStr>], scope: KillScope, deadline: Dura
         command.env_remove(variable);
     }
     if scope == KillScope::Tree {
-        command.env(TREE_VARIABLE, format!("{:032x}", rand::random::<u128>()));
+        command.env(TREE_VARIABLE, format!("{:032x}", runtime::random::<u128>()));
     }
     Ok(command)
 }
@@ -112,7 +113,7 @@ impl Group {
         }
     }
 
-    /// Replaces the [uptime](super::uptime) at which the watchdog kills the group. Does nothing once the group has
+    /// Replaces the [uptime](crate::runtime::uptime) at which the watchdog kills the group. Does nothing once the group has
     /// ended.
     pub async fn set_deadline(&mut self, deadline: Duration) {
         let _ = self.control.write_all(format!("{}\n", deadline.as_millis()).as_bytes()).await;

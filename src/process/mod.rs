@@ -1,6 +1,5 @@
 //! This process's signals, output, clocks, panics and child processes.
 
-mod clock;
 mod detach;
 mod group;
 mod supervise;
@@ -9,7 +8,6 @@ mod watchdog;
 
 use std::io::{self, Write};
 
-pub use clock::{uptime, wall_clock};
 pub use detach::run_to_completion;
 pub use group::{Group, KillScope, NO_DEADLINE, Signal, command};
 pub use supervise::{

@@ -12,8 +12,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use prometheus_client::metrics::counter::Counter;
-use tokio::runtime::Handle;
 use tracing::error;
+
+use crate::runtime::Handle;
 
 /// The number of panics in this process, including the panics that were caught.
 pub static PANICS: LazyLock<Counter> = LazyLock::new(Counter::default);

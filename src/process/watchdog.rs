@@ -18,7 +18,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, setpgid, setsid};
 
 use super::group::own_binary;
-use super::{KillScope, tree, uptime};
+use super::{KillScope, tree};
+use crate::runtime::uptime;
 
 /// The longest time between two readings of the clock. A single long sleep would not count time spent suspended.
 const TICK: Duration = Duration::from_millis(100);

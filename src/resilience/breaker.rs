@@ -5,12 +5,13 @@
 //!
 //! A refusal says why the breaker opened, because only an upstream that cannot be reached may be replaced by another.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::config;
+use crate::runtime::Instant;
 
 /// The most circuits that can be open or half-open. To open another, the oldest is closed.
 const MAX_CIRCUITS: usize = 64;

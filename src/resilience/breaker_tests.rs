@@ -1,8 +1,9 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::breaker::{Breaker, Ticket};
 use super::{BreakerState, Cause, IfUnreachable, Reading, Subject, Verdict};
 use crate::config;
+use crate::runtime::Instant;
 
 const OPEN_FOR: Duration = Duration::from_secs(2);
 

@@ -3,14 +3,14 @@
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
 
 use super::breaker::{Breaker, Ticket};
 use super::{Cause, IfUnreachable, Reading, Subject, Verdict};
 use crate::config;
+use crate::runtime::{Instant, timeout};
 
 /// Why a guard refused a request. A refused request was not sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

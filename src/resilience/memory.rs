@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Mutex, Notify};
-use tokio::time::timeout;
+
+use crate::runtime::timeout;
 
 /// A body up to this size costs no more than its connection does, and is not counted.
 pub const FREE_BODY_SIZE: usize = 8 << 10;

@@ -1,12 +1,13 @@
 //! Decides whether to retry a request, and after what delay. The caller does the waiting.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use http::HeaderMap;
 use http::header::RETRY_AFTER;
 use tower::retry::budget::{Budget as _, TpsBudget};
 
 use crate::config::{FailureKind, Jitter, Policy, RetryBudget};
+use crate::runtime::{Instant, since_epoch};
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +22,12 @@ impl AttemptOutcome {
             if text.bytes().all(|byte| byte.is_ascii_digit()) && !text.is_empty() {
                 return Some(Duration::from_secs(text.parse().unwrap_or(u64::MAX)));
             }
-            Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default())
+            Some(
+                httpdate::parse_http_date(text)
+                    .ok()?
+                    .duration_since(UNIX_EPOCH + since_epoch())
+                    .unwrap_or_default(),
+            )
         };
         Self::Answered {
             status,

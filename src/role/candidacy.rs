@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
-
 use super::Roles;
 use super::machine::{Candidacy, Command, Offer};
 use crate::config::{Name, Role};
+use crate::runtime::{Instant, sleep, timeout};
 
 /// How long a node delays its first candidacy if a live member has a higher priority. When nodes start together, the
 /// delay lets the preferred node get the role.

@@ -4,13 +4,13 @@ use std::io;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::config::{self, Name};
-use crate::process::{self, Group, KillScope, NO_DEADLINE, Signal, uptime};
+use crate::process::{self, Group, KillScope, NO_DEADLINE, Signal};
 use crate::resilience::Backoff;
+use crate::runtime::{Instant, sleep, uptime};
 use crate::session::Lease;
 use crate::units::Span;
 

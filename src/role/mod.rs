@@ -20,14 +20,13 @@ pub use status::{RoleState, RoleStatus};
 pub use tenure::LeaderPermit;
 use tenure::Tenure;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio::time::Instant;
 
 use crate::config::{self, Config, Gate, Gates, Name, PRIMARY};
 use crate::events::Events;
 use crate::gossip::View;
 use crate::problem::{Code, Problem};
 use crate::process::spawn_forever;
+use crate::runtime::{self, Instant, JoinHandle};
 use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
@@ -152,7 +151,7 @@ impl Roles {
                 let roles = self.clone();
                 let tenure = Tenure::new(name, role.fence, session);
                 let earlier = tenure_tasks.remove(name);
-                let task = tokio::spawn(async move {
+                let task = runtime::spawn(async move {
                     if let Some((_, earlier)) = earlier {
                         let _ = earlier.await;
                     }

@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -13,6 +12,7 @@ use super::commands::Commands;
 use super::machine::{Change, Command, Phase};
 use super::{RoleTable, Roles};
 use crate::gossip::AppHealth;
+use crate::runtime::{Instant, sleep, sleep_until, timeout};
 use crate::store::RETRY_PAUSE;
 
 /// How long a node withdraws as a candidate after its `on_promote` has failed.

@@ -15,12 +15,12 @@ use arc_swap::{ArcSwap, Guard};
 pub use machine::{Command, Member, current_fence, owner_unchanged_since, register, version};
 use machine::{CurrentRoster, RosterState, Seat};
 use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
 
 use crate::config::Name;
 use crate::gossip::View;
 use crate::process::spawn_forever;
 use crate::ring::{Position, Ring};
+use crate::runtime::{self, sleep};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
 
@@ -165,7 +165,7 @@ impl Roster {
         loop {
             let state = roster.next().await;
             // Building a large ring is slow, and must not block the store's thread.
-            let Ok(assignment) = tokio::task::spawn_blocking(|| KeyAssignment::new(state)).await else {
+            let Ok(assignment) = runtime::spawn_blocking(|| KeyAssignment::new(state)).await else {
                 return;
             };
             self.assignment.store(assignment.into());

@@ -4,11 +4,12 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::machine::{Command, OPEN, is_open};
+use crate::runtime::Instant;
 use crate::store::{LeaderTerm, Machines, Query, Rows};
 
 /// The leader closes a session that has not been renewed for this long.

@@ -16,14 +16,13 @@ use std::time::Duration;
 use expiry::Renew;
 pub use machine::{Command, closed_holders, is_open, open_nodes};
 use tokio::sync::watch;
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{info, warn};
 
 use crate::config::Name;
-use crate::process::uptime;
+use crate::runtime::{self, sleep, uptime};
 use crate::store::{Machines, Store};
 
 const RENEW_EVERY: Duration = Duration::from_millis(250);
@@ -137,8 +136,7 @@ impl Lease {
         if let Some(session) = live_session {
             // If this write fails, the session expires by itself.
             let _ =
-                tokio::time::timeout(Duration::from_secs(1), self.store.write(&Command::Close { session }))
-                    .await;
+                runtime::timeout(Duration::from_secs(1), self.store.write(&Command::Close { session })).await;
         }
     }
 

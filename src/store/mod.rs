@@ -43,8 +43,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use raft::wire::{ClientRequest, ClientResponse, Read};
 pub use raft::wire::{Retirement, Shape};
-use tokio::runtime::Handle;
-use tokio::time::timeout;
 
 use self::client::Client;
 use self::disk::volume::Volume;
@@ -53,6 +51,7 @@ use self::raft::current::CurrentReplica;
 use self::raft::server::Server;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
+use crate::runtime::{self, Handle, timeout};
 
 /// How long one node may take to answer a read before the client tries another. A read is always safe to repeat.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -139,7 +138,7 @@ impl Store {
                 Err(error) if error.is_transient() => {}
                 result => return result,
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            runtime::sleep(RETRY_PAUSE).await;
         }
     }
 
@@ -162,7 +161,7 @@ impl Store {
         };
         let attempt_timeout = if Q::IS_URGENT { URGENT_READ_TIMEOUT } else { READ_TIMEOUT };
         let client = self.client.clone();
-        let now = tokio::time::Instant::now();
+        let now = runtime::Instant::now();
         self.run_request(async move { client.read(Q::NAME, read, attempt_timeout, now).await })
     }
 
@@ -184,7 +183,7 @@ impl Store {
             if let Ok(answer) = self.read_or_wait(query, wait).await {
                 return answer;
             }
-            tokio::time::sleep(RETRY_PAUSE).await;
+            runtime::sleep(RETRY_PAUSE).await;
         }
     }
 
@@ -231,7 +230,7 @@ impl Store {
         attempt_timeout: Duration,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
         let client = self.client.clone();
-        let now = tokio::time::Instant::now();
+        let now = runtime::Instant::now();
         self.run_request(async move { client.send_to_leader(&request, attempt_timeout, now).await })
     }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use crate::config::Name;
 use crate::gossip::{Membership, StoreProfile, View};
 use crate::peer::{Links, Purpose, Stream};
+use crate::runtime::timeout;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -10,6 +9,7 @@ use super::machine::rows::{Rows, RowsMut, decode, encode};
 use super::machine::watch::{Watch, Watched};
 use super::machine::{ApplyContext, Command, Query};
 use super::raft::records::EncodedCommand;
+use crate::runtime::Instant;
 
 /// The leader's term and clocks, at the moment when it answers a query or looks for due work.
 #[derive(Clone, Copy, Debug)]

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
 use super::client::Client;
 use super::client::writes::Writes;
 use super::cluster::founder::{Founder, remember_store};
@@ -18,6 +16,7 @@ use crate::config::{Config, Name};
 use crate::gossip::Membership;
 use crate::peer::Links;
 use crate::process::spawn_forever;
+use crate::runtime::Handle;
 
 impl Store {
     /// Starts this node's part of the store on `thread`. A node with no `directory` is only a client.

@@ -1,10 +1,10 @@
 //! Request ids and the access log. A log line omits the query, the body and most headers, because they may hold
 //! secrets.
 
-use std::time::Instant;
-
 use http::{HeaderName, HeaderValue, Method, Request, Response};
 use tower_http::request_id::{MakeRequestId, PropagateRequestId, RequestId, SetRequestId};
+
+use crate::runtime::{self, Instant};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// The most bytes of a path or request id that are logged.
@@ -21,7 +21,7 @@ pub struct RandomRequestId;
 
 impl MakeRequestId for RandomRequestId {
     fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
-        let number = rand::random::<u64>();
+        let number = runtime::random::<u64>();
         let digits: [u8; 16] =
             std::array::from_fn(|place| b"0123456789abcdef"[(number >> (4 * place)) as usize % 16]);
         HeaderValue::from_bytes(&digits).ok().map(RequestId::new)

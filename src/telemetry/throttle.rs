@@ -1,7 +1,9 @@
 //! Limits the rate of a warning, so that outsiders who can trigger the warning cannot flood the log.
 
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::runtime::Instant;
 
 const INTERVAL: Duration = Duration::from_secs(30);
 

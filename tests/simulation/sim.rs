@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use ringway::config::{Damping, Gossip, Name};
 use ringway::gossip::swim::{Effect, Input, Swim};
 use ringway::gossip::{AppHealth, Contact, Member, Packet, Profile, SEAL_OVERHEAD, State};
+use ringway::runtime::Instant;
 
 const IP_AND_UDP_HEADERS: usize = 28;
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);

@@ -63,7 +63,7 @@ fn no_machine_uses_a_clock_randomness_io_or_an_api_type() {
     let forbidden = [
         ("a clock", &["Instant", "SystemTime", "wall_clock", "uptime"][..]),
         ("randomness", &["rand::", "getrandom"]),
-        ("tasks or I/O", &["tokio", "std::fs", "std::net", "std::thread", "async "]),
+        ("tasks or I/O", &["crate::runtime", "tokio", "std::fs", "std::net", "std::thread", "async "]),
         (
             "an API type",
             &["utoipa", "clap", "axum", "deny_unknown_fields", "::types::", "::query::", "crate::api"],
@@ -92,4 +92,62 @@ fn no_machine_uses_a_clock_randomness_io_or_an_api_type() {
             }
         }
     }
+}
+
+#[test]
+fn the_clusters_logic_gets_time_randomness_tasks_sockets_and_files_only_from_the_runtime() {
+    let forbidden = [
+        "tokio::time",
+        "time::Instant",
+        "Instant}",
+        "SystemTime",
+        "rand::random",
+        "rand::rng(",
+        "getrandom",
+        "tokio::spawn",
+        "tokio::task::",
+        "tokio::runtime",
+        "thread::spawn",
+        "thread::Builder",
+        "thread::sleep",
+        "tokio::net",
+        "tokio::fs",
+        "std::fs",
+        "tempfile::",
+    ];
+    let exempt = [
+        "runtime/",
+        "cli/",
+        "config/",
+        "process/",
+        "proxy/tls.rs",
+        "telemetry/log.rs",
+        "node/ports.rs",
+        "node/threads.rs",
+        "node/monitor.rs",
+    ];
+    let root = Path::new(ROOT).join("src");
+    let mut checked = 0;
+    for file in sources(&root) {
+        let path = file.strip_prefix(&root).unwrap().to_str().unwrap();
+        if exempt.iter().any(|prefix| path.starts_with(prefix))
+            || path.ends_with("tests.rs")
+            || path.ends_with("fuzz.rs")
+        {
+            continue;
+        }
+        let source = fs::read_to_string(&file).unwrap();
+        let code = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        for line in code
+            .lines()
+            .filter(|line| !line.trim_start().starts_with("//") && !line.contains("crate::runtime"))
+        {
+            assert!(
+                !forbidden.iter().any(|word| line.contains(word)),
+                "{path} goes around `runtime`: {line}"
+            );
+        }
+        checked += 1;
+    }
+    assert!(checked > 150);
 }

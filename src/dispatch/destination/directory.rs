@@ -4,9 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
-use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use super::report::Reporter;
 use super::topology::Topology;
@@ -17,6 +15,7 @@ use crate::peer::Links;
 use crate::process::spawn_forever;
 use crate::proxy::Upstream;
 use crate::ring::Position;
+use crate::runtime::{self, Handle, timeout};
 use crate::telemetry::Metrics;
 
 /// How long a stand-in may serve a stream before it must own the key. Otherwise the stream is cut.
@@ -108,8 +107,8 @@ impl Directory {
             let directory = self.clone();
             let old = self.current.load_full();
             let build = move || directory.topology().succeeded_by(view, |member| directory.reach(member));
-            let began = std::time::Instant::now();
-            let Ok(new) = tokio::task::spawn_blocking(build).await.map(Arc::new) else { return };
+            let began = runtime::Instant::now();
+            let Ok(new) = runtime::spawn_blocking(build).await.map(Arc::new) else { return };
             self.current.store(new.clone());
             if new.ring.members() != old.ring.members() {
                 reporter.build_time.set(began.elapsed().as_secs_f64());

@@ -13,7 +13,6 @@ use std::time::Duration;
 use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use crate::config::{App, Breaker, Config, Limits, Name, Overload};
@@ -24,6 +23,7 @@ use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Connector, Failure, Outbound, Reply, SendOptions, Upstream};
 use crate::resilience::{BreakerState, Cause, Guard, IfUnreachable, Reading, Refusal, Subject, Verdict};
+use crate::runtime::timeout;
 
 /// The time limit for the TCP handshake, TLS and the greeting together. A frozen node still completes the TCP
 /// handshake.

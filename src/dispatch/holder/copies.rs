@@ -14,7 +14,6 @@ use http_body_util::BodyExt;
 use prometheus_client::metrics::counter::Counter;
 use serde_json::json;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::config::Gate;
@@ -23,6 +22,7 @@ use crate::events::Events;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Outbound, Reply, SendOptions};
 use crate::role::{LeaderPermit, Roles};
+use crate::runtime::{self, timeout, timeout_at};
 use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
@@ -137,7 +137,7 @@ impl Copies {
         let directory = self.directory.clone();
         let roles = self.roles.clone();
         let task_losses = losses.clone();
-        tokio::spawn(async move {
+        runtime::spawn(async move {
             while let Some(copy) = queue.recv().await {
                 let is_open = roles.gates(&task_losses.role).is_ok_and(|gates| gates.input == Gate::Enabled);
                 let sent = tokio::select! {
@@ -157,8 +157,7 @@ impl Copies {
 
 impl RequestCopy {
     async fn send(&self, directory: &Directory, standby: &str) -> Result<(), String> {
-        let _ =
-            timeout_at(Instant::from_std(self.request.arrived) + HEAD_START, self.settled.cancelled()).await;
+        let _ = timeout_at(self.request.arrived + HEAD_START, self.settled.cancelled()).await;
         // The body may still be streaming to the leader's app.
         if self.request.with_own_body().is_none() {
             let _ = timeout(COPY_TIMEOUT, self.settled.cancelled()).await;

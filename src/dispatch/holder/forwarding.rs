@@ -13,7 +13,6 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{HeaderName, HeaderValue, Response};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
-use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::dispatch::destination::{Admission, Destination, subject};
@@ -21,6 +20,7 @@ use crate::mailbox::Actor;
 use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::roster::Roster;
+use crate::runtime::{self, sleep, timeout};
 use crate::store::RETRY_PAUSE;
 
 /// The header that carries a [`ForwardedTurn`] between nodes.
@@ -111,7 +111,7 @@ impl Forwarder {
     ) -> Result<Response<Reply>, Failure> {
         // Do not forward the request if its caller has already gone.
         request.unless_abandoned(async {}).await?;
-        let ticket = request.abandoned.as_ref().map(|_| rand::random());
+        let ticket = request.abandoned.as_ref().map(|_| runtime::random());
         let forwarded_turn = ForwardedTurn {
             fence: self.roster.assignment().fence(),
             may_follow,

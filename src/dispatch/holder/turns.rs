@@ -9,7 +9,6 @@ use bytes::Bytes;
 use http::header::TRAILER;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body::Body;
-use tokio::time::{Instant, sleep, timeout_at};
 
 use super::forwarding::{ForwardedTurn, Forwarder};
 use crate::config::Config;
@@ -21,6 +20,7 @@ use crate::process::run_to_completion;
 use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
 use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
 use crate::roster::Roster;
+use crate::runtime::{self, Instant, sleep, timeout_at};
 use crate::units::Span;
 
 /// The longest chain of turns that may wait on each other, as listed in `Ringway-Chain`.
@@ -178,7 +178,7 @@ impl Actors {
             limit: Instant::now() + self.turn_limit,
             grpc_deadline: grpc::timeout(&request.headers)
                 .filter(|_| request.is_grpc)
-                .map(|timeout| (request.arrived + timeout).into()),
+                .map(|timeout| request.arrived + timeout),
         };
         let too_slow = |_| {
             Failure::unknown(
@@ -238,7 +238,7 @@ impl RunningTurn {
             Ok((reply, true)) => Ok(reply),
             Ok((reply, false)) => Ok(reply.map(|body| {
                 let (piped, feed) = body.pipe(Bytes::new());
-                tokio::spawn(async move {
+                runtime::spawn(async move {
                     if timeout_at(self.limit, feed).await.is_err() || self.is_past_grpc_deadline() {
                         self.give_up_after(CUT_OFF_GRACE).await;
                     }
@@ -250,7 +250,11 @@ impl RunningTurn {
                 let has_hung_up = !matches!(failure.code, Code::ConnectionLost | Code::BadReply);
                 if failure.outcome == Outcome::Unknown && (has_hung_up || self.is_past_grpc_deadline()) {
                     let is_app_told = request.body.failure().is_some() || self.is_past_grpc_deadline();
-                    tokio::spawn(self.give_up_after(if is_app_told { CUT_OFF_GRACE } else { Duration::MAX }));
+                    runtime::spawn(self.give_up_after(if is_app_told {
+                        CUT_OFF_GRACE
+                    } else {
+                        Duration::MAX
+                    }));
                 }
                 Err(failure)
             }

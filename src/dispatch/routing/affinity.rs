@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderValue};
 
 use super::key::{self, Key};
 use crate::proxy::headers::X_FORWARDED_PROTO;
+use crate::runtime;
 
 const COOKIE_NAME: &str = "ringway_affinity";
 const DIGITS: usize = 32;
@@ -18,7 +19,7 @@ pub fn find(headers: &HeaderMap) -> Option<Key<'_>> {
 
 /// Adds a new cookie to the request, and returns the `Set-Cookie` for its reply.
 pub fn assign(headers: &mut HeaderMap) -> HeaderValue {
-    let cookie = format!("{COOKIE_NAME}={:0DIGITS$x}", rand::random::<u128>());
+    let cookie = format!("{COOKIE_NAME}={:0DIGITS$x}", runtime::random::<u128>());
     let all: Vec<_> =
         headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).chain([cookie.as_bytes()]).collect();
     let all = HeaderValue::try_from(all.join(&b"; "[..])).expect("valid values stay valid when joined");

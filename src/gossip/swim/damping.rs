@@ -5,11 +5,11 @@
 //! too.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use super::{Effect, Swim};
 use crate::config::{self, Name};
 use crate::gossip::{AppHealth, Body, Contact, Damping, Member, State};
+use crate::runtime::Instant;
 
 /// The most members that one poll asks.
 const POLL_SIZE: usize = 5;

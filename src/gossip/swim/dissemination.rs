@@ -3,12 +3,12 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use super::Swim;
 use super::table::digest;
 use crate::config::Name;
 use crate::gossip::{Body, Packet, State, Update};
+use crate::runtime::Instant;
 
 /// The most bytes of updates in one datagram. With the largest header and the seal, the datagram stays within 1,400
 /// bytes.

@@ -1,10 +1,11 @@
 //! This node's own record: joining, refuting suspicions, resolving name conflicts, and leaving.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Effect, Swim};
 use crate::gossip::{Body, Contact, Member, Profile, State};
+use crate::runtime::Instant;
 
 /// How many members a leaving node notifies directly.
 const LEAVE_FANOUT: usize = 16;

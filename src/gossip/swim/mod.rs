@@ -23,7 +23,7 @@ mod table;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -37,6 +37,7 @@ use self::sync::Syncs;
 use self::table::Table;
 use super::{Body, Contact, Member, Packet, Profile};
 use crate::config::{self, Gossip, Name};
+use crate::runtime::Instant;
 
 #[derive(Debug)]
 pub enum Input {

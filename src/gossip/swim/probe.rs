@@ -5,7 +5,7 @@
 //! slowly.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt};
@@ -13,6 +13,7 @@ use rand::{Rng, RngExt};
 use super::{Effect, Swim};
 use crate::config::Name;
 use crate::gossip::{Body, Contact, State};
+use crate::runtime::Instant;
 
 /// The fraction of the probe interval for which a ping waits for its ack. After that time a prober sends its
 /// ping-reqs, and a relay sends its nack.

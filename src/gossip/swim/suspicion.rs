@@ -2,11 +2,12 @@
 //! timeout shrinks as other nodes confirm the suspicion with failed probes of their own.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Swim;
 use crate::config::Name;
 use crate::gossip::{Body, Contact, State, Update};
+use crate::runtime::Instant;
 
 /// The number of confirmations that reduces the timeout to its minimum. Lifeguard calls this K.
 const CONFIRMATIONS: usize = 2;

@@ -2,7 +2,6 @@
 //! and faulty members, which heals a partition.
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, RngExt};
@@ -10,6 +9,7 @@ use rand::{Rng, RngExt};
 use super::{Effect, Swim};
 use crate::config::{Gossip, Name};
 use crate::gossip::{Body, Contact, Packet, State};
+use crate::runtime::Instant;
 
 /// The most seed addresses that are called after each lookup.
 const SEEDS_AT_ONCE: usize = 8;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use crate::config::Name;
 use crate::gossip::{Contact, Member, State};
+use crate::runtime::Instant;
 
 const MAX_LIVE: usize = 10_000;
 const MAX_DEAD: usize = 4096;

@@ -11,7 +11,6 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
-use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 
 use super::dial::dial;
@@ -21,6 +20,8 @@ use crate::peer::{Links, Purpose, Stream};
 use crate::proxy::message::upload::Reader;
 use crate::proxy::server::STREAM_WINDOW;
 use crate::proxy::tls::client_config;
+use crate::runtime;
+use crate::runtime::net::UnixStream;
 
 const MAX_REPLY_HEADERS: usize = 256;
 const MAX_REPLY_HEAD_SIZE: usize = 128 * 1024;
@@ -119,7 +120,7 @@ impl Connector {
                     .allow_spaces_after_header_name_in_responses(true)
                     .allow_obsolete_multiline_headers_in_responses(true);
                 let (mut sender, connection) = http.handshake(socket).await?;
-                tokio::spawn(connection.with_upgrades());
+                runtime::spawn(connection.with_upgrades());
                 sender.ready().await?;
                 Sender::Http1(sender)
             }
@@ -127,7 +128,7 @@ impl Connector {
                 let mut http = http2::Builder::new(TokioExecutor::new());
                 http.initial_stream_window_size(STREAM_WINDOW).max_header_list_size(max_head_size as u32);
                 let (sender, connection) = http.handshake(socket).await?;
-                tokio::spawn(connection);
+                runtime::spawn(connection);
                 Sender::Http2(sender)
             }
         };

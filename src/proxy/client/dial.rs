@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::net::{TcpStream, lookup_host};
-use tokio::time::timeout;
 
 use crate::config::HostPort;
+use crate::runtime::net::{TcpStream, lookup_host};
+use crate::runtime::timeout;
 
 /// How long to wait for one address before also trying the next (RFC 8305, section 5).
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use crate::config::App;
 use crate::proxy::Upstream;
+use crate::runtime::{self, sleep};
 use crate::units::Span;
 
 /// Calls `report(true)` when the app hangs, and `report(false)` when the app answers again.
@@ -42,7 +42,7 @@ pub async fn watch_for_hang(app: Arc<Upstream>, settings: App, hung_after: Durat
         if needs_probe && probe.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
             let app = app.clone();
             let probing = async move { app.probe(settings.health_timeout, hung_after).await };
-            probe = Some(AbortOnDropHandle::new(tokio::spawn(probing)));
+            probe = Some(AbortOnDropHandle::new(runtime::spawn(probing)));
         }
         match (was_hung, is_hung) {
             (false, true) => warn!(

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use http::StatusCode;
 use tokio::io::AsyncReadExt;
-use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::config::App;
 use crate::proxy::{Outbound, SendOptions, Upstream};
+use crate::runtime::{sleep, timeout};
 
 /// A port forwarder accepts connections even while the app behind it is down, and closes them within this time.
 const FORWARDER_DELAY: Duration = Duration::from_millis(20);

@@ -22,7 +22,6 @@ use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::message::failure::RINGWAY_FAILURE;
@@ -30,6 +29,7 @@ use super::message::headers;
 use super::{Connector, Failure, Outbound, Reply};
 use crate::config::{Limits, Protocol};
 use crate::problem::Code;
+use crate::runtime::{self, Instant, sleep_until, timeout};
 use crate::units::Span;
 use connect::Connection;
 use pool::Pool;
@@ -303,7 +303,7 @@ impl Upstream {
             let is_upstreams_turn = !request.body.is_waiting_for_caller();
             self.had_slow_request.fetch_or(is_upstreams_turn, Relaxed);
             let _counted = is_upstreams_turn.then(|| SlowRequest::count_in(&self.slow_requests));
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            runtime::sleep(Duration::from_secs(1)).await;
         }
     }
 

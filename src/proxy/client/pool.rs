@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use thread_local::ThreadLocal;
-use tokio::time::{Instant, sleep_until};
 
 use super::connect::Connection;
 use crate::config::Protocol;
+use crate::runtime::{self, Instant, sleep_until};
 
 pub struct Pool {
     idle_timeout: Duration,
@@ -51,7 +51,7 @@ impl Pool {
         let mut idle = lock(shared);
         idle.connections.push_back((Instant::now() + self.idle_timeout, connection));
         if !std::mem::replace(&mut idle.has_reaper, true) {
-            tokio::spawn(reap(Arc::downgrade(shared)));
+            runtime::spawn(reap(Arc::downgrade(shared)));
         }
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Sleep, sleep};
 
 use crate::peer::Stream;
+use crate::runtime::{Sleep, sleep};
 
 /// The most bytes that one read returns, which keeps hyper's buffer at 64 KiB. A reply whose caller is slow to read
 /// holds about three such buffers.

@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use super::{headers, tunnel};
 use crate::proxy::Outbound;
 use crate::proxy::client::PooledConnection;
+use crate::runtime;
 
 /// The error that ends a body early, so that the next hop cannot take the body for complete. The error has no
 /// `source`, because hyper would pass on the reason of an HTTP/2 reset, and some clients read `NO_ERROR` as a clean
@@ -81,7 +82,7 @@ impl Reply {
 
     /// Reads the first few kilobytes, to quote in a message. Returns nothing if they are slow to arrive.
     pub async fn read_opening(&mut self) -> Bytes {
-        match tokio::time::timeout(Duration::from_millis(250), self.read_up_to(4096)).await {
+        match runtime::timeout(Duration::from_millis(250), self.read_up_to(4096)).await {
             Ok(Read::Whole(bytes) | Read::Beginning(bytes)) => bytes,
             _ => Bytes::new(),
         }
@@ -149,7 +150,7 @@ impl Reply {
             .unwrap_or_else(|| streamed.pooled_connection.upstream_gone().boxed());
         let interruption = select(stop, earlier).map(drop);
         match sides {
-            Some((caller, upstream)) => drop(tokio::spawn(tunnel::run(caller, upstream, interruption))),
+            Some((caller, upstream)) => drop(runtime::spawn(tunnel::run(caller, upstream, interruption))),
             None => streamed.interruption = Some(interruption.boxed()),
         }
     }

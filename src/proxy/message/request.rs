@@ -1,6 +1,6 @@
 //! Validates an incoming request, removes its hop-by-hop headers, and builds the request for the next hop.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{
@@ -20,6 +20,7 @@ use crate::problem::{Code, Problem};
 use crate::proxy::Failure;
 use crate::proxy::server::caller::{MAX_HEADERS, headers_too_large};
 use crate::resilience::Account;
+use crate::runtime::Instant;
 
 /// How long a body waits for memory. An HTTP/2 body does not wait, because its caller would meanwhile fill the
 /// stream's window, which also takes memory.

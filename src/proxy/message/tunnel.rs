@@ -8,9 +8,9 @@ use futures_util::future::{Either, select};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, split};
-use tokio::time::timeout;
 
 use crate::proxy::client::socket::UpstreamSocket;
+use crate::runtime::timeout;
 
 /// Once one side has closed, the other side has this long to close too.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -10,7 +10,6 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, Sleep, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::headers;
@@ -19,6 +18,7 @@ use super::upload_memory::{UploadMemory, needs_memory};
 use crate::problem::Code;
 use crate::proxy::Failure;
 use crate::resilience::Account;
+use crate::runtime::{Instant, Sleep, sleep, timeout};
 
 /// An upstream that ignores `Expect: 100-continue` gets the body after this long (RFC 9110, section 10.1.1).
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);

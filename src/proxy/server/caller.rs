@@ -16,7 +16,6 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, Sleep, sleep};
 
 use super::exchange::{Activity, LINGER};
 use crate::config::Limits;
@@ -24,6 +23,7 @@ use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 use crate::proxy::Slot;
 use crate::proxy::client::socket::write_pieces;
+use crate::runtime::{Instant, Sleep, sleep};
 
 pub const MAX_HEADERS: usize = 100;
 /// The most bytes that one read returns. hyper doubles its buffer whenever a read fills it, up to 400 KiB for each

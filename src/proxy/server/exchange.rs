@@ -14,8 +14,9 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
+
+use crate::runtime::{self, Instant, sleep_until, timeout};
 
 /// How long unwanted input is read and discarded, so that a reset does not keep the caller from seeing the reply.
 pub const LINGER: Duration = Duration::from_secs(2);
@@ -163,7 +164,7 @@ impl Drop for CallerBody {
     /// clients would then lose an early reply.
     fn drop(&mut self) {
         if let Some((mut body, _)) = self.rest.take().filter(|_| self.is_http2) {
-            tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
+            runtime::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = body.frame().await {} }));
         }
     }
 }
@@ -212,7 +213,7 @@ pub struct StreamExecutor(pub Duration);
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
         let limit = self.0;
-        tokio::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
+        runtime::spawn(UNREAD_SINCE.scope(Cell::new(None), async move {
             let mut stream = pin!(stream);
             let mut timer = pin!(sleep_until(Instant::now()));
             std::future::poll_fn(|cx| {

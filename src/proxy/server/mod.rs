@@ -22,7 +22,6 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::gauge::Gauge;
 use rustls::ServerConfig;
-use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -35,6 +34,8 @@ use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 use crate::process::catch_panic;
+use crate::runtime;
+use crate::runtime::net::TcpStream;
 use crate::telemetry::Metrics;
 use caller::{CallerSocket, MAX_HEADERS};
 use exchange::{Activity, CallerBody, Exchange, StreamExecutor};
@@ -195,7 +196,7 @@ impl Server {
     pub async fn secure(&self, socket: TcpStream, certificate: Option<Arc<ServerConfig>>) -> Option<Stream> {
         let Some(certificate) = certificate else { return Some(Box::new(socket)) };
         let handshake = Box::pin(TlsAcceptor::from(certificate).accept(socket));
-        let stream = tokio::time::timeout(self.limits.header_timeout, handshake).await.ok()?.ok()?;
+        let stream = runtime::timeout(self.limits.header_timeout, handshake).await.ok()?.ok()?;
         Some(Box::new(stream))
     }
 
@@ -242,7 +243,7 @@ impl Server {
                 reply
             })
         };
-        let _ = tokio::time::timeout(REFUSAL_TIMEOUT, self.run(stream, slot, refusal)).await;
+        let _ = runtime::timeout(REFUSAL_TIMEOUT, self.run(stream, slot, refusal)).await;
     }
 
     async fn run<F, B>(&self, stream: Stream, slot: Slot, handle: impl Fn(Request<CallerBody>) -> F)

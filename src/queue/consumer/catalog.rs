@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::json;
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::{Consumer, ConsumerContext};
 use crate::dispatch::Directory;
 use crate::events::Events;
 use crate::gossip::AppHealth;
-use crate::process::{exit_on_panic, wall_clock};
+use crate::process::exit_on_panic;
 use crate::queue::machine::records::QueueMetadata;
 use crate::queue::query::scan::Catalog;
 use crate::queue::query::status::Running;
+use crate::runtime::{Handle, wall_clock};
 use crate::units::Timestamp;
 
 /// Returns the instance of each live member that has an app.

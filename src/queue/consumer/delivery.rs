@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
-use tokio::time::{Instant, timeout_at};
 
 use super::answer::read_failures;
 use super::scheduler::{Batch, BatchOutcome, EventOutcome};
@@ -27,6 +26,7 @@ use crate::queue::query::scan::Fetch;
 use crate::resilience::AttemptOutcome;
 use crate::role::Roles;
 use crate::roster::Roster;
+use crate::runtime::{Instant, timeout_at};
 use crate::session::Lease;
 use crate::store::{Store, decode};
 use crate::telemetry::TRACEPARENT;

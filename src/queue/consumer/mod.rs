@@ -12,13 +12,11 @@ pub mod window;
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, sleep_until};
 
 use super::machine::lifecycle::{Hold, HoldChange};
 use super::machine::records::{BatchId, Grant, QueueMetadata};
@@ -27,6 +25,7 @@ use crate::config::Name;
 use crate::path::parse_path;
 use crate::ring::Position;
 use crate::roster::KeyAssignment;
+use crate::runtime::{self, Instant, JoinSet, sleep, sleep_until};
 use crate::store::RETRY_PAUSE;
 use cursors::Rescan;
 pub use delivery::ConsumerContext;
@@ -58,7 +57,7 @@ impl Consumer {
         let mut roles = context.roles.watch_table();
         let mut metadata = self.metadata.borrow().clone();
         let mut settings = Arc::new(metadata.settings.clone());
-        let mut scheduler = Scheduler::new(settings.clone(), rand::random());
+        let mut scheduler = Scheduler::new(settings.clone(), runtime::random());
         // One scan of each kind can run at a time. See `Window::scan_ahead`, `scan_again` and `scan_behind`.
         let [mut ahead, mut again, mut behind] = std::array::from_fn(|_| Fuse::terminated());
         let mut deliveries = JoinSet::new();
@@ -134,7 +133,7 @@ impl Consumer {
                 (range, found) = &mut again => scheduler.absorb(&range, found, Instant::now()),
                 (range, found) = &mut behind => scheduler.absorb(&range, found, Instant::now()),
                 () = &mut readiness => {}
-                () = sleep_until(wake.unwrap_or_else(Instant::now).into()), if wake.is_some() => {}
+                () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
                 _ = context.lease.await_session(), if session.is_none() => {}
                 _ = roster.changed() => {}
                 _ = roles.changed(), if settings.is_serial() => {}
@@ -204,7 +203,7 @@ impl Consumer {
         let scan = Scan { queue: self.queue.clone(), grant, range };
         let scan = async move {
             if let Some(start) = not_before {
-                sleep_until(start.into()).await;
+                sleep_until(start).await;
             }
             loop {
                 if let Some(found) = store.long_poll(&scan).await {

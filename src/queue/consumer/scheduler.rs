@@ -8,7 +8,7 @@
 //!   bad.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -17,6 +17,7 @@ use super::cursors::Rescan;
 use super::window::{Item, Key, Requeue, Window};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::{ScanRange, ScanResult};
+use crate::runtime::Instant;
 
 /// The number of events that must fail alone, in a row, before the scheduler assumes an outage.
 const OUTAGE_THRESHOLD: u32 = 20;

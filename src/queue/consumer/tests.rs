@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -12,6 +12,7 @@ use super::scheduler::{Batch, BatchOutcome, EventOutcome, Scheduler};
 use crate::queue::machine::settings::Settings;
 use crate::queue::query::scan::{ScanRange, ScanResult};
 use crate::ring::Position;
+use crate::runtime::Instant;
 
 type Backlog = BTreeMap<u64, Arc<str>>;
 

@@ -8,11 +8,11 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::cursors::{Rescan, ScanCursors};
 use crate::queue::machine::settings::{MAX_BATCH_BYTES, Settings};
 use crate::queue::query::scan::{ScanRange, ScanResult};
+use crate::runtime::Instant;
 
 const MIN_CAPACITY: usize = 4096;
 /// Up to this many failing FIFOs do not count towards the window's capacity.

@@ -6,7 +6,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use serde::Serialize;
-use tokio::time::{Instant, timeout_at};
 
 use crate::dispatch::{CallTarget, OwnCalls, describe_reply};
 use crate::json::RawJson;
@@ -15,6 +14,7 @@ use crate::problem::{Code, Outcome, Problem};
 use crate::proxy::headers::IDEMPOTENCY_KEY;
 use crate::proxy::{Failure, Outbound, Read};
 use crate::resilience::AttemptOutcome;
+use crate::runtime::{Instant, timeout_at};
 use crate::saga::machine::plan::{Call, Side};
 use crate::saga::machine::progress::{AttemptResult, Task};
 use crate::saga::query::SagaSnapshot;

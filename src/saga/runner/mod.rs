@@ -5,7 +5,6 @@ pub mod call;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::machine::commands::{Claim, RecordAttempt, Start};
@@ -17,6 +16,7 @@ use crate::config;
 use crate::dispatch::OwnCalls;
 use crate::problem::Problem;
 use crate::process::{exit_on_panic, run_to_completion};
+use crate::runtime::{self, sleep};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store, StoreError};
 
@@ -49,7 +49,7 @@ impl Runner {
             settings,
             slots: Semaphore::new(settings.concurrency as usize).into(),
         });
-        tokio::spawn(runner.clone().keep_claiming());
+        runtime::spawn(runner.clone().keep_claiming());
         runner
     }
 
@@ -69,7 +69,7 @@ impl Runner {
             .live_session()
             .filter(|_| slot.is_some() && !self.stopping.is_cancelled())
             .map(claimant);
-        let nonce = format!("{:032x}", rand::random::<u128>());
+        let nonce = format!("{:032x}", runtime::random::<u128>());
         let runner = self.clone();
         let start = Start { id, nonce, plan, retain: self.settings.retain.into(), trace, claimant };
         // Once the store has granted the claim, this node must run the saga, even if the caller has hung up.
@@ -79,13 +79,13 @@ impl Runner {
             if let (Err(StoreError::Unavailable(_)), Some(claimant)) = (&written, claimant) {
                 // The write may still have taken effect. A claim with no slots finds the saga if the store granted
                 // it.
-                tokio::spawn(exit_on_panic("claiming sagas", runner.clone().claim(claimant, Vec::new())));
+                runtime::spawn(exit_on_panic("claiming sagas", runner.clone().claim(claimant, Vec::new())));
             }
             let Some(saga) = written?? else { return Ok(None) };
             let snapshot =
                 SagaSnapshot { outputs: vec![None; start.plan.steps.len()], saga, plan: start.plan };
             if let Some((claimant, slot)) = claim {
-                tokio::spawn(exit_on_panic(
+                runtime::spawn(exit_on_panic(
                     "running a saga",
                     runner.run(snapshot.clone(), claimant, Some(slot)),
                 ));
@@ -120,7 +120,7 @@ impl Runner {
             let load = Load(id.clone());
             let slot = slots.pop();
             let acting = self.lease.act();
-            tokio::spawn(async move {
+            runtime::spawn(async move {
                 let _acting = acting;
                 if let Some(snapshot) = runner.store.read_when_available(&load).await {
                     exit_on_panic("running a saga", runner.run(snapshot, claimant, slot)).await;
@@ -160,7 +160,7 @@ impl Runner {
                 turn: Some(assignment.turn),
                 report,
                 goes_on: !self.stopping.is_cancelled(),
-                chance: rand::random(),
+                chance: runtime::random(),
             };
             next = store.write_until_stored(&record).await.ok().flatten();
         }
@@ -169,5 +169,5 @@ impl Runner {
 
 /// Returns a claimant with a new random token.
 fn claimant(session: u64) -> Claimant {
-    Claimant { session, token: rand::random_range(0..1 << 53) }
+    Claimant { session, token: runtime::random_range(0..1 << 53) }
 }

@@ -10,8 +10,6 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
 use super::disk::directory::FORMAT;
 use super::machine::notices;
@@ -23,7 +21,7 @@ use super::raft::state::{SnapshotRows, State, snapshot};
 use super::raft::wire::{Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse, exchange};
 use super::{Store, StoreError, decode, encode, unavailable};
 use crate::peer::{self, read_frame, write_frame};
-use crate::process::wall_clock;
+use crate::runtime::{spawn_blocking, timeout, wall_clock};
 use crate::units::Timestamp;
 
 pub(super) const MAGIC: &[u8] = b"Ringway backup\n";

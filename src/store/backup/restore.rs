@@ -3,7 +3,6 @@
 //!
 //! The new store has one voter and a new id, so no node of the old store can join it.
 
-use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +14,8 @@ use openraft::vote::leader_id_adv::LeaderId;
 
 use super::Label;
 use crate::config::Name;
-use crate::process::wall_clock;
+use crate::runtime::fs::{self, File};
+use crate::runtime::{self, wall_clock};
 use crate::store::cluster::founding::new_store_id;
 use crate::store::disk::directory::{DataDirectory, FORMAT, REPLICA};
 use crate::store::disk::health::DiskHealth;
@@ -50,8 +50,9 @@ pub async fn restore(
     // The temporary directory is removed on success and on failure.
     let existing_ancestor =
         std::path::absolute(target.data_dir)?.ancestors().find(|path| path.is_dir()).map(Path::to_owned);
-    let scratch =
-        tempfile::Builder::new().prefix(".restoring-").tempdir_in(existing_ancestor.unwrap_or_default());
+    let scratch = runtime::fs::TempBuilder::new()
+        .prefix(".restoring-")
+        .tempdir_in(existing_ancestor.unwrap_or_default());
     let scratch = scratch.with_context(|| format!("cannot write to {shown}"))?;
     let file = scratch.path().join("restored.redb");
     let build = async {
@@ -120,7 +121,7 @@ async fn create_replica(
     machines: Arc<Machines>,
 ) -> io::Result<()> {
     let disk = Disk::open(file, DiskHealth::default())?;
-    let replica = rand::random_range(1..=u64::MAX);
+    let replica = runtime::random_range(1..=u64::MAX);
     let first = LogIdRecord::from(LogId::new(LeaderId { term: 0, node_id: 0 }, 1));
     let voters = Membership::from(std::collections::BTreeMap::from([(replica, node.to_string())]));
     disk.write(|tables| {

@@ -6,8 +6,8 @@ use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
+use crate::runtime::Instant;
 use crate::store::StoreError;
 use crate::store::raft::records::EncodedCommand;
 

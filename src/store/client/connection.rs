@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::peer::write_frame;
+use crate::runtime;
 use crate::store::peers::Peers;
 use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, RaftRequest, framed};
 use crate::store::{decode, encode};
@@ -24,7 +25,7 @@ pub struct Connection {
 impl Connection {
     pub fn open(peers: Arc<Peers>, name: String) -> Self {
         let (requests, queue) = mpsc::unbounded_channel();
-        Self { requests, _task: AbortOnDropHandle::new(tokio::spawn(run_connection(peers, name, queue))) }
+        Self { requests, _task: AbortOnDropHandle::new(runtime::spawn(run_connection(peers, name, queue))) }
     }
 
     pub fn is_broken(&self) -> bool {

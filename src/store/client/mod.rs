@@ -14,7 +14,6 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use rand::seq::SliceRandom;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::StoreError;
 use super::cluster::problems;
@@ -23,6 +22,8 @@ use super::raft::current::CurrentReplica;
 use super::raft::server::Server;
 use super::raft::wire::{ClientRequest, ClientResponse, Lane, Read, Shape};
 use connection::Connection;
+
+use crate::runtime::{self, Instant, sleep, timeout, timeout_at};
 
 /// How long a request waits for the store to have a leader. It is long enough to span an election.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -226,7 +227,7 @@ impl Client {
             .filter(|member| member.profile.store.is_voter && member.state.is_live())
             .cloned()
             .collect();
-        voters.shuffle(&mut rand::rng());
+        voters.shuffle(&mut runtime::rng());
         voters.sort_by_key(|member| {
             let is_healthy = !member.profile.store.is_disk_slow && !member.profile.is_stuck;
             (std::cmp::Reverse(member.state), is_healthy, member.name == self.peers.me)

@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep};
 
 use super::LEADER_TIMEOUT;
 use super::backlog::{Backlog, QueuedCommand};
 use crate::process::spawn_forever;
 use crate::ring::fingerprint32;
+use crate::runtime::{self, Instant, sleep};
 use crate::store::client::Client;
 use crate::store::raft::records::{EncodedCommand, EntryId, Replies};
 use crate::store::raft::wire::{ClientRequest, ClientResponse, Lane, Write};
@@ -57,7 +57,7 @@ struct LaneSender {
 }
 
 impl Writes {
-    pub fn start(client: &Arc<Client>, thread: &tokio::runtime::Handle) -> Self {
+    pub fn start(client: &Arc<Client>, thread: &runtime::Handle) -> Self {
         let abandoned = Arc::<Mutex<_>>::default();
         let start_lane = |lane| {
             let (commands, arrivals) = mpsc::unbounded_channel();
@@ -89,7 +89,7 @@ impl Writes {
 
 impl LaneSender {
     async fn run(self, mut arrivals: mpsc::UnboundedReceiver<QueuedCommand>) {
-        let client = rand::random();
+        let client = runtime::random();
         let mut backlog = Backlog::default();
         let max_commands =
             if self.lane == Lane::Urgent { MAX_URGENT_ENTRY_COMMANDS } else { MAX_ENTRY_COMMANDS };

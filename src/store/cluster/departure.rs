@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::gossip::Member;
+use crate::runtime::{sleep, timeout};
 use crate::store::machine::retired::{ChangeRetirement, RetiredNode, RetirementOf};
 use crate::store::raft::wire::{ClientRequest, Retirement};
 use crate::store::{RETRY_PAUSE, Store, StoreError};

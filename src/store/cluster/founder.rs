@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
 
 use super::founding::{Founders, Founding, ROUND_TIMEOUT, founders, new_store_id};
+use crate::runtime::{Instant, sleep, timeout};
 use crate::store::client::Client;
 use crate::store::disk::Disk;
 use crate::store::disk::volume::Volume;

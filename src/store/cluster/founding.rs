@@ -5,9 +5,10 @@
 //! foundings that overlap in time.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use crate::gossip::View;
+use crate::runtime::{self, Instant};
 use crate::store::peers::Peers;
 
 /// How long a node must see the same list of founders before it agrees. It must exceed [`ROUND_TIMEOUT`].
@@ -21,7 +22,7 @@ pub type Founders = Vec<(String, u64)>;
 /// Returns the wall clock in microseconds. The id is also the base of the store's fences, so they begin above the
 /// fences of any earlier store.
 pub fn new_store_id() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros().max(1) as u64
+    runtime::since_epoch().as_micros().max(1) as u64
 }
 
 /// The members that would found a store now. The error says what is still missing.

@@ -4,7 +4,8 @@
 //! only learner, and it is promoted to a voter once it keeps up with the log.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Instant;
+
+use crate::runtime::Instant;
 
 /// The status of a voter or of the learner, as the leader sees it.
 #[derive(Clone, Debug, Default)]

@@ -3,14 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use openraft::{ChangeMembers, RaftMetrics};
-use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::seats::{ReplicaStatus, Seats, Step};
 use crate::gossip::{Member, State};
+use crate::runtime::{Instant, sleep, timeout};
 use crate::store::disk::health::STALL_LIMIT;
 use crate::store::machine::retired;
 use crate::store::raft::followers::Delay;
@@ -198,7 +198,7 @@ impl Replica {
         }
         let request = ClientRequest::Pause { replica: self.id };
         matches!(
-            self.client.send_to_leader(&request, RESPONSIVE, Instant::now().into()).await,
+            self.client.send_to_leader(&request, RESPONSIVE, Instant::now()).await,
             Ok(ClientResponse::Done { .. })
         )
     }

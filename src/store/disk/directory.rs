@@ -1,7 +1,6 @@
 //! The data directory. It is locked against other processes and private to its owner. A label file records its data
 //! format, and the node, cluster and store that it belongs to.
 
-use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -12,6 +11,8 @@ use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
+use crate::runtime;
+use crate::runtime::fs::{self, DirBuilder, File, Permissions};
 
 /// The data format that this version writes. `store::migrate` upgrades earlier formats.
 pub const FORMAT: u64 = 4;
@@ -183,7 +184,7 @@ impl DataDirectory {
 
     /// Moves a damaged replica's files into a new subdirectory, and returns the subdirectory's path.
     pub fn set_replica_aside(&self) -> io::Result<PathBuf> {
-        let aside = self.path.join(format!("damaged-{}", crate::process::wall_clock()));
+        let aside = self.path.join(format!("damaged-{}", crate::runtime::wall_clock()));
         DirBuilder::new().mode(0o700).create(&aside)?;
         // Move the redb file first, because it holds the replica's id. After a crash here, the node starts as a new
         // replica.
@@ -208,7 +209,7 @@ impl DataDirectory {
             // An earlier attempt may have written the file and then failed to sync the directory.
             return self.handle.sync_all();
         }
-        let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+        let mut file = runtime::fs::NamedTempFile::new_in(&self.path)?;
         file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         file.persist(self.path.join(LABEL_FILE))?;

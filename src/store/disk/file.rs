@@ -4,7 +4,6 @@
 //! seconds to do that, and every voter would stall at the same entry. So this backend only records the new length,
 //! and [`ShrinkingFile::shrink`] later removes the *excess*: the bytes beyond that length.
 
-use std::fs::File;
 use std::io;
 use std::ops::{Bound, Range};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -17,6 +16,7 @@ use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
 use super::health::DiskHealth;
+use crate::runtime::fs::File;
 
 /// The most bytes that are truncated or zeroed at once. This must be a whole number of pages. redb accepts a file
 /// with extra whole pages, which it treats as a truncation that a crash interrupted.

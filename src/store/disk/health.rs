@@ -1,13 +1,15 @@
 //! Tracks the health of a replica's disk: whether an operation has failed, and whether an operation is stalled.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
+
+use crate::runtime::Instant;
+use crate::runtime::fs::File;
 
 /// A disk counts as slow once one operation has waited this long.
 pub const STALL_LIMIT: Duration = Duration::from_secs(1);

@@ -24,6 +24,8 @@ use super::machine::rows::{Rows, Visit};
 use file::ShrinkingFile;
 use health::{DiskHealth, damaged};
 
+use crate::runtime;
+
 type Definition = TableDefinition<'static, &'static str, &'static [u8]>;
 
 /// The table of the state machines' rows. A snapshot holds exactly these rows.
@@ -158,7 +160,7 @@ impl Disk {
     pub async fn set_meta(&self, key: &'static str, message: impl Message + 'static) -> io::Result<()> {
         let disk = self.clone();
         let _operation = self.health.begin_operation();
-        tokio::task::spawn_blocking(move || disk.write(|tables| put_meta(tables, key, &message))).await?
+        runtime::spawn_blocking(move || disk.write(|tables| put_meta(tables, key, &message))).await?
     }
 }
 

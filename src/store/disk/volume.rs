@@ -2,12 +2,11 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-
-use tokio::time::sleep;
+use std::time::Duration;
 
 use super::directory::DataDirectory;
 use super::health::{DiskHealth, STALL_LIMIT};
+use crate::runtime::{self, Instant, sleep};
 use crate::telemetry::Throttle;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
@@ -45,7 +44,7 @@ impl Volume {
         work: impl FnOnce(&DataDirectory) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let directory = self.directory.clone().ok_or(io::ErrorKind::NotFound)?;
-        tokio::task::spawn_blocking(move || work(&directory)).await?
+        runtime::spawn_blocking(move || work(&directory)).await?
     }
 
     /// Changes the directory's label. The change is quick on a healthy disk, so a long wait counts as a stall.

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::rows::Visit;
 use super::timers;
+use crate::runtime::Instant;
 use crate::store::raft::records::EncodedCommand;
 use crate::store::{ApplyContext, Command, LeaderTerm, Machines, Query, Rows, RowsMut, decode, encode};
 

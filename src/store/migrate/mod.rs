@@ -7,7 +7,6 @@
 //!
 //! Each step is either committed by one transaction or safe to repeat, so an upgrade can restart after a crash.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -27,6 +26,7 @@ use super::machine::apply::{CLIENTS, ClientRecord};
 use super::raft::records::{EncodedCommand, EntryRecord, LogRecord};
 use super::raft::state::State;
 use super::{Machines, Rows, encode};
+use crate::runtime::fs::File;
 
 /// The redb table in which format 1 keeps the log, by index.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");

@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use openraft::{Instant as _, RaftMetrics};
 
 use super::records::{Types, Vote};
+use crate::runtime::Instant;
 
 /// A follower's report of its free space expires after this long.
 const DISK_ROOM_COUNTS_FOR: Duration = Duration::from_secs(1);

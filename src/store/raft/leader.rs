@@ -3,17 +3,16 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
-use tokio::time::{sleep, timeout, timeout_at};
 use tracing::error;
 
 use super::records::{EncodedCommand, Proposal, Replies};
 use super::replica::Replica;
 use super::wire::{ClientRequest, ClientResponse, MAX_ANSWER_SIZE, Read};
-use crate::process::wall_clock;
+use crate::runtime::{Instant, sleep, timeout, timeout_at, wall_clock};
 use crate::store::client::writes::{MAX_ENTRY_COMMANDS, MAX_ENTRY_SIZE};
 use crate::store::disk::directory::FORMAT;
 use crate::store::machine::apply::CLOCK;
@@ -79,7 +78,7 @@ impl Replica {
                 let Some(row) = (query.watched_row)(&read.query, rows)? else { break };
                 rows.watch(row)
             };
-            if timeout_at(deadline.into(), written).await.is_err() {
+            if timeout_at(deadline, written).await.is_err() {
                 break;
             }
         }

@@ -5,11 +5,10 @@ use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::replica::Replica;
+use crate::runtime::{sleep, spawn_blocking, timeout};
 use crate::store::Rows;
 use crate::store::disk::Disk;
 use crate::store::disk::health::damaged;

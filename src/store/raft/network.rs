@@ -15,7 +15,6 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::SnapshotOf;
-use tokio::time::timeout;
 
 use super::chunks;
 use super::followers::Followers;
@@ -23,6 +22,7 @@ use super::records::{LogId, Progress, Types, Vote, VoteRecord};
 use super::state::SnapshotRows;
 use super::wire::{Append, Ballot, Kind, RaftRequest, RaftResponse, SnapshotHead, exchange, read_response};
 use crate::peer::{self, write_frame};
+use crate::runtime::{self, timeout};
 use crate::store::peers::Peers;
 
 /// How long an RPC may take. The limit is generous, because a retry only makes more work for a slow disk.
@@ -111,7 +111,7 @@ impl Remote {
         for chunk in chunks::seal(snapshot.snapshot) {
             timeout(RPC_TIMEOUT, write_frame(&mut link, &chunk?)).await??;
             // Yield, because heartbeats and session renewals share this thread.
-            tokio::task::yield_now().await;
+            runtime::yield_now().await;
         }
         loop {
             let response = timeout(RPC_TIMEOUT, read_response(&mut link)).await??;

@@ -9,16 +9,16 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
 
 use super::records::{EncodedCommand, EntryId, Proposal};
 use super::replica::Replica;
 use super::wire::{ClientResponse, Lane, Write};
+use crate::runtime::{self, Instant, sleep, timeout};
 use crate::store::client::COMMIT_TIMEOUT;
 use crate::store::client::writes::BULK_SIZE;
 use crate::store::{StoreError, encode};
@@ -102,7 +102,7 @@ impl Replica {
         if !self.proposals.latest().get(&sender.client).is_some_and(|earlier| earlier.covers(sender.number)) {
             // The write runs in its own task, so that it continues if the client's link breaks.
             let proposing = timeout(COMMIT_TIMEOUT, self.clone().admit_and_propose(write));
-            let task = tokio::spawn(self.stopped.clone().run_until_cancelled_owned(proposing));
+            let task = runtime::spawn(self.stopped.clone().run_until_cancelled_owned(proposing));
             let outcome = task.map(|ended| ended.ok()??.ok()?).boxed().shared();
             let proposed = Proposed { number: sender.number, began: Instant::now(), outcome };
             self.proposals.latest().insert(sender.client, proposed);
@@ -131,7 +131,7 @@ impl Replica {
         if small_writes.load(Relaxed) > small_writes_before {
             // A small write arrived behind this entry. Holding the permits for as long again keeps bulk data to half of
             // the time.
-            tokio::spawn(sleep(began.elapsed().min(MAX_BULK_PAUSE)).map(|()| drop(permit)));
+            runtime::spawn(sleep(began.elapsed().min(MAX_BULK_PAUSE)).map(|()| drop(permit)));
         }
         response
     }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
-use tokio::time::timeout;
 
 use super::chunks::{self, Chunk, ChunkChecksum};
 use super::current::CurrentReplica;
@@ -20,6 +19,7 @@ use super::wire::{
     SnapshotHead, framed,
 };
 use crate::peer::{Stream, read_frame, write_frame};
+use crate::runtime::{self, timeout};
 use crate::store::cluster::founding::Founding;
 use crate::store::disk::health::damaged;
 use crate::store::disk::volume::Volume;
@@ -208,15 +208,16 @@ impl Server {
         head: SnapshotHead,
         link: &mut Stream,
     ) -> io::Result<RaftResponse> {
-        let mut spool = self.volume.on_directory(|directory| tempfile::tempfile_in(&directory.path)).await?;
+        let mut spool =
+            self.volume.on_directory(|directory| runtime::fs::tempfile_in(&directory.path)).await?;
         let mut checksum = ChunkChecksum::default();
         let mut is_complete = false;
         while !is_complete {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
             checksum.check(&chunk)?;
             is_complete = chunk.rows.is_empty();
-            spool = tokio::task::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool))
-                .await??;
+            spool =
+                runtime::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool)).await??;
         }
         spool.rewind()?;
         let (last_log_id, last_membership) = head.progress.into_parts()?;

@@ -4,7 +4,7 @@
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::EntryPayload;
@@ -12,9 +12,9 @@ use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 use redb::WriteTransaction;
 use tokio::sync::Notify;
-use tokio::task::spawn_blocking;
 
 use super::records::{Entry, LogId, Progress, Replies, Row, Types};
+use crate::runtime::{self, Instant, spawn_blocking};
 use crate::store::disk::bulk::{put_in_order, remove_in_order};
 use crate::store::disk::layers::Layers;
 use crate::store::disk::{Disk, DiskView, STATE, failure, put_meta};
@@ -117,7 +117,7 @@ impl State {
     /// Waits until a large entry can be applied without waiting for a save.
     pub async fn until_room(&self) {
         while self.rows().unsaved_size() > ADMISSION_LIMIT {
-            tokio::time::sleep(ROOM_POLL).await;
+            runtime::sleep(ROOM_POLL).await;
         }
     }
 
@@ -195,7 +195,7 @@ impl RaftStateMachine<Types> for State {
             }
             self.save_if_full().await?;
             if running_since.elapsed() > LONGEST_RUN {
-                tokio::task::yield_now().await;
+                runtime::yield_now().await;
                 running_since = Instant::now();
             }
         }

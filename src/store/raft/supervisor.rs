@@ -5,11 +5,10 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, SnapshotPolicy};
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info};
 
@@ -22,6 +21,7 @@ use super::records::{Membership, MembershipRecord};
 use super::replica::Replica;
 use super::state::State;
 use crate::config;
+use crate::runtime::{self, Instant, sleep};
 use crate::store::client::Client;
 use crate::store::cluster::founder::Founder;
 use crate::store::disk::Disk;
@@ -123,7 +123,7 @@ impl Supervisor {
         let id = match disk.meta("replica")? {
             Some(id) => id,
             None => {
-                let id = rand::random_range(1..=u64::MAX);
+                let id = runtime::random_range(1..=u64::MAX);
                 disk.set_meta("replica", id).await.map(|()| id)?
             }
         };

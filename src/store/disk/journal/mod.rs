@@ -7,7 +7,6 @@
 pub mod format;
 mod writer;
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -19,6 +18,8 @@ use writer::{Job, Writer};
 
 use super::Disk;
 use super::health::{DiskHealth, damaged};
+use crate::runtime;
+use crate::runtime::fs::File;
 use crate::store::raft::records::LogIdRecord;
 
 const PREFIX: &str = "journal-";
@@ -56,7 +57,7 @@ impl Journal {
         writer.remove_unlisted_files()?;
         let end = writer.end();
         let (jobs, queue) = mpsc::channel();
-        std::thread::Builder::new().name("journal".into()).spawn(move || writer.run(&queue))?;
+        runtime::spawn_thread("journal", move || writer.run(&queue))?;
         Ok(Self { directory: directory.into(), health: disk.health.clone(), end, jobs })
     }
 

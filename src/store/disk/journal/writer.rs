@@ -1,6 +1,5 @@
 //! The thread that writes and syncs the journal's files.
 
-use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,6 +8,7 @@ use std::time::Duration;
 
 use super::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
 use super::{Files, JournalOffset, is_journal_file, path_of};
+use crate::runtime::fs::{self, File};
 use crate::store::disk::{Disk, put_meta};
 use crate::store::raft::records::LogIdRecord;
 

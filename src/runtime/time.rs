@@ -1,8 +1,9 @@
-//! The machine's clocks: the uptime for deadlines, and the wall clock for display.
+//! The clocks, and waiting for them.
 
 use std::time::Duration;
 
 use nix::time::ClockId;
+pub use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout, timeout_at};
 
 #[cfg(target_os = "linux")]
 const CLOCK: ClockId = ClockId::CLOCK_BOOTTIME;
@@ -17,5 +18,10 @@ pub fn uptime() -> Duration {
 
 /// Returns the milliseconds since 1970. This clock can jump, so it must not decide any deadline.
 pub fn wall_clock() -> u64 {
-    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+    since_epoch().as_millis() as u64
+}
+
+/// The wall clock at its full precision.
+pub fn since_epoch() -> Duration {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

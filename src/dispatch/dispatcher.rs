@@ -8,7 +8,7 @@ use http::header::{CACHE_CONTROL, HeaderValue, SET_COOKIE};
 use super::attempts::{Sender, Target};
 use super::destination::services::Service;
 use super::plan::{CurrentPlan, Plan};
-use super::routing::table::RoutePolicy;
+use super::route_policy::RoutePolicy;
 use super::routing::{Routing, affinity, key};
 use crate::idempotency::{self, IdempotencyKeys, Scope};
 use crate::problem::{Code, Problem};

@@ -20,6 +20,7 @@ mod holder;
 mod own_calls;
 mod peer_requests;
 mod plan;
+mod route_policy;
 mod routing;
 
 pub use app_errors::AppErrors;

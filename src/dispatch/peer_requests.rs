@@ -13,7 +13,7 @@ use super::holder::Holders;
 use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
 use super::holder::leader::RINGWAY_LEADER_OF;
 use super::plan::{CurrentPlan, Plan};
-use super::routing::table::RoutePolicy;
+use super::route_policy::RoutePolicy;
 use crate::config::Limits;
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;

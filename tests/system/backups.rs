@@ -110,7 +110,7 @@ async fn everything_comes_back_from_a_backup_and_a_damaged_one_changes_nothing()
         (&whole[..whole.len() - 9], "cut off"),
         (&whole[..999], "cut off"),
         (&flipped, ""),
-        (&[&whole[..], b"x"].concat(), "after its end"),
+        (&[&whole[..], b"x"].concat(), "after its last chunk"),
         (b"hello", "not a Ringway backup"),
     ] {
         let launch = Launch::named("n1").with_disk();

@@ -98,7 +98,7 @@ fn no_machine_uses_a_clock_randomness_io_or_an_api_type() {
 fn the_clusters_logic_gets_time_randomness_tasks_sockets_and_files_only_from_the_runtime() {
     let forbidden = [
         "tokio::time",
-        "time::Instant",
+        "std::time::Instant",
         "Instant}",
         "SystemTime",
         "rand::random",

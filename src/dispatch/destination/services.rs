@@ -12,8 +12,8 @@ use http::header::{HOST, VIA};
 
 use super::{Destination, DestinationFactory, Kind};
 use crate::config::{self, Config, Name, ServiceUrl};
+use crate::dispatch::route_policy::RoutePolicy;
 use crate::dispatch::routing::path;
-use crate::dispatch::routing::table::RoutePolicy;
 use crate::problem::{Code, Problem};
 use crate::proxy::{Connector, Outbound, Upstream, headers};
 use crate::resilience::Budget;

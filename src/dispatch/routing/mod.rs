@@ -24,7 +24,9 @@ use crate::proxy::headers::RINGWAY_KEY;
 use crate::ring::Position;
 use key::Key;
 use path::Segment;
-use table::{Route, RoutePolicy, Table};
+use table::{Route, Table};
+
+use super::route_policy::RoutePolicy;
 
 pub struct Routes {
     table: Table,

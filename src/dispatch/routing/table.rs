@@ -11,10 +11,9 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::path::Segment;
-use crate::config::{self, Config, Idempotency, KeySource, Mode, Name, PRIMARY, Policy, fold_case};
+use crate::config::{self, Config, Idempotency, KeySource, Mode, Name, PRIMARY, fold_case};
 use crate::dispatch::destination::services::{Service, Services};
-use crate::proxy::{Failure, Outbound};
-use crate::resilience::{BodyMemory, Shares};
+use crate::dispatch::route_policy::RoutePolicy;
 use crate::ring::fingerprint32;
 
 #[derive(Default)]
@@ -22,14 +21,6 @@ pub struct Table {
     root: Branch,
     internal: Vec<Arc<Route>>,
     pub checksum: u32,
-}
-
-/// How a route's requests may be retried, and which shares of memory their bodies use.
-pub struct RoutePolicy {
-    pub policy: Policy,
-    /// Whether the app discards duplicates, which makes a request of any method safe to repeat.
-    pub dedupes: bool,
-    pub memory: Arc<Shares>,
 }
 
 pub struct Route {
@@ -55,29 +46,6 @@ struct Branch {
     literals: BTreeMap<Vec<u8>, Branch>,
     parameter: Option<Box<Branch>>,
     route: Option<Arc<Route>>,
-}
-
-impl RoutePolicy {
-    pub fn usual(config: &Config) -> Self {
-        Self::new(config.policy(None), false)
-    }
-
-    pub fn new(policy: Policy, dedupes: bool) -> Self {
-        Self { policy, dedupes, memory: Arc::default() }
-    }
-
-    /// Charges the request's body to this route's share of `memory`. Up to `keep_limit` bytes of the body may be kept.
-    pub async fn reserve_memory(
-        &self,
-        request: &Outbound,
-        memory: &Arc<BodyMemory>,
-        keep_limit: usize,
-    ) -> Result<(), Failure> {
-        if !request.body.needs_memory() {
-            return Ok(());
-        }
-        Box::pin(request.reserve_memory(memory.account(&self.memory), keep_limit)).await
-    }
 }
 
 impl Table {

@@ -20,7 +20,8 @@ use tokio::sync::watch;
 
 use super::machine::lifecycle::{Hold, HoldChange};
 use super::machine::records::{BatchId, Grant, QueueMetadata};
-use super::query::scan::{Reopened, Scan, ScanRange, ScanResult};
+use super::query::scan::{Reopened, Scan};
+use super::query::search::{ScanRange, ScanResult};
 use crate::config::Name;
 use crate::path::parse_path;
 use crate::ring::Position;

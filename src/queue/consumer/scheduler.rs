@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng};
 use super::cursors::Rescan;
 use super::window::{Item, Key, Requeue, Window};
 use crate::queue::machine::settings::Settings;
-use crate::queue::query::scan::{ScanRange, ScanResult};
+use crate::queue::query::search::{ScanRange, ScanResult};
 use crate::runtime::Instant;
 
 /// The number of events that must fail alone, in a row, before the scheduler assumes an outage.

@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 use super::cursors::Rescan;
 use super::scheduler::{Batch, BatchOutcome, EventOutcome, Scheduler};
 use crate::queue::machine::settings::Settings;
-use crate::queue::query::scan::{ScanRange, ScanResult};
+use crate::queue::query::search::{ScanRange, ScanResult};
 use crate::ring::Position;
 use crate::runtime::Instant;
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::cursors::{Rescan, ScanCursors};
 use crate::queue::machine::settings::{MAX_BATCH_BYTES, Settings};
-use crate::queue::query::scan::{ScanRange, ScanResult};
+use crate::queue::query::search::{ScanRange, ScanResult};
 use crate::runtime::Instant;
 
 const MIN_CAPACITY: usize = 4096;

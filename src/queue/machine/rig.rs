@@ -8,7 +8,7 @@ use super::publish::Published;
 use super::records::{BatchId, Event, Grant, QueueMetadata};
 use crate::config::Name;
 use crate::json::RawJson;
-use crate::queue::query::scan::ScanRange;
+use crate::queue::query::search::ScanRange;
 use crate::queue::query::status::Running;
 use crate::queue::*;
 use crate::store::{Hex, Sandbox, decode};

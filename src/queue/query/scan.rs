@@ -4,12 +4,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::search::search;
+use super::search::{ScanRange, ScanResult, search};
 use crate::config::Name;
 use crate::queue::machine::records::{
     self, BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
@@ -38,25 +37,6 @@ pub struct Scan {
     pub queue: Name,
     pub grant: Grant,
     pub range: ScanRange,
-}
-
-/// The part of a queue that one scan covers.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ScanRange {
-    /// The first sequence number to scan.
-    pub from: u64,
-    /// Set for a catch-up scan: the sequence number before which to stop, and the lagging keys to look for.
-    pub behind: Option<(u64, HashSet<Arc<str>>)>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct ScanResult {
-    /// The sequence number, key and size in bytes of each event that was found.
-    pub events: Vec<(u64, Arc<str>, usize)>,
-    /// The keys that have more events than one scan returns, each with the first sequence number that was left out.
-    pub cut: Vec<(u64, Arc<str>)>,
-    /// The sequence number at which the next scan starts. This scan covered its range up to that number.
-    pub next: u64,
 }
 
 impl Query for Scan {

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
-use super::scan::{ScanRange, ScanResult};
+use serde::{Deserialize, Serialize};
+
 use crate::queue::machine::index::{BLOCK, Entry, KeyHash};
 use crate::queue::machine::records::{
     COUNTERS, Event, EventHeader, EventState, Grant, QueueCounters, QueueMetadata, Size,
@@ -27,6 +28,25 @@ const MAX_STEP_BYTES: u64 = 4096;
 /// The most events that one key gets once a scan's result is half full. The limit leaves room for the keys further
 /// on.
 const FAIR_SHARE: usize = 16;
+
+/// The part of a queue that one scan covers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScanRange {
+    /// The first sequence number to scan.
+    pub from: u64,
+    /// Set for a catch-up scan: the sequence number before which to stop, and the lagging keys to look for.
+    pub behind: Option<(u64, HashSet<Arc<str>>)>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ScanResult {
+    /// The sequence number, key and size in bytes of each event that was found.
+    pub events: Vec<(u64, Arc<str>, usize)>,
+    /// The keys that have more events than one scan returns, each with the first sequence number that was left out.
+    pub cut: Vec<(u64, Arc<str>)>,
+    /// The sequence number at which the next scan starts. This scan covered its range up to that number.
+    pub next: u64,
+}
 
 /// Finds the events in `range` that the grant's holder should deliver. Returns `None` if the store does not have
 /// the roster version that the grant names.

@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::scan::{ScanRange, ScanResult};
+use super::search::{ScanRange, ScanResult};
 use crate::queue::machine::batches::AckBatch;
 use crate::queue::machine::index::BLOCK;
 use crate::queue::machine::migrate::BuildIndex;

@@ -272,7 +272,7 @@ impl<'a> Attempts<'a> {
                 return (Err(no_store), None);
             }
             if waited >= holders.max_wait || !self.may_fail_over() {
-                // The request has already waited, so it fails with a code that no policy retries.
+                // The request has already waited. Policies retry `NoOwner`, so an actor's request fails with `NotReady`.
                 let code = if matches!(holder, Holder::OwnerOf(_)) { Code::NotReady } else { NoLeader };
                 return (Err(Failure::not_sent(code, failure.detail)), None);
             }

@@ -9,7 +9,8 @@
 //!
 //! Only the node that a request first reaches, its *entry node*, chooses a destination and retries. A node that
 //! receives a forwarded request gives it to its own app once, whatever its own ring says. So attempts never
-//! multiply, and no request can loop.
+//! multiply, and no request can loop. The exception is an actor's request, which may follow its key to a new owner.
+//! That owner never forwards it again.
 
 mod app_errors;
 mod attempts;

@@ -1,5 +1,5 @@
 //! Handles the requests that another node has forwarded. Each goes to this node's app once, whatever this node's
-//! ring says.
+//! ring says. An actor's request may instead follow its key to a new owner.
 
 use std::sync::Arc;
 

@@ -14,6 +14,7 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::frame::{read_frame, write_frame};
 use super::keys::{MutualTls, TLS_NAME};
 use super::{Keys, Stream};
 use crate::config::Name;
@@ -150,25 +151,4 @@ impl Links {
 
 fn tls_error(error: io::Error) -> LinkError {
     if error.kind() == io::ErrorKind::InvalidData { LinkError::Tls(error) } else { LinkError::Io(error) }
-}
-
-/// Sends a message, prefixed with its length as four big-endian bytes.
-pub async fn write_frame(stream: &mut Stream, message: &impl Message) -> io::Result<()> {
-    let size = message.encoded_len();
-    let mut frame = Vec::with_capacity(4 + size);
-    frame.extend((size as u32).to_be_bytes());
-    message.encode(&mut frame)?;
-    stream.write_all(&frame).await?;
-    stream.flush().await
-}
-
-pub async fn read_frame<M: Message + Default>(stream: &mut Stream, max_size: u32) -> io::Result<M> {
-    let size = stream.read_u32().await?;
-    if size > max_size {
-        let message = format!("a frame of {size} bytes is over the limit of {max_size}");
-        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-    }
-    let mut frame = vec![0; size as usize];
-    stream.read_exact(&mut frame).await?;
-    Ok(M::decode(bytes::Bytes::from(frame))?)
 }

@@ -4,12 +4,14 @@
 //! link and packet is also bound to its intended recipient. A process that inherits a dead member's address is
 //! therefore never mistaken for that member.
 
+mod frame;
 mod keys;
 mod link;
 mod seal;
 mod stream;
 
+pub use frame::{encode_frame, framed, read_frame, write_frame};
 pub use keys::{Keys, tls_provider};
-pub use link::{LinkError, Links, Purpose, read_frame, write_frame};
+pub use link::{LinkError, Links, Purpose};
 pub use seal::{Rejection, SEAL_OVERHEAD, Sealer};
 pub use stream::{Stream, accept};

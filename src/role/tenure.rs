@@ -155,9 +155,9 @@ impl Roles {
             }
         };
         let hold = async {
-            tokio::select! {
-                () = handover => info!(role, fence, "this node lets go of the role"),
-                () = self.lease.lapse(tenure.session) => warn!(role, fence, "this node's lease ran out, so it no longer leads"),
+            match self.lease.within(tenure.session, handover).await {
+                Some(()) => info!(role, fence, "this node lets go of the role"),
+                None => warn!(role, fence, "this node's lease ran out, so it no longer leads"),
             }
             tenure.finished.cancel();
             stop_running.cancel();

@@ -43,7 +43,8 @@ pub fn open_nodes(rows: &dyn Rows) -> io::Result<BTreeSet<String>> {
 /// Returns the closed sessions that still have rows in `table`. Each key of the table must start with a session's id,
 /// written as [`Hex`].
 pub fn closed_holders<T>(rows: &dyn Rows, table: &Table<T>) -> io::Result<Vec<u64>> {
-    let (mut closed, mut from) = (Vec::new(), 0);
+    let mut closed = Vec::new();
+    let mut from = 0;
     while let Some(key) = table.keys(rows, Hex(from), 1)?.pop() {
         let (session, _) = Hex::split(&key)?;
         closed.extend((!is_open(rows, session)?).then_some(session));

@@ -94,7 +94,7 @@ impl Lease {
     }
 
     /// Waits until this session's lease has run out.
-    pub async fn lapse(&self, session: u64) {
+    async fn lapse(&self, session: u64) {
         while let Some(left) = self.good_until(session).checked_sub(uptime()) {
             sleep(left.min(RENEW_EVERY)).await;
         }

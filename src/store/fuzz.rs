@@ -70,8 +70,11 @@ pub fn backup(bytes: &[u8]) {
         |part: &[u8]| vec![Row { key: String::from_utf8_lossy(part).into(), value: part.to_vec().into() }];
     let rows: Vec<_> = bytes.split(|byte| *byte == 0).map(row).collect();
     let sealed = chunks::seal(Box::new([vec![label]].into_iter().chain(rows.clone()).map(Ok)));
-    let mut file: Vec<u8> =
-        backup::MAGIC.iter().copied().chain(sealed.flatten().flat_map(|chunk| chunk.framed())).collect();
+    let mut file: Vec<u8> = backup::MAGIC
+        .iter()
+        .copied()
+        .chain(sealed.flatten().flat_map(|chunk| crate::peer::encode_frame(&chunk)))
+        .collect();
     assert_eq!(rows_of(file.clone()).ok().as_ref(), Some(&rows));
     assert!(rows_of(file[..crc32fast::hash(bytes) as usize % file.len()].into()).is_err());
     flip_a_bit(&mut file, bytes);

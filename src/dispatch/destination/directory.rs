@@ -85,7 +85,8 @@ impl Directory {
         holder: &Name,
         key: Option<Position>,
     ) -> impl Future<Output = ()> + use<> {
-        let (directory, holder) = (self.clone(), holder.clone());
+        let directory = self.clone();
+        let holder = holder.clone();
         let is_elsewhere = move |topology: &Topology| {
             key.and_then(|key| topology.ring.owners(key).next()).is_some_and(|owner| *owner != holder)
         };

@@ -36,7 +36,7 @@ const ROSTER_WAIT: Duration = Duration::from_secs(1);
 /// The header holds the fields in order, separated by spaces. For example, `7 true 60000 carts alice` has fence 7,
 /// may follow its key, has 60,000 ms, is for the key `alice` of the actor `carts`, and has no ticket.
 pub struct ForwardedTurn {
-    /// The version of the sender's roster.
+    /// The fence of the sender's roster, which rises whenever a key moves.
     fence: u64,
     /// Whether the request may be forwarded again if the key has moved.
     pub may_follow: bool,

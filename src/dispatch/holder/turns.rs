@@ -101,7 +101,7 @@ impl Actors {
     /// Waits in the actor's mailbox, and then sends the request to the local app.
     ///
     /// If the key has moved by the time an [`Arrival::Fresh`] request reaches the front, the request is forwarded to
-    /// the new owner. The requests behind it wait for its reply, and so keep their order.
+    /// the new owner. The requests behind it wait until its reply begins, and so keep their order.
     pub async fn take_turn(
         &self,
         actor: &Actor,
@@ -161,8 +161,8 @@ impl Actors {
             };
             let result = Box::pin(self.forwarder.send(&owner, actor, request, false, &options)).await;
             // If the key has moved back meanwhile, the request still has its slot in this mailbox, and waits again.
-            let was_too_late = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
-            if !(was_too_late && request.can_be_sent() && owner_if(Kind::App).is_some()) {
+            let peer_lacks_key = result.as_ref().is_err_and(|failure| failure.code == Code::NoOwner);
+            if !(peer_lacks_key && request.can_be_sent() && owner_if(Kind::App).is_some()) {
                 return result;
             }
         };

@@ -39,7 +39,7 @@ pub struct Scheduler {
     /// A logical clock that rises whenever a batch starts or ends.
     tick: u64,
     /// The latest start tick among the batches in which the app acknowledged an event.
-    acknowledged_at: u64,
+    acknowledged_batch_started_at: u64,
     /// The number of failures in a row that suggest an outage. An acknowledgement resets the count, and an
     /// unreachable app raises it straight to [`OUTAGE_THRESHOLD`].
     failures: u32,
@@ -56,7 +56,7 @@ pub struct Scheduler {
 #[derive(Debug, Default)]
 pub struct Batch {
     pub items: Vec<Item>,
-    /// Whether a failure of this batch counts towards `max_attempts`. A failure counts only when the app is known
+    /// Whether a failure of the whole batch counts towards `max_attempts`. It counts only when the app is known
     /// to work: the batch's only event failed alone, and the app has since acknowledged another batch.
     pub counts_as_attempt: bool,
     /// The FIFOs in the batch, in the order of `items`, each with the number of items that it gave.
@@ -113,7 +113,7 @@ impl Scheduler {
             in_flight_retries: 0,
             was_retry: false,
             tick: 0,
-            acknowledged_at: 0,
+            acknowledged_batch_started_at: 0,
             failures: 0,
             has_new_fifo: false,
             backoff_until: None,
@@ -188,7 +188,7 @@ impl Scheduler {
             event_outcomes.iter().filter(|event_outcome| **event_outcome == EventOutcome::Failed).count();
         let is_split = failed > 1 && outcome != BatchOutcome::Answered;
         if event_outcomes.contains(&EventOutcome::Acknowledged) {
-            self.acknowledged_at = self.acknowledged_at.max(batch.started_at);
+            self.acknowledged_batch_started_at = self.acknowledged_batch_started_at.max(batch.started_at);
             self.backoff_until.take_if(|_| self.failures >= OUTAGE_THRESHOLD);
             self.failures = 0;
         }
@@ -271,7 +271,7 @@ impl Scheduler {
     fn retry(&mut self) -> Option<Batch> {
         let has_slot = self.in_flight_retries < (self.settings.concurrency / 2).max(1);
         let (item, fifo_key, head_failure) = has_slot.then(|| self.window.retry())??;
-        let counts_as_attempt = head_failure.since_tick < self.acknowledged_at;
+        let counts_as_attempt = head_failure.since_tick < self.acknowledged_batch_started_at;
         Some(Batch {
             items: vec![item],
             counts_as_attempt,

@@ -71,7 +71,7 @@ impl Command for CreateQueue {
                 return Err(Code::Conflict.because(detail).into());
             }
             if *old != settings {
-                // Only a change of `on_dead_letter` makes consumers rescan. Other changes just renew their grants.
+                // Consumers rescan if `on_dead_letter` changes or the queue is serial. Otherwise they just renew their grants.
                 queue.next_epoch((old.on_dead_letter == settings.on_dead_letter).then_some(&[]));
                 let metadata = queue.metadata_mut();
                 if metadata.settings.resume_on_start && !settings.resume_on_start {

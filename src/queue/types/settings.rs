@@ -52,8 +52,8 @@ pub struct QueueSettings {
     /// How long the app has to answer a batch. 30 s by default.
     #[serde(default = "milliseconds::<30_000>")]
     pub timeout: Span,
-    /// How many failures make an event a dead letter. A failure counts only when the app is known to work. 10 by
-    /// default.
+    /// How many failures make an event a dead letter. A failure counts if the app names the event in `failed`, or
+    /// if the app acknowledges another batch between two failures of this event alone. 10 by default.
     #[serde(default = "count::<10>")]
     #[schema(minimum = 1, maximum = 1_000_000)]
     pub max_attempts: u32,

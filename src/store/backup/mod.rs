@@ -46,7 +46,7 @@ impl Store {
         let chunks = stream::try_unfold(Some(link), async |link| {
             let Some(mut link) = link else { return Ok(None) };
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(&mut link, MAX_FRAME_SIZE)).await??;
-            Ok(Some((chunk.framed().into(), Some(link).filter(|_| !chunk.rows.is_empty()))))
+            Ok(Some((peer::encode_frame(&chunk).into(), Some(link).filter(|_| !chunk.rows.is_empty()))))
         });
         Ok(stream::iter([Ok(Bytes::from_static(MAGIC))]).chain(chunks))
     }

@@ -8,10 +8,10 @@ use futures_util::{StreamExt, TryStreamExt, future, stream};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::peer::write_frame;
+use crate::peer::{framed, write_frame};
 use crate::runtime;
 use crate::store::peers::Peers;
-use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, RaftRequest, framed};
+use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest};
 use crate::store::{decode, encode};
 
 type PendingRequest = (ClientRequest, oneshot::Sender<ClientResponse>);
@@ -53,7 +53,7 @@ async fn run_connection(
         &RaftRequest { store: peers.store_id(), replica: 0, kind: Some(Kind::ClientConnection(true)) },
     )
     .await?;
-    let (output, input) = framed(link).split();
+    let (output, input) = framed(link, MAX_FRAME_SIZE).split();
     let in_flight = Mutex::new(HashMap::new());
     let in_flight = || in_flight.lock().expect("no holder panics");
     let requests =

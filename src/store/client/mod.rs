@@ -217,7 +217,7 @@ impl Client {
         response
     }
 
-    /// The live voters that gossip knows of, with the best one to try last.
+    /// The live voters that gossip knows of, from worst to best, because the caller pops from the end.
     fn likely_leaders(&self) -> Vec<String> {
         let mut voters: Vec<_> = self
             .peers

@@ -4,7 +4,7 @@
 //! at most one entry in flight. The commands that arrive meanwhile are batched into the next entry, so that they share
 //! one sync.
 //!
-//! - An entry keeps its number however often it is resent, so it applies once.
+//! - An entry keeps its number however often it is resent, so `machine::apply` detects a duplicate.
 //! - Once a write has failed with an unknown outcome, it cannot apply after a write that is made later.
 
 use std::pin::pin;

@@ -19,13 +19,6 @@ pub struct Chunk {
     checksum: u32,
 }
 
-impl Chunk {
-    /// Encodes the chunk, with its length as a prefix.
-    pub fn framed(&self) -> Vec<u8> {
-        [&(self.encoded_len() as u32).to_be_bytes()[..], &self.encode_to_vec()].concat()
-    }
-}
-
 /// The running checksum of a series of chunks.
 #[derive(Default)]
 pub struct ChunkChecksum(crc32fast::Hasher);
@@ -58,7 +51,7 @@ pub fn seal(rows: SnapshotRows) -> impl Iterator<Item = io::Result<Chunk>> + Sen
     rows.chain([Ok(Vec::new())]).map(move |rows| Ok(checksum.seal(rows?)))
 }
 
-/// Reads and verifies [framed](Chunk::framed) chunks, up to the empty chunk that must end the file.
+/// Reads and verifies [framed](crate::peer::encode_frame) chunks, up to the empty chunk that must end the file.
 pub fn read(mut file: impl Read + Send + 'static) -> SnapshotRows {
     let mut checksum = ChunkChecksum::default();
     let mut next = move || {

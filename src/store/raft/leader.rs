@@ -43,7 +43,7 @@ impl Replica {
     /// Handles a client's request as the leader, or answers [`ClientResponse::NotLeader`].
     pub async fn handle_as_leader(self: &Arc<Self>, request: ClientRequest) -> ClientResponse {
         let limit = WORK_TIMEOUT + request.wait();
-        // Here and in the handlers, `None` means that this replica is not the leader.
+        // Here and in the handlers, `None` means that this replica is not the leader, or could not finish the request.
         let work = async {
             match request {
                 _ if !self.raft.is_leader() => None,

@@ -1,6 +1,7 @@
 //! How the leader admits clients' writes to the log.
 //!
-//! - A write is appended once, however often its client polls for it or resends it.
+//! - A resent write is not appended while this leader remembers it. After a failover it may be appended again, and
+//!   `machine::apply` skips the duplicate.
 //! - Bulk data is admitted only as fast as it is applied and saved, so that no session renewal or small write waits
 //!   behind much bulk data. A write that is not admitted in time is refused, and never reaches the log.
 //! - While small writes are also arriving, bulk data gets the log for at most half of the time.

@@ -16,9 +16,9 @@ use super::records::{EntryRecord, LogId, Types};
 use super::replica::Replica;
 use super::wire::{
     Append, Ballot, ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse,
-    SnapshotHead, framed,
+    SnapshotHead,
 };
-use crate::peer::{Stream, read_frame, write_frame};
+use crate::peer::{Stream, encode_frame, framed, read_frame, write_frame};
 use crate::runtime::{self, timeout};
 use crate::store::cluster::founding::Founding;
 use crate::store::disk::health::damaged;
@@ -69,7 +69,7 @@ impl Server {
 
     /// Handles a client's requests concurrently. Each response carries the number of its request.
     async fn serve_client(&self, link: Stream) -> io::Result<()> {
-        let (output, input) = framed(link).split();
+        let (output, input) = framed(link, MAX_FRAME_SIZE).split();
         let requests = stream::try_unfold(input, |mut input| async {
             let frame = timeout(IDLE_TIMEOUT, input.try_next()).await??;
             io::Result::Ok(Some((
@@ -216,8 +216,8 @@ impl Server {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
             checksum.check(&chunk)?;
             is_complete = chunk.rows.is_empty();
-            spool =
-                runtime::spawn_blocking(move || spool.write_all(&chunk.framed()).map(|()| spool)).await??;
+            spool = runtime::spawn_blocking(move || spool.write_all(&encode_frame(&chunk)).map(|()| spool))
+                .await??;
         }
         spool.rewind()?;
         let (last_log_id, last_membership) = head.progress.into_parts()?;

@@ -9,7 +9,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::{Message, Oneof};
 use serde::{Deserialize, Serialize};
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::records::{EncodedCommand, EntryId, EntryRecord, LogIdRecord, Progress, Replies, VoteRecord};
 use crate::peer::{Stream, read_frame, write_frame};
@@ -266,9 +265,4 @@ pub async fn read_response(link: &mut Stream) -> io::Result<RaftResponse> {
 pub async fn exchange(link: &mut Stream, request: &RaftRequest) -> io::Result<RaftResponse> {
     write_frame(link, request).await?;
     read_response(link).await
-}
-
-/// Splits a client's link into frames, each of which holds one numbered request or response.
-pub fn framed(link: crate::peer::Stream) -> Framed<crate::peer::Stream, LengthDelimitedCodec> {
-    LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME_SIZE as usize).new_framed(link)
 }

@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 /// Ends the search for orphans even if one of them belongs to another user, cannot be stopped, and keeps forking.
 const MAX_PASSES: usize = 20;
+/// The longest wait, in milliseconds, for a process to finish replacing its program.
+const MAX_EXEC_WAIT_MS: usize = 100;
 
 /// The ids of a process, its parent and its session.
 struct ProcessIds {
@@ -61,8 +64,31 @@ fn signal_trees(is_root: impl Fn(&ProcessIds) -> bool, signal: Signal) -> HashSe
 
 fn has_variable(process: Pid, variable: &str, value: &OsStr) -> bool {
     let wanted = [variable.as_bytes(), b"=", value.as_encoded_bytes()].concat();
-    let environment = std::fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-    environment.split(|byte| *byte == 0).any(|entry| entry == wanted)
+    let read = || std::fs::read(format!("/proc/{process}/environ"));
+    // A process has no environment for a moment while it replaces its program.
+    for _ in 0..MAX_EXEC_WAIT_MS {
+        let was_in_exec = is_in_exec(process);
+        match read() {
+            Ok(environment) if environment.is_empty() && (was_in_exec || is_in_exec(process)) => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            Ok(environment) => return environment.split(|byte| *byte == 0).any(|entry| entry == wanted),
+            Err(_) => break,
+        }
+    }
+    false
+}
+
+/// Whether the process has memory, but the kernel has not yet put an environment there.
+#[cfg(target_os = "linux")]
+fn is_in_exec(process: Pid) -> bool {
+    let stat = procfs::process::Process::new(process.as_raw()).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| stat.vsize > 0 && stat.env_end == Some(0))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_in_exec(_: Pid) -> bool {
+    false
 }
 
 #[cfg(target_os = "linux")]

@@ -122,7 +122,9 @@ async fn a_daemon_outlives_on_promote_but_nothing_outlives_the_watchdog_of_run()
     let (watchdog, writer) = started.split_once(' ').unwrap();
     kill(watchdog);
     until("it runs again", async || lines(&run_file).len() == 2).await;
-    assert!(!is_alive(writer) && is_alive(&daemon));
+    // The writer has been sent SIGKILL, but on a busy machine it takes a moment to disappear.
+    until("the old writer is gone", async || !is_alive(writer)).await;
+    assert!(is_alive(&daemon));
     kill(&daemon);
 }
 

@@ -1,7 +1,7 @@
 //! Simulates clusters of 10, 100 and 1,000 members for ten minutes each, with 1% loss.
 
 #[expect(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/simulation/sim.rs"]
+#[path = "../tests/gossip/sim.rs"]
 mod sim;
 
 use std::process::ExitCode;

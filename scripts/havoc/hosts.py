@@ -8,6 +8,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+import plants
 from lab import REPOSITORY, Lab, Process, run
 
 SUBNET = "10.77.0"
@@ -90,6 +91,7 @@ class Host:
             "RINGWAY_SECRET": "a secret that only this experiment uses",
             "RINGWAY_API_TOKEN": "chaos",
             "LD_PRELOAD": f"{self.lab.directory / 'faults.so'} {fake_time}",
+            plants.VARIABLE: os.environ.get(plants.VARIABLE, ""),
             "FAULTS": str(self.switches),
             "FAKETIME_TIMESTAMP_FILE": str(self.clock),
             "FAKETIME_CACHE_DURATION": "1",

@@ -3,12 +3,12 @@
 //! By default a call's kind follows from its method: a safe method is `Read`, and any other method is `Admin`. An
 //! operation can override the default with the extension `x-ringway-kind` in its OpenAPI declaration.
 
-use std::collections::HashMap;
-
 use axum::extract::{MatchedPath, Request};
 use http::Method;
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::runtime::HashMap;
 
 const EXTENSION: &str = "x-ringway-kind";
 

@@ -4,13 +4,12 @@
 //! divided again by subject, which is a queue, an actor or a feature. A flood of calls to one subject therefore
 //! leaves room for the other subjects. Replies are charged to a second account.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use crate::problem::{Code, Problem};
 use crate::resilience::{Account, BodyMemory, Reservation, Shares};
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant};
 
 pub struct ApiMemory {
     /// The account for all request bodies.

@@ -16,7 +16,7 @@ use super::openapi::NeedsStore;
 use crate::config::{ChosenGates, Gates, Name};
 use crate::problem::{Code, Problem};
 use crate::role::{AllRoles, Change, Command, Refusal, RoleStatus};
-use crate::runtime::timeout;
+use crate::runtime::{select, timeout};
 use crate::units::{Span, check_range};
 
 /// How long a call waits for a handover to finish. After this time, the call answers with the role's current state.
@@ -226,7 +226,7 @@ impl Api {
                 let _ = table.changed().await;
             }
         };
-        tokio::select! {
+        select! {
             seen = timeout(limit, seen) => seen.unwrap_or(Ok(()))?,
             () = self.server.closing() => {}
         }

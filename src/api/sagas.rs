@@ -14,7 +14,7 @@ use super::extract::{Body, BulkBody, JsonResult, MAX_WAIT, NoFields, Paging, Pat
 use super::gate::OutputGateHeader;
 use super::openapi::NeedsStore;
 use crate::problem::{Code, Problem};
-use crate::runtime::{self, Instant};
+use crate::runtime::{self, Instant, select};
 use crate::saga::{self, List, Load, OperatorCommand, SagaPlan, SagaStatus};
 use crate::telemetry::traceparent;
 use crate::units::{Span, check_range};
@@ -177,7 +177,7 @@ impl Api {
         let load = Load(id);
         loop {
             let time_left = deadline - Instant::now();
-            let (found, is_last_attempt) = tokio::select! {
+            let (found, is_last_attempt) = select! {
                 found = store.read_or_wait(&load, time_left) => (found, Instant::now() >= deadline),
                 () = self.server.closing() => (store.read(&load).await, true),
             };

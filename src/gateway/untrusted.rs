@@ -1,6 +1,5 @@
 //! Detects a load balancer that is missing from `trusted_proxies`, and reports it once.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::gossip::Membership;
-use crate::runtime::{self, sleep};
+use crate::runtime::{self, HashMap, sleep};
 
 /// An address that has sent this many requests with forwarding headers is taken for a proxy.
 const MIN_REQUESTS: u32 = 10;

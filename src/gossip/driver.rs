@@ -1,6 +1,5 @@
 //! Runs the [`Swim`] state machine against real sockets and the real clock.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,7 +14,7 @@ use super::{Contact, Member, Membership, NameTaken, Packet, Profile, View, calls
 use crate::config::{Config, HostPort, Name};
 use crate::peer::{Keys, LinkError, Links, Rejection, Sealer};
 use crate::runtime::net::UdpSocket;
-use crate::runtime::{self, Instant, JoinSet, sleep_until};
+use crate::runtime::{self, HashSet, Instant, JoinSet, select, sleep_until};
 use crate::telemetry::{Counters, Metrics, Seconds, Throttle};
 
 /// How long a node keeps gossiping after it announces that it is leaving, in case the first packets are lost.
@@ -135,7 +134,7 @@ impl Driver {
         let mut buffer = [0; MAX_DATAGRAM_SIZE];
         while self.stop_at.is_none_or(|stop_at| Instant::now() < stop_at) {
             let wake_at = self.stop_at.into_iter().fold(self.swim.next_wake(), Ord::min);
-            let input = tokio::select! {
+            let input = select! {
                 () = sleep_until(wake_at) => Some(Input::Wake),
                 Ok(size) = socket.recv(&mut buffer) => self.open_datagram(&mut buffer[..size]),
                 Some(Ok(input)) = self.calls.join_next() => Some(input),

@@ -7,7 +7,6 @@ mod ownership;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -18,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::Name;
 use crate::ring::Position;
-use crate::runtime::{self, timeout};
+use crate::runtime::{self, HashMap, timeout};
 use crate::session::ActivityGuard;
 use crate::store::RETRY_PAUSE;
 

@@ -12,7 +12,7 @@ use crate::gateway::Gateway;
 use crate::gossip::Membership;
 use crate::peer::{LinkError, Links, Purpose, accept};
 use crate::runtime::net::{TcpListener, TcpStream};
-use crate::runtime::{self, timeout};
+use crate::runtime::{self, select, timeout};
 use crate::store::Store;
 use crate::telemetry::{Counters, Metrics, Throttle};
 
@@ -43,7 +43,7 @@ pub async fn api_callers(listener: TcpListener, api: Arc<Api>, workers: Workers)
 
 /// Returns the result of `work`, or `None` if `stop` completes first.
 async fn until<T>(stop: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
+    select! {
         () = stop => None,
         result = work => Some(result),
     }

@@ -50,7 +50,7 @@ impl Node {
         Ok(())
     }
 
-    pub(super) async fn stop(&self) {
+    pub async fn stop(&self) {
         let Self { gateway, cluster, .. } = self;
         let settings = self.config.shutdown;
         // During the grace period the keys move away and the load balancer notices. Requests that still arrive are

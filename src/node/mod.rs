@@ -17,7 +17,6 @@ use std::time::Duration;
 
 use accept::PeerPort;
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parts::{Cluster, Dispatch};
 use ports::Ports;
 use prometheus_client::metrics::gauge::Gauge;
@@ -40,7 +39,7 @@ use crate::queue::{self, ConsumerContext};
 use crate::role::{self, Roles};
 use crate::roster::{self, Roster};
 use crate::runtime::net::{TcpListener, UdpSocket};
-use crate::runtime::{self, Handle, JoinHandle, timeout};
+use crate::runtime::{self, Handle, JoinHandle, select, timeout};
 use crate::session::{self, Lease};
 use crate::store::{self, DataDirectory, Machines, Store};
 use crate::telemetry::Metrics;
@@ -59,11 +58,12 @@ pub struct Announcement {
     pub peer: SocketAddr,
 }
 
-struct Node {
+pub struct Node {
+    pub announcement: Announcement,
     /// The config at start-up. A reload does not change this field.
     config: Config,
     reload_failed: Gauge,
-    cluster: Cluster,
+    pub cluster: Cluster,
     dispatch: Dispatch,
     /// Cancelled when the node begins to stop.
     stopping: CancellationToken,
@@ -75,24 +75,34 @@ struct Node {
 pub async fn run(flags: Flags) -> Result<()> {
     let mut interrupts = Interrupts::new()?;
     let mut hangups = signal(SignalKind::hangup())?;
-    let (node, mut gossip) = Node::start(&Config::load(&flags)?).await?;
+    let config = Config::load(&flags)?;
+    let (secrets, tokens) = credentials(&config)?;
+    let (node, mut gossip) = Node::start(&config, &secrets, tokens).await?;
+    // Print on a blocking thread, because standard output may be a pipe that nobody reads.
+    let line = serde_json::to_string(&node.announcement)?;
+    runtime::spawn_blocking(|| crate::process::print(line));
     loop {
-        tokio::select! {
+        select! {
             stopped = &mut gossip => return Ok(stopped.context("gossip stopped")??),
             _ = hangups.recv() => node.reload(&flags),
             () = interrupts.next() => break,
         }
     }
     info!("draining, and then stopping; signal again to exit at once");
-    tokio::select! {
+    select! {
         () = node.stop() => Ok(()),
         () = interrupts.next() => bail!("stopped at once by a second signal"),
     }
 }
 
 impl Node {
-    async fn start(config: &Config) -> Result<(Self, JoinHandle<Result<(), NameTaken>>)> {
-        let (secrets, tokens) = credentials(config)?;
+    /// Starts a node, and returns once it serves. The second result is the task that runs gossip, which ends when the
+    /// node has left the cluster or must exit.
+    pub async fn start(
+        config: &Config,
+        secrets: &[Secret],
+        tokens: Tokens,
+    ) -> Result<(Self, JoinHandle<Result<(), NameTaken>>)> {
         let name = config.name.clone().map_or_else(host_name, Ok)?;
         let descriptors = divide_descriptors(config)?;
         let ports = Ports::bind(config)?;
@@ -118,7 +128,7 @@ impl Node {
 
         let metrics = Metrics::default();
         let events = Events::default();
-        let keys = Keys::new(&config.cluster, &secrets);
+        let keys = Keys::new(&config.cluster, secrets);
         let links = Arc::new(Links::new(&config.cluster, &name, &keys)?);
         let (driver, membership) = Driver::new(me, config, keys, links.clone(), &metrics);
         let store = Store::start(
@@ -128,7 +138,7 @@ impl Node {
             machines(),
             membership.clone(),
             links.clone(),
-            threads::start("store".into())?,
+            threads::start("store")?,
         );
         let is_stuck = Arc::<AtomicBool>::default();
         let lease = Lease::start(name.clone(), store.clone(), is_stuck.clone());
@@ -165,7 +175,7 @@ impl Node {
         )?;
         let workers = Workers::start(config.workers)?;
         let main_thread = Handle::current();
-        let gossip_thread = threads::start("gossip".into())?;
+        let gossip_thread = threads::start("gossip")?;
         spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
         let consumers = Arc::new(ConsumerContext {
             me: name.clone(),
@@ -225,7 +235,16 @@ impl Node {
             events,
             metrics,
         });
-        let node = Self { config: config.clone(), reload_failed, cluster, dispatch, stopping, gateway, api };
+        let node = Self {
+            announcement,
+            config: config.clone(),
+            reload_failed,
+            cluster,
+            dispatch,
+            stopping,
+            gateway,
+            api,
+        };
 
         let (peer, datagrams) = {
             let _on_that_thread = gossip_thread.enter();
@@ -234,7 +253,7 @@ impl Node {
         spawn_forever(&gossip_thread, "accepting peer links", peer_port.run(peer, descriptors.pending_links));
         let mut gossip = gossip_thread.spawn(driver.run(datagrams));
         // Wait for the seeds before serving. Until they answer, this node sees itself as the owner of every key.
-        tokio::select! {
+        select! {
             stopped = &mut gossip => stopped.context("gossip stopped")??,
             _ = timeout(JOIN_WAIT, node.dispatch.directory.settled()) => {}
         }
@@ -245,10 +264,7 @@ impl Node {
             workers.clone(),
         ));
         runtime::spawn(accept::api_callers(TcpListener::from_std(ports.api)?, node.api.clone(), workers));
-        info!(gateway = %announcement.gateway, api = %announcement.api, "serving");
-        // Print on a blocking thread, because standard output may be a pipe that nobody reads.
-        let line = serde_json::to_string(&announcement)?;
-        runtime::spawn_blocking(|| crate::process::print(line));
+        info!(gateway = %node.announcement.gateway, api = %node.announcement.api, "serving");
         Ok((node, gossip))
     }
 }
@@ -326,8 +342,8 @@ fn profile(config: &Config, bound: &Announcement) -> Result<Profile> {
 /// Raises the soft limit on open files to the hard limit, and divides the descriptors among their uses. The soft
 /// limit is usually far below `limits.connections`.
 fn divide_descriptors(config: &Config) -> Result<Descriptors> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on open files")?;
-    let open_files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let open_files =
+        runtime::process::raise_open_files_limit().context("cannot read the limit on open files")?;
     let descriptors = Descriptors::divide(open_files, &config.limits);
     if descriptors.gateway < config.limits.connections as usize {
         tracing::warn!(

@@ -11,8 +11,10 @@ use std::time::Duration;
 
 use tracing::{error, info};
 
+use super::threads;
 use crate::gossip::Membership;
-use crate::runtime::{self, Handle, JoinHandle};
+use crate::process::spawn_forever;
+use crate::runtime::{Handle, JoinHandle, sleep};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A thread is stuck after this many checks in a row that found no progress.
@@ -36,9 +38,9 @@ pub fn start(
     membership: Membership,
 ) -> io::Result<()> {
     let mut threads: Vec<_> = threads.into_iter().map(WatchedThread::new).collect();
-    let watch = move || {
+    let watch = async move {
         loop {
-            std::thread::sleep(INTERVAL);
+            sleep(INTERVAL).await;
             threads.iter_mut().for_each(WatchedThread::check);
             let stuck = threads.iter().find(|thread| thread.idle_checks >= MAX_IDLE_CHECKS);
             let is_stuck_now = stuck.is_some();
@@ -54,7 +56,8 @@ pub fn start(
             }
         }
     };
-    runtime::spawn_thread("monitor", watch)
+    spawn_forever(&threads::start("monitor")?, "watching for stuck threads", watch);
+    Ok(())
 }
 
 impl WatchedThread {

@@ -1,20 +1,18 @@
 //! Binds the node's ports, and chooses the address to advertise to other nodes.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, bail, ensure};
-use socket2::{Domain, Socket, Type};
 
 use crate::config::{Config, HostPort};
-
-const BACKLOG: i32 = 4096;
+use crate::runtime::net::{StdTcpListener, StdUdpSocket, bind_udp, listen};
 
 pub struct Ports {
-    pub gateway: TcpListener,
-    pub api: TcpListener,
-    pub peer: TcpListener,
-    pub gossip: UdpSocket,
+    pub gateway: StdTcpListener,
+    pub api: StdTcpListener,
+    pub peer: StdTcpListener,
+    pub gossip: StdUdpSocket,
 }
 
 impl Ports {
@@ -72,26 +70,12 @@ fn sole_address(addresses: impl Iterator<Item = IpAddr>, bound: SocketAddr) -> R
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    // Limit the unsent data in the kernel. Otherwise megabytes queue there, and a slow but steady reader seems to
-    // have stopped.
-    #[cfg(target_os = "linux")]
-    socket.set_tcp_notsent_lowat(128 * 1024)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
-}
-
 /// Binds TCP and UDP to the same port number. With port 0 the function retries, because the port that the system
 /// picks for TCP may be in use for UDP.
-fn bind_both(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
+fn bind_both(address: SocketAddr) -> io::Result<(StdTcpListener, StdUdpSocket)> {
     let attempt = || {
         let listener = listen(address)?;
-        let socket = UdpSocket::bind(listener.local_addr()?)?;
-        socket.set_nonblocking(true)?;
+        let socket = bind_udp(listener.local_addr()?)?;
         Ok((listener, socket))
     };
     let spare_attempts = if address.port() == 0 { 16 } else { 0 };

@@ -4,26 +4,12 @@
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tokio::runtime::Builder;
-
-use crate::runtime::Handle;
 use crate::runtime::net::TcpStream;
+use crate::runtime::{Handle, start_thread};
 
-/// Starts a thread with its own runtime, which runs until the process exits.
-pub fn start(name: String) -> io::Result<Handle> {
-    start_with(name, || {})
-}
-
-/// Starts a thread that calls `prepare` before it runs any task.
-fn start_with(name: String, prepare: fn()) -> io::Result<Handle> {
-    // Running more tasks between polls for I/O batches the system calls, which lowers their cost per request.
-    let runtime = Builder::new_current_thread().event_interval(256).enable_all().build()?;
-    let handle = runtime.handle().clone();
-    std::thread::Builder::new().name(name).spawn(move || {
-        prepare();
-        runtime.block_on(std::future::pending::<()>())
-    })?;
-    Ok(handle)
+/// Starts a thread on which any panic ends the process.
+pub fn start(name: &str) -> io::Result<Handle> {
+    start_thread(name, || {})
 }
 
 /// The threads that serve requests. Each clone assigns connections to the threads in round-robin order.
@@ -35,7 +21,7 @@ pub struct Workers {
 impl Workers {
     pub fn start(count: u32) -> io::Result<Self> {
         let threads = (0..count as usize)
-            .map(|number| start_with(worker_name(number), crate::process::survive_panics))
+            .map(|number| start_thread(&worker_name(number), crate::process::survive_panics))
             .collect::<io::Result<_>>()?;
         Ok(Self { threads, next: AtomicUsize::new(0) })
     }

@@ -4,12 +4,12 @@
 //! authenticated as associated data, but is not sent. So a packet cannot be replayed to another node, or to the
 //! same node after a restart.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use aws_lc_rs::aead::{Aad, LessSafeKey, Nonce};
 
 use super::Keys;
-use crate::runtime;
+use crate::runtime::{self, HashMap};
 
 const VERSION: u8 = 1;
 /// The most senders for which a replay window is kept. Only an authenticated packet can add a sender.
@@ -59,7 +59,7 @@ impl Sealer {
             id,
             key,
             counter: 0,
-            windows: HashMap::new(),
+            windows: HashMap::default(),
             senders_oldest_first: VecDeque::new(),
         }
     }

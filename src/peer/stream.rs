@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{client, server};
 
@@ -20,8 +19,7 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Sync + Unpin {
 
 impl Io for TcpStream {
     fn reset_on_close(&self, should_reset: bool) {
-        // This fails only on a socket that is already broken.
-        let _ = SockRef::from(self).set_linger(should_reset.then_some(Duration::ZERO));
+        let _ = runtime::net::set_reset_on_close(self, should_reset);
     }
 }
 

@@ -14,7 +14,7 @@ use futures_util::FutureExt;
 use prometheus_client::metrics::counter::Counter;
 use tracing::error;
 
-use crate::runtime::Handle;
+use crate::runtime::{self, Handle};
 
 /// The number of panics in this process, including the panics that were caught.
 pub static PANICS: LazyLock<Counter> = LazyLock::new(Counter::default);
@@ -78,7 +78,7 @@ fn exit_on_bug(cause: &str) -> ! {
 pub fn exit(code: i32) -> ! {
     IS_EXITING.store(true, Relaxed);
     crate::telemetry::finish_logging();
-    std::process::exit(code)
+    runtime::process::exit(code)
 }
 
 #[cfg(test)]

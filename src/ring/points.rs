@@ -1,10 +1,10 @@
 //! Each member's points on the ring. The points are cached, because hashing and sorting them is slow.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use super::{Position, fingerprint32};
 use crate::config::Name;
+use crate::runtime::HashMap;
 
 const POINTS_PER_WEIGHT: u32 = 1024;
 /// The cache is cleared once it holds more than this many points, which take 8 MiB.

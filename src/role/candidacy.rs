@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Roles;
 use super::machine::{Candidacy, Command, Offer};
 use crate::config::{Name, Role};
-use crate::runtime::{Instant, sleep, timeout};
+use crate::runtime::{Instant, select, sleep, timeout};
 
 /// How long a node delays its first candidacy if a live member has a higher priority. When nodes start together, the
 /// delay lets the preferred node get the role.
@@ -25,7 +25,7 @@ impl Roles {
         loop {
             self.report_candidacy(&mut last_reported).await;
             // Every renewal wakes this loop, so the end of a cooldown needs no timer.
-            tokio::select! {
+            select! {
                 Ok(()) = view.changed() => {}
                 Ok(()) = session.changed() => {}
             }

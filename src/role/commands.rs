@@ -10,7 +10,7 @@ use tracing::warn;
 use crate::config::{self, Name};
 use crate::process::{self, Group, KillScope, NO_DEADLINE, Signal};
 use crate::resilience::Backoff;
-use crate::runtime::{Instant, sleep, uptime};
+use crate::runtime::{Instant, select, sleep, uptime};
 use crate::session::Lease;
 use crate::units::Span;
 
@@ -103,7 +103,7 @@ impl Commands<'_> {
         let cannot_start = |error| io::Error::other(format!("cannot start {:?}: {error}", arguments[0]));
         let mut group = Group::spawn(command).await.map_err(cannot_start)?;
         loop {
-            tokio::select! {
+            select! {
                 status = group.wait() => return status,
                 Ok(()) = renewals.changed() => {}
                 () = stop.cancelled(), if !is_stopping => {

@@ -11,7 +11,7 @@ mod tenure;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, RwLock};
 
 use machine::RoleEntry;
@@ -26,7 +26,7 @@ use crate::events::Events;
 use crate::gossip::View;
 use crate::problem::{Code, Problem};
 use crate::process::spawn_forever;
-use crate::runtime::{self, Instant, JoinHandle};
+use crate::runtime::{self, HashMap, Instant, JoinHandle};
 use crate::session::Lease;
 use crate::store::{Store, StoreError};
 
@@ -122,7 +122,7 @@ impl Roles {
     /// this node.
     async fn follow(self: Arc<Self>) {
         let mut watcher = self.store.watch::<AllRoles>();
-        let mut tenure_tasks = HashMap::new();
+        let mut tenure_tasks = HashMap::default();
         loop {
             let table = Arc::new(watcher.next().await);
             if self.table.borrow().as_ref() != Some(&table) {

@@ -12,7 +12,7 @@ use super::commands::Commands;
 use super::machine::{Change, Command, Phase};
 use super::{RoleTable, Roles};
 use crate::gossip::AppHealth;
-use crate::runtime::{Instant, sleep, sleep_until, timeout};
+use crate::runtime::{Instant, select, sleep, sleep_until, timeout};
 use crate::store::RETRY_PAUSE;
 
 /// How long a node withdraws as a candidate after its `on_promote` has failed.
@@ -135,7 +135,7 @@ impl Roles {
         let handover = async {
             let mut table = self.table.subscribe();
             // Report the promotion in the background, and wait until the table of roles no longer grants the role.
-            tokio::select! {
+            select! {
                 _ = table.wait_for(|table| !tenure.is_granted_in(table)) => {}
                 never = async { self.report(tenure, || Change::Promoted { fence }).await; std::future::pending().await } => never,
             }
@@ -149,7 +149,7 @@ impl Roles {
                     .await;
                 sleep(UNHEALTHY_APP_GRACE).await;
             };
-            tokio::select! {
+            select! {
                 _ = timeout(commands.settings.timeout, tenure.requests.wait()) => {}
                 () = app_has_failed => {}
             }

@@ -8,7 +8,6 @@ mod machine;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
@@ -20,7 +19,7 @@ use crate::config::Name;
 use crate::gossip::View;
 use crate::process::spawn_forever;
 use crate::ring::{Position, Ring};
-use crate::runtime::{self, sleep};
+use crate::runtime::{self, HashSet, select, sleep};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
 
@@ -151,7 +150,7 @@ impl Roster {
                     continue;
                 }
             }
-            tokio::select! {
+            select! {
                 Ok(()) = view.changed() => {}
                 Ok(()) = changes.changed() => {}
                 _ = renewals.wait_for(|renewed| renewed.id != session) => {}

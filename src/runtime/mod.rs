@@ -1,27 +1,31 @@
 //! The only source of time, randomness, tasks, sockets and files for the cluster's logic.
 //!
-//! Everything that differs from one run to the next enters through this module, so replacing the module is enough to
-//! control a run. A test checks that no other module reaches around it. The exceptions are the command line, the
-//! reading of settings, child processes, and the code that opens a node's ports and starts its threads.
+//! Everything that differs from one run to the next enters through this module. The simulator in `tests/simulator`
+//! compiles the rest of the source against a module of its own with the same items, and so controls a whole run. A
+//! test checks that no other module reaches around this one. The exceptions are the command line, the reading of
+//! settings, restoring a backup, and child processes.
 
+pub mod fs;
+pub mod net;
+pub mod process;
+mod task;
 mod time;
 
+pub use openraft::impls::TokioRuntime as RaftRuntime;
 pub use rand::{random, random_range, rng};
-pub use time::{Instant, Sleep, since_epoch, sleep, sleep_until, timeout, timeout_at, uptime, wall_clock};
-pub use tokio::runtime::Handle;
-pub use tokio::task::{JoinHandle, JoinSet, spawn, spawn_blocking, yield_now};
+pub use task::*;
+pub use time::*;
+// This macro polls its branches in a random order.
+pub use tokio::select;
 
-/// Starts a thread for work that blocks for as long as it runs.
-pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
-}
+/// A map that iterates in a random order.
+pub type HashMap<K, V> = std::collections::HashMap<K, V>;
+/// A set that iterates in a random order.
+pub type HashSet<T> = std::collections::HashSet<T>;
 
-pub mod net {
-    pub use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream, lookup_host};
-}
-
-pub mod fs {
-    pub use std::fs::*;
-
-    pub use tempfile::{Builder as TempBuilder, NamedTempFile, tempfile_in};
+/// Returns `size`, which is one of the store's limits in bytes. The simulator divides all these limits by one number,
+/// so that a short run fills the journal's files, trims the log and waits for saves.
+#[inline]
+pub const fn scaled(size: usize) -> usize {
+    size
 }

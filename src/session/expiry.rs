@@ -1,7 +1,6 @@
 //! Renews and expires sessions on the store's leader. The leader keeps the renewal times in memory, so a renewal
 //! writes nothing.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -9,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::machine::{Command, OPEN, is_open};
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant};
 use crate::store::{LeaderTerm, Machines, Query, Rows};
 
 /// The leader closes a session that has not been renewed for this long.
@@ -54,7 +53,7 @@ impl SessionExpiry {
     ) -> T {
         let mut renewals = self.0.lock().expect("no holder panics");
         if leader_term.term > renewals.term {
-            *renewals = Renewals { term: leader_term.term, latest: HashMap::new() };
+            *renewals = Renewals { term: leader_term.term, latest: HashMap::default() };
         }
         act(&mut renewals.latest)
     }

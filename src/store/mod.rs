@@ -13,6 +13,8 @@ mod cluster;
 mod disk;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[cfg(test)]
+pub mod inspect;
 mod machine;
 mod migrate;
 mod peers;
@@ -39,7 +41,6 @@ pub use machine::watch::Watched;
 pub use machine::{ApplyContext, ApplyError, Command, CommandResult, Query, Registered, refusable};
 pub use registry::{LeaderTerm, Machines};
 use serde::de::DeserializeOwned;
-use tokio_util::task::AbortOnDropHandle;
 
 use raft::wire::{ClientRequest, ClientResponse, Read};
 pub use raft::wire::{Retirement, Shape};
@@ -51,7 +52,7 @@ use self::raft::current::CurrentReplica;
 use self::raft::server::Server;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
-use crate::runtime::{self, Handle, timeout};
+use crate::runtime::{self, AbortOnDropHandle, Handle, timeout};
 
 /// How long one node may take to answer a read before the client tries another. A read is always safe to repeat.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);

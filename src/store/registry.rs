@@ -1,6 +1,5 @@
 //! The registry of the commands and queries that this version knows, and of the work that the leader polls for.
 
-use std::collections::HashMap;
 use std::io;
 
 use bytes::Bytes;
@@ -9,7 +8,7 @@ use super::machine::rows::{Rows, RowsMut, decode, encode};
 use super::machine::watch::{Watch, Watched};
 use super::machine::{ApplyContext, Command, Query};
 use super::raft::records::EncodedCommand;
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant};
 
 /// The leader's term and clocks, at the moment when it answers a query or looks for due work.
 #[derive(Clone, Copy, Debug)]

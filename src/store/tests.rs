@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::disk::bulk::{put_in_order, remove_in_order};
 use super::disk::file::ShrinkingFile;
 use super::disk::health::{DiskHealth, Severity};
-use super::disk::journal::format::{RECORD_SPACE, sync_mark};
+use super::disk::journal::format::{record_space, sync_mark};
 use super::disk::layers::Overlay;
 use super::disk::{Disk, STATE, failure};
 use super::raft::log::Log;
@@ -257,15 +257,30 @@ async fn last_index_after(damage: impl FnOnce(&mut Vec<u8>)) -> io::Result<u64> 
     }
 }
 
+/// openraft collects the whole stream, errors included, so a stream that repeated its error would fill the memory.
+#[tokio::test]
+async fn the_stream_of_entries_ends_at_an_entry_that_cannot_be_read() {
+    let (directory, mut log, _state) = fresh();
+    // The second entry is so large that it pushes the first one out of the cache.
+    for (index, size) in [(0, 2000), (1, 5 << 20)] {
+        log.blocking_append([entry(index, vec![7; size].into(), None, None)]).await.unwrap();
+    }
+    let file = std::fs::File::options().write(true).open(directory.path().join("journal-0000000000")).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, &[0; 512], 512).unwrap();
+    let stream = openraft::storage::RaftLogReader::entries_stream(&mut log, 0..2).await;
+    let read: Vec<_> = futures_util::StreamExt::collect(futures_util::StreamExt::take(stream, 10)).await;
+    assert!(matches!(&read[..], [Err(error)] if error.kind() == io::ErrorKind::InvalidData));
+}
+
 /// Rewinds the sync mark, as if the power had failed when only the first entry was known to be synced.
 fn move_mark_back(file: &mut [u8]) {
-    file[RECORD_SPACE..][..16].copy_from_slice(&sync_mark(0, 2016));
+    file[record_space()..][..16].copy_from_slice(&sync_mark(0, 2016));
 }
 
 #[tokio::test]
 async fn a_torn_write_after_the_sync_mark_is_undone() {
     assert_eq!(last_index_after(|_| {}).await.unwrap(), 2);
-    for (torn, last_index) in [(5120..RECORD_SPACE, 1), (2560..3072, 0)] {
+    for (torn, last_index) in [(5120..record_space(), 1), (2560..3072, 0)] {
         let tear = |file: &mut Vec<u8>| {
             move_mark_back(file);
             file[torn].fill(0);
@@ -277,15 +292,15 @@ async fn a_torn_write_after_the_sync_mark_is_undone() {
 #[tokio::test]
 async fn damage_never_passes_for_a_torn_write() {
     let damages: [fn(&mut Vec<u8>); 10] = [
-        |file| file[5120..RECORD_SPACE].fill(0),
+        |file| file[5120..record_space()].fill(0),
         |file| file[2560..3072].fill(0),
-        |file| file[..RECORD_SPACE].fill(0),
-        |file| file[RECORD_SPACE..].fill(0),
-        |file| file[RECORD_SPACE + 1] ^= 1,
+        |file| file[..record_space()].fill(0),
+        |file| file[record_space()..].fill(0),
+        |file| file[record_space() + 1] ^= 1,
         |file| file[5500] ^= 1,
         |file| file[2] ^= 1,
         |file| file.truncate(5120),
-        |file| file.truncate(RECORD_SPACE),
+        |file| file.truncate(record_space()),
         |file| {
             move_mark_back(file);
             file[5500] ^= 1;

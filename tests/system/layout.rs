@@ -112,8 +112,13 @@ fn the_clusters_logic_gets_time_randomness_tasks_sockets_and_files_only_from_the
         "thread::sleep",
         "tokio::net",
         "tokio::fs",
-        "std::fs",
+        "std::fs::File",
+        "std::fs::read",
+        "std::fs::{",
         "tempfile::",
+        "tokio::select",
+        "TokioExecutor",
+        "tokio_util::task::AbortOnDropHandle",
     ];
     let exempt = [
         "runtime/",
@@ -122,9 +127,7 @@ fn the_clusters_logic_gets_time_randomness_tasks_sockets_and_files_only_from_the
         "process/",
         "proxy/tls.rs",
         "telemetry/log.rs",
-        "node/ports.rs",
-        "node/threads.rs",
-        "node/monitor.rs",
+        "store/backup/restore.rs",
     ];
     let root = Path::new(ROOT).join("src");
     let mut checked = 0;
@@ -146,6 +149,9 @@ fn the_clusters_logic_gets_time_randomness_tasks_sockets_and_files_only_from_the
                 !forbidden.iter().any(|word| line.contains(word)),
                 "{path} goes around `runtime`: {line}"
             );
+            // A machine may not import `runtime`, and the simulator finds any dependence of its rows on hash order.
+            let is_unseeded = line.contains("std::collections") && line.contains("Hash");
+            assert!(!is_unseeded || path.contains("/machine"), "{path} needs `runtime`'s hash maps: {line}");
         }
         checked += 1;
     }

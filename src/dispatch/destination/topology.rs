@@ -1,12 +1,12 @@
 //! A consistent snapshot of the cluster: the members, their ring, and a destination for each member.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Destination;
 use crate::config::Name;
 use crate::gossip::{AppHealth, Contact, Member, State, View};
 use crate::ring::{Position, Ring};
+use crate::runtime::HashMap;
 
 #[derive(Default)]
 pub struct Topology {

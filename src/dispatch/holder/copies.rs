@@ -3,7 +3,6 @@
 //! Each standby has a bounded queue, and the leader never waits for a standby. A copy that does not fit in the
 //! queue is dropped and counted.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -22,7 +21,7 @@ use crate::events::Events;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Outbound, Reply, SendOptions};
 use crate::role::{LeaderPermit, Roles};
-use crate::runtime::{self, timeout, timeout_at};
+use crate::runtime::{self, HashMap, select, timeout, timeout_at};
 use crate::telemetry::{Metrics, Throttle};
 
 const QUEUE_LENGTH: usize = 1024;
@@ -140,7 +139,7 @@ impl Copies {
         runtime::spawn(async move {
             while let Some(copy) = queue.recv().await {
                 let is_open = roles.gates(&task_losses.role).is_ok_and(|gates| gates.input == Gate::Enabled);
-                let sent = tokio::select! {
+                let sent = select! {
                     biased;
                     () = async {}, if !is_open => Err("the input gate was closed".into()),
                     () = copy.permit.handed_over(HANDOVER_GRACE) => Err("the role was handed over".into()),

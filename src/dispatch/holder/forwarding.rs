@@ -4,7 +4,6 @@
 //! an idempotency key is different, because the sender must learn whether it ran. The sender keeps that link open,
 //! and asks over a second link for the request to be withdrawn.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -20,7 +19,7 @@ use crate::mailbox::Actor;
 use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::roster::Roster;
-use crate::runtime::{self, sleep, timeout};
+use crate::runtime::{self, HashMap, select, sleep, timeout};
 use crate::store::RETRY_PAUSE;
 
 /// The header that carries a [`ForwardedTurn`] between nodes.
@@ -124,7 +123,7 @@ impl Forwarder {
             owner.send(request, Admission::Mailbox, || subject::of(request, Some(actor.position())), options);
         let result = match ticket.zip(request.abandoned.as_ref()) {
             None => exchange.await,
-            Some((ticket, abandoned)) => tokio::select! {
+            Some((ticket, abandoned)) => select! {
                 result = exchange => result,
                 never = Box::pin(withdraw(owner, ticket, abandoned)) => match never {},
             },

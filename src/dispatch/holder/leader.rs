@@ -13,6 +13,7 @@ use crate::problem::{Code, Outcome};
 use crate::proxy::headers::RINGWAY_FENCE;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
 use crate::role::Roles;
+use crate::runtime::select;
 use crate::telemetry::Metrics;
 
 /// The header that tells another node which role's leader a request is for.
@@ -65,7 +66,7 @@ impl Leaders {
         request.headers.remove(RINGWAY_LEADER_OF);
         let copy = self.copies.send_to_standbys(role, &permit, request);
         request.headers.insert(RINGWAY_FENCE, permit.fence().into());
-        let result = tokio::select! {
+        let result = select! {
             biased;
             () = permit.ended(false) => Err(Failure::unknown(Code::ConnectionLost, format!("{} lost the role {role} before its app answered", self.directory.me))),
             result = app.send(request, Admission::Waiting, || subject::of(request, None), options) => result,

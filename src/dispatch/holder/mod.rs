@@ -18,6 +18,7 @@ use super::destination::{Destination, Kind};
 use crate::mailbox::Actor;
 use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
+use crate::runtime::select;
 use crate::session::Lease;
 use crate::store::Store;
 
@@ -98,7 +99,7 @@ impl Holders {
     pub(super) async fn next_change(&self) {
         let mut roles = self.leaders.roles.watch_table();
         let mut roster = self.actors.roster.changes();
-        tokio::select! {
+        select! {
             _ = roles.changed() => {}
             _ = roster.changed() => {}
         }

@@ -8,7 +8,7 @@ use http::uri::{PathAndQuery, Scheme};
 use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::TlsConnector;
@@ -58,6 +58,16 @@ pub struct Connection {
 enum Sender {
     Http1(http1::SendRequest<Reader>),
     Http2(http2::SendRequest<Reader>),
+}
+
+/// Runs the tasks of an HTTP/2 connection.
+#[derive(Clone, Copy)]
+struct Executor;
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Executor {
+    fn execute(&self, task: F) {
+        runtime::spawn(task);
+    }
 }
 
 impl Connector {
@@ -125,7 +135,7 @@ impl Connector {
                 Sender::Http1(sender)
             }
             Protocol::Http2 => {
-                let mut http = http2::Builder::new(TokioExecutor::new());
+                let mut http = http2::Builder::new(Executor);
                 http.initial_stream_window_size(STREAM_WINDOW).max_header_list_size(max_head_size as u32);
                 let (sender, connection) = http.handshake(socket).await?;
                 runtime::spawn(connection);

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use crate::config::App;
 use crate::proxy::Upstream;
-use crate::runtime::{self, sleep};
+use crate::runtime::{self, AbortOnDropHandle, sleep};
 use crate::units::Span;
 
 /// Calls `report(true)` when the app hangs, and `report(false)` when the app answers again.

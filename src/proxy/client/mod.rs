@@ -29,7 +29,7 @@ use super::message::headers;
 use super::{Connector, Failure, Outbound, Reply};
 use crate::config::{Limits, Protocol};
 use crate::problem::Code;
-use crate::runtime::{self, Instant, sleep_until, timeout};
+use crate::runtime::{self, Instant, select, sleep_until, timeout};
 use crate::units::Span;
 use connect::Connection;
 use pool::Pool;
@@ -173,7 +173,7 @@ impl Upstream {
             let mut exchange = pin!(connection.send(message));
             let result = match timeout(USUAL_WAIT.min(time_limit), &mut exchange).await {
                 Ok(result) => result,
-                Err(_) => tokio::select! {
+                Err(_) => select! {
                     biased;
                     result = exchange => result,
                     failure = Box::pin(self.give_up(request, options)) => return Err(failure),
@@ -288,7 +288,7 @@ impl Upstream {
         let title = &self.title;
         let lost = |how| Failure::unknown(Code::ConnectionLost, format!("{title} {how} before it answered"));
         let waited = Span::from(time_limit);
-        tokio::select! {
+        select! {
             () = timed_out => Failure::unknown(Code::Timeout, format!("{title} did not answer within {waited}")),
             () = self.turned_unhealthy.notified(), if options.is_repeatable => lost("turned unhealthy"),
             () = self.gone.cancelled() => lost("went away"),

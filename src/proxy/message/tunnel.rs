@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, split};
 
 use crate::proxy::client::socket::UpstreamSocket;
-use crate::runtime::timeout;
+use crate::runtime::{select, timeout};
 
 /// Once one side has closed, the other side has this long to close too.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,7 +34,7 @@ pub async fn run(caller: OnUpgrade, upstream: OnUpgrade, interruption: impl Futu
             Either::Right((first, rest)) => first.map(|()| timeout(CLOSE_TIMEOUT, rest))?.await?,
         }
     };
-    let has_ended_cleanly = tokio::select! {
+    let has_ended_cleanly = select! {
         copied = both_ways => copied.is_ok(),
         () = interruption => false,
     };

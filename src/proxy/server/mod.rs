@@ -34,8 +34,8 @@ use crate::config::Limits;
 use crate::peer::Stream;
 use crate::problem::{Code, Problem};
 use crate::process::catch_panic;
-use crate::runtime;
 use crate::runtime::net::TcpStream;
+use crate::runtime::{self, select};
 use crate::telemetry::Metrics;
 use caller::{CallerSocket, MAX_HEADERS};
 use exchange::{Activity, CallerBody, Exchange, StreamExecutor};
@@ -323,7 +323,7 @@ async fn drive<C: Future>(
     shut_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
     let mut connection = pin!(connection);
-    tokio::select! {
+    select! {
         biased;
         result = &mut connection => return result,
         () = closing => shut_down(connection.as_mut()),

@@ -3,12 +3,11 @@
 //! Whatever is not named is acknowledged and gone. So a reply that seems to name failures, but not in a form that can
 //! be read, is an error and fails its whole batch.
 
-use std::collections::HashMap;
-
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::json::{Fields, excerpt};
+use crate::runtime::HashMap;
 
 const EXPECTED_FORM: &str = r#"write {"failed": [{"id": "…", "error": "…"}]}"#;
 /// The text after each "failed" is searched to its end, so this bounds the work for one reply.
@@ -26,7 +25,7 @@ pub fn read_failures(
     {
         return read_failures(inner.as_bytes(), is_in_batch);
     }
-    let mut failures = HashMap::new();
+    let mut failures = HashMap::default();
     if json.starts_with(b"{") && !json.contains(&0) {
         // There may be several objects, one on each line.
         for object in serde_json::Deserializer::from_slice(json).into_iter() {

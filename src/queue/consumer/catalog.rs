@@ -1,6 +1,5 @@
 //! Follows the list of queues, and keeps one consumer running for each.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::json;
@@ -14,7 +13,7 @@ use crate::process::exit_on_panic;
 use crate::queue::machine::records::QueueMetadata;
 use crate::queue::query::scan::Catalog;
 use crate::queue::query::status::Running;
-use crate::runtime::{Handle, wall_clock};
+use crate::runtime::{Handle, HashMap, wall_clock};
 use crate::units::Timestamp;
 
 /// Returns the instance of each live member that has an app.
@@ -37,7 +36,7 @@ pub async fn follow_catalog(
     let mut catalog = context.store.watch::<Catalog>();
     let mut has_loaded = false;
     let mut workers = workers.iter().cycle();
-    let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::new();
+    let mut known = HashMap::<String, watch::Sender<Arc<QueueMetadata>>>::default();
     loop {
         let all_metadata = catalog.next().await;
         let is_update = std::mem::replace(&mut has_loaded, true);

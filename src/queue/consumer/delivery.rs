@@ -1,7 +1,6 @@
 //! The delivery of one batch: claim the batch in the store, post it to the app, and record the outcome.
 
 use std::cell::LazyCell;
-use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +25,7 @@ use crate::queue::query::scan::Fetch;
 use crate::resilience::AttemptOutcome;
 use crate::role::Roles;
 use crate::roster::Roster;
-use crate::runtime::{Instant, timeout_at};
+use crate::runtime::{HashMap, HashSet, Instant, select, timeout_at};
 use crate::session::Lease;
 use crate::store::{Store, decode};
 use crate::telemetry::TRACEPARENT;
@@ -174,7 +173,7 @@ impl Delivery {
             read_answer(&reply, body, events)
         };
         let Some(permit) = permit else { return exchange.await };
-        tokio::select! {
+        select! {
             biased;
             () = permit.ended(false) => Err(BatchFailure(BatchOutcome::Interrupted, "the node lost the role".into())),
             answer = exchange => answer,
@@ -256,7 +255,7 @@ fn record_answer(
     event_outcomes: &mut [EventOutcome],
     ack: &mut AckBatch,
 ) {
-    let mut stopped = HashSet::new();
+    let mut stopped = HashSet::default();
     for BatchEvent { index, seq, event } in events {
         if stopped.contains(settings.fifo_of(&event.key)) {
             continue;

@@ -10,7 +10,6 @@ pub mod scheduler;
 mod tests;
 pub mod window;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ use crate::config::Name;
 use crate::path::parse_path;
 use crate::ring::Position;
 use crate::roster::KeyAssignment;
-use crate::runtime::{self, Instant, JoinSet, sleep, sleep_until};
+use crate::runtime::{self, HashSet, Instant, JoinSet, select, sleep, sleep_until};
 use crate::store::RETRY_PAUSE;
 use cursors::Rescan;
 pub use delivery::ConsumerContext;
@@ -114,7 +113,7 @@ impl Consumer {
                 }
             }
             let wake = grant.and_then(|_| scheduler.next_wake());
-            tokio::select! {
+            select! {
                 Some(finished) = deliveries.join_next() => {
                     let (batch, outcome, event_outcomes) = finished.expect("a delivery does not panic");
                     scheduler.complete(batch, outcome, &event_outcomes, Instant::now());
@@ -173,7 +172,7 @@ impl Consumer {
         if old.session != new.session {
             return Rescan::Everything;
         }
-        let mut reopened = HashSet::new();
+        let mut reopened = HashSet::default();
         if old.epoch != new.epoch {
             let query = Reopened { queue: self.queue.clone(), after: old.epoch, up_to: new.epoch };
             let Ok(Some(positions)) = self.context.store.read(&query).await else {

@@ -6,13 +6,13 @@
 //! - A FIFO that is full or failing *lags*: the main scan skips its events, and a separate scan fetches them later.
 //!   So one busy or stuck key cannot fill the window.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::cursors::{Rescan, ScanCursors};
 use crate::queue::machine::settings::{MAX_BATCH_BYTES, Settings};
 use crate::queue::query::search::{ScanRange, ScanResult};
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, HashSet, Instant};
 
 const MIN_CAPACITY: usize = 4096;
 /// Up to this many failing FIFOs do not count towards the window's capacity.

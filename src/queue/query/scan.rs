@@ -1,7 +1,7 @@
 //! The queries that consumers send to the store. They ask which queues exist, which events a node should deliver,
 //! and what an in-flight batch contains.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 
@@ -13,6 +13,7 @@ use crate::config::Name;
 use crate::queue::machine::records::{
     self, BatchId, CATALOG, COUNTERS, EventState, Grant, IN_FLIGHT, METADATA, QueueMetadata,
 };
+use crate::runtime::HashSet;
 use crate::store::{Hex, Query, Rows, Watched};
 
 /// Every queue's metadata, by the queue's name.
@@ -87,7 +88,7 @@ impl Query for Reopened {
 impl Reopened {
     pub fn answer(self, rows: &dyn Rows) -> io::Result<<Self as Query>::Answer> {
         let Some(metadata) = records::metadata(rows, &self.queue)? else { return Ok(None) };
-        let mut all = HashSet::new();
+        let mut all = HashSet::default();
         for epoch in self.after + 1..=self.up_to {
             let Some(positions) = metadata.reopened().get(rows, Hex(epoch))? else { return Ok(None) };
             all.extend(positions);

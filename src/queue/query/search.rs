@@ -1,6 +1,5 @@
 //! The walk through a queue's [index](crate::queue::machine::index) that answers one scan.
 
-use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use crate::queue::machine::records::{
 use crate::queue::machine::settings::MAX_BATCH_BYTES;
 use crate::ring::{Position, Ring, Sieve};
 use crate::roster;
+use crate::runtime::{HashMap, HashSet};
 use crate::store::{Hex, Rows, Table, decode};
 
 // These four limits bound the time for which one scan occupies the store's leader.
@@ -72,7 +72,7 @@ pub fn search(
         waiting,
         range,
         wanted,
-        per_key: HashMap::new(),
+        per_key: HashMap::default(),
         spent: Spent::default(),
         found,
     };

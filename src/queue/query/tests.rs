@@ -74,7 +74,7 @@ fn scan_all(rig: &Rig, session: u64, range: ScanRange, end: u64) -> (Vec<u64>, u
     for (found, count) in scans(rig, session, range, end) {
         seqs.extend(found.events.iter().map(|(seq, ..)| seq));
         for (from, key) in found.cut {
-            let behind = Some((found.next, [key].into()));
+            let behind = Some((found.next, [key].into_iter().collect()));
             seqs.extend(scan_all(rig, session, ScanRange { from, behind }, found.next).0);
         }
         reads += count;

@@ -21,7 +21,7 @@ use super::raft::state::{SnapshotRows, State, snapshot};
 use super::raft::wire::{Kind, MAX_FRAME_SIZE, RaftRequest, RaftResponse, exchange};
 use super::{Store, StoreError, decode, encode, unavailable};
 use crate::peer::{self, read_frame, write_frame};
-use crate::runtime::{spawn_blocking, timeout, wall_clock};
+use crate::runtime::{spawn_disk_work, timeout, wall_clock};
 use crate::units::Timestamp;
 
 pub(super) const MAGIC: &[u8] = b"Ringway backup\n";
@@ -70,7 +70,7 @@ impl Replica {
         self.state.save().await?;
         let rows = labelled_rows(&self.state)?;
         let (sender, mut sealed) = mpsc::channel(2);
-        spawn_blocking(move || chunks::seal(rows).try_for_each(|chunk| sender.blocking_send(chunk)));
+        spawn_disk_work(move || chunks::seal(rows).try_for_each(|chunk| sender.blocking_send(chunk)));
         write_frame(link, &RaftResponse::default()).await?;
         // On an error the link is closed without an error response, because the receiver would parse that as a chunk.
         while let Some(Ok(chunk)) = sealed.recv().await {

@@ -3,18 +3,17 @@
 //!
 //! The new store has one voter and a new id, so no node of the old store can join it.
 
+use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::TryStreamExt;
 use openraft::storage::RaftLogReader;
 use openraft::vote::leader_id_adv::LeaderId;
 
 use super::Label;
 use crate::config::Name;
-use crate::runtime::fs::{self, File};
 use crate::runtime::{self, wall_clock};
 use crate::store::cluster::founding::new_store_id;
 use crate::store::disk::directory::{DataDirectory, FORMAT, REPLICA};
@@ -50,9 +49,8 @@ pub async fn restore(
     // The temporary directory is removed on success and on failure.
     let existing_ancestor =
         std::path::absolute(target.data_dir)?.ancestors().find(|path| path.is_dir()).map(Path::to_owned);
-    let scratch = runtime::fs::TempBuilder::new()
-        .prefix(".restoring-")
-        .tempdir_in(existing_ancestor.unwrap_or_default());
+    let scratch =
+        tempfile::Builder::new().prefix(".restoring-").tempdir_in(existing_ancestor.unwrap_or_default());
     let scratch = scratch.with_context(|| format!("cannot write to {shown}"))?;
     let file = scratch.path().join("restored.redb");
     let build = async {
@@ -94,10 +92,13 @@ async fn read_survivor(
     migrate::upgrade(scratch, &disk, &machines)?;
     let mut log = Log::open(scratch, &disk)?;
     let state = State::open(&disk, machines, store)?;
-    let next = state.rows().progress.applied.map_or(0, |applied| LogId::from(applied).index + 1);
-    let mut entries = std::pin::pin!(log.entries_stream(next..).await);
-    while let Some(entry) = entries.try_next().await? {
-        state.apply_entry(entry)?;
+    loop {
+        let next = state.rows().progress.applied.map_or(0, |applied| LogId::from(applied).index + 1);
+        let entries = log.limited_get_log_entries(next, u64::MAX).await?;
+        if entries.is_empty() {
+            break;
+        }
+        entries.into_iter().try_for_each(|entry| state.apply_entry(entry).map(drop))?;
         state.save_if_full().await?;
     }
     ensure!(

@@ -2,12 +2,12 @@
 //!
 //! A command in the backlog is in no entry that can still apply it, so a refusal proves that nothing was stored.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant, scaled};
 use crate::store::StoreError;
 use crate::store::raft::records::EncodedCommand;
 
@@ -65,7 +65,7 @@ impl Backlog {
 
     /// Queues a command, or replies [`StoreError::Busy`] if its flow has no room.
     pub fn push(&mut self, queued: QueuedCommand) {
-        if self.size + self.flows.get(&queued.flow).map_or(0, |flow| flow.size) > MAX_SIZE {
+        if self.size + self.flows.get(&queued.flow).map_or(0, |flow| flow.size) > scaled(MAX_SIZE) {
             return queued.answer(Err(StoreError::Busy));
         }
         self.reserve(&queued).push_back(queued);

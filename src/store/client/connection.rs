@@ -1,15 +1,13 @@
 //! A client's RPC connection to a replica. Concurrent requests share the connection, and responses arrive in any order.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, TryStreamExt, future, stream};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::peer::{framed, write_frame};
-use crate::runtime;
+use crate::runtime::{self, AbortOnDropHandle, HashMap, select};
 use crate::store::peers::Peers;
 use crate::store::raft::wire::{ClientRequest, ClientResponse, Kind, MAX_FRAME_SIZE, RaftRequest};
 use crate::store::{decode, encode};
@@ -54,7 +52,7 @@ async fn run_connection(
     )
     .await?;
     let (output, input) = framed(link, MAX_FRAME_SIZE).split();
-    let in_flight = Mutex::new(HashMap::new());
+    let in_flight = Mutex::new(HashMap::default());
     let in_flight = || in_flight.lock().expect("no holder panics");
     let requests =
         stream::poll_fn(|cx| queue.poll_recv(cx)).enumerate().map(|(number, (request, respond_to))| {
@@ -68,7 +66,7 @@ async fn run_connection(
             }
         }))
     });
-    tokio::select! {
+    select! {
         ended = requests.forward(output) => ended,
         ended = responses => ended,
     }

@@ -6,7 +6,6 @@ mod notices;
 mod watcher;
 pub mod writes;
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -23,7 +22,7 @@ use super::raft::server::Server;
 use super::raft::wire::{ClientRequest, ClientResponse, Lane, Read, Shape};
 use connection::Connection;
 
-use crate::runtime::{self, Instant, sleep, timeout, timeout_at};
+use crate::runtime::{self, HashMap, Instant, select, sleep, timeout, timeout_at};
 
 /// How long a request waits for the store to have a leader. It is long enough to span an election.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -149,7 +148,7 @@ impl Client {
                 }
                 let was_first_try = std::mem::take(&mut is_first_try);
                 let mut leader = self.leader.subscribe();
-                let response = tokio::select! {
+                let response = select! {
                     biased;
                     response = self.try_member(&name, request, attempt_timeout, &deadline) => response,
                     _ = leader.wait_for(|leader| leader.as_ref().is_some_and(|leader| *leader != name)) => break,

@@ -18,7 +18,7 @@ use super::LEADER_TIMEOUT;
 use super::backlog::{Backlog, QueuedCommand};
 use crate::process::spawn_forever;
 use crate::ring::fingerprint32;
-use crate::runtime::{self, Instant, sleep};
+use crate::runtime::{self, Instant, scaled, select, sleep};
 use crate::store::client::Client;
 use crate::store::raft::records::{EncodedCommand, EntryId, Replies};
 use crate::store::raft::wire::{ClientRequest, ClientResponse, Lane, Write};
@@ -77,7 +77,7 @@ impl Writes {
         let command = EncodedCommand::of(command);
         let lane = match command.size() {
             _ if C::IS_URGENT => &self.urgent,
-            ..=BULK_SIZE => &self.small,
+            size if size <= scaled(BULK_SIZE) => &self.small,
             _ => &self.bulk,
         };
         let (reply, replied) = oneshot::channel();
@@ -99,11 +99,11 @@ impl LaneSender {
                 backlog.push(first);
             }
             self.update_backlog(&mut backlog, &mut arrivals);
-            let entry = backlog.take_entry(MAX_ENTRY_SIZE, max_commands);
+            let entry = backlog.take_entry(scaled(MAX_ENTRY_SIZE), max_commands);
             let result = {
                 let mut sending = pin!(self.send(&entry, EntryId { client, number, floor: number }));
                 loop {
-                    tokio::select! {
+                    select! {
                         biased;
                         result = &mut sending => break result,
                         () = sleep(BACKLOG_INTERVAL) => self.update_backlog(&mut backlog, &mut arrivals),

@@ -3,9 +3,9 @@
 //! The store has a fixed number of *seats*, and each voter holds one. A spare gets a seat in two steps: it joins as the
 //! only learner, and it is promoted to a voter once it keeps up with the log.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant};
 
 /// The status of a voter or of the learner, as the leader sees it.
 #[derive(Clone, Debug, Default)]

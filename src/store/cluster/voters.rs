@@ -1,7 +1,7 @@
 //! Keeps the store at its number of voters, and lets a voter leave only when the store can spare it. The leader does
 //! this, one step at a time, as [`Seats`] decides.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::seats::{ReplicaStatus, Seats, Step};
 use crate::gossip::{Member, State};
-use crate::runtime::{Instant, sleep, timeout};
+use crate::runtime::{HashMap, Instant, sleep, timeout};
 use crate::store::disk::health::STALL_LIMIT;
 use crate::store::machine::retired;
 use crate::store::raft::followers::Delay;

@@ -1,8 +1,9 @@
 //! The data directory. It is locked against other processes and private to its owner. A label file records its data
 //! format, and the node, cluster and store that it belongs to.
 
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -11,8 +12,7 @@ use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::runtime;
-use crate::runtime::fs::{self, DirBuilder, File, Permissions};
+use crate::runtime::fs::{self, File};
 
 /// The data format that this version writes. `store::migrate` upgrades earlier formats.
 pub const FORMAT: u64 = 4;
@@ -56,7 +56,7 @@ impl DataDirectory {
                 "cannot use the data directory {shown}; choose another with --data-dir, or pass --no-store"
             )
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(remedy)?;
+        fs::create_directory(path).with_context(remedy)?;
         let handle = File::open(path).with_context(remedy)?;
         ensure!(
             handle.try_lock().is_ok(),
@@ -72,7 +72,9 @@ impl DataDirectory {
             is_retired: false,
         };
         let label = match fs::read(path.join(LABEL_FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.join(REPLICA).exists() => fresh,
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !fs::exists(&path.join(REPLICA)) => {
+                fresh
+            }
             read => {
                 let unreadable = || {
                     format!(
@@ -102,7 +104,7 @@ impl DataDirectory {
         );
         // Restrict only an empty directory, and ignore a failure. The directory may be shared or belong to another
         // user, and the files in it are private anyway.
-        if fs::read_dir(path).with_context(remedy)?.next().is_none() {
+        if fs::list(path).with_context(remedy)?.is_empty() {
             let _ = handle.set_permissions(Permissions::from_mode(0o700));
         }
         // Record the new format before the replica is upgraded, so that an earlier version never opens a partly
@@ -125,7 +127,7 @@ impl DataDirectory {
         let label =
             fs::read(path.join(LABEL_FILE)).ok().and_then(|json| serde_json::from_slice::<Label>(&json).ok());
         let label = label
-            .filter(|label| label.store != 0 && path.join(REPLICA).exists())
+            .filter(|label| label.store != 0 && fs::exists(&path.join(REPLICA)))
             .context("the directory holds no replica")?;
         ensure!(label.format <= FORMAT, "the directory is in format {}; upgrade Ringway", label.format);
         Ok((handle, label.store))
@@ -173,11 +175,7 @@ impl DataDirectory {
     /// Returns the path of the redb file, after creating the file if necessary and making it private.
     pub fn replica_file(&self) -> io::Result<PathBuf> {
         let path = self.path.join(REPLICA);
-        File::options()
-            .append(true)
-            .create(true)
-            .open(&path)?
-            .set_permissions(Permissions::from_mode(0o600))?;
+        fs::open_or_create(&path)?.set_permissions(Permissions::from_mode(0o600))?;
         self.handle.sync_all()?;
         Ok(path)
     }
@@ -185,34 +183,29 @@ impl DataDirectory {
     /// Moves a damaged replica's files into a new subdirectory, and returns the subdirectory's path.
     pub fn set_replica_aside(&self) -> io::Result<PathBuf> {
         let aside = self.path.join(format!("damaged-{}", crate::runtime::wall_clock()));
-        DirBuilder::new().mode(0o700).create(&aside)?;
+        fs::create_directory(&aside)?;
         // Move the redb file first, because it holds the replica's id. After a crash here, the node starts as a new
         // replica.
         fs::rename(self.path.join(REPLICA), aside.join(REPLICA))?;
-        let files = fs::read_dir(&self.path)?.flatten();
-        for file in files.filter(|file| super::journal::is_journal_file(&file.path())) {
-            fs::rename(file.path(), aside.join(file.file_name()))?;
+        for file in fs::list(&self.path)?.iter().filter(|file| super::journal::is_journal_file(file)) {
+            fs::rename(file, aside.join(file.file_name().unwrap_or_default()))?;
         }
         Ok(aside)
     }
 
     pub fn free_bytes(&self) -> io::Result<u64> {
-        let space = nix::sys::statvfs::fstatvfs(&self.handle)?;
-        Ok(space.blocks_available() as u64 * space.fragment_size() as u64)
+        fs::free_space(&self.handle)
     }
 
     /// Replaces the label file atomically, and syncs it.
     fn save_label(&self, label: &Label) -> io::Result<()> {
         let text = serde_json::to_string_pretty(label)? + "\n";
-        // Do not rewrite an unchanged label, because a node must be able to start on a full disk.
-        if fs::read_to_string(self.path.join(LABEL_FILE)).is_ok_and(|saved| saved == text) {
-            // An earlier attempt may have written the file and then failed to sync the directory.
-            return self.handle.sync_all();
+        let path = self.path.join(LABEL_FILE);
+        // Do not rewrite an unchanged label, because a node must be able to start on a full disk. Sync the directory
+        // even then, because an earlier attempt may have failed to.
+        if !fs::read(&path).is_ok_and(|saved| saved == text.as_bytes()) {
+            fs::replace(&path, text.as_bytes())?;
         }
-        let mut file = runtime::fs::NamedTempFile::new_in(&self.path)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(self.path.join(LABEL_FILE))?;
         self.handle.sync_all()
     }
 }

@@ -6,17 +6,14 @@
 
 use std::io;
 use std::ops::{Bound, Range};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
-use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 
 use super::health::DiskHealth;
-use crate::runtime::fs::File;
+use crate::runtime::fs::{self, File, FileBackend};
 
 /// The most bytes that are truncated or zeroed at once. This must be a whole number of pages. redb accepts a file
 /// with extra whole pages, which it treats as a truncation that a crash interrupted.
@@ -36,15 +33,19 @@ struct Shared {
 
 impl ShrinkingFile {
     pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let file = fs::open_or_create(path)?;
         let backend = FileBackend::new(file.try_clone()?);
         Ok(Self(Arc::new(Shared { file, backend, health, logical_length: Mutex::default() })))
+    }
+
+    pub fn length(&self) -> io::Result<u64> {
+        fs::length(&self.0.file)
     }
 
     /// Returns whether the file is longer than its logical length. Returns false instead of waiting for a resize
     /// that is in progress.
     pub fn has_excess(&self) -> io::Result<bool> {
-        let actual = self.0.file.metadata()?.len();
+        let actual = self.length()?;
         let Ok(logical_length) = self.0.logical_length.try_lock() else { return Ok(false) };
         Ok(logical_length.is_some_and(|wanted| wanted < actual))
     }
@@ -52,7 +53,7 @@ impl ShrinkingFile {
     /// Truncates up to [`STEP`] bytes of the excess.
     pub fn shrink(&self) -> io::Result<()> {
         let logical_length = self.logical_length();
-        let actual = self.0.file.metadata()?.len();
+        let actual = self.length()?;
         match *logical_length {
             Some(wanted) if wanted < actual => self.0.file.set_len(wanted.max(actual.saturating_sub(STEP))),
             _ => Ok(()),
@@ -61,7 +62,7 @@ impl ShrinkingFile {
 
     /// Returns the bytes that the file occupies on the disk, capped at its logical length.
     pub fn space_taken(&self) -> io::Result<u64> {
-        Ok((self.0.file.metadata()?.blocks() * 512).min(self.logical_length().unwrap_or(u64::MAX)))
+        Ok(fs::space_taken(&self.0.file)?.min(self.logical_length().unwrap_or(u64::MAX)))
     }
 
     /// Zeroes a part of the excess that redb grows back into, because redb expects new space to be zero.
@@ -70,10 +71,8 @@ impl ShrinkingFile {
     /// gibibytes of holes at a time.
     fn zero_range(&self, mut range: Range<u64>) -> io::Result<()> {
         while !range.is_empty() {
-            let start = match lseek(&self.0.file, range.start.cast_signed(), Whence::SeekData) {
-                Err(Errno::ENXIO) => break,
-                start => start?.cast_unsigned().min(range.end),
-            };
+            let Some(start) = fs::next_data(&self.0.file, range.start)? else { break };
+            let start = start.min(range.end);
             let size = STEP.min(range.end - start);
             self.0.file.write_all_at(&vec![0; size as usize], start)?;
             range.start = start + size;

@@ -3,7 +3,7 @@
 //! The log can rebuild any change that has not been saved, so applying an entry never waits for a write to the
 //! file. A row that is created and removed between two saves never reaches the file. Most events are such rows.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Bound;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::DiskView;
+use crate::runtime::HashMap;
 use crate::store::machine::rows::{Rows, RowsMut, Visit};
 use crate::store::raft::records::Progress;
 
@@ -73,7 +74,7 @@ impl Layers {
             is_poisoned: false,
             undo: UndoLog::default(),
             written: Written::default(),
-            watchers: HashMap::new(),
+            watchers: HashMap::default(),
         })
     }
 

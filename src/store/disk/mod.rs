@@ -24,7 +24,7 @@ use super::machine::rows::{Rows, Visit};
 use file::ShrinkingFile;
 use health::{DiskHealth, damaged};
 
-use crate::runtime;
+use crate::runtime::{scaled, spawn_disk_work};
 
 type Definition = TableDefinition<'static, &'static str, &'static [u8]>;
 
@@ -36,10 +36,10 @@ pub const META: Definition = TableDefinition::new("meta");
 const CACHE_SIZE: usize = 8 << 20;
 /// The largest file whose integrity is checked when it is opened. Checking a larger file would delay a restart, so
 /// that file is checked while the replica serves.
-const MAX_SIZE_CHECKED_AT_OPEN: u64 = 256 << 20;
+const MAX_SIZE_CHECKED_AT_OPEN: usize = 256 << 20;
 /// The fewest bytes that a compaction must free. The gain must be large, because the replica is out of service
 /// during a compaction.
-const MIN_COMPACTION_GAIN: u64 = 32 << 20;
+const MIN_COMPACTION_GAIN: usize = 32 << 20;
 /// The most bytes of rows that a compaction may have to move. This limit keeps the compaction short.
 const MAX_COMPACTION_SIZE: u64 = 256 << 20;
 
@@ -83,10 +83,10 @@ pub struct DiskView {
 impl Disk {
     /// Opens or creates the file. The error has the kind `InvalidData` if the file is damaged.
     pub fn open(path: &Path, health: DiskHealth) -> io::Result<Self> {
-        let was_checked = path.metadata().map_or(0, |file| file.len()) <= MAX_SIZE_CHECKED_AT_OPEN;
-        let mut builder = Database::builder();
-        builder.set_cache_size(CACHE_SIZE).set_check_integrity_on_open(was_checked);
         let file = ShrinkingFile::open(path, health.clone())?;
+        let was_checked = file.length()? <= scaled(MAX_SIZE_CHECKED_AT_OPEN) as u64;
+        let mut builder = Database::builder();
+        builder.set_cache_size(scaled(CACHE_SIZE)).set_check_integrity_on_open(was_checked);
         // redb writes and syncs its header on opening. This also makes a commit durable if its last sync failed.
         let database = health.watch(|| builder.create_with_backend(file.clone()).map_err(failure))?;
         let disk = Self { database: OpenDatabase(Some(database)).into(), file, health, was_checked };
@@ -116,7 +116,7 @@ impl Disk {
         }
         let pages = self.health.watch(|| saved.state.stats().map_err(failure))?;
         let space_used = pages.stored_bytes() + pages.metadata_bytes() + pages.fragmented_bytes();
-        Ok(space_taken > MIN_COMPACTION_GAIN + 2 * space_used)
+        Ok(space_taken > scaled(MIN_COMPACTION_GAIN) as u64 + 2 * space_used)
     }
 
     /// Moves the rows to the start of the file. Fails with `ResourceBusy` if this `Disk` has a clone.
@@ -160,7 +160,7 @@ impl Disk {
     pub async fn set_meta(&self, key: &'static str, message: impl Message + 'static) -> io::Result<()> {
         let disk = self.clone();
         let _operation = self.health.begin_operation();
-        runtime::spawn_blocking(move || disk.write(|tables| put_meta(tables, key, &message))).await?
+        spawn_disk_work(move || disk.write(|tables| put_meta(tables, key, &message))).await?
     }
 }
 

@@ -44,7 +44,7 @@ impl Volume {
         work: impl FnOnce(&DataDirectory) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let directory = self.directory.clone().ok_or(io::ErrorKind::NotFound)?;
-        runtime::spawn_blocking(move || work(&directory)).await?
+        runtime::spawn_disk_work(move || work(&directory)).await?
     }
 
     /// Changes the directory's label. The change is quick on a healthy disk, so a long wait counts as a stall.

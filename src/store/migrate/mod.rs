@@ -19,14 +19,14 @@ use serde_json::Value;
 
 use super::disk::directory::FORMAT;
 use super::disk::health::damaged;
-use super::disk::journal::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
+use super::disk::journal::format::{file_size, record_space, sync_mark};
 use super::disk::journal::{self, Files, Journal};
 use super::disk::{Disk, STATE, failure, put, put_meta, verify_checksum};
 use super::machine::apply::{CLIENTS, ClientRecord};
 use super::raft::records::{EncodedCommand, EntryRecord, LogRecord};
 use super::raft::state::State;
 use super::{Machines, Rows, encode};
-use crate::runtime::fs::File;
+use crate::runtime::fs;
 
 /// The redb table in which format 1 keeps the log, by index.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
@@ -60,15 +60,12 @@ pub fn upgrade_rows(state: &State, machines: &Machines) -> io::Result<()> {
 fn add_sync_marks(directory: &Path, disk: &Disk) -> io::Result<()> {
     let Some(Files { first, last }) = disk.meta("journal")? else { return Ok(()) };
     for number in first..=last {
-        let file = File::options()
-            .write(true)
-            .open(journal::path_of(directory, number))
-            .map_err(journal::missing)?;
-        if file.metadata()?.len() < RECORD_SPACE as u64 {
+        let file = fs::open_to_write(&journal::path_of(directory, number)).map_err(journal::missing)?;
+        if fs::length(&file)? < record_space() as u64 {
             return Err(damaged("a file of the log is truncated"));
         }
-        file.set_len(FILE_SIZE as u64)?;
-        file.write_all_at(&sync_mark(number, 0), RECORD_SPACE as u64)?;
+        file.set_len(file_size() as u64)?;
+        file.write_all_at(&sync_mark(number, 0), record_space() as u64)?;
         file.sync_all()?;
     }
     Ok(())

@@ -1,14 +1,13 @@
 //! What the leader knows of the other replicas beyond Raft's own progress: how far behind each is in time, what it
 //! has acknowledged, and how much room its disk has.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use openraft::{Instant as _, RaftMetrics};
 
 use super::records::{Types, Vote};
-use crate::runtime::Instant;
+use crate::runtime::{HashMap, Instant};
 
 /// A follower's report of its free space expires after this long.
 const DISK_ROOM_COUNTS_FOR: Duration = Duration::from_secs(1);
@@ -108,7 +107,7 @@ impl Followers {
     fn lock_for_vote(&self, vote: Vote) -> MutexGuard<'_, Tracked> {
         let mut tracked = self.lock();
         if Some(vote) > tracked.vote {
-            *tracked = Tracked { vote: Some(vote), by_id: HashMap::new() };
+            *tracked = Tracked { vote: Some(vote), by_id: HashMap::default() };
         }
         tracked
     }

@@ -12,7 +12,7 @@ use tracing::error;
 use super::records::{EncodedCommand, Proposal, Replies};
 use super::replica::Replica;
 use super::wire::{ClientRequest, ClientResponse, MAX_ANSWER_SIZE, Read};
-use crate::runtime::{Instant, sleep, timeout, timeout_at, wall_clock};
+use crate::runtime::{Instant, scaled, sleep, timeout, timeout_at, wall_clock};
 use crate::store::client::writes::{MAX_ENTRY_COMMANDS, MAX_ENTRY_SIZE};
 use crate::store::disk::directory::FORMAT;
 use crate::store::machine::apply::CLOCK;
@@ -211,7 +211,7 @@ pub fn one_entry_of(commands: impl Iterator<Item = EncodedCommand>) -> Vec<Encod
     let has_room = |command: &EncodedCommand| {
         let size_before = size;
         size += command.size();
-        size_before < MAX_ENTRY_SIZE
+        size_before < scaled(MAX_ENTRY_SIZE)
     };
     commands.take(MAX_ENTRY_COMMANDS).take_while(has_room).collect()
 }

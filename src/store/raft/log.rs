@@ -7,14 +7,15 @@ use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use futures_util::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use prost::Message;
 use tokio::sync::oneshot;
 
 use super::records::{Entry, LogId, LogIdRecord, LogRecord, Types, Vote, VoteRecord};
+use crate::runtime::scaled;
 use crate::store::disk::Disk;
 use crate::store::disk::health::damaged;
+use crate::store::disk::journal::format::record_space;
 use crate::store::disk::journal::{Journal, JournalOffset};
 
 /// The size of the cache of the latest entries, which are about to be sent and applied.
@@ -76,12 +77,11 @@ impl Log {
 
     /// Returns the index up to which the log must be purged to keep at most `entries` entries and about `size` bytes.
     /// Returns `None` if the log is within both limits. The size is measured in whole journal files.
-    pub fn excess_over(&self, entries: u64, size: u64) -> Option<u64> {
+    pub fn excess_over(&self, entries: u64, size: usize) -> Option<u64> {
         let index = self.index();
         let (first, oldest) = index.offsets.first_key_value()?;
         let (last, newest) = index.offsets.last_key_value()?;
-        let oldest_file = u64::from(newest.file)
-            .saturating_sub(size / crate::store::disk::journal::format::RECORD_SPACE as u64);
+        let oldest_file = u64::from(newest.file).saturating_sub((size / record_space()) as u64);
         let too_old = index.offsets.iter().take_while(|(_, offset)| u64::from(offset.file) < oldest_file);
         let by_size = if u64::from(oldest.file) < oldest_file { too_old.last() } else { None };
         let by_count = last.checked_sub(entries).filter(|excess| excess >= first);
@@ -144,24 +144,7 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.index().read(bounds(&(start..end)), READ_SIZE)
-    }
-
-    /// Reads the entries in batches, because a replica may have far more to apply than fits in memory.
-    async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
-        &mut self,
-        range: R,
-    ) -> impl Stream<Item = io::Result<Entry>> + Send {
-        let log = self.clone();
-        let (mut start, end) = bounds(&range);
-        let batches = std::iter::from_fn(move || match log.index().read((start, end), READ_SIZE) {
-            Ok(entries) => {
-                start = Bound::Excluded(entries.last()?.log_id.index);
-                Some(Ok(stream::iter(entries.into_iter().map(Ok))))
-            }
-            Err(error) => Some(Err(error)),
-        });
-        stream::iter(batches).try_flatten()
+        self.index().read(bounds(&(start..end)), scaled(READ_SIZE))
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -203,7 +186,7 @@ impl RaftLogStorage<Types> for Log {
             index.recent.insert(entry.log_id.index, (last, entry));
             index.recent_size += cost(last);
         }
-        while index.recent_size > RECENT_SIZE
+        while index.recent_size > scaled(RECENT_SIZE)
             && let Some(oldest) = index.recent.first_entry().filter(|oldest| oldest.get().0 <= index.synced)
         {
             index.recent_size -= cost(oldest.remove().0);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tracing::info;
 
 use super::replica::Replica;
-use crate::runtime::{sleep, spawn_blocking, timeout};
+use crate::runtime::{scaled, sleep, spawn_disk_work, timeout};
 use crate::store::Rows;
 use crate::store::disk::Disk;
 use crate::store::disk::health::damaged;
@@ -17,9 +17,9 @@ use crate::telemetry::Throttle;
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 const TRIM_INTERVAL: Duration = Duration::from_millis(100);
 /// How many bytes of log are kept after a trim, unless `store.log_entries` is reached first.
-const LOG_SIZE: u64 = 64 << 20;
+const LOG_SIZE: usize = 64 << 20;
 /// The most bytes of log that the leader keeps for a follower that is catching up.
-const MAX_CATCH_UP_LOG_SIZE: u64 = 1 << 30;
+const MAX_CATCH_UP_LOG_SIZE: usize = 1 << 30;
 const COMPACTION_INTERVAL: Duration = Duration::from_secs(5);
 /// How many rows are verified between two pauses.
 const VERIFY_BATCH_ROWS: usize = 2000;
@@ -42,7 +42,9 @@ impl Replica {
         loop {
             sleep(COMPACTION_INTERVAL).await;
             let disk = self.state.disk.clone();
-            if self.volume.disk_room() != Some(0) || !spawn_blocking(move || disk.is_mostly_empty()).await?? {
+            if self.volume.disk_room() != Some(0)
+                || !spawn_disk_work(move || disk.is_mostly_empty()).await??
+            {
                 continue;
             }
             if self.request_pause().await {
@@ -67,14 +69,15 @@ impl Replica {
     /// Trims the log whenever it exceeds its limits by half. The slack makes trims rare, since each trim costs a save.
     async fn keep_trimming(&self) -> io::Result<Infallible> {
         let entries = u64::from(self.settings.log_entries);
+        let size = scaled(LOG_SIZE);
         loop {
             sleep(TRIM_INTERVAL).await;
-            if self.log.excess_over(entries + entries / 2, LOG_SIZE + LOG_SIZE / 2).is_none() {
+            if self.log.excess_over(entries + entries / 2, size + size / 2).is_none() {
                 continue;
             }
-            let wanted = self.log.excess_over(entries, LOG_SIZE);
+            let wanted = self.log.excess_over(entries, size);
             let lowest_match = self.lowest_match_index();
-            let forced = self.log.excess_over(entries.max(1_000_000), MAX_CATCH_UP_LOG_SIZE);
+            let forced = self.log.excess_over(entries.max(1_000_000), scaled(MAX_CATCH_UP_LOG_SIZE));
             // Keep the entries that a responding follower still needs, unless the log has grown too large.
             let upto = lowest_match.map_or(wanted, |lowest_match| wanted.min(Some(lowest_match))).max(forced);
             let metrics = self.metrics();
@@ -95,7 +98,7 @@ async fn keep_shrinking(disk: &Disk) -> io::Result<()> {
         sleep(TRIM_INTERVAL).await;
         if disk.file.has_excess()? {
             let file = disk.file.clone();
-            spawn_blocking(move || file.shrink()).await??;
+            spawn_disk_work(move || file.shrink()).await??;
         }
     }
 }
@@ -123,7 +126,7 @@ async fn verify_rows(disk: &Disk) -> io::Result<()> {
             })?;
             io::Result::Ok(last.map(|last| last + "\0"))
         };
-        next = spawn_blocking(verify_batch).await??;
+        next = spawn_disk_work(verify_batch).await??;
         sleep(Duration::from_millis(20)).await;
     }
     Ok(())

@@ -22,7 +22,7 @@ use super::records::{LogId, Progress, Types, Vote, VoteRecord};
 use super::state::SnapshotRows;
 use super::wire::{Append, Ballot, Kind, RaftRequest, RaftResponse, SnapshotHead, exchange, read_response};
 use crate::peer::{self, write_frame};
-use crate::runtime::{self, timeout};
+use crate::runtime::{self, select, timeout};
 use crate::store::peers::Peers;
 
 /// How long an RPC may take. The limit is generous, because a retry only makes more work for a slow disk.
@@ -261,7 +261,7 @@ impl RaftNetworkV2<Types> for Remote {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let sent = tokio::select! {
+        let sent = select! {
             closed = cancel => return Err(closed.into()),
             sent = timeout(option.hard_ttl(), self.send_snapshot(vote, snapshot)) => sent,
         };

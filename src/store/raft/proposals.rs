@@ -6,7 +6,6 @@
 //!   behind much bulk data. A write that is not admitted in time is refused, and never reaches the log.
 //! - While small writes are also arriving, bulk data gets the log for at most half of the time.
 
-use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -19,7 +18,7 @@ use tokio::sync::Semaphore;
 use super::records::{EncodedCommand, EntryId, Proposal};
 use super::replica::Replica;
 use super::wire::{ClientResponse, Lane, Write};
-use crate::runtime::{self, Instant, sleep, timeout};
+use crate::runtime::{self, HashMap, Instant, scaled, sleep, timeout};
 use crate::store::client::COMMIT_TIMEOUT;
 use crate::store::client::writes::BULK_SIZE;
 use crate::store::{StoreError, encode};
@@ -57,7 +56,7 @@ impl Default for Proposals {
     fn default() -> Self {
         Self {
             latest: Mutex::default(),
-            bulk: Semaphore::new(BULK_IN_FLIGHT).into(),
+            bulk: Semaphore::new(scaled(BULK_IN_FLIGHT)).into(),
             small_writes: AtomicU64::new(0),
         }
     }
@@ -114,12 +113,12 @@ impl Replica {
     async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<ClientResponse> {
         let size = write.size();
         let Proposals { bulk, small_writes, .. } = &self.proposals;
-        if write.lane == Lane::Urgent || size <= BULK_SIZE {
+        if write.lane == Lane::Urgent || size <= scaled(BULK_SIZE) {
             small_writes.fetch_add(1, Relaxed);
             return self.propose_write(write).await;
         }
         let admission = async {
-            let permit = bulk.clone().acquire_many_owned(size.min(BULK_IN_FLIGHT) as u32).await;
+            let permit = bulk.clone().acquire_many_owned(size.min(scaled(BULK_IN_FLIGHT)) as u32).await;
             self.state.until_room().await;
             permit
         };
@@ -160,7 +159,7 @@ impl Replica {
             Err(error) => {
                 Some(StoreError::Refused(format!("the store's leader does not know this command: {error}")))
             }
-            Ok(_) if command.body.len() > MAX_COMMAND_SIZE => {
+            Ok(_) if command.body.len() > scaled(MAX_COMMAND_SIZE) => {
                 Some(StoreError::Refused("this is too large to store".into()))
             }
             Ok(adds_data) => low_on_disk.filter(|_| adds_data).map(|node| StoreError::DiskLow(node.into())),

@@ -9,11 +9,12 @@ use openraft::vote::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, StoredMembership};
 use prost::Message;
 
+use crate::runtime::RaftRuntime;
 use crate::store::StoreError;
 
 openraft::declare_raft_types!(
     /// To openraft, a node's id is a replica's random id, and its `Node` is the name of the member that holds it.
-    pub Types: D = Proposal, R = Replies, Node = String
+    pub Types: D = Proposal, R = Replies, Node = String, AsyncRuntime = RaftRuntime
 );
 
 pub type Entry = EntryOf<Types>;

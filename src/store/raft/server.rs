@@ -209,14 +209,14 @@ impl Server {
         link: &mut Stream,
     ) -> io::Result<RaftResponse> {
         let mut spool =
-            self.volume.on_directory(|directory| runtime::fs::tempfile_in(&directory.path)).await?;
+            self.volume.on_directory(|directory| runtime::fs::create_unnamed_in(&directory.path)).await?;
         let mut checksum = ChunkChecksum::default();
         let mut is_complete = false;
         while !is_complete {
             let chunk: Chunk = timeout(IDLE_TIMEOUT, read_frame(link, MAX_FRAME_SIZE)).await??;
             checksum.check(&chunk)?;
             is_complete = chunk.rows.is_empty();
-            spool = runtime::spawn_blocking(move || spool.write_all(&encode_frame(&chunk)).map(|()| spool))
+            spool = runtime::spawn_disk_work(move || spool.write_all(&encode_frame(&chunk)).map(|()| spool))
                 .await??;
         }
         spool.rewind()?;

@@ -14,7 +14,7 @@ use redb::WriteTransaction;
 use tokio::sync::Notify;
 
 use super::records::{Entry, LogId, Progress, Replies, Row, Types};
-use crate::runtime::{self, Instant, spawn_blocking};
+use crate::runtime::{self, Instant, scaled, spawn_disk_work};
 use crate::store::disk::bulk::{put_in_order, remove_in_order};
 use crate::store::disk::layers::Layers;
 use crate::store::disk::{Disk, DiskView, STATE, failure, put_meta};
@@ -71,7 +71,7 @@ impl State {
 
     pub async fn save(&self) -> io::Result<()> {
         let state = self.clone();
-        spawn_blocking(move || state.save_blocking()).await?
+        spawn_disk_work(move || state.save_blocking()).await?
     }
 
     /// Writes the unsaved changes and the last applied log id to disk, in one transaction.
@@ -99,24 +99,24 @@ impl State {
     /// Requests a save in the background above [`SAVE_SIZE`], and waits for a save above [`APPLY_LIMIT`].
     pub async fn save_if_full(&self) -> io::Result<()> {
         let unsaved = self.rows().unsaved_size();
-        if unsaved > APPLY_LIMIT {
+        if unsaved > scaled(APPLY_LIMIT) {
             let _operation = self.disk.health.begin_operation();
             self.save().await?;
-        } else if unsaved > SAVE_SIZE {
+        } else if unsaved > scaled(SAVE_SIZE) {
             self.wants_saving.notify_one();
         }
         Ok(())
     }
 
     pub async fn until_save_is_due(&self) {
-        while self.rows().unsaved_size() <= SAVE_SIZE {
+        while self.rows().unsaved_size() <= scaled(SAVE_SIZE) {
             self.wants_saving.notified().await;
         }
     }
 
     /// Waits until a large entry can be applied without waiting for a save.
     pub async fn until_room(&self) {
-        while self.rows().unsaved_size() > ADMISSION_LIMIT {
+        while self.rows().unsaved_size() > scaled(ADMISSION_LIMIT) {
             runtime::sleep(ROOM_POLL).await;
         }
     }
@@ -151,7 +151,7 @@ pub fn snapshot(saved: DiskView) -> io::Result<Snapshot> {
         let scanned = saved.scan("", &from, &mut |key, value| {
             chunk.push(Row { key: key.into(), value: bytes::Bytes::copy_from_slice(value) });
             size += key.len() + value.len();
-            Ok(size < CHUNK_SIZE)
+            Ok(size < scaled(CHUNK_SIZE))
         });
         if scanned.is_ok() {
             from = format!("{}\0", chunk.last()?.key);
@@ -213,7 +213,7 @@ impl RaftStateMachine<Types> for State {
     ) -> io::Result<()> {
         let state = self.clone();
         let progress = Progress::new(meta.last_log_id, &meta.last_membership);
-        spawn_blocking(move || {
+        spawn_disk_work(move || {
             let _saving = state.saving.lock();
             state
                 .disk

@@ -21,7 +21,7 @@ use super::records::{Membership, MembershipRecord};
 use super::replica::Replica;
 use super::state::State;
 use crate::config;
-use crate::runtime::{self, Instant, sleep};
+use crate::runtime::{self, Instant, select, sleep};
 use crate::store::client::Client;
 use crate::store::cluster::founder::Founder;
 use crate::store::disk::Disk;
@@ -162,7 +162,7 @@ impl Supervisor {
             replica.raft.initialize(Membership::try_from(founders)?).await.map_err(io::Error::other)?;
         }
         self.current.running.store(Some(replica.clone()));
-        let ended = tokio::select! {
+        let ended = select! {
             failure = self.publish_voter_status(&replica) => Err(failure),
             Err(failure) = replica.run_due_work() => Err(failure),
             Err(failure) = replica.maintain_disk() => Err(failure),

@@ -1,6 +1,6 @@
 //! The layout of one journal file, and how recovery tells a crash from damage.
 //!
-//! A file holds [`RECORD_SPACE`] bytes of records, and then a page with the *sync mark*: the offset up to which
+//! A file holds [`record_space`] bytes of records, and then a page with the *sync mark*: the offset up to which
 //! the records are known to have been synced. The mark is written only after the sync that it describes, so it may
 //! lag but never runs ahead.
 //!
@@ -13,11 +13,9 @@
 
 use std::io;
 
+use crate::runtime::scaled;
 use crate::store::disk::health::damaged;
 
-/// The bytes of each file that hold records. The sync mark is at this offset.
-pub const RECORD_SPACE: usize = 16 << 20;
-pub const FILE_SIZE: usize = RECORD_SPACE + 4096;
 /// The unit that a disk writes atomically.
 const SECTOR: usize = 512;
 /// The size of a record's header, which holds the record's length, the record's checksum and the header's own
@@ -35,6 +33,15 @@ pub struct JournalOffset {
     pub size: u32,
 }
 
+/// The bytes of each file that hold records. The sync mark is at this offset.
+pub fn record_space() -> usize {
+    scaled(16 << 20)
+}
+
+pub fn file_size() -> usize {
+    record_space() + 4096
+}
+
 /// Returns the header for `record` at `location`.
 pub fn header_of(location: JournalOffset, record: &[u8]) -> [u8; HEADER_SIZE] {
     encode_header(location, crc32fast::hash(record))
@@ -50,7 +57,7 @@ fn encode_header(location: JournalOffset, checksum: u32) -> [u8; HEADER_SIZE] {
 
 /// Encodes a sync mark. A mark has the form of a header, with the synced offset instead of a length.
 pub fn sync_mark(file: u32, synced: usize) -> [u8; HEADER_SIZE] {
-    encode_header(JournalOffset { file, offset: RECORD_SPACE as u32, size: synced as u32 }, 0)
+    encode_header(JournalOffset { file, offset: record_space() as u32, size: synced as u32 }, 0)
 }
 
 /// Returns the synced offset from a file's last page.

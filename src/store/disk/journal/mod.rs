@@ -9,16 +9,15 @@ mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
 
 pub use format::JournalOffset;
-use format::{FILE_SIZE, HEADER_SIZE, RECORD_SPACE, header_of, read_sync_mark, replay_records, used_length};
+use format::{HEADER_SIZE, file_size, header_of, read_sync_mark, record_space, replay_records, used_length};
 use prost::Message;
 use writer::{Job, Writer};
 
 use super::Disk;
 use super::health::{DiskHealth, damaged};
-use crate::runtime;
+use crate::runtime::DiskThread;
 use crate::runtime::fs::File;
 use crate::store::raft::records::LogIdRecord;
 
@@ -39,7 +38,7 @@ pub struct Journal {
     health: DiskHealth,
     /// The location of the next record, unless that record is too large for the rest of the file.
     end: JournalOffset,
-    jobs: mpsc::Sender<Job>,
+    thread: DiskThread<Job>,
 }
 
 impl Journal {
@@ -56,17 +55,16 @@ impl Journal {
         };
         writer.remove_unlisted_files()?;
         let end = writer.end();
-        let (jobs, queue) = mpsc::channel();
-        runtime::spawn_thread("journal", move || writer.run(&queue))?;
-        Ok(Self { directory: directory.into(), health: disk.health.clone(), end, jobs })
+        let thread = DiskThread::start("journal", move |jobs| writer.run_batch(jobs))?;
+        Ok(Self { directory: directory.into(), health: disk.health.clone(), end, thread })
     }
 
     /// Queues a record, and returns its location. The record can be read once a later [`Self::sync`] has completed.
-    /// The record and its header must fit in [`RECORD_SPACE`].
+    /// The record and its header must fit in [`record_space`].
     pub fn append(&mut self, record: &impl Message) -> JournalOffset {
         let size = record.encoded_len();
         let padded_size = HEADER_SIZE + size.next_multiple_of(HEADER_SIZE);
-        if self.end.offset as usize + padded_size > RECORD_SPACE {
+        if self.end.offset as usize + padded_size > record_space() {
             self.end = JournalOffset { file: self.end.file + 1, ..JournalOffset::default() };
         }
         let location = JournalOffset { size: size as u32, ..self.end };
@@ -78,7 +76,7 @@ impl Journal {
         bytes[..HEADER_SIZE].copy_from_slice(&header);
         bytes.resize(padded_size, 0);
         // If the writer has failed, the next sync reports the error.
-        let _ = self.jobs.send(Job::Write(location, bytes));
+        let _ = self.thread.send(Job::Write(location, bytes));
         location
     }
 
@@ -89,7 +87,7 @@ impl Journal {
             drop(operation);
             done(result);
         });
-        if let Err(mpsc::SendError(Job::Sync(done))) = self.jobs.send(Job::Sync(done)) {
+        if let Err(Job::Sync(done)) = self.thread.send(Job::Sync(done)) {
             done(Err(io::Error::other("the journal's thread has stopped")));
         }
     }
@@ -112,7 +110,7 @@ impl Journal {
     /// Queues a purge, which runs before any later record is written. The purge records that the log begins after
     /// `purged`, and then removes the files before `first_file`. With `None`, it removes all files but the last.
     pub fn purge(&self, purged: LogIdRecord, first_file: Option<u32>) {
-        let _ = self.jobs.send(Job::Purge { purged, first_file: first_file.unwrap_or(self.end.file) });
+        let _ = self.thread.send(Job::Purge { purged, first_file: first_file.unwrap_or(self.end.file) });
     }
 }
 
@@ -139,13 +137,13 @@ fn recover(
     files: Files,
     replay: &mut impl FnMut(JournalOffset, &[u8]) -> io::Result<()>,
 ) -> io::Result<Writer> {
-    let mut bytes = vec![0; FILE_SIZE];
+    let mut bytes = vec![0; file_size()];
     let mut synced = 0;
     let mut end = 0;
     for number in files.first..=files.last {
         let file = File::open(path_of(directory, number)).map_err(missing)?;
         disk.health.read_exact_at(&file, &mut bytes, 0).map_err(missing)?;
-        let (records, mark) = bytes.split_at(RECORD_SPACE);
+        let (records, mark) = bytes.split_at(record_space());
         synced = read_sync_mark(number, mark)?;
         end = replay_records(records, number, synced, replay)?;
         if number != files.last && used_length(&records[end..]) > 0 {
@@ -153,7 +151,7 @@ fn recover(
         }
     }
     // Zero the remains of a torn write. Otherwise a later recovery could find them after a new record.
-    let torn_end = end + used_length(&bytes[end..RECORD_SPACE]);
+    let torn_end = end + used_length(&bytes[end..record_space()]);
     bytes[end..torn_end].fill(0);
     // Rewrite everything after the sync mark, because those bytes may exist only in the page cache. After a failed
     // sync, Linux marks the pages as clean, so no later sync would write them. Rewriting makes them dirty again.

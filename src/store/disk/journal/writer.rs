@@ -1,12 +1,11 @@
 //! The thread that writes and syncs the journal's files.
 
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use super::format::{FILE_SIZE, RECORD_SPACE, sync_mark};
+use super::format::{file_size, record_space, sync_mark};
 use super::{Files, JournalOffset, is_journal_file, path_of};
 use crate::runtime::fs::{self, File};
 use crate::store::disk::{Disk, put_meta};
@@ -39,6 +38,9 @@ pub struct Writer {
     marked: usize,
     /// Whether the sync mark itself has been synced since it was last written.
     is_mark_synced: bool,
+    /// The first error. After an error, nothing more is written and every sync fails, because a later record would
+    /// follow a gap.
+    failure: Option<io::Error>,
 }
 
 impl Writer {
@@ -46,14 +48,10 @@ impl Writer {
     /// it, so a listed file that is missing always means damage.
     pub fn create_file(directory: &Path, disk: &Disk, files: Files) -> io::Result<Self> {
         let _operation = disk.health.begin_operation();
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(path_of(directory, files.last))?;
-        file.set_len(FILE_SIZE as u64)?;
-        file.write_all_at(&sync_mark(files.last, 0), RECORD_SPACE as u64)?;
+        let file = fs::open_or_create(&path_of(directory, files.last))?;
+        file.set_len(0)?;
+        file.set_len(file_size() as u64)?;
+        file.write_all_at(&sync_mark(files.last, 0), record_space() as u64)?;
         file.sync_all()?;
         File::open(directory)?.sync_all()?;
         disk.write(|tables| put_meta(tables, "journal", &files))?;
@@ -71,7 +69,7 @@ impl Writer {
         end: usize,
     ) -> io::Result<Self> {
         let _operation = disk.health.begin_operation();
-        let file = File::options().write(true).open(path_of(directory, files.last))?;
+        let file = fs::open_to_write(&path_of(directory, files.last))?;
         file.write_all_at(tail, tail_offset as u64)?;
         // `marked` starts at 0, so the sync also rewrites the mark.
         let mut writer = Self { written: end, ..Self::new(directory, disk, files, file) };
@@ -88,6 +86,7 @@ impl Writer {
             written: 0,
             marked: 0,
             is_mark_synced: true,
+            failure: None,
         }
     }
 
@@ -95,42 +94,35 @@ impl Writer {
         JournalOffset { file: self.files.last, offset: self.written as u32, size: 0 }
     }
 
-    /// Runs jobs in batches until the journal is dropped, with one sync for each batch.
-    ///
-    /// After a failure, nothing more is written and every sync fails. A later record would otherwise follow a gap.
-    pub fn run(&mut self, queue: &Receiver<Job>) {
-        let mut result = Ok(());
-        loop {
-            let is_mark_waiting = result.is_ok() && !self.is_mark_synced;
-            let timeout = if is_mark_waiting { MARK_DELAY } else { Duration::MAX };
-            let first = match queue.recv_timeout(timeout) {
-                Ok(job) => job,
-                Err(RecvTimeoutError::Timeout) => Job::Sync(Box::new(drop)),
-                Err(RecvTimeoutError::Disconnected) => return,
-            };
-            let mut sync_callbacks = Vec::new();
-            for job in [first].into_iter().chain(queue.try_iter().take(JOBS_PER_SYNC)) {
-                match job {
-                    Job::Write(location, bytes) => {
-                        result = result.and_then(|()| self.write(location, &bytes))
-                    }
-                    Job::Purge { purged, first_file } => {
-                        result = result.and_then(|()| self.purge(purged, first_file))
-                    }
-                    Job::Sync(done) => sync_callbacks.push(done),
+    /// Runs a batch of jobs with one sync. An empty batch syncs the mark. Returns how soon the mark must be synced if
+    /// no job arrives.
+    pub fn run_batch(&mut self, jobs: &mut dyn Iterator<Item = Job>) -> Option<Duration> {
+        let mut sync_callbacks = Vec::new();
+        let mut is_empty = true;
+        for job in jobs.take(JOBS_PER_SYNC) {
+            is_empty = false;
+            match job {
+                Job::Write(location, bytes) => self.unless_failed(|writer| writer.write(location, &bytes)),
+                Job::Purge { purged, first_file } => {
+                    self.unless_failed(|writer| writer.purge(purged, first_file))
                 }
+                Job::Sync(done) => sync_callbacks.push(done),
             }
-            if !sync_callbacks.is_empty() {
-                result = result.and_then(|()| self.sync());
-            }
-            if let Err(error) = &result {
-                self.disk.health.record(error);
-            }
-            for done in sync_callbacks {
-                done(
-                    result.as_ref().copied().map_err(|error| io::Error::new(error.kind(), error.to_string())),
-                );
-            }
+        }
+        if is_empty || !sync_callbacks.is_empty() {
+            self.unless_failed(Self::sync);
+        }
+        for done in sync_callbacks {
+            let error = self.failure.as_ref().map(|error| io::Error::new(error.kind(), error.to_string()));
+            done(error.map_or(Ok(()), Err));
+        }
+        (self.failure.is_none() && !self.is_mark_synced).then_some(MARK_DELAY)
+    }
+
+    /// Runs `step` unless an earlier step has failed, and records its error.
+    fn unless_failed(&mut self, step: impl FnOnce(&mut Self) -> io::Result<()>) {
+        if self.failure.is_none() {
+            self.failure = step(self).err().inspect(|error| self.disk.health.record(error));
         }
     }
 
@@ -139,7 +131,7 @@ impl Writer {
         self.file.sync_data()?;
         self.is_mark_synced = self.marked == self.written;
         if !self.is_mark_synced {
-            self.file.write_all_at(&sync_mark(self.files.last, self.written), RECORD_SPACE as u64)?;
+            self.file.write_all_at(&sync_mark(self.files.last, self.written), record_space() as u64)?;
             self.marked = self.written;
         }
         Ok(())
@@ -169,8 +161,7 @@ impl Writer {
     /// Removes the journal files outside `files`. A purge leaves such files, and so can a crash.
     pub fn remove_unlisted_files(&self) -> io::Result<()> {
         let listed = path_of(&self.directory, self.files.first)..=path_of(&self.directory, self.files.last);
-        for file in fs::read_dir(&self.directory)? {
-            let path = file?.path();
+        for path in fs::list(&self.directory)? {
             if is_journal_file(&path) && !listed.contains(&path) {
                 fs::remove_file(path)?;
             }

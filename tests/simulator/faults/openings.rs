@@ -1,0 +1,140 @@
+//! The [openings](Opening) of a run. Each begins with a healthy cluster, and demands more than safety.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::{Fault, app, budget, node, storm};
+use crate::client::{Call, GUARANTEE, Guarantee};
+use crate::cluster::cluster;
+use crate::host::Host;
+use crate::plan::Opening;
+use crate::trace::{self, Milestone, NO_OUTAGE, NO_STARVATION, check};
+use crate::workloads::call_until;
+use crate::world::{now, random, wait};
+
+/// How long after a minority fell sick every call through the other nodes must succeed again.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(8);
+/// How long the calls are then judged.
+const JUDGED_FOR: Duration = Duration::from_millis(3500);
+
+pub async fn run(opening: Opening) {
+    if matches!(opening, Opening::None | Opening::FaultsWhileFounding) {
+        return;
+    }
+    // The cluster first gets some data to lose, and every app gets its keys.
+    wait(random::seconds(1.0..=2.0)).await;
+    match opening {
+        Opening::None | Opening::FaultsWhileFounding => {}
+        Opening::SickMinority => sicken_minority().await,
+        Opening::Flood => flood().await,
+        Opening::OldCopy => {
+            let leader = cluster().leader().map(|(host, _)| host.machine);
+            let followers = cluster().voter_hosts().into_iter().filter(|host| Some(host.machine) != leader);
+            Fault::OldCopy.inflict(&random::one_of(followers), Duration::ZERO).await;
+        }
+        Opening::Autoscaling => {
+            for host in random::shuffled(cluster().hosts()) {
+                budget::overspend(&host);
+                node::replace(&host).await;
+            }
+            call_until(&[200, 201], "PUT", "/v1/roles/written-by-new-nodes", "{}").await;
+        }
+        Opening::SparesFirst => restart_spares_first().await,
+    }
+}
+
+async fn sicken_minority() {
+    use Fault::*;
+    let kinds =
+        [Crash, PowerLoss, Freeze, StuckThread, Isolation, HangingDisk, FailedSyncs, AppRestart, HungApp];
+    let mut victims = Vec::from_iter((0..cluster().plan.minority()).map(|_| storm::victim()));
+    victims.dedup_by_key(|host| host.machine);
+    let faults = Vec::from_iter(victims.iter().map(|host| (random::one_of(kinds), host)));
+
+    // A crash may wait a second for a job on the disk.
+    let from = now()
+        + TIME_TO_RECOVER
+        + Duration::from_secs(faults.iter().any(|(it, _)| matches!(it, Crash | PowerLoss)).into());
+    let until = from + JUDGED_FOR;
+    let sick = victims.iter().map(|host| host.machine).collect();
+    GUARANTEE.set(Some(Guarantee {
+        promise: NO_OUTAGE,
+        milestone: Milestone::ServedBesideSickNode,
+        from,
+        until,
+        sick,
+    }));
+    let duration = until - now();
+    let check_status = async {
+        wait(from - now()).await;
+        let healthy =
+            cluster().hosts().into_iter().filter(|host| victims.iter().all(|it| it.machine != host.machine));
+        let witness = random::one_of(healthy);
+        join_all(faults.iter().map(|(fault, host)| check_is_reported(*fault, host, &witness))).await;
+    };
+    tokio::join!(
+        join_all(faults.iter().map(|(fault, host)| fault.inflict(host, duration))),
+        check_status,
+        wait(duration)
+    );
+}
+
+/// Checks that the answers from which `ringway status` is made say that something is wrong with `host`.
+async fn check_is_reported(fault: Fault, host: &Host, witness: &Rc<Host>) {
+    let is_reported = async || {
+        let member = Call::api(witness, "GET", &format!("/v1/members/{}", host.name)).send().await.json;
+        let store = Call::api(witness, "GET", "/v1/cluster").send().await.json["store"].take();
+        let is_named = |list: &serde_json::Value| list.to_string().contains(&host.name);
+        let has_no_effect = match fault {
+            Fault::HangingDisk | Fault::FailedSyncs => !is_named(&store["voters"]),
+            Fault::HungApp | Fault::AppRestart => !host.has_app(),
+            _ => false,
+        };
+        // A disk on which only some syncs fail works most of the time.
+        let is_mild = fault == Fault::FailedSyncs && host.replica_id().is_some();
+        let is_unwell =
+            member["state"] == "faulty" || member["stuck"] == true || member["app"] == "unhealthy";
+        has_no_effect || is_mild || is_unwell || is_named(&store["problem"])
+    };
+    let what = format!("the status on {} reports the {fault} of {}", witness.name, host.name);
+    cluster().until(NO_OUTAGE, &what, JUDGED_FOR - Duration::from_secs(1), is_reported).await;
+}
+
+/// Checks that floods cost no lease and no role, and delay no other caller for long.
+async fn flood() {
+    let grants = || {
+        let leads = |host: &Host| host.look(|node| node.cluster.roles.is_leader("primary"));
+        Vec::from_iter(cluster().hosts().iter().map(|host| (host.session(), leads(host))))
+    };
+    let before = grants();
+    let (promise, milestone) = (NO_STARVATION, Milestone::ServedBesideFlood);
+    GUARANTEE.set(Some(Guarantee {
+        promise,
+        milestone,
+        from: now(),
+        until: Duration::MAX,
+        sick: Vec::new(),
+    }));
+    tokio::join!(app::flood(JUDGED_FOR), app::flood(JUDGED_FOR), wait(JUDGED_FOR));
+    GUARANTEE.with_borrow_mut(|guarantee| guarantee.iter_mut().for_each(|guarantee| guarantee.until = now()));
+    check!(
+        NO_STARVATION,
+        grants() == before,
+        "the sessions and roles were {before:?}, and are now {:?}",
+        grants()
+    );
+}
+
+/// Stops every node, and leaves the spares alone with each other for long enough to found a store.
+async fn restart_spares_first() {
+    let voters = cluster().voter_hosts();
+    trace::count(Fault::RestartOfAll, "the spares come back first");
+    cluster().hosts().iter().for_each(|host| host.kill());
+    let spares =
+        cluster().hosts().into_iter().filter(|host| voters.iter().all(|voter| voter.machine != host.machine));
+    spares.for_each(|host| host.boot());
+    wait(Duration::from_secs(3)).await;
+    voters.iter().for_each(|host| host.boot());
+}

@@ -1,0 +1,32 @@
+//! The tests that `cargo test` runs.
+
+use std::ops::Range;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use crate::report::Report;
+use crate::run;
+
+const QUICK_SEEDS: Range<u64> = 0..24;
+
+pub fn run_tests() -> ExitCode {
+    let tests = vec![
+        Trial::test("the_quick_seeds_keep_every_promise_and_reach_every_milestone", quick_seeds),
+        Trial::test("one_seed_gives_one_digest", same_digest),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), tests).exit_code()
+}
+
+fn quick_seeds() -> Result<(), Failed> {
+    let report = Report::of(QUICK_SEEDS, false);
+    if report.has_failed() || !report.has_reached_everything() { Err(report.into()) } else { Ok(()) }
+}
+
+fn same_digest() -> Result<(), Failed> {
+    let [first, again, other] = [1, 1, 2].map(|seed| run::apart(seed).digest);
+    if first == again && first != other {
+        return Ok(());
+    }
+    Err(format!("seed 1 gave {first:016x} and then {again:016x}, and seed 2 gave {other:016x}").into())
+}

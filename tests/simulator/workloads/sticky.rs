@@ -1,0 +1,104 @@
+//! Sticky routes: the ring, and the proxy's honesty about bodies.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use tokio::io::AsyncWriteExt;
+
+use super::once::AtMostOnce;
+use crate::app::{Reply, Visit, cut_off_reply, reply};
+use crate::client::Call;
+use crate::cluster::cluster;
+use crate::host::GATEWAY_PORT;
+use crate::runtime::net::TcpStream;
+use crate::runtime::timeout;
+use crate::trace::{self, HONEST_PROXY, Milestone, ONE_OWNER, check};
+use crate::world::{random, wait};
+
+#[derive(Default)]
+pub struct Sticky {
+    requests: AtMostOnce,
+    /// Each key, with each pair of members in the order in which some node has preferred them for that key.
+    preferences: RefCell<BTreeSet<(usize, String, String)>>,
+}
+
+/// Most bodies are small. Every twentieth is larger than a TCP window, and too large for a node to keep for a retry.
+fn body_of(number: usize) -> String {
+    format!("{number:09},").repeat(if number % 20 == 19 { 15_000 } else { 1 + number % 50 })
+}
+
+/// The app breaks off its reply to these requests.
+fn is_reply_cut_off(number: usize) -> bool {
+    number % 13 == 12
+}
+
+impl Sticky {
+    pub async fn call(&self) -> bool {
+        let number = self.requests.begin();
+        if number % 17 == 16 {
+            abandon_upload(number).await;
+            return false;
+        }
+        let call =
+            Call::post("/sticky").header("Ringway-Key", random::within(0..=9)).header("X-Number", number);
+        let answer = call.body(body_of(number)).send().await;
+        self.requests.end(number, &answer);
+        if is_reply_cut_off(number) {
+            check!(HONEST_PROXY, !answer.is(200), "a reply that the app broke off looks complete: {answer}");
+            trace::reach_if(answer.status == 200, Milestone::BodyCutOff);
+            return false;
+        }
+        let is_echo = answer.body.as_deref() == Some(body_of(number).as_bytes());
+        check!(HONEST_PROXY, !answer.is(200) || is_echo, "the reply is not the app's: {answer}");
+        answer.expect_service(&[200])
+    }
+
+    pub async fn serve(&self, visit: &Visit) -> Reply {
+        let number = self.requests.run(visit);
+        let body = body_of(number);
+        check!(
+            HONEST_PROXY,
+            visit.body == body,
+            "the request {number} arrived with another body, which looks complete"
+        );
+        visit.host.app.work().await;
+        match visit.host.app.fails(visit.header("Ringway-Key")) {
+            Some(status) => reply(status, ""),
+            None if is_reply_cut_off(number) => cut_off_reply(visit.body.slice(..5)),
+            None => reply(200, body),
+        }
+    }
+
+    /// Checks that all nodes, at all times, put any two members in the same order for a key. So nodes with the same
+    /// members agree on the owner, and a member that joins or leaves moves no key between two others.
+    pub async fn look_up_owners(&self) -> bool {
+        let key = random::within(0..=2);
+        let answer =
+            Call::api(&cluster().any_host(), "GET", &format!("/v1/owners?key={key}&n=20")).send().await;
+        let owners: Vec<String> = serde_json::from_value(answer.json["owners"].clone()).unwrap_or_default();
+        let mut preferences = self.preferences.borrow_mut();
+        for (place, first) in owners.iter().enumerate() {
+            for second in &owners[place + 1..] {
+                let is_reversed = preferences.contains(&(key, second.clone(), first.clone()));
+                check!(ONE_OWNER, !is_reversed, "a node has preferred {second} to {first}, yet {answer}");
+                preferences.insert((key, first.clone(), second.clone()));
+            }
+        }
+        answer.expect_service(&[200])
+    }
+}
+
+/// Sends the first chunk of a request's body, and hangs up.
+async fn abandon_upload(number: usize) {
+    let start = format!(
+        "POST /sticky HTTP/1.1\r\nHost: localhost\r\nX-Number: {number}\r\nTransfer-Encoding: chunked\r\n\r\n5\r\n{}\r\n",
+        &body_of(number)[..5]
+    );
+    let upload = async {
+        let mut socket = TcpStream::connect(cluster().any_host().address(GATEWAY_PORT)).await?;
+        socket.write_all(start.as_bytes()).await?;
+        wait(random::seconds(0.001..=0.5)).await;
+        std::io::Result::Ok(())
+    };
+    let _ = timeout(std::time::Duration::from_secs(1), upload).await;
+}

@@ -84,10 +84,10 @@ PLANTS = {
         "while self.is_needed().await {",
         "while !PLANTED && self.is_needed().await {",
     ),
-    "keep-the-lease-while-stuck": Plant(
-        "src/session/mod.rs",
-        "while self.is_stuck.load(Relaxed) {",
-        "while !PLANTED && self.is_stuck.load(Relaxed) {",
+    "miss-a-stuck-thread": Plant(
+        "src/node/monitor.rs",
+        "thread.idle_checks >= MAX_IDLE_CHECKS",
+        "!PLANTED && thread.idle_checks >= MAX_IDLE_CHECKS",
     ),
     "miss-a-hung-app": Plant(
         "src/proxy/client/hang.rs",

@@ -37,9 +37,12 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Creates a directory and its parents, unless they exist.
+/// Creates a directory and its parents, unless they exist. Each new directory is durable when this returns.
 pub fn create_directory(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
+    let path = std::path::absolute(path)?;
+    let new_directories = path.ancestors().take_while(|directory| !directory.exists()).count();
+    DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    path.ancestors().skip(1).take(new_directories).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
 /// Returns the paths of a directory's entries.

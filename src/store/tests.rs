@@ -265,7 +265,8 @@ async fn the_stream_of_entries_ends_at_an_entry_that_cannot_be_read() {
     for (index, size) in [(0, 2000), (1, 5 << 20)] {
         log.blocking_append([entry(index, vec![7; size].into(), None, None)]).await.unwrap();
     }
-    let file = std::fs::File::options().write(true).open(directory.path().join("journal-0000000000")).unwrap();
+    let file =
+        std::fs::File::options().write(true).open(directory.path().join("journal-0000000000")).unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, &[0; 512], 512).unwrap();
     let stream = openraft::storage::RaftLogReader::entries_stream(&mut log, 0..2).await;
     let read: Vec<_> = futures_util::StreamExt::collect(futures_util::StreamExt::take(stream, 10)).await;

@@ -22,9 +22,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
 /// Every call must be answered within this time, which exceeds a node's longest wait plus the longest fault.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// A call that must be served has been starved if it takes longer than this.
-const MAX_PROMPT_WAIT: Duration = Duration::from_secs(3);
+pub const MAX_PROMPT_WAIT: Duration = Duration::from_secs(3);
 
-/// A span of time in which the calls through healthy nodes must succeed promptly.
+/// Every call through a healthy node that begins in this span of time must succeed promptly.
 pub struct Guarantee {
     pub promise: &'static str,
     pub milestone: Milestone,
@@ -55,10 +55,11 @@ pub struct Answer {
     /// The body as JSON, or `Null`.
     pub json: Value,
     has_connected: bool,
-    has_hung_up: bool,
+    pub has_hung_up: bool,
     description: String,
     entry: Machine,
     began: Duration,
+    took: Duration,
 }
 
 impl Call {
@@ -75,6 +76,10 @@ impl Call {
     pub fn new(host: &Rc<Host>, port: u16, method: &str, target: &str) -> Self {
         let request = Request::builder().method(method).uri(target).header("Host", "localhost");
         Self { host: host.clone(), port, request, body: Bytes::new(), hangs_up_after: None }
+    }
+
+    pub fn method(self, method: &str) -> Self {
+        Self { request: self.request.method(method), ..self }
     }
 
     pub fn header(self, name: &str, value: impl ToString) -> Self {
@@ -107,6 +112,7 @@ impl Call {
             answer.has_hung_up = timeout(limit, exchange).await.is_err();
             check!(BOUNDED, !answer.has_hung_up || limit < MAX_WAIT, "{answer} in {MAX_WAIT:?}");
         }
+        answer.took = now() - answer.began;
         trace::record(answer.status);
         trace::detail(&answer);
         check!(NO_BUG, answer.code() != "internal_error", "{answer}");
@@ -150,10 +156,8 @@ impl Answer {
         let is_served = statuses.iter().any(|status| self.is(*status));
         GUARANTEE.with_borrow(|guarantee| {
             let Some(Guarantee { promise, milestone, from, until, sick }) = guarantee else { return };
-            let decided_at = now().min(self.began + MAX_PROMPT_WAIT);
-            if self.began >= *from && decided_at <= *until && !sick.contains(&self.entry) && !self.has_hung_up
-            {
-                check!(promise, is_served && now() - self.began < MAX_PROMPT_WAIT, "{self}");
+            if (*from..*until).contains(&self.began) && !sick.contains(&self.entry) && !self.has_hung_up {
+                check!(promise, is_served && self.took < MAX_PROMPT_WAIT, "{self}");
                 trace::reach(*milestone);
             }
         });
@@ -163,7 +167,13 @@ impl Answer {
 
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, sent at {:.6} s, ", self.description, self.began.as_secs_f64())?;
+        write!(
+            f,
+            "{}, sent at {:.6} s and ended after {:.3?}, ",
+            self.description,
+            self.began.as_secs_f64(),
+            self.took
+        )?;
         match &self.body {
             _ if !self.has_connected => write!(f, "could not connect"),
             _ if self.status == 0 => write!(f, "got no reply"),

@@ -136,9 +136,7 @@ impl Cluster {
             self.check_logs(&hosts);
             if random::chance(COMPARISONS) {
                 // Reading the rows finds damage before the node itself would, so a damaged replica is seldom read.
-                self.compare_rows(
-                    hosts.iter().filter(|host| !host.may_be_damaged.get() || random::chance(0.2)),
-                );
+                self.compare_rows(hosts.iter().filter(|host| !host.may_be_damaged() || random::chance(0.2)));
             }
             wait(TICK).await;
         }
@@ -149,7 +147,11 @@ impl Cluster {
             |host: &&Rc<Host>| host.look(|node| node.cluster.roles.is_leader("primary")) == Some(true);
         let leaders = Vec::from_iter(hosts.iter().filter(leads).map(|host| &host.name));
         check!(ONE_AT_A_TIME, leaders.len() <= 1, "{leaders:?} all claim the role");
+        hosts.iter().filter(|host| host.session().is_some()).for_each(|host| host.had_lease_at.set(now()));
         for host in hosts {
+            host.damaged_replica.update(|damaged| {
+                damaged.filter(|_| host.replica_id().is_none() || host.replica_id() == damaged)
+            });
             let Some(id) = host.look(|node| node.cluster.store.id()).filter(|id| *id != 0) else { continue };
             let first = self.store_id.replace(id);
             check!(DURABLE, first == 0 || first == id, "{} belongs to a second store", host.name);
@@ -213,14 +215,29 @@ impl Cluster {
     }
 }
 
+fn current_host() -> Option<Rc<Host>> {
+    cluster().all_hosts.borrow().iter().find(|host| host.machine == Machine::current()).cloned()
+}
+
+/// Checks a panic in the current process. redb panics on a damaged page, and the node catches that panic.
+pub fn check_panic(message: &str) {
+    check!(NO_BUG, current_host().is_some_and(|host| host.may_be_damaged()), "{message}");
+}
+
 /// Checks a line that the current node has logged.
 pub fn check_log_line(line: &str) {
-    let host = cluster().all_hosts.borrow()[usize::from(Machine::current().0) - 1].clone();
+    let Some(host) = current_host() else { return };
     let is_bug = ["bug in Ringway", "the store's leader failed at", "command_failed"]
         .iter()
         .any(|it| line.contains(it));
-    check!(NO_BUG, !is_bug || host.may_be_damaged.get(), "{} logged: {line}", host.name);
-    // If a crash could be mistaken for damage, a loss of power on all machines could destroy the store.
-    let is_false_alarm = line.contains("this node's replica is damaged") && !host.may_be_damaged.get();
-    check!(DURABLE, !is_false_alarm, "{} gave up a replica that no fault had damaged: {line}", host.name);
+    check!(NO_BUG, !is_bug || host.may_be_damaged(), "{} logged: {line}", host.name);
+    if line.contains("this node's replica is damaged") {
+        // If a crash could be mistaken for damage, a loss of power on all machines could destroy the store.
+        check!(
+            DURABLE,
+            host.may_be_damaged(),
+            "{} gave up a replica that no fault had damaged: {line}",
+            host.name
+        );
+    }
 }

@@ -34,11 +34,13 @@ pub struct Host {
     pub is_leaving: Cell<bool>,
     /// Whether the machine has left the cluster for good.
     pub is_removed: Cell<bool>,
-    /// Whether a fault has damaged the replica's files or made them unreadable at some time.
-    pub may_be_damaged: Cell<bool>,
+    /// The replica whose files a fault has damaged or made unreadable. It is forgotten once the node runs another.
+    pub damaged_replica: Cell<Option<u64>>,
     /// Whether the disk holds an old copy of the replica, which the leader has yet to detect.
     pub has_old_copy: Cell<bool>,
-    /// When some of the node's threads last resumed.
+    /// When the node was last seen to have a lease.
+    pub had_lease_at: Cell<Duration>,
+    /// When some of the node's threads last resumed, after they had been suspended until the node lost its lease.
     pub thawed_at: Cell<Option<Duration>>,
 }
 
@@ -75,6 +77,7 @@ impl Host {
         let rate = random::one_of([1000 - plan.drift, 1000, 1000 + plan.drift]);
         clock::of(machine, |clock| clock.rate = rate);
         disk::of(machine, |disk| disk.latency = plan.disk_latency);
+        disk::of(machine, |disk| disk.time_per_byte = Duration::from_secs(1) / plan.disk_bytes_per_second);
         Rc::new(Self {
             machine,
             config: Config::parse(&text, Path::new("ringway.toml")).expect("the config is valid"),
@@ -84,8 +87,9 @@ impl Host {
             should_run: Cell::new(true),
             is_leaving: Cell::new(false),
             is_removed: Cell::new(false),
-            may_be_damaged: Cell::new(false),
+            damaged_replica: Cell::default(),
             has_old_copy: Cell::new(false),
+            had_lease_at: Cell::default(),
             thawed_at: Cell::default(),
         })
     }
@@ -112,6 +116,16 @@ impl Host {
 
     pub fn session(&self) -> Option<u64> {
         self.look(|node| node.cluster.lease.live_session()).flatten()
+    }
+
+    /// Whether the node has a lease, or had one so recently that it may have sent what is reaching the app now.
+    pub fn has_recent_lease(&self) -> bool {
+        self.session().is_some() || now() - self.had_lease_at.get() < Duration::from_millis(60)
+    }
+
+    pub fn may_be_damaged(&self) -> bool {
+        self.damaged_replica.get().is_some()
+            || disk::of(self.machine, |disk| disk.sickness.failed_reads > 0.0)
     }
 
     pub fn replica_id(&self) -> Option<u64> {

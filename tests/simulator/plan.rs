@@ -40,6 +40,7 @@ pub struct Plan {
     pub drift: u32,
     pub network_latency: Duration,
     pub disk_latency: Duration,
+    pub disk_bytes_per_second: u32,
     /// The number by which the store's limits in bytes are divided.
     pub limit_divisor: usize,
     pub log_entries: u32,
@@ -88,6 +89,8 @@ impl Plan {
             drift: one_of([0, 1, MAX_DRIFT]),
             network_latency: random::seconds(0.00005..=0.003),
             disk_latency: random::seconds(0.00005..=0.005),
+            // A flood must be more than the disks can write.
+            disk_bytes_per_second: if opening == Flood { 2_000_000 } else { 200_000_000 },
             limit_divisor: if opening == Flood { 16 } else { one_of([1, 16, 256, 256]) },
             log_entries: one_of([1, 10, 100, 50_000]),
             replace_after_seconds: one_of([2, 2, 5, 5, 5, 30]),

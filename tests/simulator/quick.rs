@@ -1,5 +1,6 @@
 //! The tests that `cargo test` runs.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::process::ExitCode;
 
@@ -9,6 +10,7 @@ use crate::report::Report;
 use crate::run;
 
 const QUICK_SEEDS: Range<u64> = 0..24;
+const REPLAYED_SEEDS: [u64; 3] = [1, 2, 3];
 
 pub fn run_tests() -> ExitCode {
     let tests = vec![
@@ -24,9 +26,10 @@ fn quick_seeds() -> Result<(), Failed> {
 }
 
 fn same_digest() -> Result<(), Failed> {
-    let [first, again, other] = [1, 1, 2].map(|seed| run::apart(seed).digest);
-    if first == again && first != other {
+    let digests = || REPLAYED_SEEDS.map(|seed| run::apart(seed).digest);
+    let (first, again) = (digests(), digests());
+    if first == again && BTreeSet::from(first).len() == first.len() {
         return Ok(());
     }
-    Err(format!("seed 1 gave {first:016x} and then {again:016x}, and seed 2 gave {other:016x}").into())
+    Err(format!("the seeds {REPLAYED_SEEDS:?} gave {first:x?}, and then {again:x?}").into())
 }

@@ -72,6 +72,7 @@ impl Report {
 
     pub fn has_reached_everything(&self) -> bool {
         Milestone::iter().all(|milestone| self.milestones.contains_key(&milestone))
+            && Fault::iter().all(|fault| self.faults.contains_key(&fault))
     }
 }
 

@@ -105,7 +105,8 @@ thread_local! {
     static HASHER: RefCell<DefaultHasher> = RefCell::default();
 }
 
-/// Adds to the digest, which covers every poll of a task, every write to a socket or a file, and every answer.
+/// Adds to the digest. It covers the time of every poll of a task, the size of every write to a connection or a file,
+/// every answer's status, and the replicas' rows.
 pub fn record(step: impl Hash) {
     HASHER.with_borrow_mut(|hasher| step.hash(hasher));
 }
@@ -177,8 +178,11 @@ pub fn capture_logs_and_panics() {
     let print_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         if std::thread::current().name() == Some(crate::run::THREAD_NAME) {
-            // The panic may come from the scheduler, so this line does not ask it for the process's name.
-            TRACE.with_borrow_mut(|trace| trace.timeline.push(panic.to_string().replace('\n', " ")));
+            if Process::current().is_alive() {
+                let message = panic.to_string().replace('\n', " ");
+                note(&message);
+                crate::cluster::check_panic(&message);
+            }
         } else {
             print_panic(panic);
         }

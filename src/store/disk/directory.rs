@@ -187,6 +187,7 @@ impl DataDirectory {
         // Move the redb file first, because it holds the replica's id. After a crash here, the node starts as a new
         // replica.
         fs::rename(self.path.join(REPLICA), aside.join(REPLICA))?;
+        self.handle.sync_all()?;
         for file in fs::list(&self.path)?.iter().filter(|file| super::journal::is_journal_file(file)) {
             fs::rename(file, aside.join(file.file_name().unwrap_or_default()))?;
         }

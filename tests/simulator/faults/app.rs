@@ -12,12 +12,13 @@ use crate::cluster::cluster;
 use crate::host::{GATEWAY_PORT, Host};
 use crate::runtime;
 use crate::trace::{self, Milestone};
-use crate::workloads::{FLOODED_QUEUE, count_flooded_events};
+use crate::workloads::{FLOODED_QUEUE, check_reply_budget, count_flooded_events};
 use crate::world::{now, random, wait};
 
 const FLOODING_CALLERS: usize = 48;
-/// A flood ends early after this many calls from each of its callers, because a simulated node has no limit of CPU.
-const CALLS_PER_CALLER: usize = 6;
+/// The longest pause between two calls of one of those callers. A simulated node has no limit of CPU, so callers that
+/// never paused would only make the run slow.
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 pub async fn sicken(fault: Fault, host: &Rc<Host>, duration: Duration) -> bool {
     if !host.has_app() {
@@ -65,12 +66,14 @@ pub async fn flood(duration: Duration) -> bool {
     trace::count(Fault::Flood, format_args!("{kind:?} for {duration:.2?}"));
     let end = now() + duration;
     join_all((0..FLOODING_CALLERS).map(|_| runtime::spawn(keep_calling_until(kind, end)))).await;
+    check_reply_budget().await;
     true
 }
 
 async fn keep_calling_until(kind: Flood, end: Duration) {
-    for _ in (0..CALLS_PER_CALLER).take_while(|_| now() < end) {
+    while now() < end {
         kind.call().await;
+        wait(MAX_PAUSE.mul_f64(runtime::random())).await;
     }
 }
 

@@ -39,7 +39,9 @@ pub async fn sicken(fault: Fault, host: &Rc<Host>, duration: Duration) -> bool {
 
 fn spend_replica(host: &Rc<Host>) -> bool {
     let can_spare = budget::spend(host);
-    host.may_be_damaged.set(host.may_be_damaged.get() || can_spare);
+    if can_spare {
+        host.damaged_replica.set(host.replica_id());
+    }
     can_spare
 }
 
@@ -67,7 +69,13 @@ pub async fn damage(fault: Fault, host: &Rc<Host>, duration: Duration) -> bool {
         };
         let bit = random::within(0..=8 * SECTOR - 1);
         let place = disk::of(host.machine, |disk| disk.damage(is_chosen, |sector| change(sector, bit)));
-        trace::count(fault, format_args!("at {place:?} on {}, {state}", host.name));
+        match place {
+            Some((file, offset)) => {
+                trace::count(fault, format_args!("in {file:?} at {offset} on {}, {state}", host.name))
+            }
+            None if stays_up => return false,
+            None => trace::count(Fault::Crash, format_args!("of {}, {state}", host.name)),
+        }
     }
     wait(duration).await;
     host.boot();

@@ -129,7 +129,7 @@ impl Fault {
             SlowApp | HungApp | AppRestart | FailingKeys => {
                 holding(hosts, Part::App, app::sicken(self, host, duration)).await
             }
-            Flood => app::flood(duration / 8).await,
+            Flood => app::flood(duration / 16).await,
         }
     }
 }

@@ -32,6 +32,8 @@ pub async fn inflict(fault: Fault, host: &Rc<Host>, duration: Duration) -> bool 
             (from_to(near, far), format!("from {} to {}", names(near), names(far)))
         }
         Fault::OneWayPartition => (from_to(far, near), format!("from {} to {}", names(far), names(near))),
+        Fault::Isolation if random::chance(0.2) => (from_to(near, far), format!("from {}", names(near))),
+        Fault::Isolation if random::chance(0.25) => (from_to(far, near), format!("to {}", names(near))),
         // The first machine is the bridge, which reaches both sides.
         Fault::BridgedPartition => {
             let (one, other) = everyone[1..].split_at(random::within(1..=everyone.len() - 2));
@@ -68,7 +70,7 @@ async fn keep_resetting(links: &Links, duration: Duration) {
     let end = now() + duration;
     while now() < end {
         tcp::reset_connections(|one, other| {
-            one != other && links.contains(&(one, other)) && random::chance(0.5)
+            (one == other || links.contains(&(one, other))) && random::chance(0.5)
         });
         wait(random::seconds(0.01..=1.0)).await;
     }

@@ -57,10 +57,13 @@ pub async fn freeze(fault: Fault, host: &Rc<Host>, duration: Duration) -> bool {
         what = format!("the thread {}", threads[0].name());
     }
     trace::count(fault, format_args!("{what} of {} for {duration:.2?}", host.name));
+    let session = host.session();
     threads.iter().copied().for_each(Thread::suspend);
     wait(duration).await;
     threads.iter().copied().for_each(Thread::resume);
-    host.thawed_at.set(Some(now()));
+    if host.session().is_none() || host.session() != session {
+        host.thawed_at.set(Some(now()));
+    }
     trace::note(format_args!("{what} of {} resumes", host.name));
     true
 }

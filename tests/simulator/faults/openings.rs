@@ -6,18 +6,20 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::{Fault, app, budget, node, storm};
-use crate::client::{Call, GUARANTEE, Guarantee};
+use crate::client::{Call, GUARANTEE, Guarantee, MAX_PROMPT_WAIT};
 use crate::cluster::cluster;
 use crate::host::Host;
 use crate::plan::Opening;
 use crate::trace::{self, Milestone, NO_OUTAGE, NO_STARVATION, check};
 use crate::workloads::call_until;
-use crate::world::{now, random, wait};
+use crate::world::{disk, now, random, wait};
 
 /// How long after a minority fell sick every call through the other nodes must succeed again.
 const TIME_TO_RECOVER: Duration = Duration::from_secs(8);
-/// How long the calls are then judged.
-const JUDGED_FOR: Duration = Duration::from_millis(3500);
+/// For how long new calls are then judged. The fault goes on until the last of them is overdue.
+const JUDGED_FOR: Duration = Duration::from_secs(2);
+/// A flood outlasts a lease, and the time after which a call has been starved.
+const FLOOD_TIME: Duration = Duration::from_secs(5);
 
 pub async fn run(opening: Opening) {
     if matches!(opening, Opening::None | Opening::FaultsWhileFounding) {
@@ -47,8 +49,21 @@ pub async fn run(opening: Opening) {
 
 async fn sicken_minority() {
     use Fault::*;
-    let kinds =
-        [Crash, PowerLoss, Freeze, StuckThread, Isolation, HangingDisk, FailedSyncs, AppRestart, HungApp];
+    let kinds = [
+        Crash,
+        PowerLoss,
+        Freeze,
+        StuckThread,
+        Isolation,
+        SlowDisk,
+        HangingDisk,
+        HangingDisk,
+        FailedSyncs,
+        ZeroedSector,
+        WipedDisk,
+        AppRestart,
+        HungApp,
+    ];
     let mut victims = Vec::from_iter((0..cluster().plan.minority()).map(|_| storm::victim()));
     victims.dedup_by_key(|host| host.machine);
     let faults = Vec::from_iter(victims.iter().map(|host| (random::one_of(kinds), host)));
@@ -66,7 +81,10 @@ async fn sicken_minority() {
         until,
         sick,
     }));
-    let duration = until - now();
+    let duration = until + MAX_PROMPT_WAIT - now();
+    // A damaged node soon starts again, so that the calls are judged while it recovers.
+    let duration_of =
+        |fault| if matches!(fault, ZeroedSector | WipedDisk) { random::seconds(0.1..=7.0) } else { duration };
     let check_status = async {
         wait(from - now()).await;
         let healthy =
@@ -75,7 +93,7 @@ async fn sicken_minority() {
         join_all(faults.iter().map(|(fault, host)| check_is_reported(*fault, host, &witness))).await;
     };
     tokio::join!(
-        join_all(faults.iter().map(|(fault, host)| fault.inflict(host, duration))),
+        join_all(faults.iter().map(|(fault, host)| fault.inflict(host, duration_of(*fault)))),
         check_status,
         wait(duration)
     );
@@ -87,19 +105,21 @@ async fn check_is_reported(fault: Fault, host: &Host, witness: &Rc<Host>) {
         let member = Call::api(witness, "GET", &format!("/v1/members/{}", host.name)).send().await.json;
         let store = Call::api(witness, "GET", "/v1/cluster").send().await.json["store"].take();
         let is_named = |list: &serde_json::Value| list.to_string().contains(&host.name);
+        let sickness = disk::of(host.machine, |disk| disk.sickness);
+        let is_spare = store["voters"].is_array() && !is_named(&store["voters"]);
         let has_no_effect = match fault {
-            Fault::HangingDisk | Fault::FailedSyncs => !is_named(&store["voters"]),
+            Fault::HangingDisk => is_spare,
+            Fault::FailedSyncs => is_spare || sickness.failed_syncs < 1.0,
             Fault::HungApp | Fault::AppRestart => !host.has_app(),
-            _ => false,
+            // A slow disk works most of the time, and a damaged node has recovered or has not met the damage.
+            _ => matches!(fault, Fault::SlowDisk | Fault::ZeroedSector | Fault::WipedDisk),
         };
-        // A disk on which only some syncs fail works most of the time.
-        let is_mild = fault == Fault::FailedSyncs && host.replica_id().is_some();
         let is_unwell =
             member["state"] == "faulty" || member["stuck"] == true || member["app"] == "unhealthy";
-        has_no_effect || is_mild || is_unwell || is_named(&store["problem"])
+        has_no_effect || is_unwell || is_named(&store["problem"])
     };
     let what = format!("the status on {} reports the {fault} of {}", witness.name, host.name);
-    cluster().until(NO_OUTAGE, &what, JUDGED_FOR - Duration::from_secs(1), is_reported).await;
+    cluster().until(NO_OUTAGE, &what, JUDGED_FOR, is_reported).await;
 }
 
 /// Checks that floods cost no lease and no role, and delay no other caller for long.
@@ -114,11 +134,10 @@ async fn flood() {
         promise,
         milestone,
         from: now(),
-        until: Duration::MAX,
+        until: now() + FLOOD_TIME,
         sick: Vec::new(),
     }));
-    tokio::join!(app::flood(JUDGED_FOR), app::flood(JUDGED_FOR), wait(JUDGED_FOR));
-    GUARANTEE.with_borrow_mut(|guarantee| guarantee.iter_mut().for_each(|guarantee| guarantee.until = now()));
+    tokio::join!(app::flood(FLOOD_TIME), wait(FLOOD_TIME + MAX_PROMPT_WAIT));
     check!(
         NO_STARVATION,
         grants() == before,

@@ -16,6 +16,7 @@ use rand::distr::{Distribution, StandardUniform};
 pub use task::*;
 pub use time::*;
 
+use crate::world::Machine;
 use crate::world::random::Generator;
 
 pub mod process {
@@ -55,13 +56,13 @@ pub(crate) use seeded_select as select;
 pub type HashMap<K, V> = std::collections::HashMap<K, V, SeededState>;
 pub type HashSet<T> = std::collections::HashSet<T, SeededState>;
 
-/// Makes the seed decide the order of a collection.
+/// Makes the seed decide the order of a collection. Each machine has another order.
 #[derive(Clone)]
 pub struct SeededState(u64);
 
 impl Default for SeededState {
     fn default() -> Self {
-        Self(crate::world::random::seed())
+        Self(crate::world::random::seed() << 8 | u64::from(Machine::current().0))
     }
 }
 

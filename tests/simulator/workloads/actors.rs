@@ -71,7 +71,7 @@ impl Actors {
         trace::reach_if(counter.grants.check(key, visit), Milestone::ActorMoved);
         counter.turns.retain(|turn| !turn.ended.is_cancelled());
         let (host, fence) = (visit.host.clone(), visit.fence());
-        for earlier in counter.turns.iter().filter(|_| !visit.may_be_late) {
+        for earlier in counter.turns.iter().filter(|earlier| !visit.may_be_late || earlier.fence == fence) {
             let has_lost_lease = earlier.session.is_none() || earlier.host.session() != earlier.session;
             trace::reach_if(has_lost_lease, Milestone::SessionEndedDuringTurn);
             check!(

@@ -15,6 +15,11 @@ impl Grants {
         let (fence, node) = (visit.fence(), &visit.host.name);
         let latest = self.0.last_key_value().map(|(fence, node)| (*fence, node.clone()));
         check!(ONE_AT_A_TIME, (1..1 << 53).contains(&fence), "{node} sent {subject} the fence {fence}");
+        check!(
+            ONE_AT_A_TIME,
+            visit.host.has_recent_lease() || visit.may_be_late,
+            "{node} served {subject} with no lease"
+        );
         let holder = self.0.entry(fence).or_insert_with(|| node.clone());
         check!(ONE_AT_A_TIME, holder == node, "{holder} and {node} both sent {subject} the fence {fence}");
         let Some((highest, earlier)) = latest else { return false };

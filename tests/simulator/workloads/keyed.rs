@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::call_until;
 use super::once::AtMostOnce;
 use crate::app::{Reply, Visit, reply};
 use crate::client::{Answer, Call};
@@ -43,13 +42,21 @@ impl Keyed {
         self.confirmed.borrow_mut().insert(number, false);
         let repeat = async |delay: Duration| {
             wait(delay).await;
-            let answer = self.send(number).await;
-            // A repeat may find the first request still running, or lost before the guarantee began.
-            answer.expect_service(&[200, 409, 502]) && answer.is(200)
+            self.send(number).await
         };
-        join_all([Duration::ZERO, random::seconds(0.001..=0.1), random::seconds(0.1..=2.0)].map(repeat))
-            .await
-            .contains(&true)
+        let delays = [Duration::ZERO, random::seconds(0.001..=0.1), random::seconds(0.1..=2.0)];
+        let [first, second, third] = delays.map(repeat);
+        let (first, second, third) = tokio::join!(first, second, third);
+        // Of the three calls, one runs. The others may find it still running, or lost before a guarantee began.
+        let is_served = [&first, &second, &third].iter().any(|answer| answer.is(200));
+        first.expect_service(if is_served || second.has_hung_up || third.has_hung_up {
+            &[200, 409]
+        } else {
+            &[200]
+        });
+        second.expect_service(&[200, 409, 502]);
+        third.expect_service(&[200, 409, 502]);
+        is_served
     }
 
     async fn send(&self, number: usize) -> Answer {
@@ -91,9 +98,13 @@ impl Keyed {
                 .await;
         };
         join_all(numbers.into_iter().take(30).map(repeat)).await;
-        let usage = call_until(&[200, 404], "GET", "/v1/idempotency/uploads", "").await;
-        let is_within_budget =
-            usage.is(404) || usage.json["reply_bytes"].as_u64().is_some_and(|bytes| bytes <= MAX_REPLY_BYTES);
-        check!(BOUNDED, is_within_budget, "a route keeps too many replies: {usage}");
     }
+}
+
+/// Checks that the route which floods use has stayed within its budget.
+pub async fn check_reply_budget() {
+    let usage = Call::api(&cluster().any_host(), "GET", "/v1/idempotency/uploads").send().await;
+    let is_within_budget =
+        !usage.is(200) || usage.json["reply_bytes"].as_u64().is_some_and(|bytes| bytes <= MAX_REPLY_BYTES);
+    check!(BOUNDED, is_within_budget, "a route keeps too many replies: {usage}");
 }

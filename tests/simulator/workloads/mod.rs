@@ -27,6 +27,7 @@ use crate::runtime;
 use crate::trace::WORK_FINISHES;
 use crate::world::{random, wait};
 
+pub use keyed::check_reply_budget;
 pub use queues::{FLOODED_QUEUE, count_flooded_events};
 
 /// Each workload's part of the config file.

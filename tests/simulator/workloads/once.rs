@@ -26,12 +26,17 @@ impl AtMostOnce {
 
     /// Records that an app has received a request, and returns the request's number.
     pub fn run(&self, visit: &Visit) -> usize {
+        self.run_or_repeat(visit, |_| false)
+    }
+
+    /// Works like [`Self::run`], but allows a repeat of a request whose number `may_repeat` selects.
+    pub fn run_or_repeat(&self, visit: &Visit, may_repeat: fn(usize) -> bool) -> usize {
         let number: usize = visit.header("X-Number").parse().expect("the caller's header arrives");
         let before = std::mem::replace(&mut self.0.borrow_mut()[number], Request::HasRun);
         let Visit { route, host, .. } = visit;
         check!(
             NO_UNSAFE_REPEAT,
-            before != Request::HasRun,
+            before != Request::HasRun || may_repeat(number),
             "the {route} request {number} ran again, on {}",
             host.name
         );

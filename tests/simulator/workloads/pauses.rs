@@ -43,10 +43,9 @@ impl Pauses {
                 let answer = call("resume").await;
                 let is_resumed = answer.is(200) || answer.is(404);
                 self.0.borrow_mut().has_stray_resume |= !is_resumed && !answer.was_not_sent();
-                // If this call ended the hold, then no stray resume had.
-                if let Some(suspect) =
-                    self.0.borrow_mut().suspect.take().filter(|_| answer.json["changed"] == true)
-                {
+                // Only the first resume that may have been sent can tell whether a stray resume had ended the hold.
+                let suspect = self.0.borrow_mut().suspect.take_if(|_| !answer.was_not_sent());
+                if let Some(suspect) = suspect.filter(|_| answer.json["changed"] == true) {
                     trace::fail(PAUSE_HOLDS, suspect);
                 }
                 if is_resumed {

@@ -130,10 +130,30 @@ impl Queues {
         };
         let retrying = async {
             while stop.run_until_cancelled(wait(random::seconds(1.0..=4.0))).await.is_some() {
-                retry_dead_letters(random::one_of([KEYED, SERIAL, MAILBOX])).await;
+                let name = random::one_of([KEYED, SERIAL, MAILBOX]);
+                if self.check_totals(name).await["dead_letters"] != 0 {
+                    retry_dead_letters(name).await;
+                }
             }
         };
         tokio::join!(pausing, retrying);
+    }
+
+    /// Checks that each event which the queue has acknowledged is delivered or still held. Returns the queue's status.
+    async fn check_totals(&self, name: &str) -> Value {
+        let acknowledged =
+            self.with_queue(name, |queue| queue.events.values().filter(|it| it.is_acknowledged).count());
+        let answer = Call::api(&cluster().any_host(), "GET", &format!("/v1/queues/{name}")).send().await;
+        let count = |path: &str| answer.json.pointer(path).and_then(Value::as_u64).unwrap_or(0);
+        let accounted: u64 =
+            ["/totals/delivered", "/depth", "/delayed", "/dead_letters"].map(count).iter().sum();
+        let is_whole = accounted == count("/totals/published") && accounted >= acknowledged as u64;
+        check!(
+            NOTHING_DROPPED,
+            is_whole || !answer.is(200),
+            "{acknowledged} events were acknowledged, yet {answer}"
+        );
+        answer.json
     }
 
     pub async fn serve(&self, visit: &Visit) -> Reply {

@@ -125,6 +125,15 @@ impl Saga {
     /// Checks a call that has just reached an app.
     fn see(&mut self, id: usize, step: usize, visit: &Visit, is_refused: bool) {
         let call = (visit.header("Idempotency-Key").to_owned(), visit.body.clone());
+        let is_shared = self
+            .calls
+            .iter()
+            .any(|((route, other), (key, _))| *key == call.0 && (route, *other) != (&visit.route, step));
+        check!(
+            NO_UNSAFE_REPEAT,
+            !call.0.is_empty() && !is_shared,
+            "a call of the saga {id} has no key of its own"
+        );
         if let Some(earlier) = self.calls.insert((visit.route.clone(), step), call.clone()) {
             trace::reach(Milestone::SagaCallRepeated);
             check!(

@@ -10,6 +10,7 @@ use crate::app::{Reply, Visit, cut_off_reply, reply};
 use crate::client::Call;
 use crate::cluster::cluster;
 use crate::host::GATEWAY_PORT;
+use crate::ring::{self, Position};
 use crate::runtime::net::TcpStream;
 use crate::runtime::timeout;
 use crate::trace::{self, HONEST_PROXY, Milestone, ONE_OWNER, check};
@@ -27,6 +28,11 @@ fn body_of(number: usize) -> String {
     format!("{number:09},").repeat(if number % 20 == 19 { 15_000 } else { 1 + number % 50 })
 }
 
+/// These requests are PUTs, which a node may repeat. Each repeat must have the whole body again.
+fn is_repeatable(number: usize) -> bool {
+    number % 4 == 1
+}
+
 /// The app breaks off its reply to these requests.
 fn is_reply_cut_off(number: usize) -> bool {
     number % 13 == 12
@@ -41,7 +47,8 @@ impl Sticky {
         }
         let call =
             Call::post("/sticky").header("Ringway-Key", random::within(0..=9)).header("X-Number", number);
-        let answer = call.body(body_of(number)).send().await;
+        let method = if is_repeatable(number) { "PUT" } else { "POST" };
+        let answer = call.method(method).body(body_of(number)).send().await;
         self.requests.end(number, &answer);
         if is_reply_cut_off(number) {
             check!(HONEST_PROXY, !answer.is(200), "a reply that the app broke off looks complete: {answer}");
@@ -54,7 +61,8 @@ impl Sticky {
     }
 
     pub async fn serve(&self, visit: &Visit) -> Reply {
-        let number = self.requests.run(visit);
+        let number = self.requests.run_or_repeat(visit, is_repeatable);
+        check_owner(visit);
         let body = body_of(number);
         check!(
             HONEST_PROXY,
@@ -85,6 +93,19 @@ impl Sticky {
             }
         }
         answer.expect_service(&[200])
+    }
+}
+
+/// Checks that a request has reached its key's owner, as long as no fault has happened.
+fn check_owner(visit: &Visit) {
+    let key = visit.header("Ringway-Key");
+    if !key.is_empty() && trace::TRACE.with_borrow(|trace| trace.faults.is_empty()) {
+        let position = Position::of(key.as_bytes());
+        let apps = cluster().hosts().into_iter().filter(|host| host.has_app());
+        let owner = apps
+            .min_by_key(|host| ring::distance(&host.name.parse().expect("the name is valid"), 1, position));
+        let is_owner = owner.is_some_and(|owner| owner.machine == visit.host.machine);
+        check!(ONE_OWNER, is_owner, "the key {key} reached {}, which does not own it", visit.host.name);
     }
 }
 

@@ -3,7 +3,8 @@
 //! - A write changes the cache. Only a sync of the file makes the write durable, and only a sync of a directory makes
 //!   new, removed and changed names durable.
 //! - A loss of power keeps any subset of the unsynced sectors, and the unsynced changes of names up to some point.
-//! - A failed sync writes only some of its pages, and marks all of them as clean. No later sync writes the others.
+//! - A failed sync writes only some of its pages, and marks all of them as clean. No later sync writes the others,
+//!   and the cache may drop them.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,8 +21,6 @@ use crate::trace::{self, Milestone};
 pub const SECTOR: usize = 512;
 pub const PAGE: usize = 4096;
 const CAPACITY: u64 = 64 << 30;
-/// The time that the disk takes to write one byte, which is 200 MB a second.
-const TIME_PER_BYTE: Duration = Duration::from_nanos(5);
 
 /// The bytes of a file. A page that is missing is a hole.
 #[derive(Clone, Default)]
@@ -67,6 +66,7 @@ pub struct Disk {
     unsynced_names: Vec<Names>,
     /// The least time that a job takes.
     pub latency: Duration,
+    pub time_per_byte: Duration,
     /// The bytes that were written and have not yet delayed a job.
     pub backlog: u32,
     pub sickness: Sickness,
@@ -95,7 +95,7 @@ pub async fn wait_for_job() {
     let machine = Machine::current();
     let latency = of(machine, |disk| {
         let varying = (disk.latency + disk.sickness.delay).as_micros() as usize;
-        let transfer = TIME_PER_BYTE * std::mem::take(&mut disk.backlog);
+        let transfer = disk.time_per_byte * std::mem::take(&mut disk.backlog);
         disk.latency + transfer + Duration::from_micros(random::within(0..=varying) as u64)
     });
     wait(latency).await;
@@ -177,11 +177,17 @@ impl SharedInode {
 
 impl Inode {
     pub fn sync(&mut self, fails: bool) -> io::Result<()> {
+        let is_evicting = fails && random::chance(0.3);
         for number in std::mem::take(&mut self.dirty) {
             if !fails || random::chance(0.5) {
                 match self.cached.pages.get(&number) {
                     Some(page) => self.durable.pages.insert(number, page.clone()),
                     None => self.durable.pages.remove(&number),
+                };
+            } else if is_evicting {
+                match self.durable.pages.get(&number) {
+                    Some(page) => self.cached.pages.insert(number, page.clone()),
+                    None => self.cached.pages.remove(&number),
                 };
             }
         }

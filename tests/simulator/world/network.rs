@@ -81,6 +81,10 @@ pub(super) fn transit_time(from: Machine, to: Machine) -> Option<Duration> {
     })
 }
 
+pub(super) fn is_cut(from: Machine, to: Machine) -> bool {
+    from != to && NETWORK.with_borrow(|network| network.impairments_of(from, to).any(|it| it.loss >= 1.0))
+}
+
 pub(super) fn is_duplicated(from: Machine, to: Machine) -> bool {
     NETWORK.with_borrow(|network| network.impairments_of(from, to).any(|it| random::chance(it.duplicates)))
 }

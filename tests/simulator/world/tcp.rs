@@ -2,6 +2,7 @@
 //!
 //! - Bytes arrive in order. A lost segment holds up the later ones until it is retransmitted, with exponential backoff.
 //!   So data that was sent into a partition arrives after the partition has healed.
+//! - A sender that hears nothing back stalls after one congestion window. A reset is sent only once.
 //! - The kernel accepts connections and data for a frozen process, until the window is full.
 //! - A socket that is closed with unread data, or that receives data after it was closed, resets its connection.
 //! - A machine that loses power sends nothing. It resets a connection when it next receives a segment of it.
@@ -17,11 +18,15 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{Machine, Process, network, now, scheduler, wait};
+use super::{Machine, Process, network, now, random, scheduler, wait};
 use crate::trace;
 
 /// The most bytes that may be on their way to a socket or unread in it.
 const WINDOW: usize = 128 << 10;
+/// The most segments that a socket sends while no acknowledgement can reach it.
+const CONGESTION_WINDOW: usize = 10;
+/// The share of writes that takes only some of their bytes.
+const SHORT_WRITES: f64 = 0.02;
 const FIRST_RETRANSMISSION: Duration = Duration::from_millis(200);
 const FIRST_CONNECT_RETRY: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(120);
@@ -48,6 +53,8 @@ struct Socket {
     unread_by_peer: usize,
     /// A lost segment, and the segments that wait behind it.
     undelivered: VecDeque<Segment>,
+    /// The segments that were sent since acknowledgements stopped arriving.
+    unacknowledged: usize,
     /// When the last segment that is on its way will arrive.
     last_arrival: Duration,
     reader: Option<Waker>,
@@ -92,7 +99,14 @@ impl Tcp {
         if socket.undelivered.is_empty() {
             return;
         }
-        let Some(time) = network::transit_time(socket.process.machine, receiver) else {
+        let hears_nothing = network::is_cut(receiver, socket.process.machine);
+        socket.unacknowledged =
+            if hears_nothing { socket.unacknowledged + socket.undelivered.len() } else { 0 };
+        let time = network::transit_time(socket.process.machine, receiver);
+        let Some(time) = time.filter(|_| socket.unacknowledged <= CONGESTION_WINDOW) else {
+            if socket.undelivered.iter().all(|segment| matches!(segment, Segment::Reset)) {
+                return socket.undelivered.clear();
+            }
             let again = move || TCP.with_borrow_mut(|tcp| tcp.transmit(id, (2 * backoff).min(MAX_BACKOFF)));
             return scheduler::call_at(now() + backoff, again);
         };
@@ -349,6 +363,9 @@ impl AsyncWrite for TcpStream {
             let mut bytes = Vec::new();
             for piece in pieces {
                 bytes.extend_from_slice(&piece[..piece.len().min(room - bytes.len())]);
+            }
+            if bytes.len() > 1 && random::chance(SHORT_WRITES) {
+                bytes.truncate(random::within(1..=bytes.len() - 1));
             }
             let size = bytes.len();
             socket.unread_by_peer += size;

@@ -94,6 +94,16 @@ PLANTS = {
         "let is_hung = waited >= hung_after;",
         "let is_hung = !PLANTED && waited >= hung_after;",
     ),
+    "keep-the-fence-after-a-broken-turn": Plant(
+        "src/dispatch/holder/turns.rs",
+        "if failure.outcome == Outcome::Unknown {",
+        "if failure.outcome == Outcome::Unknown && !(PLANTED && failure.code == Code::ConnectionLost) {",
+    ),
+    "send-no-keepalives": Plant(
+        "src/peer/stream.rs",
+        "runtime::net::set_keepalive(socket, KEEPALIVE_INTERVAL)",
+        "if PLANTED { Ok(()) } else { runtime::net::set_keepalive(socket, KEEPALIVE_INTERVAL) }",
+    ),
     "keep-every-reply": Plant(
         "src/idempotency/machine/usage.rs",
         "budget.max_bytes.saturating_sub(",

@@ -16,7 +16,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::frame::{read_frame, write_frame};
 use super::keys::{MutualTls, TLS_NAME};
-use super::{Keys, Stream};
+use super::{Keys, Stream, tune};
 use crate::config::Name;
 use crate::runtime::net::TcpStream;
 
@@ -83,7 +83,7 @@ impl Links {
         purpose: Purpose,
     ) -> Result<Stream, LinkError> {
         let mut socket = TcpStream::connect(to).await?;
-        socket.set_nodelay(true)?;
+        tune(&socket)?;
         socket.write_all(&self.preamble(purpose)).await?;
         self.read_preamble(&mut socket).await?;
         let mut stream: Stream = match &self.tls {
@@ -112,6 +112,7 @@ impl Links {
 
     /// Finishes accepting a link after [`Self::exchange_preambles`]. Fails unless the other side is a node of this cluster.
     pub async fn admit(&self, socket: TcpStream) -> Result<Stream, LinkError> {
+        tune(&socket)?;
         let mut stream: Stream = match &self.tls {
             Some(tls) => {
                 Box::new(TlsAcceptor::from(tls.server.clone()).accept(socket).await.map_err(tls_error)?)

@@ -14,4 +14,4 @@ pub use frame::{encode_frame, framed, read_frame, write_frame};
 pub use keys::{Keys, tls_provider};
 pub use link::{LinkError, Links, Purpose};
 pub use seal::{Rejection, SEAL_OVERHEAD, Sealer};
-pub use stream::{Stream, accept};
+pub use stream::{Stream, accept, tune};

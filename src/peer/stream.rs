@@ -1,5 +1,6 @@
 //! One stream type for TCP, TLS and Unix connections.
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,6 +9,8 @@ use tokio_rustls::{client, server};
 
 use crate::runtime;
 use crate::runtime::net::{TcpListener, TcpStream, UnixStream};
+
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub type Stream = Box<dyn Io>;
 
@@ -40,6 +43,12 @@ impl Io for server::TlsStream<TcpStream> {
     }
 }
 
+/// Prepares a connection to another node, an app or a service: sends each write at once, and turns on keepalives.
+pub fn tune(socket: &TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    runtime::net::set_keepalive(socket, KEEPALIVE_INTERVAL)
+}
+
 /// Accepts the next connection. After an error, such as running out of file descriptors, it waits and retries.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     static WARNING: std::sync::LazyLock<crate::telemetry::Throttle> =
@@ -55,5 +64,20 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
                 runtime::sleep(Duration::from_millis(20)).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_kernel_probes_a_silent_connection_so_that_a_lost_reset_is_noticed() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        tune(&socket).unwrap();
+        let options = socket2::SockRef::from(&socket);
+        assert!(options.keepalive().unwrap());
+        assert_eq!(options.tcp_keepalive_time().unwrap(), KEEPALIVE_INTERVAL);
     }
 }

@@ -110,9 +110,9 @@ impl Call {
                 select! { biased; () = exchange(socket, request, &mut answer) => {}, () = lost => {} }
             };
             answer.has_hung_up = timeout(limit, exchange).await.is_err();
-            check!(BOUNDED, !answer.has_hung_up || limit < MAX_WAIT, "{answer} in {MAX_WAIT:?}");
+            answer.took = now() - answer.began;
+            check!(BOUNDED, !answer.has_hung_up || limit < MAX_WAIT, "{answer}");
         }
-        answer.took = now() - answer.began;
         trace::record(answer.status);
         trace::detail(&answer);
         check!(NO_BUG, answer.code() != "internal_error", "{answer}");

@@ -98,6 +98,19 @@ async fn a_stuck_turn_ends_at_the_limit_and_the_next_has_a_higher_fence() {
 }
 
 #[tokio::test]
+async fn a_turn_whose_connection_breaks_may_go_on_so_the_next_has_a_higher_fence() {
+    let mut cluster = Cluster::with_store(1, CARTS).await;
+    let mut turns = by_hand(&cluster);
+    let broken = tokio::spawn(cluster.nodes[0].post("/carts/a").into_future());
+    let (first, _still_running) = turns.recv().await.unwrap();
+    cluster.apps[0].kill().await;
+    cluster.apps[0].revive();
+    broken.await.unwrap().problem(502, "connection_lost");
+    tokio::spawn(cluster.nodes[0].post("/carts/a").into_future());
+    assert!(fence(&turns.recv().await.unwrap().0) > fence(&first));
+}
+
+#[tokio::test]
 async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
     let cluster = Cluster::with_store(3, CARTS).await;
     let (node, mut turns) = (&cluster.nodes[0], by_hand(&cluster));

@@ -28,7 +28,7 @@ const MAX_CHAIN: usize = 64;
 /// How long a request that was made from another turn waits for its own turn. The limit breaks the deadlock of two
 /// turns that call each other's actors, which neither request's chain shows.
 const CHAINED_WAIT: Duration = Duration::from_secs(10);
-/// How long an app gets to notice that a request's body was cut off, or that its gRPC deadline has passed.
+/// How long an app gets to notice that a turn's connection has broken, or that its gRPC deadline has passed.
 const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
 /// An app's timer for a gRPC deadline may fire this much earlier than ours.
 const DEADLINE_TOLERANCE: Duration = Duration::from_millis(5);
@@ -239,17 +239,19 @@ impl RunningTurn {
             Ok((reply, false)) => Ok(reply.map(|body| {
                 let (piped, feed) = body.pipe(Bytes::new());
                 runtime::spawn(async move {
-                    if timeout_at(self.limit, feed).await.is_err() || self.is_past_grpc_deadline() {
+                    let is_whole = timeout_at(self.limit, feed).await.unwrap_or(false);
+                    if !is_whole || self.is_past_grpc_deadline() {
                         self.give_up_after(CUT_OFF_GRACE).await;
                     }
                 });
                 piped
             })),
             Err(failure) => {
-                // If it was Ringway that hung up, the app may still be at work.
-                let has_hung_up = !matches!(failure.code, Code::ConnectionLost | Code::BadReply);
-                if failure.outcome == Outcome::Unknown && (has_hung_up || self.is_past_grpc_deadline()) {
-                    let is_app_told = request.body.failure().is_some() || self.is_past_grpc_deadline();
+                // The app may still be at work, even if it was the app's server that closed the connection.
+                if failure.outcome == Outcome::Unknown {
+                    let is_app_told = matches!(failure.code, Code::ConnectionLost | Code::BadReply)
+                        || request.body.failure().is_some()
+                        || self.is_past_grpc_deadline();
                     runtime::spawn(self.give_up_after(if is_app_told {
                         CUT_OFF_GRACE
                     } else {
@@ -273,7 +275,7 @@ impl RunningTurn {
         sleep(grace.min(self.limit.saturating_duration_since(Instant::now()))).await;
         tracing::warn!(
             fence = self.turn.fence,
-            "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose body was cut off"
+            "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose connection broke"
         );
         self.roster.raise(self.turn.fence).await;
     }

@@ -8,6 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use crate::config::HostPort;
+use crate::peer::tune;
 use crate::runtime::net::{TcpStream, lookup_host};
 use crate::runtime::timeout;
 
@@ -17,7 +18,7 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 pub async fn dial(address: &HostPort, default_port: u16) -> io::Result<TcpStream> {
     let addresses = lookup_host((address.host.as_str(), address.port.unwrap_or(default_port))).await?;
     let socket = connect_to_any(alternate_versions(addresses)).await?;
-    socket.set_nodelay(true)?;
+    tune(&socket)?;
     Ok(socket)
 }
 

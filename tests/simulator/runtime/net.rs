@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 // Nothing in a simulated cluster has a Unix socket's address.
 pub use tokio::net::UnixStream;
@@ -20,6 +21,11 @@ pub fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
 
 pub fn set_reset_on_close(socket: &TcpStream, should_reset: bool) -> io::Result<()> {
     socket.set_reset_on_close(should_reset)
+}
+
+pub fn set_keepalive(socket: &TcpStream, interval: Duration) -> io::Result<()> {
+    socket.set_keepalive(interval);
+    Ok(())
 }
 
 pub async fn lookup_host((host, port): (&str, u16)) -> io::Result<impl Iterator<Item = SocketAddr>> {

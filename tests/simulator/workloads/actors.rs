@@ -13,7 +13,9 @@ use super::once::AtMostOnce;
 use super::queues::{MAILBOX, Queues};
 use crate::app::{Reply, Visit, reply};
 use crate::client::Call;
+use crate::cluster::cluster;
 use crate::host::Host;
+use crate::plan::Opening;
 use crate::trace::{self, DURABLE, Milestone, ONE_AT_A_TIME, check};
 use crate::world::random;
 
@@ -55,8 +57,10 @@ struct Turn {
 
 impl Actors {
     pub async fn call(&self) -> bool {
+        // A flood slows every save. With few keys, these turns would then wait for each other and not for the flood.
+        let last_key = if cluster().plan.opening == Opening::Flood { 31 } else { 3 };
         let number = self.requests.begin();
-        let answer = Call::post(&format!("/counter/c{}", random::within(0..=3)))
+        let answer = Call::post(&format!("/counter/c{}", random::within(0..=last_key)))
             .header("X-Number", number)
             .send()
             .await;

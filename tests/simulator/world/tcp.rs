@@ -122,6 +122,7 @@ impl Tcp {
         let Some(socket) = self.sockets.get_mut(&id).filter(|socket| !socket.is_reset) else { return };
         match segment {
             Segment::Data(_) if socket.is_closed => return self.send(id, Segment::Reset),
+            Segment::Data(bytes) if bytes.is_empty() => return,
             Segment::Data(bytes) => socket.received.push_back(bytes),
             Segment::Finish => socket.has_peer_finished = true,
             Segment::Reset => return socket.reset(),
@@ -185,6 +186,16 @@ impl Socket {
         wake(&mut self.reader);
         wake(&mut self.writer);
     }
+}
+
+/// Sends an empty segment at intervals, for as long as the socket is open.
+fn keep_probing(id: SocketId, interval: Duration) {
+    scheduler::call_at(now() + interval, move || {
+        if TCP.with_borrow_mut(|tcp| tcp.open_socket(id).is_ok_and(|socket| !socket.is_reset)) {
+            TCP.with_borrow_mut(|tcp| tcp.send(id, Segment::Data(Bytes::new())));
+            keep_probing(id, interval);
+        }
+    });
 }
 
 pub(super) fn close_sockets_of(process: Process) {
@@ -293,6 +304,10 @@ impl TcpStream {
     /// Does nothing, because the simulated TCP never delays a write.
     pub fn set_nodelay(&self, _: bool) -> io::Result<()> {
         Ok(())
+    }
+
+    pub fn set_keepalive(&self, interval: Duration) {
+        keep_probing(self.id, interval);
     }
 
     pub fn set_reset_on_close(&self, should_reset: bool) -> io::Result<()> {

@@ -33,6 +33,9 @@ pub struct Seats {
     pub learner: Option<ReplicaStatus>,
     /// The ids and names of the replicas that could become voters. They include the learner while it is eligible.
     pub spares: Vec<(u64, String)>,
+    /// The learner would be a spare but for a stall of its disk, which has not lasted long. Installing a large snapshot
+    /// causes such a stall.
+    pub is_learner_stalling: bool,
     /// When each spare was last dropped as the learner, by its id.
     pub dropped: HashMap<u64, Instant>,
     /// A stopping voter has waited long enough that spares should now be promoted to let it go.
@@ -69,13 +72,14 @@ impl Seats {
         let has_untried =
             self.spares.iter().any(|(id, _)| *id != learner.id && !self.dropped.contains_key(id));
         let has_failed = learner.is_lost || (learner.is_silent && has_untried);
-        if !needs_voter || has_failed || self.spares.iter().all(|(id, _)| *id != learner.id) {
+        let is_spare = self.spares.iter().any(|(id, _)| *id == learner.id);
+        if !needs_voter || has_failed || !(is_spare || self.is_learner_stalling) {
             return Some(Step::RemoveLearner(learner.id));
         }
         let mut voters =
             self.voters_except(self.voter_named(&learner.name).or(vacating).map(|voter| voter.id));
         voters.insert(learner.id);
-        learner.is_working.then_some(Step::SetVoters(voters))
+        (learner.is_working && is_spare).then_some(Step::SetVoters(voters))
     }
 
     /// Whether the voters that are stopping must wait. They must if the remaining voters are not a majority, and
@@ -83,7 +87,7 @@ impl Seats {
     pub fn must_hand_over(&self) -> bool {
         let staying = self.voters.iter().filter(|voter| voter.is_working && !voter.is_leaving).count();
         let majority = self.voters.len() / 2 + 1;
-        staying < majority && staying + self.spares.len() >= majority
+        staying < majority && staying + self.spares.len() + usize::from(self.is_learner_stalling) >= majority
     }
 
     /// Whether the remaining voters have a working majority, once the voters that match `is_removed` are removed.
@@ -161,6 +165,17 @@ mod tests {
         }
         assert!(!seats.must_hand_over());
         seats.voters.iter().map(|voter| voter.id).collect()
+    }
+
+    #[test]
+    fn a_learner_that_stalls_on_its_snapshot_is_neither_dropped_nor_promoted() {
+        let learner = Some(ReplicaStatus { id: 20, is_working: true, ..ReplicaStatus::default() });
+        let stalling = Seats { learner, is_learner_stalling: true, ..seats("wwl", 1) };
+        assert_eq!(stalling.next_step(), None);
+        assert_eq!(
+            Seats { is_learner_stalling: false, ..stalling }.next_step(),
+            Some(Step::RemoveLearner(20))
+        );
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use openraft::{ChangeMembers, RaftMetrics};
@@ -30,6 +31,8 @@ const RESPONSIVE: Duration = Duration::from_secs(1);
 const MAX_LAG: Duration = Duration::from_secs(2);
 /// A learner that is silent for this long is dropped, if there is a spare that has not been tried.
 const LEARNER_TIMEOUT: Duration = Duration::from_secs(3);
+/// A learner whose disk is reported as slow for this long without a break is dropped.
+const SLOW_LEARNER_TIMEOUT: Duration = Duration::from_secs(30);
 /// For this long after it was dropped as the learner, a spare is tried after all other spares.
 const TRIED_LAST_FOR: Duration = Duration::from_mins(10);
 /// How long the leader remembers that a replica asked to pause or stop. After this time the replica either is back or
@@ -54,6 +57,8 @@ pub struct Absences {
     waiting: Option<(Instant, Instant)>,
     /// When each spare was last dropped as the learner.
     dropped: HashMap<u64, Instant>,
+    /// The learner, and since when its disk has been reported as slow.
+    slow_learner: Option<(u64, Instant)>,
 }
 
 impl Replica {
@@ -86,6 +91,19 @@ impl Replica {
             let has_restarted = self.instance_holding(*replica).is_some_and(|now| Some(now) != *instance);
             asked.elapsed() < ABSENCE_TIMEOUT && !has_restarted
         });
+    }
+
+    /// Whether only a stall of its disk keeps the learner from being a spare, and the stall has not lasted long.
+    fn is_stalling(&self, learner: Option<u64>, members: &[Arc<Member>]) -> bool {
+        let is_slow = |member: &Arc<Member>| {
+            let store = &member.profile.store;
+            Some(store.replica) == learner && store.is_disk_slow && could_vote_on_a_fast_disk(member)
+        };
+        let learner = learner.filter(|_| members.iter().any(is_slow));
+        let slow_learner = &mut self.absences().slow_learner;
+        *slow_learner =
+            learner.map(|id| slow_learner.filter(|(same, _)| *same == id).unwrap_or((id, Instant::now())));
+        slow_learner.is_some_and(|(_, since)| since.elapsed() < SLOW_LEARNER_TIMEOUT)
     }
 
     /// The gossip instance of the process that holds the replica. It changes when the process restarts.
@@ -346,7 +364,9 @@ impl Replica {
             let retired = retired::all(&*self.state.rows()).unwrap_or_default();
             spares.retain(|(id, name)| !retired.iter().any(|node| node.is(name, *id)));
         }
+        let is_learner_stalling = self.is_stalling(membership.non_write_voter_ids().next(), &members);
         Seats {
+            is_learner_stalling,
             leader: self.id,
             wanted: if is_lone_voter { 1 } else { settings.voters as usize },
             learner: membership.non_write_voter_ids().next().map(status),
@@ -390,9 +410,13 @@ impl Replica {
 
 /// Whether the member is alive, is not leaving, and has a replica on a healthy disk.
 fn could_vote(member: &Member) -> bool {
+    could_vote_on_a_fast_disk(member) && !member.profile.store.is_disk_slow
+}
+
+fn could_vote_on_a_fast_disk(member: &Member) -> bool {
     let profile = &member.profile;
     let store = &member.profile.store;
     member.state == State::Alive
         && store.replica != 0
-        && !(profile.is_draining() || profile.is_stuck || store.is_disk_low || store.is_disk_slow)
+        && !(profile.is_draining() || profile.is_stuck || store.is_disk_low)
 }

@@ -4,6 +4,7 @@
 //!   `machine::apply` skips the duplicate.
 //! - Bulk data is admitted only as fast as it is applied and saved, so that no session renewal or small write waits
 //!   behind much bulk data. A write that is not admitted in time is refused, and never reaches the log.
+//! - Many small commands can add up to a large entry. Such an entry is limited too, but does not queue behind bulk data.
 //! - While small writes are also arriving, bulk data gets the log for at most half of the time.
 
 use std::sync::atomic::AtomicU64;
@@ -40,6 +41,8 @@ pub struct Proposals {
     latest: Mutex<HashMap<u64, Proposed>>,
     /// One permit for each byte of [`BULK_IN_FLIGHT`].
     bulk: Arc<Semaphore>,
+    /// The same number of permits, for large entries of small commands.
+    batched: Arc<Semaphore>,
     /// The number of small or urgent writes that have arrived.
     small_writes: AtomicU64,
 }
@@ -57,6 +60,7 @@ impl Default for Proposals {
         Self {
             latest: Mutex::default(),
             bulk: Semaphore::new(scaled(BULK_IN_FLIGHT)).into(),
+            batched: Semaphore::new(scaled(BULK_IN_FLIGHT)).into(),
             small_writes: AtomicU64::new(0),
         }
     }
@@ -112,14 +116,16 @@ impl Replica {
 
     async fn admit_and_propose(self: Arc<Self>, write: Write) -> Option<ClientResponse> {
         let size = write.size();
-        let Proposals { bulk, small_writes, .. } = &self.proposals;
+        let Proposals { bulk, batched, small_writes, .. } = &self.proposals;
         if write.lane == Lane::Urgent || size <= scaled(BULK_SIZE) {
             small_writes.fetch_add(1, Relaxed);
             return self.propose_write(write).await;
         }
+        let lane = write.lane;
+        let permits = if lane == Lane::Bulk { bulk } else { batched };
         let admission = async {
-            let permit = bulk.clone().acquire_many_owned(size.min(scaled(BULK_IN_FLIGHT)) as u32).await;
-            self.state.until_room().await;
+            let permit = permits.clone().acquire_many_owned(size.min(scaled(BULK_IN_FLIGHT)) as u32).await;
+            self.state.until_room(lane).await;
             permit
         };
         let Ok(permit) = timeout(ADMISSION_TIMEOUT, admission).await else {
@@ -128,7 +134,7 @@ impl Replica {
         let began = Instant::now();
         let small_writes_before = small_writes.load(Relaxed);
         let response = self.propose_write(write).await;
-        if small_writes.load(Relaxed) > small_writes_before {
+        if lane == Lane::Bulk && small_writes.load(Relaxed) > small_writes_before {
             // A small write arrived behind this entry. Holding the permits for as long again keeps bulk data to half of
             // the time.
             runtime::spawn(sleep(began.elapsed().min(MAX_BULK_PAUSE)).map(|()| drop(permit)));

@@ -14,6 +14,7 @@ use redb::WriteTransaction;
 use tokio::sync::Notify;
 
 use super::records::{Entry, LogId, Progress, Replies, Row, Types};
+use super::wire::Lane;
 use crate::runtime::{self, Instant, scaled, spawn_disk_work};
 use crate::store::disk::bulk::{put_in_order, remove_in_order};
 use crate::store::disk::layers::Layers;
@@ -25,6 +26,8 @@ use crate::store::{Machines, Rows};
 const SAVE_SIZE: usize = 4 << 20;
 /// While the unsaved changes exceed this size, the leader proposes no bulk data.
 const ADMISSION_LIMIT: usize = 2 * SAVE_SIZE;
+/// While they exceed this size, the leader proposes no large entry of small commands either.
+const SMALL_ADMISSION_LIMIT: usize = 3 * SAVE_SIZE;
 /// Above this size of unsaved changes, applying waits for a save. That also delays reads and session renewals.
 const APPLY_LIMIT: usize = 4 * SAVE_SIZE;
 const ROOM_POLL: Duration = Duration::from_millis(2);
@@ -115,8 +118,9 @@ impl State {
     }
 
     /// Waits until a large entry can be applied without waiting for a save.
-    pub async fn until_room(&self) {
-        while self.rows().unsaved_size() > scaled(ADMISSION_LIMIT) {
+    pub async fn until_room(&self, lane: Lane) {
+        let limit = if lane == Lane::Bulk { ADMISSION_LIMIT } else { SMALL_ADMISSION_LIMIT };
+        while self.rows().unsaved_size() > scaled(limit) {
             runtime::sleep(ROOM_POLL).await;
         }
     }

@@ -13,7 +13,7 @@ use crate::json::RawJson;
 use crate::problem::Code;
 use crate::queue::{IncomingEvent, Publish};
 use crate::ring::Position;
-use crate::roster;
+use crate::roster::{self, KeyFence};
 use crate::store::{
     ApplyContext, ApplyError, Command, CommandResult, Machines, Query, Rows, RowsMut, Table, refusable,
     register_commands, set_timer,
@@ -107,7 +107,8 @@ impl Command for Save {
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, state, send, trace } = self;
         refusable(|| {
-            address.check(rows, context, Some(state.version), Some(state.fence))?;
+            let key_fence = KeyFence::load(rows, address.position())?;
+            address.check(rows, context, &key_fence, Some(state.version), Some(state.fence))?;
             let sends =
                 send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
             let sends: Vec<_> = sends.collect();
@@ -121,11 +122,7 @@ impl Command for Save {
                 state.version
             };
             let version = previous_version + 1;
-            // The app may send a fence above the roster's by mistake, such as a role's fence. Raise the roster's
-            // fence above that value, so that later turns can still save.
-            if state.fence > roster::current_fence(rows)? {
-                roster::Command::Raise { above: state.fence }.apply(rows, context)?;
-            }
+            address.keep_turns_above(rows, context, &key_fence, state.fence)?;
             STATES.put(rows, address.row(), &State { version, ..state });
             Ok(version)
         })
@@ -139,8 +136,9 @@ impl Command for Erase {
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
         let Self { address, version, fence } = self;
         refusable(|| {
-            let saved = address.check(rows, context, version, fence)?;
-            let fence = saved.fence.max(fence.unwrap_or(0)).min(roster::current_fence(rows)?);
+            let key_fence = KeyFence::load(rows, address.position())?;
+            let saved = address.check(rows, context, &key_fence, version, fence)?;
+            let fence = saved.fence.max(fence.unwrap_or(0)).min(key_fence.current);
             let highest_deleted = DELETED.get(rows, &address.actor)?.unwrap_or(0);
             if saved.version > highest_deleted {
                 DELETED.put(rows, &address.actor, &saved.version);
@@ -181,6 +179,26 @@ impl Address {
         format!("{}/{}", self.actor, self.key)
     }
 
+    fn position(&self) -> Position {
+        Position::of(self.key.as_bytes())
+    }
+
+    /// Raises the key's fence if a save has used a higher one, so that later turns can still save. An app may send such
+    /// a fence by mistake, such as a role's.
+    fn keep_turns_above(
+        &self,
+        rows: &mut dyn RowsMut,
+        context: ApplyContext,
+        key_fence: &KeyFence,
+        above: u64,
+    ) -> io::Result<()> {
+        match key_fence.is_its_own {
+            _ if above <= key_fence.current => Ok(()),
+            true => roster::Command::RaiseKey { position: self.position().0, above }.apply(rows, context),
+            false => roster::Command::Raise { above }.apply(rows, context),
+        }
+    }
+
     fn load(&self, rows: &dyn Rows) -> io::Result<State> {
         Ok(STATES.get(rows, self.row())?.unwrap_or_default())
     }
@@ -191,6 +209,7 @@ impl Address {
         &self,
         rows: &dyn Rows,
         context: ApplyContext,
+        key_fence: &KeyFence,
         version: Option<u64>,
         fence: Option<u64>,
     ) -> Result<State, ApplyError> {
@@ -206,9 +225,7 @@ impl Address {
             (Some(fence), _) if fence < saved.fence => {
                 format!("the fence {fence} is stale: the fence {} has been saved", saved.fence)
             }
-            (Some(fence), _)
-                if !roster::owner_unchanged_since(rows, Position::of(self.key.as_bytes()), fence)? =>
-            {
+            (Some(fence), _) if !key_fence.is_held_since(rows, fence)? => {
                 format!("the fence {fence} is stale: the key has moved since")
             }
             (_, Some(version)) if version != saved.version => {

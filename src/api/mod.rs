@@ -2,6 +2,7 @@
 //! handlers, so their doc comments are written for users.
 
 mod actors;
+mod broadcast;
 mod cluster;
 mod events;
 mod extract;
@@ -107,6 +108,7 @@ impl Api {
             .routes(routes!(members::drain_member))
             .routes(routes!(members::undrain_member))
             .routes(routes!(members::undamp_member))
+            .routes(routes!(broadcast::broadcast))
             .routes(routes!(roles::list_roles))
             .routes(routes!(roles::get_role, roles::put_role, roles::delete_role))
             .routes(routes!(roles::transfer_role))

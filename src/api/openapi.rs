@@ -19,7 +19,7 @@ pub struct NeedsStore;
     components(schemas(Problem)),
     tags(
         (name = "cluster", description = "Describe the cluster and its ring, find a key's owners, and take backups"),
-        (name = "members", description = "List, drain, undamp and retire members"),
+        (name = "members", description = "List, drain, undamp and retire members, and broadcast to their apps"),
         (name = "roles", description = "Create roles, transfer them between members, and set their standbys' gates"),
         (name = "queues", description = "Create, pause and resume queues, publish events, and retry or discard dead letters"),
         (name = "actors", description = "Read, save and delete the state of actors"),

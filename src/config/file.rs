@@ -82,6 +82,14 @@ impl Config {
                     actor.span(),
                     "only a route with `mode = \"actor\"` names an actor; set that mode, or remove `actor`",
                 )),
+                _ if let Some(concurrent) =
+                    route.concurrent.as_ref().filter(|_| route.mode != Mode::Actor) =>
+                {
+                    Some((
+                        concurrent.span(),
+                        "only a route with `mode = \"actor\"` takes turns; set that mode, or remove `concurrent`",
+                    ))
+                }
                 Mode::Actor if let Some(service) = &route.service => {
                     Some((service.span(), "an actor route goes to its key's owner; remove this"))
                 }

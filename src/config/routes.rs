@@ -27,6 +27,8 @@ pub struct Route {
     /// The actor of an actor route. The default is the route's name. Routes that name the same actor share its
     /// mailboxes.
     pub actor: Option<Spanned<Name>>,
+    /// Whether the requests of an actor route go to the key's owner without taking turns.
+    pub concurrent: Option<Spanned<bool>>,
     /// Whether the gateway refuses callers' requests for the route. By default, only the route for `/internal` is
     /// internal.
     pub internal: Option<bool>,

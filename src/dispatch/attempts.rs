@@ -12,6 +12,7 @@ use http::{Method, Response};
 use tokio_util::sync::CancellationToken;
 
 use super::destination::directory::Directory;
+use super::destination::epochs::RINGWAY_POSITION;
 use super::destination::services::Service;
 use super::destination::{Admission, Destination, Kind, subject};
 use super::holder::{Holder, Holders, Vacancy};
@@ -48,7 +49,11 @@ pub enum Target<'a> {
 
 impl<'a> From<&'a Routing<'a>> for Target<'a> {
     fn from(routing: &'a Routing<'a>) -> Self {
-        let holder = routing.role.map(Holder::LeaderOf).or(routing.actor.as_ref().map(Holder::OwnerOf));
+        let owner = routing
+            .actor
+            .as_ref()
+            .map(|actor| Holder::OwnerOf { actor, is_concurrent: routing.is_concurrent });
+        let holder = routing.role.map(Holder::LeaderOf).or(owner);
         holder
             .map(Self::Holder)
             .or(routing.service.map(Self::Service))
@@ -64,7 +69,7 @@ impl Target<'_> {
     pub fn is_harmless_to_repeat(self, method: &Method) -> bool {
         match self {
             // Another turn may come between two attempts, and a repeated PUT would undo it.
-            Self::Holder(Holder::OwnerOf(_)) => method.is_safe(),
+            Self::Holder(Holder::OwnerOf { .. }) => method.is_safe(),
             _ => method.is_idempotent(),
         }
     }
@@ -197,12 +202,21 @@ impl<'a> Attempts<'a> {
     /// Makes one attempt, and fails over past unreachable members. If the attempt ends at a destination that failed
     /// the request, that destination is returned too.
     async fn attempt(&mut self) -> (Result<Answer, Failure>, Option<Arc<Destination>>) {
-        let request = &*self.request;
         let key = self.target.key();
         let mut unreachable = None;
         let mut connects = 0;
         while let Some(destination) = self.choose() {
             let options = self.options();
+            match key {
+                Some(key) if destination.kind == Kind::App => {
+                    self.sender.directory.add_epoch(&mut self.request.headers, key)
+                }
+                Some(key) if self.request.is_own_call() => {
+                    self.request.headers.insert(RINGWAY_POSITION, key.0.into());
+                }
+                _ => {}
+            }
+            let request = &*self.request;
             let failure = match destination
                 .send(request, Admission::Ordinary, || subject::of(request, key), &options)
                 .await
@@ -273,7 +287,7 @@ impl<'a> Attempts<'a> {
             }
             if waited >= holders.max_wait || !self.may_fail_over() {
                 // The request has already waited. Policies retry `NoOwner`, so an actor's request fails with `NotReady`.
-                let code = if matches!(holder, Holder::OwnerOf(_)) { Code::NotReady } else { NoLeader };
+                let code = if matches!(holder, Holder::OwnerOf { .. }) { Code::NotReady } else { NoLeader };
                 return (Err(Failure::not_sent(code, failure.detail)), None);
             }
         }

@@ -11,7 +11,7 @@ use super::plan::{CurrentPlan, Plan};
 use super::route_policy::RoutePolicy;
 use super::routing::{Routing, affinity, key};
 use crate::idempotency::{self, IdempotencyKeys, Scope};
-use crate::problem::{Code, Problem};
+use crate::problem::Problem;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::BodyMemory;
 
@@ -112,10 +112,6 @@ fn target_of<'a>(routing: &'a Routing<'a>, request: &mut Outbound) -> Result<Tar
     if let Some(service) = routing.service {
         let whole_target = request.target.to_string();
         service.address(request, &whole_target)?;
-    }
-    if routing.actor.is_some() && request.asks_for_upgrade() {
-        let detail = "an actor route takes no WebSocket, which would hold its key; use a sticky route";
-        return Err(Failure::not_sent(Code::BadRequest, detail));
     }
     Ok(Target::from(routing))
 }

@@ -5,7 +5,7 @@
 //!
 //! - [`Dispatcher`] takes callers' requests, and the app's calls to outside services.
 //! - [`PeerRequests`] takes the requests that another node has forwarded.
-//! - [`OwnCalls`] makes Ringway's own calls, for queues and sagas.
+//! - [`OwnCalls`] makes Ringway's own calls, for queues, sagas and broadcasts.
 //!
 //! Only the node that a request first reaches, its *entry node*, chooses a destination and retries. A node that
 //! receives a forwarded request gives it to its own app once, whatever its own ring says. So attempts never
@@ -15,6 +15,7 @@
 mod app_errors;
 mod attempts;
 mod breakers;
+mod broadcast;
 mod destination;
 mod dispatcher;
 mod holder;

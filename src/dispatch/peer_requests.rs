@@ -3,17 +3,20 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::Response;
 use http::header::HOST;
 use tokio_util::sync::CancellationToken;
 
 use super::destination::directory::Directory;
+use super::destination::epochs::{RINGWAY_POSITION, RINGWAY_STOOD_IN};
 use super::destination::{Admission, subject};
 use super::holder::Holders;
 use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
 use super::holder::leader::RINGWAY_LEADER_OF;
 use super::plan::{CurrentPlan, Plan};
 use super::route_policy::RoutePolicy;
+use super::routing::Routing;
 use crate::config::Limits;
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
@@ -32,6 +35,14 @@ pub struct PeerRequests {
     pub stop_streams: CancellationToken,
 }
 
+/// Where this node's routes send a forwarded request.
+struct Forwarded<'a> {
+    role: Option<String>,
+    key: Option<Position>,
+    is_concurrent: bool,
+    route_policy: &'a RoutePolicy,
+}
+
 impl PeerRequests {
     /// Gives a forwarded request to the local app. The entry node enforces the route's timeout, by closing the
     /// link.
@@ -39,22 +50,32 @@ impl PeerRequests {
         if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
             return self.holders.actors.forwarder.withdraw(ticket);
         }
+        if request.headers.contains_key(RINGWAY_STOOD_IN) {
+            self.directory.epochs.note_stand_in(&request.headers);
+            return Ok(Response::new(Bytes::new().into()));
+        }
         let forwarded_turn = request.headers.get(RINGWAY_TURN).and_then(ForwardedTurn::read);
         let plan = self.plan.get();
-        let (role, key, route_policy) = self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
+        let Forwarded { role, key, is_concurrent, route_policy } =
+            self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
         route_policy.reserve_memory(request, &self.body_memory, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
         let app = self.directory.app.as_ref().ok_or_else(no_app)?;
         let options = SendOptions::within(self.limits.stream_timeout);
-        if request.headers.get(RINGWAY_SOURCE).is_some_and(|source| source == "saga") {
+        if request.is_own_call() {
             request.headers.insert(HOST, app.upstream.connector.host());
         }
         let mut reply = match (role, forwarded_turn) {
             (Some(role), _) => Box::pin(self.holders.leaders.lead(&role, request, &options)).await?,
             (_, Some(forwarded_turn)) => {
-                Box::pin(self.holders.actors.take_forwarded_turn(forwarded_turn, request)).await?
+                Box::pin(self.holders.actors.serve_forwarded(forwarded_turn, is_concurrent, request)).await?
             }
-            _ => app.send(request, Admission::Ordinary, || subject::of(request, key), &options).await?,
+            _ => {
+                if let Some(key) = key {
+                    self.directory.add_epoch(&mut request.headers, key);
+                }
+                app.send(request, Admission::Ordinary, || subject::of(request, key), &options).await?
+            }
         };
         if Reply::is_endless(&reply, request) {
             Reply::flow_until(&mut reply, request, self.stop_streams.child_token().cancelled_owned());
@@ -62,7 +83,7 @@ impl PeerRequests {
         Ok(reply)
     }
 
-    /// Returns a forwarded request's role, the position of its key, and its route's policy.
+    /// Routes a forwarded request by this node's own routes.
     ///
     /// The request is refused if this node's routes require a leader or an actor that the sender's routes did not.
     /// A config change that has reached only some nodes therefore breaks no promise.
@@ -71,14 +92,16 @@ impl PeerRequests {
         plan: &'a Plan,
         request: &Outbound,
         forwarded_turn: Option<&ForwardedTurn>,
-    ) -> Result<(Option<String>, Option<Position>, &'a RoutePolicy), Failure> {
+    ) -> Result<Forwarded<'a>, Failure> {
         let headers = &request.headers;
         let role =
             headers.get(RINGWAY_LEADER_OF).map(|role| String::from_utf8_lossy(role.as_bytes()).into_owned());
         let source = headers.get(RINGWAY_SOURCE);
         let actor = forwarded_turn.map(|forwarded_turn| &forwarded_turn.actor);
+        let sent_key =
+            headers.get(RINGWAY_POSITION).and_then(|value| value.to_str().ok()?.parse().ok()).map(Position);
         let is_from = |name: &str| source.is_some_and(|source| source == name);
-        let ours = if is_from("saga") {
+        let ours = if request.is_own_call() {
             plan.routes.resolve_own(&request.target, actor.map(|actor| &*actor.key))
         } else {
             plan.routes.resolve(&request.method, &request.target, headers)
@@ -95,8 +118,15 @@ impl PeerRequests {
                 differ("a leader")
             }
             Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
-            Ok(ours) => Ok((role, ours.position, ours.route_policy)),
-            Err(problem) if problem.code == Code::BadKey => Ok((role, None, &plan.routes.default_policy)),
+            Ok(Routing { position, is_concurrent, route_policy, .. }) => {
+                Ok(Forwarded { role, key: position.or(sent_key), is_concurrent, route_policy })
+            }
+            Err(problem) if problem.code == Code::BadKey => Ok(Forwarded {
+                role,
+                key: sent_key,
+                is_concurrent: false,
+                route_policy: &plan.routes.default_policy,
+            }),
             Err(problem) => Err(problem.into()),
         }
     }

@@ -277,6 +277,7 @@ impl Driver {
             self.view.send_replace(View {
                 members,
                 damped: self.swim.damped(),
+                refutations: self.swim.refutations,
                 is_settled,
                 have_seeds_answered,
             });

@@ -40,6 +40,8 @@ pub struct View {
     pub members: Vec<Arc<Member>>,
     /// The members that are kept out of the ring because they flap.
     pub damped: Vec<Name>,
+    /// How often this node has had to refute that it was suspect or faulty.
+    pub refutations: u64,
     /// This node has joined, or its first calls to the seeds have ended. Once true, the flag stays true.
     pub is_settled: bool,
     /// Every seed has resolved, and all the seeds' addresses have answered. Only a node that may found the store

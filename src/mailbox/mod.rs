@@ -3,6 +3,7 @@
 //! A turn starts only while the roster assigns the key to this node and the node's lease is valid. A mailbox exists
 //! only while it holds a request.
 
+mod concurrent;
 mod ownership;
 #[cfg(test)]
 mod tests;
@@ -11,15 +12,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use concurrent::ConcurrentRequests;
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};
 use tokio::sync::Semaphore;
 
 use crate::config::Name;
 use crate::ring::Position;
-use crate::runtime::{self, HashMap, timeout};
+use crate::runtime::{self, HashMap};
 use crate::session::ActivityGuard;
-use crate::store::RETRY_PAUSE;
 
 const SHARDS: usize = 64;
 
@@ -147,16 +148,13 @@ impl Mailboxes {
         self.shards.iter().map(|shard| lock(shard).len()).sum()
     }
 
-    /// Returns the position and fence of each running turn whose fence is lower than `fence`, in sorted order.
-    pub fn running_below(&self, fence: u64) -> Vec<(u32, u64)> {
+    /// Returns the position and fence of each running turn.
+    pub fn running(&self) -> Vec<(u32, u64)> {
         let mut running = Vec::new();
         for shard in &self.shards {
             let turn = |mailbox: &Arc<Mailbox>| (mailbox.position.0, mailbox.fence.load(Relaxed));
-            running.extend(
-                lock(shard).values().map(turn).filter(|(_, turn_fence)| (1..fence).contains(turn_fence)),
-            );
+            running.extend(lock(shard).values().map(turn).filter(|(_, fence)| *fence != 0));
         }
-        running.sort_unstable();
         running
     }
 
@@ -191,28 +189,22 @@ impl MailboxSlot {
     /// Waits until no other node can be running a turn for the key, and then begins the turn.
     async fn begin_turn(&self, mailbox: &Mailbox) -> Option<Turn> {
         let mailboxes = &self.mailboxes;
-        let mut changes = None;
-        loop {
-            {
-                // The shard stays locked from reading the assignment to recording the turn. A report to the roster
-                // therefore either lists this turn, or adopts a version no newer than this turn's.
-                let _shard = mailboxes.shard(mailbox.position);
-                match mailboxes.ownership.permission(mailbox.position) {
-                    Permission::Granted { fence } => {
-                        let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };
-                        mailbox.fence.store(turn.fence, Relaxed);
-                        mailbox.turn_id.store(turn.id, Relaxed);
-                        return Some(turn);
-                    }
-                    Permission::NotYet => {}
-                    Permission::Denied => return None,
+        let begin = || {
+            // The shard stays locked from reading the assignment to recording the turn. A report to the roster
+            // therefore either sees this turn, or adopts a version no newer than this turn's.
+            let _shard = mailboxes.shard(mailbox.position);
+            match mailboxes.ownership.permission(mailbox.position) {
+                Permission::Granted { fence } => {
+                    let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };
+                    mailbox.fence.store(turn.fence, Relaxed);
+                    mailbox.turn_id.store(turn.id, Relaxed);
+                    Some(Some(turn))
                 }
+                Permission::NotYet => None,
+                Permission::Denied => Some(None),
             }
-            match &mut changes {
-                None => changes = Some(mailboxes.ownership.changes()),
-                Some(changes) => drop(Box::pin(timeout(RETRY_PAUSE, changes.changed())).await),
-            }
-        }
+        };
+        mailboxes.ownership.keep_trying(begin).await
     }
 }
 
@@ -222,7 +214,10 @@ impl Drop for MailboxSlot {
         let mut shard = self.mailboxes.shard(mailbox.position);
         if self.holds_turn_lock {
             mailbox.turn_id.store(0, Relaxed);
-            self.mailboxes.ownership.end_turn(mailbox.fence.swap(0, Relaxed));
+            let fence = mailbox.fence.swap(0, Relaxed);
+            if fence != 0 {
+                self.mailboxes.ownership.end_request(mailbox.position, fence);
+            }
             mailbox.turn_lock.add_permits(1);
         }
         if self.is_queue_head {

@@ -1,4 +1,4 @@
-//! Tells the mailboxes whether this node may start a turn for a key.
+//! Says whether this node may start a request for a key.
 
 use std::sync::Arc;
 
@@ -6,7 +6,9 @@ use tokio::sync::watch;
 
 use crate::ring::Position;
 use crate::roster::Roster;
+use crate::runtime::timeout;
 use crate::session::{ActivityGuard, Lease};
+use crate::store::RETRY_PAUSE;
 
 #[derive(Clone, Copy)]
 pub enum Permission {
@@ -25,14 +27,31 @@ pub trait Ownership: Send + Sync {
     /// Returns a receiver that is notified when a permission may have changed.
     fn changes(&self) -> watch::Receiver<()>;
 
-    /// Notes that a turn with this fence has ended. The fence is 0 if the turn never began.
-    fn end_turn(&self, fence: u64);
+    /// Notes that a request with this fence has ended.
+    fn end_request(&self, key: Position, fence: u64);
 
     /// Returns a guard that keeps a stopping node from giving up its keys.
     fn activity_guard(&self) -> ActivityGuard;
 }
 
+impl dyn Ownership {
+    /// Calls `begin` until it returns a result, again whenever a permission may have changed.
+    pub(super) async fn keep_trying<T>(&self, mut begin: impl FnMut() -> Option<T>) -> T {
+        let mut changes = None;
+        loop {
+            if let Some(result) = begin() {
+                return result;
+            }
+            match &mut changes {
+                None => changes = Some(self.changes()),
+                Some(changes) => drop(Box::pin(timeout(RETRY_PAUSE, changes.changed())).await),
+            }
+        }
+    }
+}
+
 /// A node owns the keys that the roster assigns to its session, for as long as its lease is valid.
+#[derive(Clone)]
 pub struct RosterOwnership {
     pub roster: Arc<Roster>,
     pub lease: Lease,
@@ -44,7 +63,7 @@ impl Ownership for RosterOwnership {
         let owner = assignment.owner(key).map(|seat| seat.session);
         match self.lease.live_session().filter(|session| owner == Some(*session)) {
             Some(session) if assignment.is_free_for(session, key) => {
-                Permission::Granted { fence: assignment.fence() }
+                Permission::Granted { fence: assignment.fence_of(key) }
             }
             Some(_) => Permission::NotYet,
             None => Permission::Denied,
@@ -55,10 +74,9 @@ impl Ownership for RosterOwnership {
         self.roster.changes()
     }
 
-    fn end_turn(&self, fence: u64) {
-        // If the turn began under an earlier version of the roster, a new owner may be waiting for it to end.
-        if (1..self.roster.assignment().fence()).contains(&fence) {
-            self.roster.old_turn_ended.notify_one();
+    fn end_request(&self, key: Position, fence: u64) {
+        if fence != self.roster.assignment().fence_of(key) {
+            self.roster.old_request_ended.notify_one();
         }
     }
 

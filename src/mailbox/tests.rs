@@ -31,7 +31,7 @@ impl Ownership for Scripted {
         self.changes.subscribe()
     }
 
-    fn end_turn(&self, _: u64) {}
+    fn end_request(&self, _: Position, _: u64) {}
 
     fn activity_guard(&self) -> ActivityGuard {
         TaskTracker::new().token()
@@ -114,10 +114,9 @@ async fn a_turn_waits_for_the_earlier_owner_and_is_reported_until_it_ends() {
     ownership.set(Permission::Granted { fence: 9 });
     assert_eq!(turn.await.unwrap().fence, 9);
 
-    assert_eq!(mailboxes.running_below(9), []);
-    assert_eq!(mailboxes.running_below(10), [(cart("a").position().0, 9)]);
+    assert_eq!(mailboxes.running(), [(cart("a").position().0, 9)]);
     drop(slot);
-    assert_eq!(mailboxes.running_below(10), []);
+    assert_eq!(mailboxes.running(), []);
 }
 
 #[tokio::test]
@@ -131,4 +130,26 @@ async fn a_forwarded_request_holds_up_the_queue_but_not_a_request_that_followed_
     assert!(behind.turn().now_or_never().is_none());
     let mut followed = mailboxes.join(&cart("a"), &[], true).unwrap();
     assert!(followed.turn().now_or_never().flatten().is_some());
+}
+
+#[tokio::test]
+async fn a_concurrent_request_holds_its_key_until_it_is_told_to_stop_and_ends() {
+    let (_, ownership) = mailboxes(8);
+    let requests = ConcurrentRequests::new(ownership.clone());
+    let key = cart("a").position();
+    let permit = requests.admit(key).await.unwrap();
+    let must_stop = |is_endless| permit.ended(is_endless).now_or_never().is_some();
+    let now = runtime::Instant::now();
+    assert!(requests.stop_outdated(now).is_none() && !must_stop(true));
+
+    ownership.set(Permission::Granted { fence: 8 });
+    assert!(requests.stop_outdated(now).is_none() && must_stop(true) && !must_stop(false));
+
+    ownership.set(Permission::Denied);
+    let deadline = requests.stop_outdated(now).unwrap();
+    assert!(requests.admit(key).await.is_none() && !must_stop(false));
+    assert!(requests.stop_outdated(deadline).is_none() && must_stop(false));
+    assert_eq!(requests.running(), [(key.0, 7)]);
+    drop(permit);
+    assert_eq!(requests.running(), []);
 }

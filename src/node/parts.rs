@@ -15,7 +15,7 @@ use crate::dispatch::{
 use crate::events::Events;
 use crate::gossip::{AppHealth, Membership};
 use crate::idempotency::IdempotencyKeys;
-use crate::mailbox::{Mailboxes, RosterOwnership};
+use crate::mailbox::{ConcurrentRequests, Mailboxes, RosterOwnership};
 use crate::peer::Links;
 use crate::process::spawn_forever;
 use crate::proxy::{watch_for_hang, watch_health};
@@ -67,15 +67,11 @@ impl Dispatch {
         let factory = DestinationFactory::new(config, events.clone(), descriptors);
         let plan = CurrentPlan::new(config, factory.clone(), membership.clone())?;
         let directory = Directory::start(me, &config.app, factory, links.clone(), membership.view(), metrics);
+        let (mailboxes, concurrent_requests) = start_mailboxes(config, cluster, metrics);
         let holders = Arc::new(Holders {
             directory: directory.clone(),
             leaders: Leaders::new(directory.clone(), roles.clone(), replay_size, events.clone(), metrics),
-            actors: Actors::new(
-                config,
-                directory.clone(),
-                roster.clone(),
-                start_mailboxes(config, cluster, metrics),
-            ),
+            actors: Actors::new(config, directory.clone(), roster.clone(), mailboxes, concurrent_requests),
             store: store.clone(),
             lease: lease.clone(),
             max_wait: config.store.leader_wait,
@@ -130,9 +126,16 @@ impl Dispatch {
     }
 }
 
-fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc<Mailboxes> {
+fn start_mailboxes(
+    config: &Config,
+    cluster: &Cluster,
+    metrics: &Metrics,
+) -> (Arc<Mailboxes>, Arc<ConcurrentRequests>) {
     let ownership = RosterOwnership { roster: cluster.roster.clone(), lease: cluster.lease.clone() };
-    let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership);
+    let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership.clone());
+    let concurrent = ConcurrentRequests::new(ownership);
+    let stopping = concurrent.clone().keep_stopping(cluster.lease.clone());
+    spawn_forever(&Handle::current(), "stopping the requests of keys that have moved", stopping);
     // A node with no app owns no keys, so it has nothing to report.
     if config.app.url.is_some() {
         let me = cluster.me.clone();
@@ -140,8 +143,11 @@ fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc
         let lease = cluster.lease.clone();
         let view = cluster.membership.view();
         let mailboxes = mailboxes.clone();
+        let concurrent = concurrent.clone();
         let reporting = async move {
-            roster.keep_reporting(&me, &lease, view, |fence| mailboxes.running_below(fence)).await;
+            roster
+                .keep_reporting(&me, &lease, view, || [mailboxes.running(), concurrent.running()].concat())
+                .await;
         };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
     }
@@ -149,7 +155,7 @@ fn start_mailboxes(config: &Config, cluster: &Cluster, metrics: &Metrics) -> Arc
     metrics.register_reader("mailboxes", "Actors with a turn running or waiting", move || {
         vec![(Vec::new(), counted.count() as i64)]
     });
-    mailboxes
+    (mailboxes, concurrent)
 }
 
 /// Starts the tasks that check the local app's health and report the results through gossip.

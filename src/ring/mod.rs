@@ -4,12 +4,14 @@
 //! When a member joins or leaves, only that member's keys move.
 
 mod hash;
+mod moves;
 mod points;
 mod sieve;
 #[cfg(test)]
 mod tests;
 
 pub use hash::fingerprint32;
+pub use moves::Moves;
 pub use points::distance;
 pub use sieve::Sieve;
 

@@ -42,8 +42,12 @@ pub fn points_of(name: &Name, weight: u32) -> Arc<[u32]> {
 ///
 /// In any ring, the key belongs to the member with the smallest distance, and ties go to the first name. So a
 /// caller can find one key's owner without building the ring.
-pub fn distance(name: &Name, weight: u32, Position(key): Position) -> u32 {
-    let points = points_of(name, weight);
+pub fn distance(name: &Name, weight: u32, key: Position) -> u32 {
+    distance_to_next(&points_of(name, weight), key)
+}
+
+/// Returns the distance from the key to the next of `points`, which must be sorted.
+pub fn distance_to_next(points: &[u32], Position(key): Position) -> u32 {
     let next = points.get(points.partition_point(|point| *point < key)).or(points.first());
     next.map_or(u32::MAX, |next| next.wrapping_sub(key))
 }

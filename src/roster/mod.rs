@@ -11,8 +11,8 @@ mod tests;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
-pub use machine::{Command, Member, current_fence, owner_unchanged_since, register, version};
-use machine::{CurrentRoster, RosterState, Seat};
+pub use machine::{Command, KeyFence, Member, current_fence, register, version};
+use machine::{CurrentRoster, KeyFences, RosterState, Seat};
 use tokio::sync::{Notify, watch};
 
 use crate::config::Name;
@@ -29,15 +29,16 @@ pub struct Roster {
     assignment: ArcSwap<KeyAssignment>,
     /// Notified each time `assignment` is replaced.
     changes: watch::Sender<()>,
-    /// Notified when a turn that began under an earlier version ends. The node then reports again, because a new
-    /// owner may be waiting for that turn.
-    pub old_turn_ended: Notify,
+    /// Notified when a request ends whose fence is no longer its key's fence. The node then reports again, because a
+    /// new owner may be waiting for that request.
+    pub old_request_ended: Notify,
 }
 
 /// One revision of the roster, with its rings built for lookups.
 #[derive(Default)]
 pub struct KeyAssignment {
     state: RosterState,
+    fences: KeyFences,
     /// The ring of the current version.
     ring: Arc<Ring>,
     /// The ring of each unsettled version, in the same order as the versions.
@@ -47,7 +48,7 @@ pub struct KeyAssignment {
 }
 
 impl KeyAssignment {
-    fn new(state: RosterState) -> Self {
+    fn new((state, fences): (RosterState, KeyFences)) -> Self {
         let busy = state.members.iter().filter(|(_, member)| !member.running.is_empty());
         Self {
             ring: state.current.ring(),
@@ -56,12 +57,19 @@ impl KeyAssignment {
                 .map(|(session, member)| (*session, member.running.iter().map(|(key, _)| *key).collect()))
                 .collect(),
             state,
+            fences,
         }
     }
 
     /// Returns the current version's fence, which rises whenever any key moves.
     pub fn fence(&self) -> u64 {
         self.state.current.fence
+    }
+
+    /// Returns the fence of the key's requests. It rises whenever the key's ownership is broken, so each fence of a key
+    /// belongs to one session.
+    pub fn fence_of(&self, key: Position) -> u64 {
+        self.fences.of(key, self.owner(key).map(|seat| &seat.node), self.fence())
     }
 
     pub fn owner(&self, key: Position) -> Option<&Seat> {
@@ -91,7 +99,7 @@ impl Roster {
             store: store.clone(),
             assignment: ArcSwap::default(),
             changes: watch::Sender::default(),
-            old_turn_ended: Notify::new(),
+            old_request_ended: Notify::new(),
         });
         spawn_forever(&store.thread, "following the roster", roster.clone().follow());
         roster
@@ -111,36 +119,40 @@ impl Roster {
         let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
     }
 
-    /// Raises the roster's fence. Once this function returns, every turn that this node starts has a higher fence
-    /// than `above`.
-    pub async fn raise(&self, above: u64) {
-        let _ = self.store.write_until_stored(&Command::Raise { above }).await;
-        self.wait_for_fence(above + 1).await;
+    /// Raises one key's fence. Once this function returns, every turn that this node starts for the key has a higher
+    /// fence than `above`.
+    pub async fn raise(&self, key: Position, above: u64) {
+        let _ = self.store.write_until_stored(&Command::RaiseKey { position: key.0, above }).await;
+        let _ = self.changes().wait_for(|()| self.assignment().fence_of(key) > above).await;
     }
 
     /// Keeps reporting to the store whether this node can own keys, which version it has adopted, and which earlier
     /// turns it is still running.
     ///
-    /// `running(fence)` must return the position and fence of every running turn with a lower fence. No turn with a
-    /// lower fence may begin after that call.
+    /// `running` must return the position and fence of every running request. A request that begins after that call
+    /// must take its fence from the roster as it is then.
     pub async fn keep_reporting(
         &self,
         me: &Name,
         lease: &Lease,
         mut view: watch::Receiver<View>,
-        running: impl Fn(u64) -> Vec<(u32, u64)>,
+        running: impl Fn() -> Vec<(u32, u64)>,
     ) {
         let mut changes = self.changes();
         let mut renewals = lease.watch();
         let mut last_reported = None;
         loop {
             let session = lease.await_session().await;
-            let adopted = self.assignment().fence();
+            let assignment = self.assignment().clone();
+            let mut running = running();
+            running.retain(|(position, fence)| *fence != assignment.fence_of(Position(*position)));
+            running.sort_unstable();
+            running.dedup();
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))
             };
-            let member = Member { node: me.clone(), weight, is_fit, adopted, running: running(adopted) };
+            let member = Member { node: me.clone(), weight, is_fit, adopted: assignment.fence(), running };
             let current = (session, member);
             if last_reported.as_ref() != Some(&current) {
                 let report = Command::Report { session, member: current.1.clone() };
@@ -154,7 +166,7 @@ impl Roster {
                 Ok(()) = view.changed() => {}
                 Ok(()) = changes.changed() => {}
                 _ = renewals.wait_for(|renewed| renewed.id != session) => {}
-                () = self.old_turn_ended.notified() => {}
+                () = self.old_request_ended.notified() => {}
             }
         }
     }

@@ -16,6 +16,44 @@ struct Node {
     running: Vec<(u32, u64)>,
 }
 
+fn is_held_since(store: &Sandbox, key: Position, fence: u64) -> bool {
+    KeyFence::load(&store.rows, key).unwrap().is_held_since(&store.rows, fence).unwrap()
+}
+
+/// Reports for a node that has adopted the current version.
+fn report(store: &mut Sandbox, node: &str, session: u64, is_fit: bool) {
+    let adopted = current_fence(&store.rows).unwrap();
+    let member = Member { node: node.parse().unwrap(), weight: 1, is_fit, adopted, running: Vec::new() };
+    store.apply(Command::Report { session, member });
+}
+
+#[test]
+fn a_key_that_stays_keeps_its_fence_through_more_versions_than_the_history_holds() {
+    let mut store = Sandbox::with(&[session::register, register]);
+    let [first, second] = ["n1", "n2"].map(|node| store.apply(session::Command::Open { node: node.into() }));
+    let assignment = |store: &Sandbox| KeyAssignment::new(store.current::<CurrentRoster>());
+    report(&mut store, "n1", first, true);
+    report(&mut store, "n2", second, true);
+    let before = assignment(&store);
+    let key_of =
+        |session| (0..).map(|n| Position(n << 20)).find(|key| before.owner(*key).unwrap().session == session);
+    let [staying, moving] = [first, second].map(|session| key_of(session).unwrap());
+    for round in 0..80 {
+        report(&mut store, "n2", second, round % 2 == 1);
+        report(&mut store, "n1", first, true);
+    }
+    store.apply(Command::RaiseKey { position: moving.0, above: u64::MAX });
+    let fence = before.fence_of(staying);
+    assert_eq!(assignment(&store).fence_of(staying), fence);
+    assert!(assignment(&store).fence_of(moving) > before.fence_of(moving));
+
+    // The key's old fence stays good until its owner has adopted a move.
+    report(&mut store, "n1", first, false);
+    assert!(is_held_since(&store, staying, fence));
+    report(&mut store, "n1", first, false);
+    assert!(!is_held_since(&store, staying, fence));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -40,10 +78,11 @@ proptest! {
                 3..=5 => {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();
-                    let running = node.running.iter().copied().filter(|turn| turn.1 < adopted).collect();
+                    let running = node.running.iter().copied().filter(|turn| turn.1 != node.assignment.fence_of(Position(turn.0))).collect();
                     let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running };
                     store.apply(Command::Report { session: node.session, member });
                 }
+                7 if which == 1 => store.apply(Command::RaiseKey { position: key.0, above: latest[which].1 }),
                 6 => node.running.retain(|turn| turn.0 != key.0),
                 7 if which == 0 => {
                     store.apply(session::Command::Close { session: node.session });
@@ -55,16 +94,17 @@ proptest! {
                     && node.running.iter().all(|turn| turn.0 != key.0) =>
                 {
                     prop_assert!(!is_running_anywhere);
-                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence()));
+                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence_of(key)));
+                    prop_assert!(fence <= node.assignment.fence_of(key));
                     if session != node.session {
-                        prop_assert!(fence < node.assignment.fence() && !owner_unchanged_since(&store.rows, key, fence).unwrap());
+                        prop_assert!(fence < node.assignment.fence_of(key) && !is_held_since(&store, key, fence));
                     }
-                    node.running.push((key.0, node.assignment.fence()));
+                    node.running.push((key.0, node.assignment.fence_of(key)));
                 }
                 _ => {}
             }
             for (key, fence) in nodes.iter().flat_map(|node| &node.running) {
-                prop_assert!(owner_unchanged_since(&store.rows, Position(*key), *fence).unwrap(), "a running turn can save");
+                prop_assert!(is_held_since(&store, Position(*key), *fence), "a running turn can save");
             }
         }
     }

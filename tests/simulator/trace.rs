@@ -74,6 +74,7 @@ pub enum Milestone {
     TurnGivenUp,
     ActorMoved,
     StaleSaveRefused,
+    StandInServed,
     OutcomeUnknown,
     BodyCutOff,
     ReplyReplayed,

@@ -15,11 +15,11 @@ use crate::support::app::{App, Seen};
 use crate::support::http::{Wire, get};
 use crate::support::{Cluster, Inbox, Latch, Launch, Node, ok, soon, until};
 
-const CARTS: &str =
+pub const CARTS: &str =
     "routes.carts = { path = '/carts/{id}', key = 'path:id', mode = 'actor', actor = 'cart' }\n";
 
 /// Each request that reaches an app, with the latch that ends it.
-fn by_hand(cluster: &Cluster) -> mpsc::UnboundedReceiver<(Seen, Latch)> {
+pub fn by_hand(cluster: &Cluster) -> mpsc::UnboundedReceiver<(Seen, Latch)> {
     let (sender, turns) = mpsc::unbounded_channel();
     cluster.play(move |_, seen| {
         let latch = Latch::new();
@@ -32,7 +32,7 @@ fn by_hand(cluster: &Cluster) -> mpsc::UnboundedReceiver<(Seen, Latch)> {
     turns
 }
 
-fn fence(seen: &Seen) -> u64 {
+pub fn fence(seen: &Seen) -> u64 {
     seen.header("ringway-fence").parse().unwrap()
 }
 
@@ -74,8 +74,6 @@ async fn a_turn_outlasts_its_caller_a_full_mailbox_refuses_and_other_keys_go_on(
     assert_eq!(turns.recv().await.unwrap().0.path(), "/carts/007");
     end_first.cancel();
     assert_eq!(turns.recv().await.unwrap().0.path(), "/carts/7/next");
-    let upgrade = node.get("/carts/8").header("connection", "upgrade").header("upgrade", "websocket");
-    upgrade.await.problem(400, "bad_request");
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ mod idempotency;
 mod layout;
 mod limits;
 mod membership;
+mod memory;
 mod operating;
 mod own_calls;
 mod queues;

@@ -14,7 +14,7 @@ use crate::support::app::App;
 use crate::support::http::{Answer, Wire, piped_body, read_through};
 use crate::support::{Cluster, Node, TwoHops, soon};
 
-async fn websocket(node: &Node, key: &str) -> WebSocketStream<TcpStream> {
+pub async fn websocket(node: &Node, key: &str) -> WebSocketStream<TcpStream> {
     let mut request = "ws://shop/ws".into_client_request().unwrap();
     request.headers_mut().insert("ringway-key", key.parse().unwrap());
     let mut socket =
@@ -26,10 +26,16 @@ async fn websocket(node: &Node, key: &str) -> WebSocketStream<TcpStream> {
     socket
 }
 
-async fn echoes(socket: &mut WebSocketStream<TcpStream>) -> bool {
+pub async fn echoes(socket: &mut WebSocketStream<TcpStream>) -> bool {
     let message = Message::binary(vec![7; 100_000]);
     socket.send(message.clone()).await.is_ok()
         && soon("an echo", socket.next()).await.is_some_and(|echo| echo.ok() == Some(message))
+}
+
+/// Whether the next message is a close frame that asks the client to reconnect.
+pub async fn is_told_to_reconnect(socket: &mut WebSocketStream<TcpStream>) -> bool {
+    let next = soon("the close", socket.next()).await;
+    matches!(next, Some(Ok(Message::Close(Some(close)))) if u16::from(close.code) == 1012)
 }
 
 fn trailers(fields: &[(&'static str, &str)]) -> Frame<bytes::Bytes> {
@@ -237,7 +243,7 @@ async fn when_a_key_moves_its_endless_streams_close_and_the_rest_go_on() {
     let mut surviving = Vec::new();
     for ([moved_events, kept_events, download, posted], mut moved_socket, mut kept_socket) in open {
         assert!(Answer::read(moved_events).await.is_err());
-        assert!(soon("the close", moved_socket.next()).await.unwrap().is_err());
+        assert!(is_told_to_reconnect(&mut moved_socket).await);
         assert!(echoes(&mut kept_socket).await);
         surviving.extend([kept_events, download, posted]);
     }

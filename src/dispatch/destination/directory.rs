@@ -6,6 +6,7 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::watch;
 
+use super::epochs::Epochs;
 use super::report::Reporter;
 use super::topology::Topology;
 use super::{Destination, DestinationFactory};
@@ -24,6 +25,7 @@ const STAND_IN_TIME: Duration = Duration::from_secs(10);
 pub struct Directory {
     pub me: Name,
     pub app: Option<Arc<Destination>>,
+    pub epochs: Epochs,
     factory: DestinationFactory,
     links: Arc<Links>,
     current: ArcSwap<Topology>,
@@ -45,6 +47,7 @@ impl Directory {
         let directory = Arc::new(Self {
             me: me.clone(),
             app: factory.app(me, app),
+            epochs: Epochs::default(),
             factory,
             links,
             current: ArcSwap::default(),
@@ -107,7 +110,11 @@ impl Directory {
             let is_settled = view.is_settled;
             let directory = self.clone();
             let old = self.current.load_full();
-            let build = move || directory.topology().succeeded_by(view, |member| directory.reach(member));
+            let build = move || {
+                directory
+                    .topology()
+                    .succeeded_by(view, directory.epochs.next(), |member| directory.reach(member))
+            };
             let began = runtime::Instant::now();
             let Ok(new) = runtime::spawn_blocking(build).await.map(Arc::new) else { return };
             self.current.store(new.clone());

@@ -1,6 +1,7 @@
 //! A destination is an upstream together with its guard, which holds a breaker and a cap on requests in flight.
 
 pub mod directory;
+pub mod epochs;
 pub mod report;
 pub mod services;
 pub mod subject;
@@ -40,6 +41,7 @@ pub struct Destination {
     pub guard: Guard,
     /// The value of `Ringway-Owner` to add to replies. Only the local app's destination has one.
     owner: Option<HeaderValue>,
+    owed_notices: epochs::OwedNotices,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
@@ -62,7 +64,8 @@ pub enum Admission {
     /// The request is for a mailbox on a peer. It waits as with `Waiting`, but does not count as in flight.
     /// Otherwise the requests that wait for one hot key could crowd out all other keys.
     Mailbox,
-    /// The request is a queue's batch. Queues back off key by key, so the breaker neither refuses nor counts it.
+    /// The request is a queue's batch or a broadcast, which the breaker neither refuses nor counts. Queues back off key
+    /// by key, and a broadcast is sent once.
     Delivery,
 }
 
@@ -147,7 +150,14 @@ impl DestinationFactory {
             tracing::info!(state = %status.state, partial = status.partial, "breaker {}", status.id);
             events.announce("breaker", &status);
         });
-        Destination { kind, name: name.clone(), upstream, guard, owner: None }
+        Destination {
+            kind,
+            name: name.clone(),
+            upstream,
+            guard,
+            owner: None,
+            owed_notices: Default::default(),
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Destination;
 use crate::config::Name;
 use crate::gossip::{AppHealth, Contact, Member, State, View};
-use crate::ring::{Position, Ring};
+use crate::ring::{Moves, Position, Ring};
 use crate::runtime::HashMap;
 
 #[derive(Default)]
@@ -14,6 +14,10 @@ pub struct Topology {
     pub members: Vec<Arc<Member>>,
     pub ring: Arc<Ring>,
     pub damped: Vec<Name>,
+    /// When each key last moved. The times are epochs.
+    pub moves: Moves,
+    /// The value of [`View::refutations`].
+    refutations: u64,
     /// The destinations of the ring's members, in the same order as `ring.members()`.
     owners: Vec<Arc<Destination>>,
     /// A destination for every live member that has an app. Members outside the ring are included, so that leaving
@@ -23,9 +27,11 @@ pub struct Topology {
 
 impl Topology {
     /// Builds the next topology from a new view. Existing destinations are reused, and `reach` creates any others.
+    /// The keys that move get `epoch`.
     pub fn succeeded_by(
         &self,
-        View { members, damped, .. }: View,
+        View { members, damped, refutations, .. }: View,
+        epoch: u64,
         reach: impl Fn(&Member) -> Option<Arc<Destination>>,
     ) -> Self {
         let destination_of = |member: &Arc<Member>| {
@@ -46,7 +52,10 @@ impl Topology {
         let weights: Vec<_> = in_ring.map(|member| (member.name.clone(), member.profile.weight)).collect();
         let ring = Ring::shared(weights);
         let owners = ring.members().iter().map(|(name, _)| destinations[name].1.clone()).collect();
-        Self { members, ring, damped, owners, destinations }
+        let mut moves = self.moves.clone();
+        // While this node was suspected, the other members may have taken it out of their rings.
+        moves.update(ring.members(), |_| refutations != self.refutations, epoch);
+        Self { members, ring, damped, moves, refutations, owners, destinations }
     }
 
     /// Returns the destinations whose members are faulty, restarted or forgotten in `next`. A member that left

@@ -1,6 +1,7 @@
 //! Handles requests that only one member may serve: a role's leader, or an actor's owner. That member is the
 //! request's *holder*, and no other member stands in for it.
 
+mod concurrent;
 mod copies;
 pub mod forwarding;
 pub mod leader;
@@ -28,7 +29,11 @@ const LEASE_WAIT: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub enum Holder<'a> {
     LeaderOf(&'a str),
-    OwnerOf(&'a Actor),
+    OwnerOf {
+        actor: &'a Actor,
+        /// Whether the request's route says that it takes no turn.
+        is_concurrent: bool,
+    },
 }
 
 /// Why there is nowhere to send the request.
@@ -68,7 +73,7 @@ impl Holders {
                         .ok_or_else(|| transient("has no leader that this node can reach")),
                 }
             }
-            Holder::OwnerOf(actor) => {
+            Holder::OwnerOf { actor, .. } => {
                 self.actors.owner_of(actor).ok_or_else(|| transient("has no owner that this node can reach"))
             }
         };
@@ -86,10 +91,15 @@ impl Holders {
     ) -> Result<Response<Reply>, Failure> {
         match (holder, found.kind) {
             (Holder::LeaderOf(role), _) => Box::pin(self.leaders.send(found, role, request, options)).await,
-            (Holder::OwnerOf(actor), Kind::App) => {
+            (Holder::OwnerOf { actor, is_concurrent }, Kind::App)
+                if is_concurrent || request.asks_for_upgrade() =>
+            {
+                Box::pin(self.actors.serve_concurrently(actor, request, options)).await
+            }
+            (Holder::OwnerOf { actor, .. }, Kind::App) => {
                 self.actors.take_turn(actor, request, Arrival::Fresh, options).await
             }
-            (Holder::OwnerOf(actor), _) => {
+            (Holder::OwnerOf { actor, .. }, _) => {
                 self.actors.forwarder.send(found, actor, request, true, options).await
             }
         }
@@ -107,7 +117,9 @@ impl Holders {
 
     /// Ends the wait for an actor's owner early if this node has no lease, since the store is then likely down.
     pub(super) fn check_lease(&self, holder: Holder<'_>, waited: Duration) -> Result<(), Failure> {
-        if matches!(holder, Holder::OwnerOf(_)) && waited >= LEASE_WAIT && self.lease.live_session().is_none()
+        if matches!(holder, Holder::OwnerOf { .. })
+            && waited >= LEASE_WAIT
+            && self.lease.live_session().is_none()
         {
             let detail = format!("actors need the store, and {}", self.store.unavailable_reason());
             return Err(Failure::not_sent(Code::StoreUnavailable, detail));
@@ -120,7 +132,7 @@ impl Holder<'_> {
     fn vacant(self, why: &str) -> Failure {
         match self {
             Self::LeaderOf(role) => Failure::not_sent(Code::NoLeader, format!("the role {role} {why}")),
-            Self::OwnerOf(actor) => {
+            Self::OwnerOf { actor, .. } => {
                 Failure::not_sent(Code::NoOwner, format!("the actor {} {why}", actor.name))
             }
         }

@@ -14,11 +14,12 @@ use super::forwarding::{ForwardedTurn, Forwarder};
 use crate::config::Config;
 use crate::dispatch::destination::directory::Directory;
 use crate::dispatch::destination::{Admission, Destination, Kind, subject};
-use crate::mailbox::{Actor, MailboxSlot, Mailboxes, Refusal, Turn};
+use crate::mailbox::{Actor, ConcurrentRequests, MailboxSlot, Mailboxes, Refusal, Turn};
 use crate::problem::{Code, Outcome};
 use crate::process::run_to_completion;
-use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_FENCE};
+use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_EPOCH, RINGWAY_FENCE};
 use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
+use crate::ring::Position;
 use crate::roster::Roster;
 use crate::runtime::{self, Instant, sleep, timeout_at};
 use crate::units::Span;
@@ -47,9 +48,10 @@ pub enum Arrival {
 }
 
 pub struct Actors {
-    directory: Arc<Directory>,
+    pub(super) directory: Arc<Directory>,
     pub(super) roster: Arc<Roster>,
     mailboxes: Arc<Mailboxes>,
+    pub(super) concurrent_requests: Arc<ConcurrentRequests>,
     pub forwarder: Forwarder,
     /// The setting `actors.turn_limit`.
     turn_limit: Duration,
@@ -63,12 +65,14 @@ impl Actors {
         directory: Arc<Directory>,
         roster: Arc<Roster>,
         mailboxes: Arc<Mailboxes>,
+        concurrent_requests: Arc<ConcurrentRequests>,
     ) -> Self {
         Self {
             directory,
             forwarder: Forwarder::new(roster.clone()),
             roster,
             mailboxes,
+            concurrent_requests,
             turn_limit: config.actors.turn_limit,
             replay_size: config.limits.replay_size,
         }
@@ -81,21 +85,26 @@ impl Actors {
         self.directory.topology().destination(owner.node.as_str()).cloned()
     }
 
-    /// Gives a turn to a request that another node has forwarded.
-    pub async fn take_forwarded_turn(
+    pub(super) fn not_here(&self) -> Failure {
+        let me = &self.directory.me;
+        Failure::not_sent(Code::NoOwner, format!("{me} does not hold this key, or its lease has run out"))
+    }
+
+    /// Serves a request that another node has forwarded. `is_concurrent` says whether this node's route for it takes no
+    /// turn.
+    pub async fn serve_forwarded(
         &self,
         forwarded: ForwardedTurn,
+        is_concurrent: bool,
         request: &mut Outbound,
     ) -> Result<Response<Reply>, Failure> {
         let _withdrawable = self.forwarder.receive(&forwarded, request).await;
+        let options = SendOptions::within(forwarded.time_limit_on_owner());
+        if is_concurrent || request.asks_for_upgrade() {
+            return Box::pin(self.serve_concurrently(&forwarded.actor, request, &options)).await;
+        }
         let arrival = if forwarded.may_follow { Arrival::Fresh } else { Arrival::Followed };
-        self.take_turn(
-            &forwarded.actor,
-            request,
-            arrival,
-            &SendOptions::within(forwarded.time_limit_on_owner()),
-        )
-        .await
+        self.take_turn(&forwarded.actor, request, arrival, &options).await
     }
 
     /// Waits in the actor's mailbox, and then sends the request to the local app.
@@ -110,12 +119,7 @@ impl Actors {
         options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
         let time_limit = options.time_limit;
-        let not_here = || {
-            Failure::not_sent(
-                Code::NoOwner,
-                format!("{} does not hold this key, or its lease has run out", self.directory.me),
-            )
-        };
+        let not_here = || self.not_here();
         let app = self.directory.app.clone().ok_or_else(not_here)?;
         // Read the body before the turn, so that a slow caller delays no other request. gRPC is exempt, because its
         // caller may wait for a reply before it sends more.
@@ -170,9 +174,10 @@ impl Actors {
         let chain =
             chain.iter().chain([&turn.id]).map(|id| format!("{id:016x}")).collect::<Vec<_>>().join(", ");
         turn_request.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
-        turn_request.headers.insert(RINGWAY_FENCE, turn.fence.into());
+        add_fence(&mut turn_request.headers, turn.fence);
         let running = RunningTurn {
             _slot: slot,
+            key: actor.position(),
             turn,
             roster: self.roster.clone(),
             limit: Instant::now() + self.turn_limit,
@@ -190,18 +195,16 @@ impl Actors {
         // The turn lasts until the app replies, even if the app turns unhealthy or the caller's time runs out.
         let options =
             SendOptions { ready_path: options.ready_path.clone(), ..SendOptions::within(self.turn_limit) };
-        timeout_at(
-            deadline,
-            run_to_completion(running.run(app, turn_request, admission, options, actor.position())),
-        )
-        .await
-        .map_err(too_slow)?
+        timeout_at(deadline, run_to_completion(running.run(app, turn_request, admission, options)))
+            .await
+            .map_err(too_slow)?
     }
 }
 
 /// A turn that has started. Dropping it ends the turn, and lets the actor's next request run.
 struct RunningTurn {
     _slot: MailboxSlot,
+    key: Position,
     turn: Turn,
     roster: Arc<Roster>,
     /// When the turn reaches `actors.turn_limit`.
@@ -218,12 +221,11 @@ impl RunningTurn {
         request: Outbound,
         admission: Admission,
         options: SendOptions,
-        key: crate::ring::Position,
     ) -> Result<Response<Reply>, Failure> {
         // The flag in the result says whether the whole reply has been read.
         let exchange = async {
             let mut reply =
-                app.send(&request, admission, || subject::of(&request, Some(key)), &options).await?;
+                app.send(&request, admission, || subject::of(&request, Some(self.key)), &options).await?;
             let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
             if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
                 return Ok((reply, false));
@@ -277,8 +279,15 @@ impl RunningTurn {
             fence = self.turn.fence,
             "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose connection broke"
         );
-        self.roster.raise(self.turn.fence).await;
+        self.roster.raise(self.key, self.turn.fence).await;
     }
+}
+
+/// Tells the app an actor's fence and epoch. The two change together, so they have the same value.
+pub(super) fn add_fence(headers: &mut HeaderMap, fence: u64) {
+    let value = HeaderValue::from(fence);
+    headers.insert(RINGWAY_EPOCH, value.clone());
+    headers.insert(RINGWAY_FENCE, value);
 }
 
 /// Parses the ids of the turns in `Ringway-Chain`. Elements that are not ids are dropped.

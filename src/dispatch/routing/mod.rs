@@ -44,6 +44,8 @@ pub struct Routing<'a> {
     pub service: Option<&'a Service>,
     pub role: Option<&'a str>,
     pub actor: Option<Actor>,
+    /// Whether the route says that the actor's requests take no turn.
+    pub is_concurrent: bool,
     pub route_policy: &'a RoutePolicy,
     /// The scope of the request's `Idempotency-Key`, if the route honours that header.
     pub scope: Option<Scope<'a>>,
@@ -150,6 +152,17 @@ impl Routes {
         self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
     }
 
+    /// Checks that a broadcast may go to this path, which must be internal and must belong to no actor or role.
+    pub fn check_broadcast(&self, target: &Uri) -> Result<(), Problem> {
+        match self.find_own(target)? {
+            Route { is_internal: true, actor: None, role: None, .. } => Ok(()),
+            _ => Err(Code::BadRequest.because(format!(
+                "a broadcast needs an internal path on a sticky route, which {:?} is not; put it under `/internal`",
+                target.path()
+            ))),
+        }
+    }
+
     /// Finds the route for one of Ringway's own calls. The path must be unambiguous, and must have a route to the
     /// app.
     fn find_own(&self, target: &Uri) -> Result<&Route, Problem> {
@@ -199,6 +212,7 @@ impl Routes {
             }),
             service: route.and_then(|route| route.service.as_deref()),
             role: route.and_then(|route| route.role.as_deref()),
+            is_concurrent: route.is_some_and(|route| route.is_concurrent),
             route_policy,
             actor,
         })

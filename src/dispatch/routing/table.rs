@@ -36,6 +36,8 @@ pub struct Route {
     pub role: Option<String>,
     /// The actor's name, if this is an actor route.
     pub actor: Option<Name>,
+    /// Whether the actor's requests on this route take no turn.
+    pub is_concurrent: bool,
     /// The route's name and its idempotency settings, if the route honours `Idempotency-Key`.
     pub idempotency: Option<(Name, Idempotency)>,
 }
@@ -112,6 +114,7 @@ impl Route {
             service,
             role: (route.mode == Mode::Leader).then(|| role.into()),
             actor: (route.mode == Mode::Actor).then(|| actor.clone()),
+            is_concurrent: route.concurrent.as_ref().is_some_and(|concurrent| *concurrent.get_ref()),
             idempotency: route.idempotency.clone().map(|settings| (name.clone(), settings)),
         }
     }
@@ -127,6 +130,7 @@ impl Route {
             service: None,
             role: None,
             actor: None,
+            is_concurrent: false,
             idempotency: None,
         }
     }
@@ -148,6 +152,7 @@ impl Route {
             service,
             self.role,
             self.actor,
+            self.is_concurrent,
             self.idempotency.as_ref().map(|(name, _)| name)
         ]);
         fingerprint32(behaviour.to_string().as_bytes())

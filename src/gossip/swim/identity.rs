@@ -75,6 +75,8 @@ impl Swim {
             if record.state == State::Suspect {
                 self.prober.raise_health_multiplier();
             }
+            self.refutations +=
+                u64::from(record.instance == self.me.instance && record.state != State::Alive);
             self.raise_incarnation_above(record.incarnation);
         } else if record.state != State::Alive {
             // The sender has missed this node's refutation, so spread the refutation again.

@@ -88,6 +88,8 @@ pub struct Swim {
     now: Instant,
     /// This node's own record, which is not in `table`.
     me: Arc<Member>,
+    /// How often this process has refuted that it was suspect or faulty.
+    pub refutations: u64,
     identity: Identity,
     table: Table,
     prober: Prober,
@@ -112,6 +114,7 @@ impl Swim {
             updates: UpdateQueue::new(now),
             syncs: Syncs::new(now, &tuning, &mut rng),
             flaps: Flaps::new(damping),
+            refutations: 0,
             effects: Vec::new(),
             tuning,
             rng,

@@ -5,10 +5,12 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const RINGWAY_CHAIN: HeaderName = HeaderName::from_static("ringway-chain");
+pub const RINGWAY_EPOCH: HeaderName = HeaderName::from_static("ringway-epoch");
 pub const RINGWAY_FENCE: HeaderName = HeaderName::from_static("ringway-fence");
 pub const RINGWAY_KEY: HeaderName = HeaderName::from_static("ringway-key");
 pub const RINGWAY_OWNER: HeaderName = HeaderName::from_static("ringway-owner");
 pub const RINGWAY_SOURCE: HeaderName = HeaderName::from_static("ringway-source");
+pub const RINGWAY_STAND_IN: HeaderName = HeaderName::from_static("ringway-stand-in");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 

@@ -140,6 +140,13 @@ impl Outbound {
         Box::pin(abandoned.run_until_cancelled(wait)).await.ok_or_else(gone)
     }
 
+    /// Whether a node has made this call itself for a saga or a broadcast, and is not passing on a caller's request.
+    pub fn is_own_call(&self) -> bool {
+        self.headers
+            .get(headers::RINGWAY_SOURCE)
+            .is_some_and(|source| source == "saga" || source == "broadcast")
+    }
+
     pub fn asks_for_upgrade(&self) -> bool {
         self.upgrade.is_some()
     }

@@ -17,13 +17,19 @@ use crate::cluster::cluster;
 use crate::host::Host;
 use crate::plan::Opening;
 use crate::trace::{self, DURABLE, Milestone, ONE_AT_A_TIME, check};
-use crate::world::random;
+use crate::world::{random, wait};
 
 pub const ROUTES: &str = r#"
     [routes.counter]
     path = "/counter/{id}"
     key = "path:id"
     mode = "actor"
+    [routes.watch]
+    path = "/watch/{id}"
+    key = "path:id"
+    mode = "actor"
+    actor = "counter"
+    concurrent = true
     [routes.crowded]
     path = "/crowded/{id}"
     key = "path:id"
@@ -47,6 +53,8 @@ struct Counter {
 struct Turn {
     host: Rc<Host>,
     fence: u64,
+    /// Whether the request takes no turn. It may then overlap other requests, but only on its own node.
+    is_concurrent: bool,
     /// The node's session when the turn began.
     session: Option<u64>,
     /// Cancelled when the node closes the turn's connection.
@@ -60,12 +68,14 @@ impl Actors {
         // A flood slows every save. With few keys, these turns would then wait for each other and not for the flood.
         let last_key = if cluster().plan.opening == Opening::Flood { 31 } else { 3 };
         let number = self.requests.begin();
-        let answer = Call::post(&format!("/counter/c{}", random::within(0..=last_key)))
+        let route = if random::chance(0.2) { "watch" } else { "counter" };
+        let answer = Call::post(&format!("/{route}/c{}", random::within(0..=last_key)))
             .header("X-Number", number)
             .send()
             .await;
         self.requests.end(number, &answer);
-        answer.expect_service(&[200])
+        // A request that takes no turn may be cut off when its key moves.
+        answer.expect_service(if route == "watch" { &[200, 502] } else { &[200] }) && answer.is(200)
     }
 
     /// Checks that the actor may begin a turn now. The turn lasts until the guard is dropped.
@@ -75,7 +85,17 @@ impl Actors {
         trace::reach_if(counter.grants.check(key, visit), Milestone::ActorMoved);
         counter.turns.retain(|turn| !turn.ended.is_cancelled());
         let (host, fence) = (visit.host.clone(), visit.fence());
-        for earlier in counter.turns.iter().filter(|earlier| !visit.may_be_late || earlier.fence == fence) {
+        check!(
+            ONE_AT_A_TIME,
+            visit.header("Ringway-Epoch") == fence.to_string(),
+            "{key} has another epoch than its fence"
+        );
+        let is_concurrent = visit.route == "watch";
+        let may_overlap = |earlier: &Turn| {
+            let is_beside = (is_concurrent || earlier.is_concurrent) && earlier.host.machine == host.machine;
+            is_beside || (visit.may_be_late && earlier.fence != fence)
+        };
+        for earlier in counter.turns.iter().filter(|earlier| !may_overlap(earlier)) {
             let has_lost_lease = earlier.session.is_none() || earlier.host.session() != earlier.session;
             trace::reach_if(has_lost_lease, Milestone::SessionEndedDuringTurn);
             check!(
@@ -92,6 +112,7 @@ impl Actors {
             session: host.session(),
             host,
             fence,
+            is_concurrent,
             closed: visit.closed.clone(),
             ended: ended.clone(),
         });
@@ -124,6 +145,15 @@ impl Actors {
             "a save of {key} with a lower fence succeeded: {saved:?}"
         );
         reply(200, count)
+    }
+
+    /// Serves a request that takes no turn. Some last longer than a moving key waits for them.
+    pub async fn watch(&self, visit: &Visit) -> Reply {
+        let _request = self.begin_turn(&visit.subject, visit);
+        self.requests.run(visit);
+        visit.host.app.work().await;
+        wait(random::seconds(0.001..=2.5)).await;
+        reply(200, "")
     }
 
     /// Returns an actor's count and version. The read must see every save that was acknowledged before it began.

@@ -100,6 +100,7 @@ impl Workloads {
         match visit.route.as_str() {
             "sticky" => self.sticky.serve(&visit).await,
             "counter" => self.actors.serve(&visit).await,
+            "watch" => self.actors.watch(&visit).await,
             "leader" => self.leader.serve(&visit).await,
             "pay" => self.keyed.serve(&visit).await,
             "do" | "undo" => self.sagas.serve(&visit).await,

@@ -1,7 +1,7 @@
 //! Sticky routes: the ring, and the proxy's honesty about bodies.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::io::AsyncWriteExt;
 
@@ -19,6 +19,8 @@ use crate::world::{random, wait};
 #[derive(Default)]
 pub struct Sticky {
     requests: AtMostOnce,
+    /// For each key and epoch, the node that sent the epoch, and whether that node was a stand-in.
+    epochs: RefCell<BTreeMap<(String, String), (String, bool)>>,
     /// Each key, with each pair of members in the order in which some node has preferred them for that key.
     preferences: RefCell<BTreeSet<(usize, String, String)>>,
 }
@@ -63,6 +65,7 @@ impl Sticky {
     pub async fn serve(&self, visit: &Visit) -> Reply {
         let number = self.requests.run_or_repeat(visit, is_repeatable);
         check_owner(visit);
+        self.check_epoch(visit);
         let body = body_of(number);
         check!(
             HONEST_PROXY,
@@ -75,6 +78,21 @@ impl Sticky {
             None if is_reply_cut_off(number) => cut_off_reply(visit.body.slice(..5)),
             None => reply(200, body),
         }
+    }
+
+    /// Checks that an epoch belongs to one node, and that a stand-in's epoch is never repeated.
+    fn check_epoch(&self, visit: &Visit) {
+        let (key, epoch) = (visit.header("Ringway-Key"), visit.header("Ringway-Epoch"));
+        let sender = (visit.host.name.clone(), visit.header("Ringway-Stand-In") == "true");
+        trace::reach_if(sender.1, Milestone::StandInServed);
+        let earlier = self.epochs.borrow_mut().insert((key.into(), epoch.into()), sender.clone());
+        let is_good =
+            !epoch.is_empty() && earlier.as_ref().is_none_or(|earlier| *earlier == sender && !sender.1);
+        check!(
+            ONE_OWNER,
+            is_good || key.is_empty(),
+            "{sender:?} sent the key {key} the epoch {epoch:?} after {earlier:?}"
+        );
     }
 
     /// Checks that all nodes, at all times, put any two members in the same order for a key. So nodes with the same

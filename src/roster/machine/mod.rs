@@ -6,14 +6,18 @@
 //!
 //! An earlier version is *unsettled* until each of its members has adopted a later version or lost its session.
 
+mod fences;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use fences::KEY_FENCES;
+pub use fences::{KeyFence, KeyFences};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::ring::{self, Position, Ring};
+use crate::ring::{Position, Ring};
 use crate::session;
 use crate::store::{self, ApplyContext, Hex, Machines, Rows, RowsMut, Table, Watched, register_commands};
 
@@ -36,7 +40,7 @@ pub struct RosterState {
     pub members: BTreeMap<u64, Member>,
 }
 
-/// One version of the roster: the members that own keys, and the fence that their turns carry.
+/// One version of the roster: the members that own keys, and the fence of the log entry that made the version.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Version {
     pub fence: u64,
@@ -61,7 +65,8 @@ pub struct Member {
     pub is_fit: bool,
     /// The fence of the latest version that the node has adopted. The node starts no turn under an earlier version.
     pub adopted: u64,
-    /// The ring position and fence of each turn that the node began under an earlier version and is still running.
+    /// The ring position and fence of each request that the node is still running under a fence which is no longer its
+    /// key's fence.
     pub running: Vec<(u32, u64)>,
 }
 
@@ -72,8 +77,11 @@ pub struct Member {
 pub enum Command {
     /// Records a member's report.
     Report { session: u64, member: Member },
-    /// Makes a new version if the current fence is not higher than `above`.
+    /// Makes a new version if the current fence is not higher than `above`. Only logs from before format 4 have this
+    /// command, in which it raised the fences of all keys.
     Raise { above: u64 },
+    /// Raises the fence of the key at this position, unless it is already higher than `above`.
+    RaiseKey { position: u32, above: u64 },
     /// Has no effect of its own. The store's leader proposes this command when a member's session has closed.
     Settle,
 }
@@ -92,7 +100,11 @@ pub fn register(machines: &mut Machines) {
 
 impl Version {
     pub fn ring(&self) -> Arc<Ring> {
-        Ring::shared(self.seats.iter().map(|seat| (seat.node.clone(), seat.weight)).collect())
+        Ring::shared(self.members())
+    }
+
+    fn members(&self) -> Vec<(Name, u32)> {
+        self.seats.iter().map(|seat| (seat.node.clone(), seat.weight)).collect()
     }
 
     /// Returns the key's owner in this version. `ring` must come from [`Self::ring`] of the same version.
@@ -127,8 +139,16 @@ impl store::Command for Command {
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         let mut state = load_state(rows)?;
         let must_rise = matches!(self, Command::Raise { above } if above >= state.current.fence);
-        if let Command::Report { session, member } = self {
-            state.members.insert(session, member);
+        let mut fences = KEY_FENCES.get(rows, "")?.unwrap_or_default();
+        let last = state.current.clone();
+        match self {
+            Command::Report { session, member } => drop(state.members.insert(session, member)),
+            Command::RaiseKey { position, above }
+                if KeyFence::load(rows, Position(position))?.current <= above =>
+            {
+                fences.raise(Position(position), context.fence);
+            }
+            _ => {}
         }
         for session in closed_sessions(rows, &state)? {
             state.members.remove(&session);
@@ -139,10 +159,15 @@ impl store::Command for Command {
             FENCE.put(rows, "", &next.fence);
             let history = HISTORY.keys(rows, "", usize::MAX)?;
             history.iter().rev().skip(HISTORY_LENGTH).for_each(|old| HISTORY.remove(rows, old));
-            let last = std::mem::replace(&mut state.current, next);
+            state.current = next;
             // Several commands can share a log entry. No node has seen a version that this same entry made, so such a
             // version is already settled.
-            state.unsettled.extend((last.fence < context.fence).then_some(last));
+            state.unsettled.extend((last.fence < context.fence).then(|| last.clone()));
+        }
+        // An entry from before format 4 has no `disk_room`. Some replicas applied it before keys had their own fences.
+        if context.disk_room.is_some() {
+            fences.follow(&last, &state.current);
+            KEY_FENCES.put(rows, "", &fences);
         }
         let mut unsettled = std::mem::take(&mut state.unsettled);
         unsettled.retain(|version| version.seats.iter().any(|seat| state.still_uses(seat.session, version)));
@@ -153,7 +178,7 @@ impl store::Command for Command {
 
 impl Watched for CurrentRoster {
     const NAME: &'static str = "roster";
-    type Value = RosterState;
+    type Value = (RosterState, KeyFences);
 
     fn version_row() -> String {
         ROSTER_STATE.key("")
@@ -163,8 +188,8 @@ impl Watched for CurrentRoster {
         Ok(load_state(rows)?.revision)
     }
 
-    fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<RosterState> {
-        load_state(rows)
+    fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<Self::Value> {
+        Ok((load_state(rows)?, KEY_FENCES.get(rows, "")?.unwrap_or_default()))
     }
 }
 
@@ -175,33 +200,6 @@ pub fn current_fence(rows: &dyn Rows) -> io::Result<u64> {
 /// Returns the version with this fence, if the version is still in the history.
 pub fn version(rows: &dyn Rows, fence: u64) -> io::Result<Option<Version>> {
     HISTORY.get(rows, Hex(fence))
-}
-
-/// Whether the member that owned the key under this fence has held the key ever since. A key that has moved in the
-/// roster still counts as held until that member adopts the move and ends the key's turn.
-pub fn owner_unchanged_since(rows: &dyn Rows, key: Position, fence: u64) -> io::Result<bool> {
-    if fence >= current_fence(rows)? {
-        return Ok(true);
-    }
-    let state = load_state(rows)?;
-    let history = HISTORY.all(rows)?;
-    let is_running = |member: &Member| member.running.contains(&(key.0, fence));
-    let Some(start) = history.iter().rposition(|(_, version)| version.fence <= fence) else {
-        // The fence is older than the history, so it is valid only for a turn that is still running.
-        return Ok(state.members.values().any(is_running));
-    };
-    // This runs inside `apply`, where building a ring for each version would hold up the store's heartbeats.
-    let owner = |version: &Version| {
-        let nearest = version.seats.iter().min_by_key(|seat| ring::distance(&seat.node, seat.weight, key));
-        nearest.map(|seat| seat.session)
-    };
-    let original_owner = owner(&history[start].1);
-    let Some(member) = original_owner.and_then(|session| state.members.get(&session)) else {
-        return Ok(false);
-    };
-    let moved_at = history[start..].iter().find(|(_, later)| owner(later) != original_owner);
-    // No other member can begin a turn until the original owner has adopted the move and ended its own turn.
-    Ok(moved_at.is_none_or(|(_, later)| member.adopted < later.fence) || is_running(member))
 }
 
 fn load_state(rows: &dyn Rows) -> io::Result<RosterState> {

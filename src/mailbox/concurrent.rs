@@ -1,0 +1,151 @@
+//! Tracks the requests that run on a key's owner without taking a turn, such as WebSockets.
+//!
+//! Such a request holds its key as a turn does: the key's next owner starts only when the request has ended. But it may
+//! never end by itself, so it is told to stop when this node loses the key.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::ownership::{Ownership, Permission};
+use crate::ring::Position;
+use crate::runtime::{HashMap, Instant, select, sleep_until};
+use crate::session::{ActivityGuard, Lease};
+
+/// How long a request may go on after its key has moved, unless it is an endless stream.
+pub const GRACE: Duration = Duration::from_secs(2);
+
+pub struct ConcurrentRequests {
+    ownership: Box<dyn Ownership>,
+    /// The running requests, by their key's position and their fence.
+    groups: Mutex<HashMap<(u32, u64), Group>>,
+}
+
+/// The requests that share a key and a fence.
+struct Group {
+    count: usize,
+    /// Cancelled when the key no longer has this fence, or when `finished` is cancelled.
+    closing: CancellationToken,
+    finished: CancellationToken,
+    /// When `finished` is cancelled, once the key has gone to another node.
+    deadline: Option<Instant>,
+}
+
+/// Permission for one request to reach the app. The key does not move until the permit is dropped.
+pub struct KeyPermit {
+    requests: Arc<ConcurrentRequests>,
+    key: Position,
+    pub fence: u64,
+    closing: CancellationToken,
+    finished: CancellationToken,
+    _acting: ActivityGuard,
+}
+
+impl ConcurrentRequests {
+    pub fn new(ownership: impl Ownership + 'static) -> Arc<Self> {
+        Arc::new(Self { ownership: Box::new(ownership), groups: Mutex::default() })
+    }
+
+    /// Waits until no earlier owner can be running the key. Returns `None` if this node does not own the key, or its
+    /// lease has run out.
+    pub async fn admit(self: &Arc<Self>, key: Position) -> Option<KeyPermit> {
+        let admit = || {
+            // As for a turn, the lock is held from reading the assignment to recording the request.
+            let mut groups = self.groups();
+            let fence = match self.ownership.permission(key) {
+                Permission::Granted { fence } => fence,
+                Permission::NotYet => return None,
+                Permission::Denied => return Some(None),
+            };
+            let group = groups.entry((key.0, fence)).or_insert_with(Group::new);
+            // A lease can run out and then be renewed in the same session, which leaves the fence as it was.
+            if group.finished.is_cancelled() {
+                *group = Group { count: group.count, ..Group::new() };
+            }
+            group.count += 1;
+            let (closing, finished) = (group.closing.clone(), group.finished.clone());
+            let _acting = self.ownership.activity_guard();
+            Some(Some(KeyPermit { requests: self.clone(), key, fence, closing, finished, _acting }))
+        };
+        self.ownership.keep_trying(admit).await
+    }
+
+    /// Returns the position and fence of each key that has running requests.
+    pub fn running(&self) -> Vec<(u32, u64)> {
+        self.groups().keys().copied().collect()
+    }
+
+    /// Stops requests as their keys move, and all requests whenever the lease runs out. It never returns.
+    pub async fn keep_stopping(self: Arc<Self>, lease: Lease) {
+        loop {
+            let session = lease.await_session().await;
+            lease.within(session, self.follow_moves()).await;
+            self.groups().values().for_each(|group| group.finished.cancel());
+        }
+    }
+
+    async fn follow_moves(&self) {
+        let mut changes = self.ownership.changes();
+        loop {
+            let next_deadline = self.stop_outdated(Instant::now());
+            select! {
+                _ = changes.changed() => {}
+                () = sleep_until(next_deadline.unwrap_or_else(Instant::now)), if next_deadline.is_some() => {}
+            }
+        }
+    }
+
+    /// Tells the requests whose keys have another fence to stop. Returns when the next grace period ends.
+    pub(super) fn stop_outdated(&self, now: Instant) -> Option<Instant> {
+        let mut groups = self.groups();
+        for ((position, fence), group) in groups.iter_mut() {
+            match self.ownership.permission(Position(*position)) {
+                Permission::Granted { fence: current } if current == *fence => continue,
+                // This node still has the key, so only the streams must reconnect, to get the new fence.
+                Permission::Granted { .. } => {}
+                Permission::NotYet | Permission::Denied => {
+                    group.deadline = group.deadline.or(Some(now + GRACE))
+                }
+            }
+            group.closing.cancel();
+            if group.deadline.is_some_and(|deadline| deadline <= now) {
+                group.finished.cancel();
+            }
+        }
+        groups.values().filter_map(|group| group.deadline).filter(|deadline| *deadline > now).min()
+    }
+
+    fn groups(&self) -> MutexGuard<'_, HashMap<(u32, u64), Group>> {
+        self.groups.lock().expect("no holder panics")
+    }
+}
+
+impl Group {
+    fn new() -> Self {
+        let finished = CancellationToken::new();
+        Self { count: 0, closing: finished.child_token(), finished, deadline: None }
+    }
+}
+
+impl KeyPermit {
+    /// Completes when the request must stop. An endless stream stops as soon as its key has another fence. Any other
+    /// request stops [`GRACE`] after its key has moved. Both stop when the lease runs out.
+    pub async fn ended(&self, is_endless: bool) {
+        let stop = if is_endless { &self.closing } else { &self.finished };
+        stop.cancelled().await;
+    }
+}
+
+impl Drop for KeyPermit {
+    fn drop(&mut self) {
+        let mut groups = self.requests.groups();
+        let id = (self.key.0, self.fence);
+        let group = groups.get_mut(&id).expect("a permit is counted in its group");
+        group.count -= 1;
+        if group.count == 0 {
+            groups.remove(&id);
+            self.requests.ownership.end_request(self.key, self.fence);
+        }
+    }
+}

@@ -21,6 +21,9 @@ mod api;
 // The actions of operators on members.
 mod members;
 
+// Tells the app which keys to let go of.
+mod release;
+
 // The stored features. Each has commands, a pure `apply`, and background work.
 mod actor;
 

@@ -3,15 +3,49 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::dispatch::{Directory, MemberStatus, Topology};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Name;
+use crate::dispatch::{Directory, MemberStatus, Topology, Unfinished};
 use crate::gossip::{Member, Membership};
 use crate::problem::{Code, Problem};
-use crate::runtime::timeout;
-use crate::store::{Retirement, Store};
+use crate::runtime::{Instant, sleep, timeout};
+use crate::store::{Machines, Query, Retirement, Store};
+use crate::{queue, roster};
 
 /// How long a call waits for its change to appear in this node's topology. The timeout is reached only if an opposite
 /// change overtakes the call's own.
 const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long a drain waits for the member to finish its work, before it answers with what is left.
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+
+/// Asks what a drained node has yet to finish. The answer counts unreleased keys, keys with running requests and
+/// batches in flight. It is `None` once the node has given up all its keys and has finished that work.
+#[derive(Serialize, Deserialize)]
+struct WorkLeft(Name);
+
+impl Query for WorkLeft {
+    const NAME: &'static str = "work_left";
+    type Answer = Option<[u64; 3]>;
+}
+
+pub fn register(machines: &mut Machines) {
+    machines.query(|WorkLeft(node), rows, _| {
+        let reports = roster::reports_of(rows, &node)?;
+        let version = roster::current_fence(rows)?;
+        let keys = reports
+            .iter()
+            .filter_map(|report| report.releasing.as_ref())
+            .map(|releasing| releasing.keys)
+            .sum();
+        let requests = reports.iter().map(|report| report.running.len() as u64).sum();
+        let left = [keys, requests, queue::batches_in_flight_on(rows, &node)?];
+        let has_let_go = reports.iter().all(|report| !report.is_fit && report.adopted >= version);
+        Ok((!has_let_go || left != [0; 3]).then_some(left))
+    });
+}
 
 pub struct Members {
     pub store: Store,
@@ -20,8 +54,24 @@ pub struct Members {
 }
 
 impl Members {
+    /// Drains the member, and waits a while for its releases, turns and deliveries to end. The status says what is left.
     pub async fn drain(&self, name: &str) -> Result<MemberStatus, Problem> {
-        self.set_drained(name, true).await
+        let deadline = Instant::now() + DRAIN_WAIT;
+        let work_left = WorkLeft(self.member(name)?.0.name.clone());
+        let mut status = self.set_drained(name, true).await?;
+        // Without a working store, no node has a lease under which it could do such work.
+        while let Some([keys, requests, batches]) = self.work_left(&work_left).await {
+            if Instant::now() >= deadline {
+                status.unfinished = Some(Unfinished { keys, requests, batches });
+                break;
+            }
+            sleep(DRAIN_POLL).await;
+        }
+        Ok(status)
+    }
+
+    async fn work_left(&self, query: &WorkLeft) -> Option<[u64; 3]> {
+        self.store.is_founded().then(|| self.store.read(query))?.await.ok().flatten()
     }
 
     /// Undrains the member, and also reinstates it if it was retired.

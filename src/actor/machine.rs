@@ -58,6 +58,14 @@ pub struct Save {
     pub trace: Option<String>,
 }
 
+/// Saves the states that an app has returned for the keys that it released. Each state has its key's fence, and replaces
+/// whatever version is saved.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SaveReleased {
+    pub actor: Name,
+    pub states: Vec<(String, RawJson, u64)>,
+}
+
 /// Deletes a state. The version and the fence are checked as for a save, if they are given.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Erase {
@@ -75,7 +83,7 @@ pub struct Keys {
 }
 
 pub fn register(machines: &mut Machines) {
-    register_commands!(machines, Save, Erase, ForgetFence);
+    register_commands!(machines, Save, SaveReleased, Erase, ForgetFence);
     machines
         .query(|address: Address, rows, _| address.load(rows))
         .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
@@ -126,6 +134,29 @@ impl Command for Save {
             STATES.put(rows, address.row(), &State { version, ..state });
             Ok(version)
         })
+    }
+}
+
+impl Command for SaveReleased {
+    const NAME: &'static str = "save_released";
+    /// How many of the states were refused, because their fences are stale.
+    type Reply = u64;
+
+    // `adds_data` stays false. On a low disk, refusing these states would lose what the app has already acknowledged.
+
+    fn flow(&self) -> &str {
+        self.actor.as_str()
+    }
+
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<u64> {
+        let mut refused = 0;
+        for (key, state, fence) in self.states {
+            let address = Address { actor: self.actor.clone(), key };
+            let state = State { state, version: address.load(rows)?.version, fence };
+            let save = Save { address, state, send: BTreeMap::new(), trace: None };
+            refused += u64::from(save.apply(rows, context)?.is_err());
+        }
+        Ok(refused)
     }
 }
 

@@ -33,7 +33,14 @@ impl Rig {
         self.store.pass(0);
         self.session = self.store.apply(session::Command::Open { node: "n1".into() });
         let node = "n1".parse().unwrap();
-        let member = roster::Member { node, weight: 1, is_fit: true, adopted: 0, running: Vec::new() };
+        let member = roster::Member {
+            node,
+            weight: 1,
+            is_fit: true,
+            adopted: 0,
+            running: Vec::new(),
+            releasing: None,
+        };
         self.store.apply(roster::Command::Report { session: self.session, member });
     }
 

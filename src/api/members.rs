@@ -71,17 +71,20 @@ pub async fn retire_member(
 /// Drain a member
 ///
 /// The member fails its readiness check and leaves the ring. The member finishes the requests that it has already
-/// accepted, and still forwards requests to other members.
+/// accepted, and still forwards requests to other members. The call waits up to 5 seconds for the member's releases,
+/// turns and deliveries to end. After a 202, repeat the call until it gets 200.
 #[utoipa::path(post, path = "/v1/members/{name}/drain", tag = "members", params(("name" = String, Path, example = "n1")), responses(
-    (status = OK, description = "The member is drained", body = MemberStatus),
+    (status = OK, description = "The member is drained, and has finished its releases, turns and deliveries", body = MemberStatus),
+    (status = ACCEPTED, description = "The member is draining, and `unfinished` says what is left", body = MemberStatus),
     (status = NOT_FOUND, description = "No member has this name"),
     (status = SERVICE_UNAVAILABLE, description = "The member cannot be reached"),
 ))]
 pub async fn drain_member(
     State(api): State<Arc<Api>>,
     Path(name): Path<String>,
-) -> Result<Json<MemberStatus>, Problem> {
-    api.members.drain(&name).await.map(Json)
+) -> Result<(StatusCode, Json<MemberStatus>), Problem> {
+    let member = api.members.drain(&name).await?;
+    Ok((if member.unfinished.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(member)))
 }
 
 /// Undrain a member

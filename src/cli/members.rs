@@ -8,7 +8,7 @@ use http::Method;
 use super::client::{self, Client};
 use super::output::print_table;
 use crate::config::Name;
-use crate::dispatch::MemberStatus;
+use crate::dispatch::{MemberStatus, Unfinished};
 use crate::process::print;
 
 #[derive(clap::Subcommand)]
@@ -21,7 +21,7 @@ pub enum Verb {
 
 #[derive(clap::Subcommand)]
 pub enum MemberChange {
-    /// Drain a member, so that it leaves the ring and finishes its requests
+    /// Drain a member, and wait until it has left the ring and finished its work
     #[command(after_help = "Example:\n  ringway member drain n2")]
     Drain(MemberArgs),
     /// Undrain a member, so that it can return to the ring
@@ -57,7 +57,14 @@ pub async fn run(verb: Verb) -> Result<()> {
         Verb::MemberChange(MemberChange::Undamp(args)) => ("undamp", args),
     };
     let client = client.connect()?;
-    client.show(&client.call(Method::POST, &format!("/v1/members/{member}/{verb}")).await?, |status| {
+    let status = loop {
+        let status: MemberStatus = client.call(Method::POST, &format!("/v1/members/{member}/{verb}")).await?;
+        let Some(Unfinished { keys, requests, batches }) = status.unfinished else { break status };
+        eprintln!(
+            "{member} is draining. Keys to release: {keys}. Keys with running requests: {requests}. Batches in flight: {batches}."
+        );
+    };
+    client.show(&status, |status| {
         print(format_args!("{member} is {verb}ed. Its place in the ring: {}.", place_in_ring(status)));
     })
 }

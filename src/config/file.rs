@@ -40,7 +40,13 @@ impl Config {
                 at: error.span().unwrap_or_default(),
                 message: error.message().into(),
             })
-            .and_then(|config| config.check_routes().and(config.check_references()).map(|()| config))
+            .and_then(|config| {
+                config
+                    .check_routes()
+                    .and(config.check_references())
+                    .and(config.check_releases())
+                    .map(|()| config)
+            })
             .map_err(|error| error.locate(text, path))?;
         let directory = path.parent().unwrap_or(path);
         for role in config.roles.values_mut() {
@@ -128,6 +134,31 @@ impl Config {
                     });
                 }
                 _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that only a route with keys releases them, and that the routes of one actor agree on how.
+    fn check_releases(&self) -> Result<(), FileError> {
+        let mut by_actor = std::collections::BTreeMap::new();
+        for (name, route) in &self.routes {
+            let fault = match (&route.on_release, &route.release_after) {
+                (None, Some(time)) => Some((
+                    time.span(),
+                    "a key is released only if the route has `on_release`; add that, or remove this",
+                )),
+                (Some(path), _) if route.mode == Mode::Leader || route.service.is_some() => {
+                    Some((path.span(), "this route has no keys to release; remove this"))
+                }
+                (Some(path), _) if let Some(actor) = route.actor_name(name) => {
+                    let is_same = *by_actor.entry(actor).or_insert(route.release()) == route.release();
+                    (!is_same).then(|| (path.span(), "another route of this actor has another `on_release` or `release_after`; set them on one route only"))
+                }
+                _ => None,
+            };
+            if let Some((at, message)) = fault {
+                return Err(FileError { at, message: message.into() });
             }
         }
         Ok(())

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use http::HeaderName;
+use http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use toml::Spanned;
@@ -11,7 +12,7 @@ use toml::Spanned;
 use super::Name;
 use super::values::{count, deserialize_from_str, duration, size};
 
-deserialize_from_str!(PathPattern, KeySource, Mode, Caller);
+deserialize_from_str!(PathPattern, KeySource, Mode, Caller, ReleasePath);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +30,10 @@ pub struct Route {
     pub actor: Option<Spanned<Name>>,
     /// Whether the requests of an actor route go to the key's owner without taking turns.
     pub concurrent: Option<Spanned<bool>>,
+    /// The internal path at which the app is told that it must let go of keys.
+    pub on_release: Option<Spanned<ReleasePath>>,
+    /// How long a key may be idle before it is released.
+    pub release_after: Option<Spanned<IdleTime>>,
     /// Whether the gateway refuses callers' requests for the route. By default, only the route for `/internal` is
     /// internal.
     pub internal: Option<bool>,
@@ -42,6 +47,33 @@ pub struct Route {
     /// If this is set, the route honours the `Idempotency-Key` header.
     pub idempotency: Option<Idempotency>,
 }
+
+impl Route {
+    /// Returns the name of the route's actor, if it is an actor route. `name` is the route's own name.
+    pub fn actor_name<'a>(&'a self, name: &'a Name) -> Option<&'a Name> {
+        (self.mode == Mode::Actor).then(|| self.actor.as_ref().map_or(name, Spanned::get_ref))
+    }
+
+    /// Returns the path of `on_release` and the time of `release_after`, if the route releases its keys.
+    pub fn release(&self) -> Option<(&PathAndQuery, Duration)> {
+        let idle_time = self.release_after.as_ref().map_or(Duration::from_mins(10), |time| time.get_ref().0);
+        Some((&self.on_release.as_ref()?.get_ref().0, idle_time))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReleasePath(PathAndQuery);
+
+impl FromStr for ReleasePath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        crate::path::parse_path("on_release", text).map(Self).map_err(|problem| problem.detail)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct IdleTime(#[serde(deserialize_with = "duration")] Duration);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -112,6 +112,9 @@ pub struct Limits {
     pub header_size: usize,
     #[serde(deserialize_with = "size::<_, 1, { 16 * 1024 }>")]
     pub key_size: usize,
+    /// The most keys of actors, and the most keys of sticky routes, that are remembered for `on_release`.
+    #[serde(deserialize_with = "count::<_, 1, 100_000_000>")]
+    pub active_keys: u32,
     /// The largest request body that is kept for a retry. A larger body streams through, and is never sent twice.
     #[serde(deserialize_with = "size::<_, 0, { 64 << 20 }>")]
     pub replay_size: usize,
@@ -140,6 +143,7 @@ impl Default for Limits {
             connections: 16_384,
             header_size: 32 * 1024,
             key_size: 1024,
+            active_keys: 250_000,
             replay_size: 64 * 1024,
             body_memory: 256 << 20,
             header_timeout: Duration::from_secs(10),

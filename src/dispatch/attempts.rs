@@ -12,13 +12,14 @@ use http::{Method, Response};
 use tokio_util::sync::CancellationToken;
 
 use super::destination::directory::Directory;
-use super::destination::epochs::RINGWAY_POSITION;
+use super::destination::epochs::{KeyInUse, RINGWAY_POSITION};
 use super::destination::services::Service;
 use super::destination::{Admission, Destination, Kind, subject};
 use super::holder::{Holder, Holders, Vacancy};
 use super::routing::Routing;
 use crate::config::{Config, FailureKind, Limits, Policy};
 use crate::gossip::Membership;
+use crate::mailbox::Activation;
 use crate::problem::{Code, Outcome, PROXY_STATUS};
 use crate::proxy::headers::RINGWAY_OWNER;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
@@ -40,8 +41,9 @@ type Answer = (Response<Reply>, Arc<Destination>);
 /// Where a request must go.
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
-    /// The owner of the key at this position, or any app if there is no key.
-    Apps(Option<Position>),
+    /// The owner of the key at this position, or any app if there is no key. The key itself is given if its route has
+    /// `on_release`.
+    Apps(Option<Position>, Option<&'a Activation>),
     Service(&'a Service),
     /// A role's leader or an actor's owner, for which no other member may stand in.
     Holder(Holder<'a>),
@@ -57,13 +59,13 @@ impl<'a> From<&'a Routing<'a>> for Target<'a> {
         holder
             .map(Self::Holder)
             .or(routing.service.map(Self::Service))
-            .unwrap_or(Self::Apps(routing.position))
+            .unwrap_or(Self::Apps(routing.position, routing.activation.as_ref()))
     }
 }
 
 impl Target<'_> {
     pub fn key(self) -> Option<Position> {
-        if let Self::Apps(key) = self { key } else { None }
+        if let Self::Apps(key, _) = self { key } else { None }
     }
 
     pub fn is_harmless_to_repeat(self, method: &Method) -> bool {
@@ -125,7 +127,9 @@ impl Sender {
             Attempts::new(self, request, target, policy, is_repeatable).run().await?;
         if Reply::is_endless(&reply, request) {
             let key_moved = self.directory.moved_from(&answered_by.name, target.key());
-            let stop = self.stop_streams.child_token().run_until_cancelled_owned(key_moved).map(drop);
+            let in_use = reply.extensions_mut().remove::<KeyInUse>();
+            let stop =
+                self.stop_streams.child_token().run_until_cancelled_owned(key_moved).map(|_| drop(in_use));
             Reply::flow_until(&mut reply, request, stop);
         }
         Ok(reply)
@@ -206,21 +210,7 @@ impl<'a> Attempts<'a> {
         let mut unreachable = None;
         let mut connects = 0;
         while let Some(destination) = self.choose() {
-            let options = self.options();
-            match key {
-                Some(key) if destination.kind == Kind::App => {
-                    self.sender.directory.add_epoch(&mut self.request.headers, key)
-                }
-                Some(key) if self.request.is_own_call() => {
-                    self.request.headers.insert(RINGWAY_POSITION, key.0.into());
-                }
-                _ => {}
-            }
-            let request = &*self.request;
-            let failure = match destination
-                .send(request, Admission::Ordinary, || subject::of(request, key), &options)
-                .await
-            {
+            let failure = match self.send_to(&destination).await {
                 Ok(reply) => return (Ok((reply, destination)), None),
                 Err(failure) => failure,
             };
@@ -252,6 +242,27 @@ impl<'a> Attempts<'a> {
         }
         let nobody = "no member is in the ring: none has a healthy app, or all are drained";
         (Err(unreachable.unwrap_or_else(|| Failure::not_sent(Code::NoOwner, nobody))), None)
+    }
+
+    async fn send_to(&mut self, destination: &Destination) -> Result<Response<Reply>, Failure> {
+        let options = self.options();
+        match self.target {
+            Target::Apps(Some(key), activation) if destination.kind == Kind::App => {
+                return self
+                    .sender
+                    .directory
+                    .send_sticky(destination, self.request, key, activation, &options)
+                    .await;
+            }
+            Target::Apps(Some(key), _) if self.request.is_own_call() => {
+                self.request.headers.insert(RINGWAY_POSITION, key.0.into());
+            }
+            _ => {}
+        }
+        let request = &*self.request;
+        destination
+            .send(request, Admission::Ordinary, || subject::of(request, self.target.key()), &options)
+            .await
     }
 
     /// Makes one attempt on a leader or an actor's owner, and waits if a failover is under way. The wait needs no
@@ -369,7 +380,7 @@ impl<'a> Attempts<'a> {
         };
         let key = match self.target {
             Target::Service(service) => return Some(&service.destination).filter(is_eligible).cloned(),
-            Target::Apps(key) => key,
+            Target::Apps(key, _) => key,
             Target::Holder(_) => return None,
         };
         let directory = &self.sender.directory;
@@ -385,7 +396,7 @@ impl<'a> Attempts<'a> {
 
     fn budget(&self) -> &Budget {
         match self.target {
-            Target::Apps(_) | Target::Holder(_) => &self.sender.budget,
+            Target::Apps(..) | Target::Holder(_) => &self.sender.budget,
             Target::Service(service) => &service.budget,
         }
     }

@@ -26,7 +26,7 @@ impl OwnCalls {
         path: PathAndQuery,
         json: Bytes,
     ) -> Result<Vec<(Name, Result<StatusCode, Failure>)>, Problem> {
-        self.plan.get().routes.check_broadcast(&path.clone().into())?;
+        self.plan.get().routes.check_internal("path", &path.clone().into())?;
         let post = async |(destination, is_healthy): (Arc<Destination>, bool)| {
             let result = if is_healthy {
                 self.post_once(&destination, path.clone(), json.clone()).await

@@ -29,7 +29,7 @@ pub use app_errors::AppErrors;
 pub use attempts::Sender;
 pub use breakers::Breakers;
 pub use destination::directory::Directory;
-pub use destination::report::MemberStatus;
+pub use destination::report::{MemberStatus, Unfinished};
 pub use destination::topology::Topology;
 pub use destination::{BreakerStatus, DestinationFactory};
 pub use dispatcher::Dispatcher;

@@ -4,12 +4,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::Response;
 use http::header::HOST;
 use tokio_util::sync::CancellationToken;
 
 use super::destination::directory::Directory;
-use super::destination::epochs::{RINGWAY_POSITION, RINGWAY_STOOD_IN};
+use super::destination::epochs::{KeyInUse, RINGWAY_POSITION};
+use super::destination::notices::Notice;
 use super::destination::{Admission, subject};
 use super::holder::Holders;
 use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
@@ -18,6 +20,7 @@ use super::plan::{CurrentPlan, Plan};
 use super::route_policy::RoutePolicy;
 use super::routing::Routing;
 use crate::config::Limits;
+use crate::mailbox::Activation;
 use crate::problem::Code;
 use crate::proxy::headers::RINGWAY_SOURCE;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
@@ -39,6 +42,7 @@ pub struct PeerRequests {
 struct Forwarded<'a> {
     role: Option<String>,
     key: Option<Position>,
+    activation: Option<Activation>,
     is_concurrent: bool,
     route_policy: &'a RoutePolicy,
 }
@@ -50,13 +54,20 @@ impl PeerRequests {
         if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
             return self.holders.actors.forwarder.withdraw(ticket);
         }
-        if request.headers.contains_key(RINGWAY_STOOD_IN) {
-            self.directory.epochs.note_stand_in(&request.headers);
+        if request.target == "/_ringway" && !request.headers.contains_key(RINGWAY_SOURCE) {
+            Notice::StoodIn
+                .read(&request.headers)
+                .into_iter()
+                .for_each(|arcs| self.directory.epochs.note_stand_in(arcs));
+            Notice::Waiting
+                .read(&request.headers)
+                .into_iter()
+                .for_each(|arcs| self.holders.actors.active.want(arcs));
             return Ok(Response::new(Bytes::new().into()));
         }
         let forwarded_turn = request.headers.get(RINGWAY_TURN).and_then(ForwardedTurn::read);
         let plan = self.plan.get();
-        let Forwarded { role, key, is_concurrent, route_policy } =
+        let Forwarded { role, key, activation, is_concurrent, route_policy } =
             self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
         route_policy.reserve_memory(request, &self.body_memory, self.limits.replay_size).await?;
         let no_app = || Failure::not_sent(Code::Unreachable, format!("{} has no app", self.directory.me));
@@ -70,15 +81,18 @@ impl PeerRequests {
             (_, Some(forwarded_turn)) => {
                 Box::pin(self.holders.actors.serve_forwarded(forwarded_turn, is_concurrent, request)).await?
             }
-            _ => {
-                if let Some(key) = key {
-                    self.directory.add_epoch(&mut request.headers, key);
-                }
-                app.send(request, Admission::Ordinary, || subject::of(request, key), &options).await?
+            _ if let Some(key) = key => {
+                self.directory.send_sticky(app, request, key, activation.as_ref(), &options).await?
             }
+            _ => app.send(request, Admission::Ordinary, || subject::of(request, None), &options).await?,
         };
         if Reply::is_endless(&reply, request) {
-            Reply::flow_until(&mut reply, request, self.stop_streams.child_token().cancelled_owned());
+            let in_use = reply.extensions_mut().remove::<KeyInUse>();
+            Reply::flow_until(
+                &mut reply,
+                request,
+                self.stop_streams.child_token().cancelled_owned().map(|()| drop(in_use)),
+            );
         }
         Ok(reply)
     }
@@ -118,12 +132,13 @@ impl PeerRequests {
                 differ("a leader")
             }
             Ok(ours) if ours.actor.is_some() && ours.actor.as_ref() != actor => differ("an actor"),
-            Ok(Routing { position, is_concurrent, route_policy, .. }) => {
-                Ok(Forwarded { role, key: position.or(sent_key), is_concurrent, route_policy })
+            Ok(Routing { position, activation, is_concurrent, route_policy, .. }) => {
+                Ok(Forwarded { role, key: position.or(sent_key), activation, is_concurrent, route_policy })
             }
             Err(problem) if problem.code == Code::BadKey => Ok(Forwarded {
                 role,
                 key: sent_key,
+                activation: None,
                 is_concurrent: false,
                 route_policy: &plan.routes.default_policy,
             }),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use tokio::sync::Semaphore;
 
@@ -12,6 +12,7 @@ use super::routing::Routes;
 use crate::config::Config;
 use crate::events::Events;
 use crate::gossip::Membership;
+use crate::mailbox::{Activation, Actor};
 
 /// The routes and services of one version of the config. A request keeps the plan that it began with.
 pub struct Plan {
@@ -28,7 +29,14 @@ impl Plan {
 
     fn new(config: &Config, factory: &DestinationFactory, before: &Services) -> Result<Self> {
         let services = services::build(config, factory, before)?;
-        Ok(Self { routes: Routes::new(config, &services), services })
+        let routes = Routes::new(config, &services);
+        for (name, route) in &config.routes {
+            let checked = route
+                .release()
+                .map_or(Ok(()), |(path, _)| routes.check_internal("on_release", &path.clone().into()));
+            checked.map_err(|problem| anyhow!("in the route `{name}`, {}", problem.detail))?;
+        }
+        Ok(Self { routes, services })
     }
 }
 
@@ -56,6 +64,10 @@ impl CurrentPlan {
 
     pub fn service(&self, name: &str) -> Option<Arc<Service>> {
         self.plan.load().services.get(name).cloned()
+    }
+
+    pub(super) fn activation_of(&self, actor: &Actor) -> Option<Activation> {
+        self.plan.load().routes.activation_of(actor)
     }
 
     pub fn has_route_to_service(&self) -> bool {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::ownership::{Ownership, Permission};
-use crate::ring::Position;
+use super::{Activation, ActiveKeys, Actor, InUse};
 use crate::runtime::{HashMap, Instant, select, sleep_until};
 use crate::session::{ActivityGuard, Lease};
 
@@ -18,8 +18,9 @@ pub const GRACE: Duration = Duration::from_secs(2);
 
 pub struct ConcurrentRequests {
     ownership: Box<dyn Ownership>,
-    /// The running requests, by their key's position and their fence.
-    groups: Mutex<HashMap<(u32, u64), Group>>,
+    active: Arc<ActiveKeys>,
+    /// The running requests, by their key and their fence.
+    groups: Mutex<HashMap<(Actor, u64), Group>>,
 }
 
 /// The requests that share a key and a fence.
@@ -30,12 +31,14 @@ struct Group {
     finished: CancellationToken,
     /// When `finished` is cancelled, once the key has gone to another node.
     deadline: Option<Instant>,
+    /// Keeps the key from being released until the requests have ended or `finished` is cancelled.
+    in_use: Option<InUse>,
 }
 
 /// Permission for one request to reach the app. The key does not move until the permit is dropped.
 pub struct KeyPermit {
     requests: Arc<ConcurrentRequests>,
-    key: Position,
+    actor: Actor,
     pub fence: u64,
     closing: CancellationToken,
     finished: CancellationToken,
@@ -43,37 +46,56 @@ pub struct KeyPermit {
 }
 
 impl ConcurrentRequests {
-    pub fn new(ownership: impl Ownership + 'static) -> Arc<Self> {
-        Arc::new(Self { ownership: Box::new(ownership), groups: Mutex::default() })
+    pub fn new(ownership: impl Ownership + 'static, active: Arc<ActiveKeys>) -> Arc<Self> {
+        Arc::new(Self { ownership: Box::new(ownership), active, groups: Mutex::default() })
     }
 
     /// Waits until no earlier owner can be running the key. Returns `None` if this node does not own the key, or its
     /// lease has run out.
-    pub async fn admit(self: &Arc<Self>, key: Position) -> Option<KeyPermit> {
+    pub async fn admit(
+        self: &Arc<Self>,
+        actor: &Actor,
+        activation: Option<&Activation>,
+    ) -> Option<KeyPermit> {
         let admit = || {
             // As for a turn, the lock is held from reading the assignment to recording the request.
             let mut groups = self.groups();
-            let fence = match self.ownership.permission(key) {
+            let fence = match self.ownership.permission(actor.position()) {
                 Permission::Granted { fence } => fence,
                 Permission::NotYet => return None,
                 Permission::Denied => return Some(None),
             };
-            let group = groups.entry((key.0, fence)).or_insert_with(Group::new);
+            let in_use = match activation {
+                Some(activation) => Some(self.active.try_use(activation, fence)?),
+                None => None,
+            };
+            let group = groups.entry((actor.clone(), fence)).or_insert_with(Group::new);
             // A lease can run out and then be renewed in the same session, which leaves the fence as it was.
             if group.finished.is_cancelled() {
                 *group = Group { count: group.count, ..Group::new() };
             }
             group.count += 1;
+            group.in_use = in_use;
             let (closing, finished) = (group.closing.clone(), group.finished.clone());
             let _acting = self.ownership.activity_guard();
-            Some(Some(KeyPermit { requests: self.clone(), key, fence, closing, finished, _acting }))
+            Some(Some(KeyPermit {
+                requests: self.clone(),
+                actor: actor.clone(),
+                fence,
+                closing,
+                finished,
+                _acting,
+            }))
         };
         self.ownership.keep_trying(admit).await
     }
 
-    /// Returns the position and fence of each key that has running requests.
+    /// Returns the position and fence of each key that has running requests. A request that has been told to stop does
+    /// not count, because a caller who reads nothing could keep it from ever noticing.
     pub fn running(&self) -> Vec<(u32, u64)> {
-        self.groups().keys().copied().collect()
+        let groups = self.groups();
+        let running = groups.iter().filter(|(_, group)| !group.finished.is_cancelled());
+        running.map(|((actor, fence), _)| (actor.position().0, *fence)).collect()
     }
 
     /// Stops requests as their keys move, and all requests whenever the lease runs out. It never returns.
@@ -81,7 +103,7 @@ impl ConcurrentRequests {
         loop {
             let session = lease.await_session().await;
             lease.within(session, self.follow_moves()).await;
-            self.groups().values().for_each(|group| group.finished.cancel());
+            self.groups().iter_mut().for_each(|(id, group)| self.finish(id, group));
         }
     }
 
@@ -99,24 +121,31 @@ impl ConcurrentRequests {
     /// Tells the requests whose keys have another fence to stop. Returns when the next grace period ends.
     pub(super) fn stop_outdated(&self, now: Instant) -> Option<Instant> {
         let mut groups = self.groups();
-        for ((position, fence), group) in groups.iter_mut() {
-            match self.ownership.permission(Position(*position)) {
-                Permission::Granted { fence: current } if current == *fence => continue,
-                // This node still has the key, so only the streams must reconnect, to get the new fence.
-                Permission::Granted { .. } => {}
-                Permission::NotYet | Permission::Denied => {
-                    group.deadline = group.deadline.or(Some(now + GRACE))
-                }
+        for (id, group) in groups.iter_mut() {
+            match self.ownership.permission(id.0.position()) {
+                Permission::Granted { fence } if fence == id.1 => continue,
+                // This node still has the key. Unless it must release the key, only the streams must end, so that they
+                // reconnect with the new fence.
+                Permission::Granted { .. } if group.in_use.is_none() => {}
+                _ => group.deadline = group.deadline.or(Some(now + GRACE)),
             }
             group.closing.cancel();
             if group.deadline.is_some_and(|deadline| deadline <= now) {
-                group.finished.cancel();
+                self.finish(id, group);
             }
         }
         groups.values().filter_map(|group| group.deadline).filter(|deadline| *deadline > now).min()
     }
 
-    fn groups(&self) -> MutexGuard<'_, HashMap<(u32, u64), Group>> {
+    fn finish(&self, (actor, fence): &(Actor, u64), group: &mut Group) {
+        if !group.finished.is_cancelled() {
+            group.finished.cancel();
+            group.in_use = None;
+            self.ownership.end_request(actor.position(), *fence);
+        }
+    }
+
+    fn groups(&self) -> MutexGuard<'_, HashMap<(Actor, u64), Group>> {
         self.groups.lock().expect("no holder panics")
     }
 }
@@ -124,7 +153,7 @@ impl ConcurrentRequests {
 impl Group {
     fn new() -> Self {
         let finished = CancellationToken::new();
-        Self { count: 0, closing: finished.child_token(), finished, deadline: None }
+        Self { count: 0, closing: finished.child_token(), finished, deadline: None, in_use: None }
     }
 }
 
@@ -140,12 +169,12 @@ impl KeyPermit {
 impl Drop for KeyPermit {
     fn drop(&mut self) {
         let mut groups = self.requests.groups();
-        let id = (self.key.0, self.fence);
+        let id = (self.actor.clone(), self.fence);
         let group = groups.get_mut(&id).expect("a permit is counted in its group");
         group.count -= 1;
         if group.count == 0 {
             groups.remove(&id);
-            self.requests.ownership.end_request(self.key, self.fence);
+            self.requests.ownership.end_request(self.actor.position(), self.fence);
         }
     }
 }

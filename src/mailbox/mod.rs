@@ -3,6 +3,7 @@
 //! A turn starts only while the roster assigns the key to this node and the node's lease is valid. A mailbox exists
 //! only while it holds a request.
 
+mod active;
 mod concurrent;
 mod ownership;
 #[cfg(test)]
@@ -12,6 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use active::{Activation, ActiveKeys, Batch, InUse, Reason, ReleasePolicy};
 pub use concurrent::ConcurrentRequests;
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};
@@ -34,6 +36,7 @@ pub struct Actor {
 /// All the mailboxes on this node.
 pub struct Mailboxes {
     ownership: Box<dyn Ownership>,
+    pub active: Arc<ActiveKeys>,
     /// The number of requests that may wait for one key, not counting the request that is running.
     capacity: usize,
     /// The mailboxes, split by ring position to reduce lock contention.
@@ -79,6 +82,10 @@ pub struct MailboxSlot {
     is_queue_head: bool,
     /// Whether this slot holds the mailbox's `turn_lock` permit.
     holds_turn_lock: bool,
+    /// The request's key, if its actor has `on_release`.
+    pub activation: Option<Activation>,
+    /// Keeps that key from being released during the turn.
+    in_use: Option<InUse>,
     _acting: ActivityGuard,
 }
 
@@ -98,9 +105,9 @@ impl Actor {
 
 impl Mailboxes {
     /// `capacity` is how many requests may wait for one key.
-    pub fn new(capacity: u32, ownership: impl Ownership + 'static) -> Arc<Self> {
+    pub fn new(capacity: u32, ownership: impl Ownership + 'static, active: Arc<ActiveKeys>) -> Arc<Self> {
         let shards = std::array::from_fn(|_| Mutex::default());
-        Arc::new(Self { ownership: Box::new(ownership), capacity: capacity as usize, shards })
+        Arc::new(Self { ownership: Box::new(ownership), active, capacity: capacity as usize, shards })
     }
 
     /// Adds a request to the actor's mailbox. `chain` holds the ids of the turns that are waiting for this request.
@@ -139,6 +146,8 @@ impl Mailboxes {
             has_followed,
             is_queue_head: false,
             holds_turn_lock: false,
+            activation: None,
+            in_use: None,
             _acting: self.ownership.activity_guard(),
         })
     }
@@ -174,7 +183,8 @@ impl MailboxSlot {
         }
         mailbox.turn_lock.acquire().await.ok()?.forget();
         self.holds_turn_lock = true;
-        let turn = self.begin_turn(mailbox).await;
+        let (turn, in_use) = self.begin_turn(mailbox).await.unzip();
+        self.in_use = in_use.flatten();
         if turn.is_none() {
             // Release `turn_lock` while this request is forwarded. If the key moves back, a request that is ahead of this
             // request on the new owner may follow the key here. Holding `turn_lock` would then deadlock the two requests.
@@ -186,8 +196,8 @@ impl MailboxSlot {
         turn
     }
 
-    /// Waits until no other node can be running a turn for the key, and then begins the turn.
-    async fn begin_turn(&self, mailbox: &Mailbox) -> Option<Turn> {
+    /// Waits until no other node can be running a turn for the key and no release is under way, and then begins the turn.
+    async fn begin_turn(&self, mailbox: &Mailbox) -> Option<(Turn, Option<InUse>)> {
         let mailboxes = &self.mailboxes;
         let begin = || {
             // The shard stays locked from reading the assignment to recording the turn. A report to the roster
@@ -195,10 +205,14 @@ impl MailboxSlot {
             let _shard = mailboxes.shard(mailbox.position);
             match mailboxes.ownership.permission(mailbox.position) {
                 Permission::Granted { fence } => {
+                    let in_use = match &self.activation {
+                        Some(activation) => Some(mailboxes.active.try_use(activation, fence)?),
+                        None => None,
+                    };
                     let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };
                     mailbox.fence.store(turn.fence, Relaxed);
                     mailbox.turn_id.store(turn.id, Relaxed);
-                    Some(Some(turn))
+                    Some(Some((turn, in_use)))
                 }
                 Permission::NotYet => None,
                 Permission::Denied => Some(None),

@@ -41,7 +41,7 @@ impl Ownership for Scripted {
 fn mailboxes(capacity: u32) -> (Arc<Mailboxes>, Scripted) {
     let permission = Arc::new(Mutex::new(Permission::Granted { fence: 7 }));
     let ownership = Scripted { permission, changes: watch::Sender::default() };
-    (Mailboxes::new(capacity, ownership.clone()), ownership)
+    (Mailboxes::new(capacity, ownership.clone(), ActiveKeys::new(10)), ownership)
 }
 
 fn is_waiting(turn: &mut (impl Future + Unpin)) -> bool {
@@ -135,9 +135,9 @@ async fn a_forwarded_request_holds_up_the_queue_but_not_a_request_that_followed_
 #[tokio::test]
 async fn a_concurrent_request_holds_its_key_until_it_is_told_to_stop_and_ends() {
     let (_, ownership) = mailboxes(8);
-    let requests = ConcurrentRequests::new(ownership.clone());
+    let requests = ConcurrentRequests::new(ownership.clone(), ActiveKeys::new(10));
     let key = cart("a").position();
-    let permit = requests.admit(key).await.unwrap();
+    let permit = requests.admit(&cart("a"), None).await.unwrap();
     let must_stop = |is_endless| permit.ended(is_endless).now_or_never().is_some();
     let now = runtime::Instant::now();
     assert!(requests.stop_outdated(now).is_none() && !must_stop(true));
@@ -147,9 +147,8 @@ async fn a_concurrent_request_holds_its_key_until_it_is_told_to_stop_and_ends() 
 
     ownership.set(Permission::Denied);
     let deadline = requests.stop_outdated(now).unwrap();
-    assert!(requests.admit(key).await.is_none() && !must_stop(false));
-    assert!(requests.stop_outdated(deadline).is_none() && must_stop(false));
+    assert!(requests.admit(&cart("a"), None).await.is_none() && !must_stop(false));
     assert_eq!(requests.running(), [(key.0, 7)]);
-    drop(permit);
+    assert!(requests.stop_outdated(deadline).is_none() && must_stop(false));
     assert_eq!(requests.running(), []);
 }

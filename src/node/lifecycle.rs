@@ -1,6 +1,7 @@
 //! Reloads a node's config, and stops a node gracefully. Signals trigger both.
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use serde_json::json;
 use tracing::{error, info, warn};
 
@@ -68,6 +69,7 @@ impl Node {
         let finished = async {
             // The API closes last, since the app may call services until its last request is done.
             tokio::join!(gateway.callers.close(), gateway.peers.close());
+            join_all(self.releasers.iter().map(|releaser| releaser.release_all())).await;
             cluster.lease.close().await;
             self.api.server.close().await;
         };

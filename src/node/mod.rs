@@ -36,6 +36,7 @@ use crate::peer::{Keys, Links};
 use crate::process::{Interrupts, PANICS, spawn_forever};
 use crate::proxy::{Descriptors, Server, load_certificate};
 use crate::queue::{self, ConsumerContext};
+use crate::release::Releaser;
 use crate::role::{self, Roles};
 use crate::roster::{self, Roster};
 use crate::runtime::net::{TcpListener, UdpSocket};
@@ -65,6 +66,7 @@ pub struct Node {
     reload_failed: Gauge,
     pub cluster: Cluster,
     dispatch: Dispatch,
+    releasers: [Arc<Releaser>; 2],
     /// Cancelled when the node begins to stop.
     stopping: CancellationToken,
     gateway: Arc<Gateway>,
@@ -177,6 +179,8 @@ impl Node {
         let main_thread = Handle::current();
         let gossip_thread = threads::start("gossip")?;
         spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
+        let releasers =
+            parts::start_releasers(config, &cluster, &dispatch.own_calls, &workers.handles()[0], &metrics);
         let consumers = Arc::new(ConsumerContext {
             me: name.clone(),
             instance,
@@ -241,6 +245,7 @@ impl Node {
             reload_failed,
             cluster,
             dispatch,
+            releasers,
             stopping,
             gateway,
             api,
@@ -295,6 +300,7 @@ pub fn machines() -> Machines {
     let features = [
         store::register,
         session::register,
+        crate::members::register,
         role::register,
         roster::register,
         idempotency::register,

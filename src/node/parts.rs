@@ -15,17 +15,18 @@ use crate::dispatch::{
 use crate::events::Events;
 use crate::gossip::{AppHealth, Membership};
 use crate::idempotency::IdempotencyKeys;
-use crate::mailbox::{ConcurrentRequests, Mailboxes, RosterOwnership};
+use crate::mailbox::{ActiveKeys, ConcurrentRequests, Mailboxes, RosterOwnership};
 use crate::peer::Links;
 use crate::process::spawn_forever;
 use crate::proxy::{watch_for_hang, watch_health};
+use crate::release::Releaser;
 use crate::resilience::BodyMemory;
 use crate::role::Roles;
-use crate::roster::Roster;
+use crate::roster::{KeyAssignment, Roster};
 use crate::runtime::Handle;
 use crate::session::Lease;
 use crate::store::Store;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Counters, Metrics, Throttle};
 
 /// This node's handles on the rest of the cluster.
 pub struct Cluster {
@@ -71,7 +72,14 @@ impl Dispatch {
         let holders = Arc::new(Holders {
             directory: directory.clone(),
             leaders: Leaders::new(directory.clone(), roles.clone(), replay_size, events.clone(), metrics),
-            actors: Actors::new(config, directory.clone(), roster.clone(), mailboxes, concurrent_requests),
+            actors: Actors::new(
+                config,
+                directory.clone(),
+                roster.clone(),
+                mailboxes,
+                concurrent_requests,
+                plan.clone(),
+            ),
             store: store.clone(),
             lease: lease.clone(),
             max_wait: config.store.leader_wait,
@@ -126,14 +134,50 @@ impl Dispatch {
     }
 }
 
+/// Starts releasing the active keys of actors and those of sticky routes, on `thread`.
+pub fn start_releasers(
+    config: &Config,
+    cluster: &Cluster,
+    calls: &Arc<OwnCalls>,
+    thread: &Handle,
+    metrics: &Metrics,
+) -> [Arc<Releaser>; 2] {
+    let tables = [(calls.holders.actors.active.clone(), true), (calls.directory.sticky_keys.clone(), false)];
+    let counted = tables.clone();
+    metrics.register_reader(
+        "active_keys",
+        "Keys that the app must be told about before it loses them",
+        move || vec![(Vec::new(), counted.iter().map(|(keys, _)| keys.count() as i64).sum())],
+    );
+    let outcomes = metrics.register(
+        "keys_released",
+        "Keys that the app was told to release, by outcome",
+        Counters::default(),
+    );
+    tables.map(|(keys, is_for_actors)| {
+        let releaser = Releaser {
+            keys,
+            is_for_actors,
+            calls: calls.clone(),
+            store: cluster.store.clone(),
+            roster: cluster.roster.clone(),
+            timeout: config.store.leader_wait * 4 / 5,
+            outcomes: outcomes.clone(),
+            warning: Throttle::default(),
+        };
+        releaser.start(thread)
+    })
+}
+
 fn start_mailboxes(
     config: &Config,
     cluster: &Cluster,
     metrics: &Metrics,
 ) -> (Arc<Mailboxes>, Arc<ConcurrentRequests>) {
     let ownership = RosterOwnership { roster: cluster.roster.clone(), lease: cluster.lease.clone() };
-    let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership.clone());
-    let concurrent = ConcurrentRequests::new(ownership);
+    let active = ActiveKeys::new(config.limits.active_keys);
+    let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership.clone(), active.clone());
+    let concurrent = ConcurrentRequests::new(ownership, active.clone());
     let stopping = concurrent.clone().keep_stopping(cluster.lease.clone());
     spawn_forever(&Handle::current(), "stopping the requests of keys that have moved", stopping);
     // A node with no app owns no keys, so it has nothing to report.
@@ -144,11 +188,15 @@ fn start_mailboxes(
         let view = cluster.membership.view();
         let mailboxes = mailboxes.clone();
         let concurrent = concurrent.clone();
-        let reporting = async move {
-            roster
-                .keep_reporting(&me, &lease, view, || [mailboxes.running(), concurrent.running()].concat())
-                .await;
+        let mut checked_change = 0;
+        let unreleased = move |assignment: &KeyAssignment| {
+            if std::mem::replace(&mut checked_change, assignment.last_change()) != assignment.last_change() {
+                active.mark_moved(|key, fence| fence < assignment.fence_of(key));
+            }
+            active.moved()
         };
+        let running = move || [mailboxes.running(), concurrent.running()].concat();
+        let reporting = async move { roster.keep_reporting(&me, &lease, view, running, unreleased).await };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
     }
     let counted = mailboxes.clone();

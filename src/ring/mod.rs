@@ -3,6 +3,7 @@
 //! A ring is a pure function of its members' names and weights. It does not depend on the join order or the CPU.
 //! When a member joins or leaves, only that member's keys move.
 
+mod arcs;
 mod hash;
 mod moves;
 mod points;
@@ -10,6 +11,7 @@ mod sieve;
 #[cfg(test)]
 mod tests;
 
+pub use arcs::Arcs;
 pub use hash::fingerprint32;
 pub use moves::Moves;
 pub use points::distance;

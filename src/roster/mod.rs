@@ -11,14 +11,14 @@ mod tests;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
-pub use machine::{Command, KeyFence, Member, current_fence, register, version};
+pub use machine::{Command, KeyFence, Member, Releasing, current_fence, register, reports_of, version};
 use machine::{CurrentRoster, KeyFences, RosterState, Seat};
 use tokio::sync::{Notify, watch};
 
 use crate::config::Name;
 use crate::gossip::View;
 use crate::process::spawn_forever;
-use crate::ring::{Position, Ring};
+use crate::ring::{Arcs, Position, Ring};
 use crate::runtime::{self, HashSet, select, sleep};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
@@ -81,14 +81,26 @@ impl KeyAssignment {
         self.state.current.seats.iter().any(|seat| seat.session == session)
     }
 
+    /// Returns a number that changes whenever the fence of any key does.
+    pub fn last_change(&self) -> u64 {
+        self.fence().max(self.fences.last_raised())
+    }
+
+    /// Returns the earlier owners of the key, other than `session`, that have not let go of it yet.
+    pub fn earlier_holders(&self, session: u64, key: Position) -> impl Iterator<Item = &Seat> {
+        self.state.unsettled.iter().zip(&self.earlier_rings).filter_map(move |(version, ring)| {
+            let seat = version.owner(ring, key).filter(|seat| seat.session != session)?;
+            self.state
+                .members
+                .get(&seat.session)
+                .filter(|member| !member.has_adopted(version.fence + 1, key))?;
+            Some(seat)
+        })
+    }
+
     /// Whether no other session can be running a turn for the key, or can still start one under an earlier version.
     pub fn is_free_for(&self, session: u64, key: Position) -> bool {
-        let is_held_by_other = |(version, ring): (&machine::Version, &Arc<Ring>)| {
-            version
-                .owner(ring, key)
-                .is_some_and(|seat| seat.session != session && self.state.still_uses(seat.session, version))
-        };
-        !self.state.unsettled.iter().zip(&self.earlier_rings).any(is_held_by_other)
+        self.earlier_holders(session, key).next().is_none()
             && !self.running.iter().any(|(other, keys)| *other != session && keys.contains(&key.0))
     }
 }
@@ -114,6 +126,11 @@ impl Roster {
         self.changes.subscribe()
     }
 
+    /// Wakes the requests that wait for keys and the task that reports, because some keys have been released.
+    pub fn note_release(&self) {
+        self.changes.send_replace(());
+    }
+
     /// Waits until this node's copy of the roster has at least this fence.
     pub async fn wait_for_fence(&self, at_least: u64) {
         let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
@@ -131,16 +148,21 @@ impl Roster {
     ///
     /// `running` must return the position and fence of every running request. A request that begins after that call
     /// must take its fence from the roster as it is then.
+    ///
+    /// `unreleased` is called after `running`. It must return the arcs and the number of the keys that the app must
+    /// release before this node can adopt the assignment.
     pub async fn keep_reporting(
         &self,
         me: &Name,
         lease: &Lease,
         mut view: watch::Receiver<View>,
         running: impl Fn() -> Vec<(u32, u64)>,
+        mut unreleased: impl FnMut(&KeyAssignment) -> Option<(Arcs, u64)>,
     ) {
         let mut changes = self.changes();
         let mut renewals = lease.watch();
         let mut last_reported = None;
+        let mut adopted = 0;
         loop {
             let session = lease.await_session().await;
             let assignment = self.assignment().clone();
@@ -148,11 +170,16 @@ impl Roster {
             running.retain(|(position, fence)| *fence != assignment.fence_of(Position(*position)));
             running.sort_unstable();
             running.dedup();
+            let version = assignment.fence();
+            let releasing = unreleased(&assignment).map(|(arcs, keys)| Releasing { version, arcs, keys });
+            if releasing.is_none() {
+                adopted = version;
+            }
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))
             };
-            let member = Member { node: me.clone(), weight, is_fit, adopted: assignment.fence(), running };
+            let member = Member { node: me.clone(), weight, is_fit, adopted, running, releasing };
             let current = (session, member);
             if last_reported.as_ref() != Some(&current) {
                 let report = Command::Report { session, member: current.1.clone() };

@@ -23,7 +23,14 @@ fn is_held_since(store: &Sandbox, key: Position, fence: u64) -> bool {
 /// Reports for a node that has adopted the current version.
 fn report(store: &mut Sandbox, node: &str, session: u64, is_fit: bool) {
     let adopted = current_fence(&store.rows).unwrap();
-    let member = Member { node: node.parse().unwrap(), weight: 1, is_fit, adopted, running: Vec::new() };
+    let member = Member {
+        node: node.parse().unwrap(),
+        weight: 1,
+        is_fit,
+        adopted,
+        running: Vec::new(),
+        releasing: None,
+    };
     store.apply(Command::Report { session, member });
 }
 
@@ -79,7 +86,7 @@ proptest! {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();
                     let running = node.running.iter().copied().filter(|turn| turn.1 != node.assignment.fence_of(Position(turn.0))).collect();
-                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running };
+                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: None };
                     store.apply(Command::Report { session: node.session, member });
                 }
                 7 if which == 1 => store.apply(Command::RaiseKey { position: key.0, above: latest[which].1 }),

@@ -26,6 +26,7 @@ mod ringway {
     pub mod process;
     pub mod proxy;
     pub mod queue;
+    pub mod release;
     pub mod resilience;
     pub mod ring;
     pub mod role;

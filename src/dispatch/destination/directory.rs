@@ -12,6 +12,7 @@ use super::topology::Topology;
 use super::{Destination, DestinationFactory};
 use crate::config::{self, Name};
 use crate::gossip::{AppHealth, Member, View};
+use crate::mailbox::ActiveKeys;
 use crate::peer::Links;
 use crate::process::spawn_forever;
 use crate::proxy::Upstream;
@@ -26,6 +27,8 @@ pub struct Directory {
     pub me: Name,
     pub app: Option<Arc<Destination>>,
     pub epochs: Epochs,
+    /// The active keys of sticky routes.
+    pub sticky_keys: Arc<ActiveKeys>,
     factory: DestinationFactory,
     links: Arc<Links>,
     current: ArcSwap<Topology>,
@@ -48,6 +51,7 @@ impl Directory {
             me: me.clone(),
             app: factory.app(me, app),
             epochs: Epochs::default(),
+            sticky_keys: ActiveKeys::new(factory.limits.active_keys),
             factory,
             links,
             current: ArcSwap::default(),
@@ -120,6 +124,7 @@ impl Directory {
             self.current.store(new.clone());
             if new.ring.members() != old.ring.members() {
                 reporter.build_time.set(began.elapsed().as_secs_f64());
+                self.sticky_keys.mark_moved(|key, _| new.ring.owners(key).next() != Some(&self.me));
             }
             old.failed_in(&new).for_each(|destination| destination.upstream.abandon());
             old.unhealthy_in(&new).for_each(|destination| destination.upstream.give_up_on_repeatable());

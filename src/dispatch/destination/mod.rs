@@ -2,6 +2,7 @@
 
 pub mod directory;
 pub mod epochs;
+pub mod notices;
 pub mod report;
 pub mod services;
 pub mod subject;
@@ -41,7 +42,7 @@ pub struct Destination {
     pub guard: Guard,
     /// The value of `Ringway-Owner` to add to replies. Only the local app's destination has one.
     owner: Option<HeaderValue>,
-    owed_notices: epochs::OwedNotices,
+    owed_notices: notices::OwedNotices,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]

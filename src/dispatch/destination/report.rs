@@ -57,6 +57,21 @@ pub struct MemberStatus {
     pub version: String,
     /// A number that rises when the member changes, restarts or refutes a suspicion.
     pub incarnation: u64,
+    /// The work that the member has yet to finish. Only the 202 reply to a drain has this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub unfinished: Option<Unfinished>,
+}
+
+/// The work that a drained member has yet to finish.
+#[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Unfinished {
+    /// The keys of actors that its app has yet to release.
+    pub keys: u64,
+    /// The keys of actors for which a request is still running.
+    pub requests: u64,
+    /// The batches of events that it is still delivering.
+    pub batches: u64,
 }
 
 impl Topology {
@@ -80,6 +95,7 @@ impl Topology {
             api_address: profile.api,
             version: profile.version.clone(),
             incarnation: member.incarnation,
+            unfinished: None,
         }
     }
 

@@ -20,7 +20,9 @@ impl Actors {
     ) -> Result<Response<Reply>, Failure> {
         let me = &self.directory.me;
         let app = self.directory.app.as_ref().ok_or_else(|| self.not_here())?;
-        let admission = timeout(options.time_limit, self.concurrent_requests.admit(actor.position()));
+        let activation = self.activate(actor);
+        let admission =
+            timeout(options.time_limit, self.concurrent_requests.admit(actor, activation.as_ref()));
         let too_late = |_| {
             let waited = Span::from(options.time_limit);
             Failure::not_sent(

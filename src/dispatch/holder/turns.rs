@@ -13,13 +13,17 @@ use http_body::Body;
 use super::forwarding::{ForwardedTurn, Forwarder};
 use crate::config::Config;
 use crate::dispatch::destination::directory::Directory;
+use crate::dispatch::destination::notices::Notice;
 use crate::dispatch::destination::{Admission, Destination, Kind, subject};
-use crate::mailbox::{Actor, ConcurrentRequests, MailboxSlot, Mailboxes, Refusal, Turn};
+use crate::dispatch::plan::CurrentPlan;
+use crate::mailbox::{
+    Activation, ActiveKeys, Actor, ConcurrentRequests, MailboxSlot, Mailboxes, Refusal, Turn,
+};
 use crate::problem::{Code, Outcome};
 use crate::process::run_to_completion;
 use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_EPOCH, RINGWAY_FENCE};
 use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
-use crate::ring::Position;
+use crate::ring::{Arcs, Position};
 use crate::roster::Roster;
 use crate::runtime::{self, Instant, sleep, timeout_at};
 use crate::units::Span;
@@ -52,6 +56,8 @@ pub struct Actors {
     pub(super) roster: Arc<Roster>,
     mailboxes: Arc<Mailboxes>,
     pub(super) concurrent_requests: Arc<ConcurrentRequests>,
+    pub active: Arc<ActiveKeys>,
+    plan: Arc<CurrentPlan>,
     pub forwarder: Forwarder,
     /// The setting `actors.turn_limit`.
     turn_limit: Duration,
@@ -66,11 +72,14 @@ impl Actors {
         roster: Arc<Roster>,
         mailboxes: Arc<Mailboxes>,
         concurrent_requests: Arc<ConcurrentRequests>,
+        plan: Arc<CurrentPlan>,
     ) -> Self {
         Self {
             directory,
             forwarder: Forwarder::new(roster.clone()),
             roster,
+            active: mailboxes.active.clone(),
+            plan,
             mailboxes,
             concurrent_requests,
             turn_limit: config.actors.turn_limit,
@@ -83,6 +92,22 @@ impl Actors {
         let assignment = self.roster.assignment();
         let owner = assignment.owner(actor.position())?;
         self.directory.topology().destination(owner.node.as_str()).cloned()
+    }
+
+    /// Returns the key that a request for the actor makes active, if the actor has `on_release`. An earlier owner that
+    /// still holds the key is asked to release it first.
+    pub(super) fn activate(&self, actor: &Actor) -> Option<Activation> {
+        let activation = self.plan.activation_of(actor)?;
+        let (assignment, key) = (self.roster.assignment(), actor.position());
+        for holder in assignment.earlier_holders(assignment.owner(key).map_or(0, |seat| seat.session), key) {
+            match self.directory.topology().destination(holder.node.as_str()) {
+                Some(peer) if peer.kind == Kind::Peer => {
+                    self.directory.notify(peer, Notice::Waiting, Arcs::number_of(key))
+                }
+                _ => {}
+            }
+        }
+        Some(activation)
     }
 
     pub(super) fn not_here(&self) -> Failure {
@@ -132,6 +157,7 @@ impl Actors {
             .mailboxes
             .join(actor, &chain, arrival == Arrival::Followed)
             .map_err(|refusal| explain(refusal, actor))?;
+        slot.activation = self.activate(actor);
         if chain.len() >= MAX_CHAIN {
             return Err(Failure::not_sent(
                 Code::Loop,

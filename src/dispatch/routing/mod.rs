@@ -11,20 +11,22 @@ pub mod table;
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use http::header::ACCESS_CONTROL_REQUEST_METHOD;
 use http::{HeaderMap, Method, Uri};
 
 use super::destination::services::{Service, Services};
-use crate::config::{Config, KeySource, Name};
+use crate::config::{Config, KeySource, Mode, Name};
 use crate::idempotency::Scope;
-use crate::mailbox::Actor;
+use crate::mailbox::{Activation, Actor, ReleasePolicy};
 use crate::problem::{Code, Problem};
 use crate::proxy::headers::RINGWAY_KEY;
 use crate::ring::Position;
 use key::Key;
 use path::Segment;
-use table::{Route, Table};
+use table::{Route, Table, release_policy};
 
 use super::route_policy::RoutePolicy;
 
@@ -35,6 +37,8 @@ pub struct Routes {
     max_key_size: usize,
     /// Whether any route leads to an outside service.
     pub has_service_route: bool,
+    /// How the keys of each actor with `on_release` are released.
+    actor_releases: BTreeMap<Name, Arc<ReleasePolicy>>,
 }
 
 /// Where a request should go.
@@ -46,6 +50,8 @@ pub struct Routing<'a> {
     pub actor: Option<Actor>,
     /// Whether the route says that the actor's requests take no turn.
     pub is_concurrent: bool,
+    /// The key, if it belongs to a sticky route with `on_release`.
+    pub activation: Option<Activation>,
     pub route_policy: &'a RoutePolicy,
     /// The scope of the request's `Idempotency-Key`, if the route honours that header.
     pub scope: Option<Scope<'a>>,
@@ -59,6 +65,10 @@ impl Routes {
             table: Table::new(config, services),
             default_policy: RoutePolicy::usual(config),
             max_key_size: config.limits.key_size,
+            actor_releases: (config.routes.iter().filter(|(_, route)| route.mode == Mode::Actor))
+                .filter_map(|(name, route)| release_policy(name, route))
+                .map(|policy| (policy.name.clone(), policy))
+                .collect(),
             has_service_route: config.routes.values().any(|route| route.service.is_some()),
         }
     }
@@ -66,6 +76,11 @@ impl Routes {
     /// Returns a checksum that is equal on nodes that route every request alike, whatever their routes are named.
     pub fn checksum(&self) -> u32 {
         self.table.checksum
+    }
+
+    /// Returns the key that a request for this actor makes active, if the actor has `on_release`.
+    pub fn activation_of(&self, actor: &Actor) -> Option<Activation> {
+        Some(Activation { policy: self.actor_releases.get(&actor.name)?.clone(), key: actor.key.clone() })
     }
 
     /// Routes a request from outside. Internal routes refuse such a request.
@@ -152,12 +167,13 @@ impl Routes {
         self.find_own(target).map(|route| (route.actor.clone(), route.role.clone()))
     }
 
-    /// Checks that a broadcast may go to this path, which must be internal and must belong to no actor or role.
-    pub fn check_broadcast(&self, target: &Uri) -> Result<(), Problem> {
+    /// Checks the path of a broadcast or a release, which must be internal and must belong to no actor or role.
+    /// `field` names the user's setting in the error.
+    pub fn check_internal(&self, field: &str, target: &Uri) -> Result<(), Problem> {
         match self.find_own(target)? {
             Route { is_internal: true, actor: None, role: None, .. } => Ok(()),
             _ => Err(Code::BadRequest.because(format!(
-                "a broadcast needs an internal path on a sticky route, which {:?} is not; put it under `/internal`",
+                "`{field}` must be an internal path that belongs to no actor or role, and {:?} is not; put it under `/internal`",
                 target.path()
             ))),
         }
@@ -201,6 +217,9 @@ impl Routes {
         let has_affinity = route.is_some_and(|route| route.key == Some(KeySource::Affinity));
         Ok(Routing {
             needs_affinity: has_affinity && key.is_none(),
+            activation: route.and_then(|route| {
+                Some(Activation { policy: route.release.clone()?, key: key.as_deref()?.into() })
+            }),
             position: key.as_ref().map(|key| Position::of(key)),
             scope: route.and_then(|route| route.idempotency.as_ref()).map(|(route, settings)| Scope {
                 route,

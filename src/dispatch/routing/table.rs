@@ -14,6 +14,7 @@ use super::path::Segment;
 use crate::config::{self, Config, Idempotency, KeySource, Mode, Name, PRIMARY, fold_case};
 use crate::dispatch::destination::services::{Service, Services};
 use crate::dispatch::route_policy::RoutePolicy;
+use crate::mailbox::ReleasePolicy;
 use crate::ring::fingerprint32;
 
 #[derive(Default)]
@@ -38,6 +39,8 @@ pub struct Route {
     pub actor: Option<Name>,
     /// Whether the actor's requests on this route take no turn.
     pub is_concurrent: bool,
+    /// How the keys of this sticky route are released, if it has `on_release`.
+    pub release: Option<Arc<ReleasePolicy>>,
     /// The route's name and its idempotency settings, if the route honours `Idempotency-Key`.
     pub idempotency: Option<(Name, Idempotency)>,
 }
@@ -104,7 +107,6 @@ impl Route {
         let policy =
             route.policy.as_ref().map_or_else(|| inherited.policy.clone(), |name| config.policy(Some(name)));
         let role = route.role.as_ref().map_or(PRIMARY, |role| role.get_ref().as_str());
-        let actor = route.actor.as_ref().map_or(name, |actor| actor.get_ref());
         Self {
             shape: path.shape(),
             key_segment: if let Some(KeySource::Path(name)) = &key { path.position_of(name) } else { None },
@@ -113,8 +115,9 @@ impl Route {
             route_policy: RoutePolicy::new(policy, route.dedupes || inherited.dedupes),
             service,
             role: (route.mode == Mode::Leader).then(|| role.into()),
-            actor: (route.mode == Mode::Actor).then(|| actor.clone()),
+            actor: route.actor_name(name).cloned(),
             is_concurrent: route.concurrent.as_ref().is_some_and(|concurrent| *concurrent.get_ref()),
+            release: release_policy(name, route).filter(|_| route.mode == Mode::Sticky),
             idempotency: route.idempotency.clone().map(|settings| (name.clone(), settings)),
         }
     }
@@ -131,6 +134,7 @@ impl Route {
             role: None,
             actor: None,
             is_concurrent: false,
+            release: None,
             idempotency: None,
         }
     }
@@ -171,6 +175,15 @@ impl Route {
         self.shape.len() <= other.shape.len()
             && self.shape.iter().zip(&other.shape).all(|(a, b)| a.is_none() || a == b)
     }
+}
+
+/// Returns how the route called `name` releases its keys, or those of its actor.
+pub fn release_policy(name: &Name, route: &config::Route) -> Option<Arc<ReleasePolicy>> {
+    let (path, idle_time) = route.release()?;
+    Some(
+        ReleasePolicy { name: route.actor_name(name).unwrap_or(name).clone(), path: path.clone(), idle_time }
+            .into(),
+    )
 }
 
 /// Folds a segment's case. Lower-case ASCII needs no allocation.

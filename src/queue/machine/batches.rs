@@ -278,3 +278,8 @@ pub fn ack_orphaned_batches(rows: &dyn Rows) -> io::Result<Vec<AckBatch>> {
     }
     Ok(acks)
 }
+
+/// Returns how many batches of all queues a node is delivering.
+pub fn batches_in_flight_on(rows: &dyn Rows, node: &Name) -> io::Result<u64> {
+    Ok(IN_FLIGHT.all(rows)?.iter().filter(|(_, batch)| batch.node == *node).count() as u64)
+}

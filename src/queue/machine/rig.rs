@@ -61,6 +61,7 @@ impl Rig {
             is_fit: true,
             adopted: 0,
             running: Vec::new(),
+            releasing: None,
         };
         self.store.apply(roster::Command::Report { session, member });
         session

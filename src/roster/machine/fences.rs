@@ -47,6 +47,11 @@ impl KeyFences {
         }
     }
 
+    /// Returns the highest fence that any key has had raised.
+    pub fn last_raised(&self) -> u64 {
+        self.raised.values().copied().fold(self.floor, u64::max)
+    }
+
     /// Returns the key's fence. `owner` is the key's owner in the current version, whose fence is `version_fence`.
     pub fn of(&self, key: Position, owner: Option<&Name>, version_fence: u64) -> u64 {
         let last_move = owner.and_then(|owner| self.moves.last_move(key, owner)).unwrap_or(version_fence);
@@ -108,6 +113,6 @@ impl KeyFence {
         };
         let moved_at = history[start..].iter().find(|(_, later)| owner(later) != original_owner);
         // No other member can begin a turn until the original owner has adopted the move and ended its own turn.
-        Ok(moved_at.is_none_or(|(_, later)| member.adopted < later.fence) || is_running(member))
+        Ok(moved_at.is_none_or(|(_, later)| !member.has_adopted(later.fence, key)) || is_running(member))
     }
 }

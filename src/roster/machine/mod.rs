@@ -17,7 +17,7 @@ pub use fences::{KeyFence, KeyFences};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
-use crate::ring::{Position, Ring};
+use crate::ring::{Arcs, Position, Ring};
 use crate::session;
 use crate::store::{self, ApplyContext, Hex, Machines, Rows, RowsMut, Table, Watched, register_commands};
 
@@ -68,6 +68,29 @@ pub struct Member {
     /// The ring position and fence of each request that the node is still running under a fence which is no longer its
     /// key's fence.
     pub running: Vec<(u32, u64)>,
+    /// The node's progress towards adopting a version, while its app has yet to release keys that have moved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub releasing: Option<Releasing>,
+}
+
+/// A node that is releasing keys has adopted a later version in part, for all keys outside some arcs of the ring.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Releasing {
+    /// The fence of that version.
+    pub version: u64,
+    /// The arcs that have keys which the app has yet to release.
+    pub arcs: Arcs,
+    /// How many such keys there are.
+    pub keys: u64,
+}
+
+impl Member {
+    /// Whether the member has adopted, for this key, the version with this fence or a later one.
+    pub fn has_adopted(&self, version: u64, key: Position) -> bool {
+        let is_released =
+            |releasing: &Releasing| releasing.version >= version && !releasing.arcs.contains(key);
+        self.adopted >= version || self.releasing.as_ref().is_some_and(is_released)
+    }
 }
 
 /// A command on the roster. Every command also removes the members whose sessions have closed, and makes a new
@@ -191,6 +214,11 @@ impl Watched for CurrentRoster {
     fn read(rows: &dyn Rows, _: Option<u64>) -> io::Result<Self::Value> {
         Ok((load_state(rows)?, KEY_FENCES.get(rows, "")?.unwrap_or_default()))
     }
+}
+
+/// Returns the latest report of each session of a node.
+pub fn reports_of(rows: &dyn Rows, node: &Name) -> io::Result<Vec<Member>> {
+    Ok(load_state(rows)?.members.into_values().filter(|member| member.node == *node).collect())
 }
 
 pub fn current_fence(rows: &dyn Rows) -> io::Result<u64> {

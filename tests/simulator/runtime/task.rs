@@ -185,6 +185,10 @@ impl<T: 'static> JoinSet<T> {
         self.0.push(AbortOnDropHandle::new(spawn(work)));
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

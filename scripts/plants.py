@@ -57,8 +57,8 @@ PLANTS = {
     ),
     "lead-with-a-hung-disk": Plant(
         "src/store/cluster/voters.rs",
-        "self.state.disk.health.stall() < STALL_LIMIT ||",
-        "PLANTED || self.state.disk.health.stall() < STALL_LIMIT ||",
+        "let is_disk_slow = self.state",
+        "let is_disk_slow = !PLANTED && self.state",
         "one_sick_node_is_not_an_outage",
         ["hanging_disk"],
     ),
@@ -95,9 +95,23 @@ PLANTS = {
         "let is_hung = !PLANTED && waited >= hung_after;",
     ),
     "keep-the-fence-after-a-broken-turn": Plant(
-        "src/dispatch/holder/turns.rs",
-        "if failure.outcome == Outcome::Unknown {",
-        "if failure.outcome == Outcome::Unknown && !(PLANTED && failure.code == Code::ConnectionLost) {",
+        "src/dispatch/holder/running.rs",
+        "(failure.outcome == Outcome::Unknown)",
+        "(failure.outcome == Outcome::Unknown && !(PLANTED && failure.code == Code::ConnectionLost))",
+    ),
+    "commit-a-key-twice": Plant(
+        "src/idempotency/machine/mod.rs", ".filter(is_open)", ".filter(|record| PLANTED || is_open(record))"
+    ),
+    "commit-an-ended-batch": Plant(
+        "src/actor/machine/turn.rs",
+        "&& !batch.is_in_flight(rows)?",
+        "&& !PLANTED && !batch.is_in_flight(rows)?",
+    ),
+    "write-past-a-cache": Plant(
+        "src/actor/machine/mod.rs", "uncached != Some(version)", "!PLANTED && uncached != Some(version)"
+    ),
+    "move-before-the-release": Plant(
+        "src/roster/mod.rs", "if releasing.is_none() {", "if PLANTED || releasing.is_none() {"
     ),
     "send-no-keepalives": Plant(
         "src/peer/stream.rs",

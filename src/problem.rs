@@ -54,6 +54,8 @@ pub enum Code {
     MailboxFull,
     /// An actor's state was not saved, because the request's fence or version is not current.
     Stale,
+    /// The app answered, but the save that its turn held was discarded, because the store refused it.
+    NotCommitted,
     /// The first request with this idempotency key is still running.
     KeyInUse,
     /// This idempotency key was first used for a different request.
@@ -86,7 +88,7 @@ impl Code {
             Self::TooManyConnections | Self::Overloaded => {
                 (S::SERVICE_UNAVAILABLE, "connection_limit_reached")
             }
-            Self::NotReady => (S::SERVICE_UNAVAILABLE, "proxy_internal_response"),
+            Self::NotReady | Self::NotCommitted => (S::SERVICE_UNAVAILABLE, "proxy_internal_response"),
             Self::NoOwner | Self::Unreachable | Self::BreakerOpen => {
                 (S::SERVICE_UNAVAILABLE, "destination_unavailable")
             }

@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::json;
 use tracing::warn;
 
-use crate::actor::{MAX_STATE_SIZE, SaveReleased};
-use crate::dispatch::{OwnCalls, describe_reply};
+use crate::actor::{MAX_STATE_SIZE, SaveReleased, States};
+use crate::dispatch::{OwnCalls, Transactions, describe_reply};
 use crate::gossip::AppHealth;
 use crate::json::RawJson;
-use crate::mailbox::{ActiveKeys, Batch, Reason};
+use crate::mailbox::{ActiveKeys, Batch, DueKey, Reason};
 use crate::problem::Outcome;
 use crate::process::spawn_forever;
 use crate::proxy::{Read, SendOptions};
@@ -40,6 +40,7 @@ pub struct Releaser {
     pub is_for_actors: bool,
     pub calls: Arc<OwnCalls>,
     pub store: Store,
+    pub states: States,
     pub roster: Arc<Roster>,
     /// The time for all the attempts to release the keys of one move. It is shorter than `store.leader_wait`.
     pub timeout: Duration,
@@ -172,7 +173,7 @@ impl Releaser {
     }
 
     fn body_of(&self, Batch { policy, reason, keys, .. }: &Batch) -> bytes::Bytes {
-        let keys = Vec::from_iter(keys.iter().map(|(id, epoch)| {
+        let keys = Vec::from_iter(keys.iter().map(|DueKey { id, epoch, .. }| {
             // The epoch is a string, as in its header.
             let mut key = json!({ "key": String::from_utf8_lossy(&id.key), "epoch": epoch.to_string() });
             if self.is_for_actors {
@@ -188,9 +189,10 @@ impl Releaser {
     async fn save(&self, batch: &Batch, released: Released) -> (u64, String) {
         let mut states = released.states.unwrap_or_default();
         let mut lost = (0, String::new());
-        let mut keys = batch.keys.iter().filter_map(|(id, fence)| {
-            let (key, state) = states.remove_entry(str::from_utf8(&id.key).ok()?)?;
-            Some((key, state, *fence))
+        let mut keys = batch.keys.iter().filter(|due| !due.is_tainted).filter_map(|due| {
+            let (key, state) = states.remove_entry(str::from_utf8(&due.id.key).ok()?)?;
+            self.states.stop_caching(Position(due.id.position));
+            Some((key, state, due.epoch))
         });
         loop {
             let mut size = 0;
@@ -215,7 +217,7 @@ impl Releaser {
 
     /// An idle key stays on this node. If its release may still be running, its next turn needs a higher fence.
     async fn raise_fences(&self, batch: &Batch) {
-        let raises = batch.keys.iter().map(|(id, fence)| self.roster.raise(Position(id.position), *fence));
+        let raises = batch.keys.iter().map(|due| self.roster.raise(Position(due.id.position), due.epoch));
         futures_util::future::join_all(raises).await;
     }
 
@@ -242,7 +244,7 @@ fn read_states(body: &[u8], batch: &Batch) -> Result<Released, String> {
     let released: Released = serde_json::from_slice(body)
         .map_err(|error| format!("the app's `states` cannot be read: {error}"))?;
     for (key, state) in released.states.iter().flatten() {
-        if !batch.keys.iter().any(|(id, _)| *id.key == *key.as_bytes()) {
+        if !batch.keys.iter().any(|due| *due.id.key == *key.as_bytes()) {
             return Err("the app's `states` has a key that the release does not name".into());
         }
         if state.bytes().len() > MAX_STATE_SIZE {

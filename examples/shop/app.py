@@ -70,10 +70,10 @@ class Shop(BaseHTTPRequestHandler):
 
     @contextmanager
     def turn(self, actor: str, key: str, send: list[Json] | None = None) -> Iterator[Json]:
-        """Ringway runs one request for a key at a time, and refuses the save of a straggler."""
-        saved = load(actor, key)
-        yield saved["state"]
-        save = {**saved, "fence": int(self.headers["Ringway-Fence"]), "send": send or []}
+        """Ringway runs one request for a key at a time, and commits its save only if it succeeds."""
+        state = load(actor, key)["state"]
+        yield state
+        save = {"state": state, "turn": self.headers["Ringway-Turn"], "send": send or []}
         ringway("PUT", f"actors/{actor}/{quote(key, safe='')}", save)
 
     def route(self, body: Json) -> object:
@@ -113,11 +113,15 @@ class Shop(BaseHTTPRequestHandler):
     def check_out(self, user: str) -> Json:
         key = self.headers["Idempotency-Key"].strip('"')
         order = f"{user[:40]}-{hashlib.sha256(json.dumps([user, key]).encode()).hexdigest()[:16]}"
-        with self.turn("cart", user) as cart:
-            if order not in cart["orders"]:
-                if not cart["items"]:
-                    raise Refusal("the cart is empty")
-                cart["orders"][order], cart["items"] = cart["items"], {}
+        saved = load("cart", user)
+        cart = saved["state"]
+        if order not in cart["orders"]:
+            if not cart["items"]:
+                raise Refusal("the cart is empty")
+            cart["orders"][order], cart["items"] = cart["items"], {}
+            # The order must be stored before its saga starts, so this save does not wait for the turn's end.
+            save = {**saved, "fence": int(self.headers["Ringway-Fence"])}
+            ringway("PUT", f"actors/cart/{quote(user, safe='')}", save)
         ringway("PUT", f"sagas/{quote(order, safe='')}", order_plan(user, cart["orders"][order]))
         return {"order": order}
 

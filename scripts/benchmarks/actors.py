@@ -20,7 +20,7 @@ from lab import (
 )
 
 from . import wrk
-from .contenders import Node, await_ring, fetch, run_nginx, static_app
+from .contenders import Node, fetch, static_app
 from .cost import microseconds_per_request
 from .rivals import VALUE, Etcd
 from .traffic import KEYS, Traffic
@@ -63,44 +63,6 @@ def turns(settings: Settings) -> None:
         ]
         memory = [f"{before:.1f} MiB", f"{node.process.memory('VmRSS'):.1f} MiB"]
         print_table(["actor", "sticky", "ratio", "memory before", f"after {touched:,} keys"], [row + memory])
-
-
-def saves(settings: Settings) -> None:
-    """Turns that each save 256 bytes of state, through each of three nodes in turn, beside etcd's puts"""
-    with Lab(settings) as lab:
-        ports, nodes = [free_port() for _ in range(3)], list[Node]()
-        for number, port in enumerate(ports):
-            nodes.append(Node(lab, f"n{number}", port, nodes, ROUTES, None, expect=3))
-        # nginx plays an app that has its state in memory: the caller's header stands for the cached version.
-        body = f'{{"state": "{VALUE[2:]}", "version": $http_version, "fence": $http_ringway_fence}}'
-        apps = "".join(
-            f"""upstream api{port} {{ server 127.0.0.1:{node.api};
-                keepalive 128; keepalive_requests 1000000000; }}
-            server {{ listen 127.0.0.1:{port}; location / {{
-                proxy_pass http://api{port}/v1/actors/; proxy_method PUT; proxy_set_body '{body}';
-                proxy_http_version 1.1; proxy_set_header Connection ""; proxy_set_header Host localhost;
-            }} }}"""
-            for node, port in zip(nodes, ports, strict=True)
-        )
-        run_nginx(lab, ports[0], apps, None)
-        await_ring(nodes, 3)
-        until("all stand", lambda: len(nodes[0].ask("/v1/roles/primary").get("candidates", [])) == 3)
-        etcd = Etcd(lab)
-
-        def ours(node: Node) -> float:
-            # wrk makes one request that it never sends, so the count begins at 1.
-            key, version = f"(n - 1) % {wrk.KEYS}", f"math.floor((n - 1) / {wrk.KEYS})"
-            script = wrk.stream(
-                f'wrk.format("POST", "/carts/{next(_runs)}-" .. {key}, {{ Version = {version} }})'
-            )
-            return wrk.run(lab, node.port, script, 64, settings.seconds).rate
-
-        rates = take_turns(
-            min(settings.rounds, 3),
-            {"Ringway": lambda: mean(map(ours, nodes)), "etcd": partial(etcd.puts, 64)},
-        )
-        HEADLINES["Actor turns that save, against etcd's puts"] = ratio(rates["Ringway"], rates["etcd"])[0]
-        print_rates(rates, "etcd")
 
 
 def saga_script(steps: list[dict[str, object]], query: str = "") -> str:

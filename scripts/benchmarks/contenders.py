@@ -91,11 +91,12 @@ def certificate(lab: Lab) -> Path:
     return path
 
 
-def run_nginx(lab: Lab, port: int, http: str, core: int | None) -> Server:
+def run_nginx(lab: Lab, port: int, http: str, core: int | None, modules: Sequence[Path] = ()) -> Server:
     temporary = "".join(
         f"{kind}_temp_path {lab.directory};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
     )
     config = lab.file(f"""
+        {"".join(f"load_module {module};" for module in modules)}
         daemon off; master_process off; pid {lab.file()};
         events {{ worker_connections 8192; }}
         http {{ access_log off; keepalive_requests 1000000000; client_body_buffer_size 1m;

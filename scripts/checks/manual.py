@@ -14,7 +14,16 @@ from pathlib import Path
 
 from lab import REPOSITORY, Lab, Process, until
 
-FEATURES = ["gateway", "resilience", "idempotency", "queues", "actors", "sagas", "high-availability"]
+FEATURES = [
+    "gateway",
+    "resilience",
+    "idempotency",
+    "queues",
+    "actors",
+    "memory",
+    "sagas",
+    "high-availability",
+]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ["tutorial", *FEATURES])]
 
 

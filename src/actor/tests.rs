@@ -49,16 +49,19 @@ impl Rig {
     }
 
     fn save_command(value: u64, version: u64, fence: u64) -> Save {
-        let state = State { state: RawJson::of(&value), version, fence };
-        Save { address: address(), state, send: BTreeMap::new(), trace: None }
+        let state = State { state: RawJson::of(&value), version, fence, ..State::default() };
+        Save { address: address(), state, send: BTreeMap::new(), trace: None, uncached: None }
     }
 
     fn save(&mut self, value: u64, version: u64, fence: u64) -> Result<u64, Problem> {
-        self.store.apply(Self::save_command(value, version, fence))
+        self.store.apply(Self::save_command(value, version, fence)).map(Result::unwrap)
     }
 
     fn delete(&mut self) {
-        self.store.apply(Erase { address: address(), version: None, fence: None }).unwrap();
+        self.store
+            .apply(Erase { address: address(), version: None, fence: None, uncached: None })
+            .unwrap()
+            .unwrap();
     }
 }
 
@@ -112,4 +115,47 @@ fn nothing_is_saved_if_an_event_cannot_be_sent() {
     let send = BTreeMap::from([("missing".parse().unwrap(), vec![event])]);
     let refusal = rig.store.apply(Save { send, ..Rig::save_command(10, 0, rig.fence()) }).unwrap_err();
     assert_eq!((refusal.code, rig.store.answer(address()).version), (Code::NotFound, 0));
+}
+
+impl Rig {
+    fn commit(&mut self, turn: u64, read_version: Option<u64>) -> Result<u64, Problem> {
+        let state = State {
+            fence: self.fence(),
+            turn: Some(turn),
+            cached_by: Some(self.session),
+            ..State::default()
+        };
+        self.store.apply(CommitTurn {
+            address: address(),
+            state,
+            read_version,
+            sends: Vec::new(),
+            reply: None,
+            batch: None,
+        })
+    }
+}
+
+#[test]
+fn a_turn_cannot_commit_over_a_version_that_it_did_not_read() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.save(10, 0, rig.fence()).unwrap(), 1);
+    assert_stale(rig.commit(7, Some(0)), "the version 0");
+    assert!(!rig.store.apply(WasCommitted { address: address(), turn: 7 }));
+    assert_eq!((rig.commit(8, Some(1)).unwrap(), rig.commit(9, None).unwrap()), (2, 3));
+    assert!(rig.store.apply(WasCommitted { address: address(), turn: 9 }));
+}
+
+#[test]
+fn a_cached_state_is_written_only_once_its_node_has_stopped_caching_it_or_is_gone() {
+    let mut rig = Rig::new();
+    let erase = |uncached| Erase { address: address(), version: None, fence: None, uncached };
+    let version = rig.commit(7, None).unwrap();
+    let cached = rig.store.apply(erase(Some(version - 1))).unwrap().unwrap_err();
+    assert_eq!((&*cached.node, cached.session, cached.version), ("n1", rig.session, version));
+    assert!(rig.store.apply(Rig::save_command(10, version, rig.fence())).unwrap().is_err());
+    assert!(rig.store.apply(erase(Some(version))).unwrap().is_ok());
+    rig.commit(8, None).unwrap();
+    rig.replace_owner();
+    assert!(rig.store.apply(erase(None)).unwrap().is_ok());
 }

@@ -52,6 +52,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::SwaggerUi;
 
+use crate::actor::States;
 use crate::config::{Name, Tokens};
 use crate::dispatch::{Breakers, CurrentPlan, Directory, Dispatcher, OwnCalls};
 use crate::events::Events;
@@ -87,6 +88,7 @@ pub struct Api {
     pub breakers: Breakers,
     pub dispatcher: Arc<Dispatcher>,
     pub own_calls: Arc<OwnCalls>,
+    pub states: States,
     pub sagas: Arc<saga::Runner>,
     pub events: Events,
     pub metrics: Metrics,

@@ -10,7 +10,7 @@ use super::destination::services::Service;
 use super::plan::{CurrentPlan, Plan};
 use super::route_policy::RoutePolicy;
 use super::routing::{Routing, affinity, key};
-use crate::idempotency::{self, IdempotencyKeys, Scope};
+use crate::idempotency::{self, IdempotencyKeys, RINGWAY_CLAIM, Scope};
 use crate::problem::Problem;
 use crate::proxy::{Failure, Outbound, Reply};
 use crate::resilience::BodyMemory;
@@ -95,9 +95,10 @@ impl Dispatcher {
         let mut request = request.duplicate();
         let _while_the_caller_waits = request.abandoned.get_or_insert_default().clone().drop_guard();
         // This future may outlive the caller, so it cannot borrow the caller's routing.
-        let send = async move {
+        let send = async move |claim| {
             let routing = plan.routes.resolve(&request.method, &request.target, &request.headers)?;
             let target = target_of(&routing, &mut request)?;
+            request.headers.extend(routing.actor.as_ref().map(|_| (RINGWAY_CLAIM, claim)));
             // The key promises one run, so not even an idempotent method makes the request repeatable.
             let is_repeatable = routing.route_policy.dedupes;
             sender.send(&mut request, target, &routing.route_policy.policy, is_repeatable).await

@@ -35,6 +35,8 @@ pub use destination::{BreakerStatus, DestinationFactory};
 pub use dispatcher::Dispatcher;
 pub use holder::Holders;
 pub use holder::leader::Leaders;
+pub use holder::running::TurnContext;
+pub use holder::transaction::{CommitError, Companion, HeldSave, MailboxBatch, SaveOutcome, Transactions};
 pub use holder::turns::Actors;
 pub use own_calls::{CallTarget, OwnCalls, describe_reply};
 pub use peer_requests::PeerRequests;

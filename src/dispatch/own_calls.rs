@@ -13,6 +13,7 @@ use super::destination::directory::Directory;
 use super::destination::services::Service;
 use super::destination::{Admission, subject};
 use super::holder::Holders;
+use super::holder::transaction::MailboxBatch;
 use super::holder::turns::Arrival;
 use super::plan::CurrentPlan;
 use crate::config::{Name, Policy};
@@ -52,16 +53,16 @@ impl OwnCalls {
         Outbound::post(host, path, source, json)
     }
 
-    /// Sends a queue's batch to this node's app. If `actor` is given, the batch waits for that actor's turn.
+    /// Sends a queue's batch or a release to this node's app. A batch from a durable mailbox waits for its actor's turn.
     pub async fn send_to_local_app(
         &self,
         request: &mut Outbound,
-        actor: Option<&Actor>,
+        mailbox: Option<(Actor, MailboxBatch)>,
         options: &SendOptions,
     ) -> Result<Response<Reply>, Failure> {
-        match (actor, &self.directory.app) {
-            (Some(actor), _) => {
-                self.holders.actors.take_turn(actor, request, Arrival::Delivered, options).await
+        match (mailbox, &self.directory.app) {
+            (Some((actor, batch)), _) => {
+                self.holders.actors.take_turn(&actor, request, Arrival::Delivered(batch), options).await
             }
             (None, Some(app)) => {
                 app.send(request, Admission::Delivery, || subject::of(request, None), options).await

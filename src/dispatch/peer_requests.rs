@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::Response;
 use http::header::HOST;
+use http::{HeaderMap, Response};
 use tokio_util::sync::CancellationToken;
 
 use super::destination::directory::Directory;
 use super::destination::epochs::{KeyInUse, RINGWAY_POSITION};
-use super::destination::notices::Notice;
+use super::destination::notices::{Notice, RINGWAY_STOP_CACHING};
 use super::destination::{Admission, subject};
 use super::holder::Holders;
-use super::holder::forwarding::{ForwardedTurn, RINGWAY_TURN, RINGWAY_WITHDRAW};
+use super::holder::forwarding::{ForwardedTurn, RINGWAY_MAILBOX, RINGWAY_WITHDRAW};
 use super::holder::leader::RINGWAY_LEADER_OF;
 use super::plan::{CurrentPlan, Plan};
 use super::route_policy::RoutePolicy;
@@ -51,21 +51,10 @@ impl PeerRequests {
     /// Gives a forwarded request to the local app. The entry node enforces the route's timeout, by closing the
     /// link.
     pub async fn deliver(&self, request: &mut Outbound) -> Result<Response<Reply>, Failure> {
-        if let Some(ticket) = request.headers.get(RINGWAY_WITHDRAW) {
-            return self.holders.actors.forwarder.withdraw(ticket);
-        }
         if request.target == "/_ringway" && !request.headers.contains_key(RINGWAY_SOURCE) {
-            Notice::StoodIn
-                .read(&request.headers)
-                .into_iter()
-                .for_each(|arcs| self.directory.epochs.note_stand_in(arcs));
-            Notice::Waiting
-                .read(&request.headers)
-                .into_iter()
-                .for_each(|arcs| self.holders.actors.active.want(arcs));
-            return Ok(Response::new(Bytes::new().into()));
+            return self.take_notice(&request.headers).map(|()| Response::new(Bytes::new().into()));
         }
-        let forwarded_turn = request.headers.get(RINGWAY_TURN).and_then(ForwardedTurn::read);
+        let forwarded_turn = request.headers.get(RINGWAY_MAILBOX).and_then(ForwardedTurn::read);
         let plan = self.plan.get();
         let Forwarded { role, key, activation, is_concurrent, route_policy } =
             self.validate_forwarded(&plan, request, forwarded_turn.as_ref())?;
@@ -95,6 +84,25 @@ impl PeerRequests {
             );
         }
         Ok(reply)
+    }
+
+    /// Handles a request that is for this node itself, and not for its app.
+    fn take_notice(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let actors = &self.holders.actors;
+        if let Some(ticket) = headers.get(RINGWAY_WITHDRAW) {
+            return actors.forwarder.withdraw(ticket);
+        }
+        if let Some(value) = headers.get(RINGWAY_STOP_CACHING) {
+            // An earlier process with this node's name could still be caching, so the session must be this process's.
+            let session = format!("{} ", self.holders.lease.watch().borrow().id);
+            let key = value.to_str().ok().and_then(|text| text.strip_prefix(&session)?.parse().ok());
+            let key =
+                key.ok_or_else(|| Failure::not_sent(Code::NotFound, "this node has another session"))?;
+            actors.context.transactions.stop_caching(Position(key));
+        }
+        Notice::StoodIn.read(headers).into_iter().for_each(|arcs| self.directory.epochs.note_stand_in(arcs));
+        Notice::Waiting.read(headers).into_iter().for_each(|arcs| actors.active.want(arcs));
+        Ok(())
     }
 
     /// Routes a forwarded request by this node's own routes.

@@ -5,8 +5,10 @@
 //! - A repeated request only reads from the store.
 //! - A key is freed only when the app is known to have done nothing.
 //! - A 307 or 308 allows the key to be used once more, for the same request at the reply's `Location`.
-//! - All this work happens on the node that the request reached first, and continues if the caller hangs up.
+//! - This work happens on the node that the request reached first, and continues if the caller hangs up. The exception
+//!   is an actor's turn that holds a save, whose owner stores the reply.
 
+mod handover;
 mod machine;
 mod query;
 mod reply;
@@ -14,7 +16,9 @@ mod request;
 
 use std::time::Duration;
 
+pub use handover::{RINGWAY_CLAIM, TurnClaim};
 use http::{HeaderValue, Response};
+pub use machine::TurnOutcome;
 pub use machine::admin::{Clear, ClearRoute, Lookup, MAX_LISTED};
 use machine::usage::Budget;
 use machine::{Claim, ClaimResult, EarlierUse, Ending, REDIRECT_MARK, Recall, Settle};
@@ -108,14 +112,14 @@ impl IdempotencyKeys {
     }
 
     /// Runs `send` if the key is unused. Otherwise replays the earlier reply, or returns an error that says why the
-    /// request cannot run.
-    pub async fn run_once(
+    /// request cannot run. `send` gets the value of [`RINGWAY_CLAIM`], for a request that takes a turn.
+    pub async fn run_once<F: Future<Output = Result<Response<Reply>, Failure>> + Send>(
         &self,
         scope: &Scope<'_>,
         key: String,
         request: KeyedRequest,
         memory: Account,
-        send: impl Future<Output = Result<Response<Reply>, Failure>> + Send + 'static,
+        send: impl FnOnce(HeaderValue) -> F + Send + 'static,
     ) -> Result<Response<Reply>, Problem> {
         let Self { store, lease } = self;
         let no_store = || not_sent(StoreError::Unavailable(store.unavailable_reason()));
@@ -180,12 +184,12 @@ async fn recall(claim: &Claim, store: &Store) -> Result<Option<EarlierUse>, Prob
 }
 
 /// Claims the key, runs `send`, and stores the outcome.
-async fn run(
+async fn run<F: Future<Output = Result<Response<Reply>, Failure>>>(
     claim: Claim,
     request: KeyedRequest,
     store: Store,
     memory: Account,
-    send: impl Future<Output = Result<Response<Reply>, Failure>>,
+    send: impl FnOnce(HeaderValue) -> F,
 ) -> Result<Response<Reply>, Problem> {
     let settle = |ending, redirect| {
         let store = store.clone();
@@ -214,14 +218,26 @@ async fn run(
             return Err(not_sent(error));
         }
     };
-    let (ending, result) = read_ending(send.await, reply_room, &memory).await;
+    let mut result = send(claim.to_header(reply_room)).await;
+    let is_committed = result.as_mut().is_ok_and(|reply| claim.is_committed_by(reply));
     let redirect = result.as_ref().ok().and_then(|reply| request.redirect_in(reply));
-    let is_reply = !matches!(ending, None | Some(Ending::Unknown));
+    let (ending, result) = match is_committed {
+        true if redirect.is_none() => return Ok(result?),
+        true => (None, result),
+        false => read_ending(result, reply_room, &memory).await,
+    };
+    let is_reply = is_committed || !matches!(ending, None | Some(Ending::Unknown));
+    let not_stored = |cause: &str| {
+        let detail = format!("the app answered, but {cause}; repeat the request with the same key");
+        Code::StoreUnavailable.because(detail).with_outcome(Outcome::Unknown)
+    };
     match timeout(STORE_WAIT, settle(ending, redirect)).await {
-        Err(_) | Ok(Err(_)) if is_reply => {
-            let detail = "the app answered, but the reply has not been stored yet; repeat the request with the same key";
-            Err(Code::StoreUnavailable.because(detail).with_outcome(Outcome::Unknown))
-        }
+        // An attempt whose reply was lost has committed, so its reply is the request's reply.
+        Ok(Ok(true)) if !is_committed => match recall(&claim, &store).await {
+            Ok(Some(earlier)) => answer_repeat(earlier, &memory),
+            _ => Err(not_stored("its stored reply cannot be read")),
+        },
+        Err(_) | Ok(Err(_)) if is_reply => Err(not_stored("the reply has not been stored yet")),
         _ => Ok(result?),
     }
 }

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 
 use crate::config::Name;
 use crate::ring::{Arcs, Position};
+use crate::roster::Fences;
 use crate::runtime::Instant;
 
 /// The most keys in one release.
@@ -74,6 +75,8 @@ struct Entry {
     last_used: Instant,
     due: Option<Reason>,
     is_in_batch: bool,
+    /// Whether the app's memory of the key may hold a change that was discarded.
+    is_tainted: bool,
 }
 
 /// A guard that keeps a key from being released while a request uses it.
@@ -82,13 +85,22 @@ pub struct InUse {
     id: KeyId,
 }
 
-/// The keys for one release, each with its epoch.
+/// The keys for one release.
 pub struct Batch {
     pub policy: Arc<ReleasePolicy>,
     pub reason: Reason,
-    pub keys: Vec<(KeyId, u64)>,
+    pub keys: Vec<DueKey>,
     /// When the last of the keys became ready to be released.
     pub ready_at: Instant,
+}
+
+pub struct DueKey {
+    pub id: KeyId,
+    /// The key's epoch, which for an actor is also its fence.
+    pub epoch: u64,
+    /// Whether a turn's save was discarded under this epoch. A state that the app returns for the key may then include
+    /// the discarded change, and must not be saved.
+    pub is_tainted: bool,
 }
 
 /// A key of a route with `on_release`, as a request names it.
@@ -103,17 +115,25 @@ impl ActiveKeys {
         Arc::new(Self { table: Mutex::default(), limit: limit as usize, has_work: Notify::new() })
     }
 
-    /// Marks an actor's key as in use. Returns `None` while the key must first be released, because a release is under
-    /// way or the app has the key under another epoch. That release then goes first.
-    pub fn try_use(self: &Arc<Self>, activation: &Activation, epoch: u64) -> Option<InUse> {
+    /// Returns the fence for a request to an actor, and marks the key as in use if there is an `activation`. An active key
+    /// keeps its fence for as long as that is good.
+    ///
+    /// Returns `None` while the key must first be released, because a release is under way or the app has the key under
+    /// an outdated fence. That release then goes first.
+    pub fn try_use(
+        self: &Arc<Self>,
+        activation: Option<&Activation>,
+        fences: Fences,
+    ) -> Option<(u64, Option<InUse>)> {
+        let Some(activation) = activation else { return Some((fences.current, None)) };
         let id = KeyId::of(activation);
         let mut table = self.table();
-        let Some(entry) = table.entries.get(&id).filter(|entry| entry.epoch != epoch || entry.is_leaving())
-        else {
-            return Some(self.mark_in_use(&mut table, id, activation, epoch));
-        };
-        if entry.epoch != epoch {
+        let (fence, is_leaving) =
+            table.entries.get(&id).map_or((fences.current, false), |entry| (entry.epoch, entry.is_leaving()));
+        if fence < fences.oldest {
             table.mark_due(&id, Reason::Moved, Instant::now());
+        } else if !is_leaving {
+            return Some((fence, Some(self.mark_in_use(&mut table, id, activation, fence))));
         }
         table.wanted.insert(Arcs::number_of(Position(id.position)));
         self.has_work.notify_one();
@@ -134,7 +154,15 @@ impl ActiveKeys {
     ) -> InUse {
         let users = table.remove(&id).map_or(0, |entry| entry.users) + 1;
         let policy = activation.policy.clone();
-        let entry = Entry { policy, epoch, users, last_used: Instant::now(), due: None, is_in_batch: false };
+        let entry = Entry {
+            policy,
+            epoch,
+            users,
+            last_used: Instant::now(),
+            due: None,
+            is_in_batch: false,
+            is_tainted: false,
+        };
         table.entries.insert(id.clone(), entry);
         InUse { keys: self.clone(), id }
     }
@@ -207,7 +235,7 @@ impl ActiveKeys {
                 keys: Vec::new(),
                 ready_at,
             });
-            batch.keys.push((id, entry.epoch));
+            batch.keys.push(DueKey { id, epoch: entry.epoch, is_tainted: entry.is_tainted });
             batch.ready_at = batch.ready_at.max(ready_at);
         }
         batch
@@ -216,7 +244,7 @@ impl ActiveKeys {
     /// Forgets a batch's keys, whether or not the app has released them.
     pub fn finish(&self, batch: &Batch) {
         let mut table = self.table();
-        for (id, _) in &batch.keys {
+        for DueKey { id, .. } in &batch.keys {
             if table.entries.get(id).is_some_and(|entry| entry.is_in_batch) {
                 table.remove(id);
             }
@@ -291,6 +319,20 @@ impl KeyId {
     }
 }
 
+impl InUse {
+    /// Makes the key due for release, because its fence is about to be raised.
+    pub fn end_epoch(&self, is_tainted: bool) {
+        let mut table = self.keys.table();
+        table.mark_due(&self.id, Reason::Moved, Instant::now());
+        table.entries.get_mut(&self.id).expect("a key that is in use stays active").is_tainted |= is_tainted;
+    }
+
+    /// Whether the key will be released as soon as no request uses it.
+    pub fn is_leaving(&self) -> bool {
+        self.keys.table().entries[&self.id].is_leaving()
+    }
+}
+
 impl Drop for InUse {
     fn drop(&mut self) {
         let table = &mut *self.keys.table();
@@ -319,42 +361,54 @@ mod tests {
         Activation { policy: policy.into(), key: key.to_string().into_bytes().into() }
     }
 
+    fn enter(keys: &Arc<ActiveKeys>, key: impl ToString, fence: u64) -> Option<InUse> {
+        keys.try_use(Some(&room(key)), Fences { oldest: fence, current: fence })?.1
+    }
+
     fn keys_of(batch: &Batch) -> Vec<String> {
-        batch.keys.iter().map(|(id, _)| String::from_utf8_lossy(&id.key).into()).collect()
+        batch.keys.iter().map(|due| String::from_utf8_lossy(&due.id.key).into()).collect()
     }
 
     #[test]
     fn a_moved_key_is_released_after_its_last_request_and_before_its_next() {
         let keys = ActiveKeys::new(10);
-        let running = keys.try_use(&room("a"), 7).unwrap();
+        let running = enter(&keys, "a", 7).unwrap();
         keys.mark_moved(|_, epoch| epoch == 7);
-        assert!(keys.next_batch().is_none() && keys.try_use(&room("a"), 8).is_none());
+        assert!(keys.next_batch().is_none() && enter(&keys, "a", 8).is_none());
         drop(running);
         let batch = keys.next_batch().unwrap();
-        assert_eq!((batch.reason, batch.keys[0].1), (Reason::Moved, 7));
+        assert_eq!((batch.reason, batch.keys[0].epoch), (Reason::Moved, 7));
         assert!(keys.moved().is_some_and(|(arcs, count)| arcs.contains(Position::of(b"a")) && count == 1));
-        assert!(keys.try_use(&room("a"), 8).is_none() && keys.next_batch().is_none());
+        assert!(enter(&keys, "a", 8).is_none() && keys.next_batch().is_none());
         keys.finish(&batch);
-        assert!(keys.moved().is_none() && keys.try_use(&room("a"), 8).is_some());
+        assert!(keys.moved().is_none() && enter(&keys, "a", 8).is_some());
+    }
+
+    #[test]
+    fn an_active_key_keeps_its_fence_when_only_the_floor_for_all_keys_rises() {
+        let keys = ActiveKeys::new(10);
+        drop(enter(&keys, "active", 7));
+        let fence_of = |key| keys.try_use(Some(&room(key)), Fences { oldest: 7, current: 9 }).unwrap().0;
+        assert_eq!([fence_of("active"), fence_of("new")], [7, 9]);
     }
 
     #[test]
     fn a_request_cancels_an_idle_release_that_has_not_begun_and_an_open_request_prevents_one() {
         let keys = ActiveKeys::new(10);
-        let _open = keys.try_use(&room("open"), 7);
-        ["idle", "back"].iter().for_each(|key| drop(keys.try_use(&room(key), 7)));
+        let _open = enter(&keys, "open", 7);
+        ["idle", "back"].iter().for_each(|key| drop(enter(&keys, key, 7)));
         keys.mark_idle(Instant::now());
         assert!(keys.next_batch().is_none());
         keys.mark_idle(Instant::now() + IDLE_TIME);
-        assert!(keys.try_use(&room("back"), 7).is_some());
+        assert!(enter(&keys, "back", 7).is_some());
         assert_eq!(keys_of(&keys.next_batch().unwrap()), ["idle"]);
-        assert!(keys.try_use(&room("idle"), 7).is_none() && keys.moved().is_none());
+        assert!(enter(&keys, "idle", 7).is_none() && keys.moved().is_none());
     }
 
     #[test]
     fn past_the_limit_the_keys_that_have_been_idle_for_the_longest_are_released() {
         let keys = ActiveKeys::new(20);
-        (0..21).for_each(|key| drop(keys.try_use(&room(key), 7)));
+        (0..21).for_each(|key| drop(enter(&keys, key, 7)));
         keys.mark_idle(Instant::now());
         let released = keys_of(&keys.next_batch().unwrap());
         assert!(["0", "1", "2"].iter().all(|key| released.contains(&key.to_string())) && released.len() < 10);
@@ -363,7 +417,7 @@ mod tests {
     #[test]
     fn keys_that_requests_wait_for_go_first_and_every_key_is_released_once() {
         let keys = ActiveKeys::new(5000);
-        (0..3000).for_each(|key| drop(keys.try_use(&room(key), 7)));
+        (0..3000).for_each(|key| drop(enter(&keys, key, 7)));
         keys.mark_moved(|_, _| true);
         let last =
             (0..3000).map(|key| key.to_string()).max_by_key(|key| Position::of(key.as_bytes()).0).unwrap();

@@ -60,14 +60,10 @@ impl ConcurrentRequests {
         let admit = || {
             // As for a turn, the lock is held from reading the assignment to recording the request.
             let mut groups = self.groups();
-            let fence = match self.ownership.permission(actor.position()) {
-                Permission::Granted { fence } => fence,
+            let (fence, in_use) = match self.ownership.permission(actor.position()) {
+                Permission::Granted(fences) => self.active.try_use(activation, fences)?,
                 Permission::NotYet => return None,
                 Permission::Denied => return Some(None),
-            };
-            let in_use = match activation {
-                Some(activation) => Some(self.active.try_use(activation, fence)?),
-                None => None,
             };
             let group = groups.entry((actor.clone(), fence)).or_insert_with(Group::new);
             // A lease can run out and then be renewed in the same session, which leaves the fence as it was.
@@ -122,11 +118,14 @@ impl ConcurrentRequests {
     pub(super) fn stop_outdated(&self, now: Instant) -> Option<Instant> {
         let mut groups = self.groups();
         for (id, group) in groups.iter_mut() {
-            match self.ownership.permission(id.0.position()) {
-                Permission::Granted { fence } if fence == id.1 => continue,
-                // This node still has the key. Unless it must release the key, only the streams must end, so that they
+            match (self.ownership.permission(id.0.position()), &group.in_use) {
+                (Permission::Granted(fences), None) if id.1 == fences.current => continue,
+                (Permission::Granted(fences), Some(key)) if id.1 >= fences.oldest && !key.is_leaving() => {
+                    continue;
+                }
+                // This node still has the key, and need not release it. Only the streams must end, so that they
                 // reconnect with the new fence.
-                Permission::Granted { .. } if group.in_use.is_none() => {}
+                (Permission::Granted(_), None) => {}
                 _ => group.deadline = group.deadline.or(Some(now + GRACE)),
             }
             group.closing.cancel();

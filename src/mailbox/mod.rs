@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use active::{Activation, ActiveKeys, Batch, InUse, Reason, ReleasePolicy};
+pub use active::{Activation, ActiveKeys, Batch, DueKey, InUse, Reason, ReleasePolicy};
 pub use concurrent::ConcurrentRequests;
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};
@@ -85,7 +85,7 @@ pub struct MailboxSlot {
     /// The request's key, if its actor has `on_release`.
     pub activation: Option<Activation>,
     /// Keeps that key from being released during the turn.
-    in_use: Option<InUse>,
+    pub in_use: Option<InUse>,
     _acting: ActivityGuard,
 }
 
@@ -93,7 +93,7 @@ pub struct MailboxSlot {
 #[derive(Clone, Copy)]
 pub struct Turn {
     pub fence: u64,
-    /// A random, non-zero id that identifies the turn in `Ringway-Chain`.
+    /// A random, non-zero id that identifies the turn in `Ringway-Turn` and `Ringway-Chain`.
     pub id: u64,
 }
 
@@ -204,11 +204,8 @@ impl MailboxSlot {
             // therefore either sees this turn, or adopts a version no newer than this turn's.
             let _shard = mailboxes.shard(mailbox.position);
             match mailboxes.ownership.permission(mailbox.position) {
-                Permission::Granted { fence } => {
-                    let in_use = match &self.activation {
-                        Some(activation) => Some(mailboxes.active.try_use(activation, fence)?),
-                        None => None,
-                    };
+                Permission::Granted(fences) => {
+                    let (fence, in_use) = mailboxes.active.try_use(self.activation.as_ref(), fences)?;
                     let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };
                     mailbox.fence.store(turn.fence, Relaxed);
                     mailbox.turn_id.store(turn.id, Relaxed);

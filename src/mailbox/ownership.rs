@@ -5,16 +5,14 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::ring::Position;
-use crate::roster::Roster;
+use crate::roster::{Fences, Roster};
 use crate::runtime::timeout;
 use crate::session::{ActivityGuard, Lease};
 use crate::store::RETRY_PAUSE;
 
 #[derive(Clone, Copy)]
 pub enum Permission {
-    Granted {
-        fence: u64,
-    },
+    Granted(Fences),
     /// This node owns the key, but an earlier owner may still be running a turn for it.
     NotYet,
     /// Another node owns the key, or this node's lease has run out.
@@ -63,7 +61,7 @@ impl Ownership for RosterOwnership {
         let owner = assignment.owner(key).map(|seat| seat.session);
         match self.lease.live_session().filter(|session| owner == Some(*session)) {
             Some(session) if assignment.is_free_for(session, key) => {
-                Permission::Granted { fence: assignment.fence_of(key) }
+                Permission::Granted(assignment.fences_of(key))
             }
             Some(_) => Permission::NotYet,
             None => Permission::Denied,
@@ -75,12 +73,19 @@ impl Ownership for RosterOwnership {
     }
 
     fn end_request(&self, key: Position, fence: u64) {
-        if fence != self.roster.assignment().fence_of(key) {
+        if self.roster.assignment().is_outdated(key, fence) {
             self.roster.old_request_ended.notify_one();
         }
     }
 
     fn activity_guard(&self) -> ActivityGuard {
         self.lease.act()
+    }
+}
+
+impl RosterOwnership {
+    /// Whether this node holds the key now, and has done so ever since it had this fence.
+    pub fn has_held_since(&self, key: Position, fence: u64) -> bool {
+        matches!(self.permission(key), Permission::Granted(fences) if fence >= fences.oldest)
     }
 }

@@ -38,8 +38,12 @@ impl Ownership for Scripted {
     }
 }
 
+fn granted(fence: u64) -> Permission {
+    Permission::Granted(crate::roster::Fences { oldest: fence, current: fence })
+}
+
 fn mailboxes(capacity: u32) -> (Arc<Mailboxes>, Scripted) {
-    let permission = Arc::new(Mutex::new(Permission::Granted { fence: 7 }));
+    let permission = Arc::new(Mutex::new(granted(7)));
     let ownership = Scripted { permission, changes: watch::Sender::default() };
     (Mailboxes::new(capacity, ownership.clone(), ActiveKeys::new(10)), ownership)
 }
@@ -111,7 +115,7 @@ async fn a_turn_waits_for_the_earlier_owner_and_is_reported_until_it_ends() {
     let mut slot = join(&mailboxes, "a");
     let mut turn = Box::pin(slot.turn());
     assert!(is_waiting(&mut turn));
-    ownership.set(Permission::Granted { fence: 9 });
+    ownership.set(granted(9));
     assert_eq!(turn.await.unwrap().fence, 9);
 
     assert_eq!(mailboxes.running(), [(cart("a").position().0, 9)]);
@@ -126,7 +130,7 @@ async fn a_forwarded_request_holds_up_the_queue_but_not_a_request_that_followed_
     ownership.set(Permission::Denied);
     assert!(forwarded.turn().await.is_none());
 
-    ownership.set(Permission::Granted { fence: 9 });
+    ownership.set(granted(9));
     assert!(behind.turn().now_or_never().is_none());
     let mut followed = mailboxes.join(&cart("a"), &[], true).unwrap();
     assert!(followed.turn().now_or_never().flatten().is_some());
@@ -142,7 +146,7 @@ async fn a_concurrent_request_holds_its_key_until_it_is_told_to_stop_and_ends() 
     let now = runtime::Instant::now();
     assert!(requests.stop_outdated(now).is_none() && !must_stop(true));
 
-    ownership.set(Permission::Granted { fence: 8 });
+    ownership.set(granted(8));
     assert!(requests.stop_outdated(now).is_none() && must_stop(true) && !must_stop(false));
 
     ownership.set(Permission::Denied);

@@ -142,7 +142,7 @@ impl Node {
             links.clone(),
             threads::start("store")?,
         );
-        let is_stuck = Arc::<AtomicBool>::default();
+        let is_stuck = store.stuck_flag();
         let lease = Lease::start(name.clone(), store.clone(), is_stuck.clone());
         let roles =
             Roles::start(&name, config, store.clone(), lease.clone(), membership.view(), events.clone());
@@ -179,8 +179,7 @@ impl Node {
         let main_thread = Handle::current();
         let gossip_thread = threads::start("gossip")?;
         spawn_forever(&main_thread, "announcing notices", store.clone().announce_notices(events.clone()));
-        let releasers =
-            parts::start_releasers(config, &cluster, &dispatch.own_calls, &workers.handles()[0], &metrics);
+        let releasers = parts::start_releasers(config, &cluster, &dispatch, &workers.handles()[0], &metrics);
         let consumers = Arc::new(ConsumerContext {
             me: name.clone(),
             instance,
@@ -233,6 +232,7 @@ impl Node {
             directory: dispatch.directory.clone(),
             plan: dispatch.plan.clone(),
             breakers: dispatch.breakers.clone(),
+            states: dispatch.states.clone(),
             dispatcher: dispatch.dispatcher.clone(),
             own_calls: dispatch.own_calls.clone(),
             sagas,

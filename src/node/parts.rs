@@ -7,10 +7,11 @@ use anyhow::Result;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use crate::actor::States;
 use crate::config::{Config, Name};
 use crate::dispatch::{
     Actors, AppErrors, Breakers, CurrentPlan, DestinationFactory, Directory, Dispatcher, Holders, Leaders,
-    OwnCalls, PeerRequests, Sender,
+    OwnCalls, PeerRequests, Sender, TurnContext,
 };
 use crate::events::Events;
 use crate::gossip::{AppHealth, Membership};
@@ -48,6 +49,7 @@ pub struct Dispatch {
     pub dispatcher: Arc<Dispatcher>,
     pub peer_requests: Arc<PeerRequests>,
     pub own_calls: Arc<OwnCalls>,
+    pub states: States,
     /// Cancelling this token closes every WebSocket and event stream, so that their clients reconnect elsewhere.
     pub stop_streams: CancellationToken,
 }
@@ -68,14 +70,22 @@ impl Dispatch {
         let factory = DestinationFactory::new(config, events.clone(), descriptors);
         let plan = CurrentPlan::new(config, factory.clone(), membership.clone())?;
         let directory = Directory::start(me, &config.app, factory, links.clone(), membership.view(), metrics);
-        let (mailboxes, concurrent_requests) = start_mailboxes(config, cluster, metrics);
+        let body_memory = BodyMemory::new(config.limits.body_memory);
+        let ownership = RosterOwnership { roster: roster.clone(), lease: lease.clone() };
+        let states = States::start(store.clone(), ownership.clone(), directory.clone());
+        let turns = TurnContext {
+            roster: roster.clone(),
+            transactions: Arc::new(states.clone()),
+            reply_memory: body_memory.account(&Arc::default()),
+        };
+        let (mailboxes, concurrent_requests) = start_mailboxes(config, cluster, ownership, metrics);
         let holders = Arc::new(Holders {
             directory: directory.clone(),
             leaders: Leaders::new(directory.clone(), roles.clone(), replay_size, events.clone(), metrics),
             actors: Actors::new(
                 config,
                 directory.clone(),
-                roster.clone(),
+                turns,
                 mailboxes,
                 concurrent_requests,
                 plan.clone(),
@@ -93,7 +103,6 @@ impl Dispatch {
             metrics,
         );
 
-        let body_memory = BodyMemory::new(config.limits.body_memory);
         let measured = body_memory.clone();
         metrics.register_reader("body_memory_bytes", "What bodies take of `limits.body_memory`", move || {
             vec![(Vec::new(), measured.used() as i64)]
@@ -129,6 +138,7 @@ impl Dispatch {
             directory,
             plan,
             body_memory,
+            states,
             stop_streams,
         })
     }
@@ -138,7 +148,7 @@ impl Dispatch {
 pub fn start_releasers(
     config: &Config,
     cluster: &Cluster,
-    calls: &Arc<OwnCalls>,
+    Dispatch { own_calls: calls, states, .. }: &Dispatch,
     thread: &Handle,
     metrics: &Metrics,
 ) -> [Arc<Releaser>; 2] {
@@ -160,6 +170,7 @@ pub fn start_releasers(
             is_for_actors,
             calls: calls.clone(),
             store: cluster.store.clone(),
+            states: states.clone(),
             roster: cluster.roster.clone(),
             timeout: config.store.leader_wait * 4 / 5,
             outcomes: outcomes.clone(),
@@ -172,9 +183,9 @@ pub fn start_releasers(
 fn start_mailboxes(
     config: &Config,
     cluster: &Cluster,
+    ownership: RosterOwnership,
     metrics: &Metrics,
 ) -> (Arc<Mailboxes>, Arc<ConcurrentRequests>) {
-    let ownership = RosterOwnership { roster: cluster.roster.clone(), lease: cluster.lease.clone() };
     let active = ActiveKeys::new(config.limits.active_keys);
     let mailboxes = Mailboxes::new(config.actors.mailbox_size, ownership.clone(), active.clone());
     let concurrent = ConcurrentRequests::new(ownership, active.clone());
@@ -188,10 +199,10 @@ fn start_mailboxes(
         let view = cluster.membership.view();
         let mailboxes = mailboxes.clone();
         let concurrent = concurrent.clone();
-        let mut checked_change = 0;
+        let mut checked_version = 0;
         let unreleased = move |assignment: &KeyAssignment| {
-            if std::mem::replace(&mut checked_change, assignment.last_change()) != assignment.last_change() {
-                active.mark_moved(|key, fence| fence < assignment.fence_of(key));
+            if std::mem::replace(&mut checked_version, assignment.fence()) != assignment.fence() {
+                active.mark_moved(|key, fence| assignment.is_outdated(key, fence));
             }
             active.moved()
         };
@@ -199,6 +210,10 @@ fn start_mailboxes(
         let reporting = async move { roster.keep_reporting(&me, &lease, view, running, unreleased).await };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
     }
+    let roster = cluster.roster.clone();
+    metrics.register_reader("actor_owners", "Members that own the keys of actors and queues", move || {
+        vec![(Vec::new(), roster.assignment().owner_count() as i64)]
+    });
     let counted = mailboxes.clone();
     metrics.register_reader("mailboxes", "Actors with a turn running or waiting", move || {
         vec![(Vec::new(), counted.count() as i64)]

@@ -20,7 +20,7 @@ mod types;
 
 pub use consumer::ConsumerContext;
 pub use consumer::catalog::{follow_catalog, running};
-pub use machine::batches::batches_in_flight_on;
+pub use machine::batches::{AckBatch, batches_in_flight_on};
 pub use machine::dead_letters::{AddDeadLetter, DeadLetterSelection, MAX_RESOLVED, ResolveDeadLetters};
 pub use machine::lifecycle::{CreateQueue, Delete, Hold, HoldChange, Purge, Replay};
 pub use machine::publish::{IncomingEvent, Publish};

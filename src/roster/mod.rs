@@ -11,7 +11,9 @@ mod tests;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
-pub use machine::{Command, KeyFence, Member, Releasing, current_fence, register, reports_of, version};
+pub use machine::{
+    Command, Fences, KeyFence, Member, Releasing, current_fence, register, reports_of, version,
+};
 use machine::{CurrentRoster, KeyFences, RosterState, Seat};
 use tokio::sync::{Notify, watch};
 
@@ -66,24 +68,29 @@ impl KeyAssignment {
         self.state.current.fence
     }
 
-    /// Returns the fence of the key's requests. It rises whenever the key's ownership is broken, so each fence of a key
-    /// belongs to one session.
-    pub fn fence_of(&self, key: Position) -> u64 {
+    /// Returns the fences for the key's requests. They rise whenever the key's ownership is broken, so each fence of a
+    /// key belongs to one session.
+    pub fn fences_of(&self, key: Position) -> Fences {
         self.fences.of(key, self.owner(key).map(|seat| &seat.node), self.fence())
+    }
+
+    /// Whether the key's ownership has been broken since it had this fence.
+    pub fn is_outdated(&self, key: Position, fence: u64) -> bool {
+        fence < self.fences_of(key).oldest
     }
 
     pub fn owner(&self, key: Position) -> Option<&Seat> {
         self.state.current.owner(&self.ring, key)
     }
 
+    /// Returns how many members own keys in the current version.
+    pub fn owner_count(&self) -> usize {
+        self.state.current.seats.len()
+    }
+
     /// Whether the session is among the owners of keys in the current version.
     pub fn has_seat(&self, session: u64) -> bool {
         self.state.current.seats.iter().any(|seat| seat.session == session)
-    }
-
-    /// Returns a number that changes whenever the fence of any key does.
-    pub fn last_change(&self) -> u64 {
-        self.fence().max(self.fences.last_raised())
     }
 
     /// Returns the earlier owners of the key, other than `session`, that have not let go of it yet.
@@ -137,10 +144,10 @@ impl Roster {
     }
 
     /// Raises one key's fence. Once this function returns, every turn that this node starts for the key has a higher
-    /// fence than `above`.
+    /// fence than `above`, unless the key is active and has not been made due for release.
     pub async fn raise(&self, key: Position, above: u64) {
         let _ = self.store.write_until_stored(&Command::RaiseKey { position: key.0, above }).await;
-        let _ = self.changes().wait_for(|()| self.assignment().fence_of(key) > above).await;
+        let _ = self.changes().wait_for(|()| self.assignment().fences_of(key).current > above).await;
     }
 
     /// Keeps reporting to the store whether this node can own keys, which version it has adopted, and which earlier
@@ -167,7 +174,7 @@ impl Roster {
             let session = lease.await_session().await;
             let assignment = self.assignment().clone();
             let mut running = running();
-            running.retain(|(position, fence)| *fence != assignment.fence_of(Position(*position)));
+            running.retain(|(position, fence)| assignment.is_outdated(Position(*position), *fence));
             running.sort_unstable();
             running.dedup();
             let version = assignment.fence();

@@ -50,9 +50,9 @@ fn a_key_that_stays_keeps_its_fence_through_more_versions_than_the_history_holds
         report(&mut store, "n1", first, true);
     }
     store.apply(Command::RaiseKey { position: moving.0, above: u64::MAX });
-    let fence = before.fence_of(staying);
-    assert_eq!(assignment(&store).fence_of(staying), fence);
-    assert!(assignment(&store).fence_of(moving) > before.fence_of(moving));
+    let fence = before.fences_of(staying).current;
+    assert_eq!(assignment(&store).fences_of(staying).current, fence);
+    assert!(assignment(&store).fences_of(moving).current > before.fences_of(moving).current);
 
     // The key's old fence stays good until its owner has adopted a move.
     report(&mut store, "n1", first, false);
@@ -85,7 +85,7 @@ proptest! {
                 3..=5 => {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();
-                    let running = node.running.iter().copied().filter(|turn| turn.1 != node.assignment.fence_of(Position(turn.0))).collect();
+                    let running = node.running.iter().copied().filter(|turn| turn.1 != node.assignment.fences_of(Position(turn.0)).current).collect();
                     let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: None };
                     store.apply(Command::Report { session: node.session, member });
                 }
@@ -101,12 +101,12 @@ proptest! {
                     && node.running.iter().all(|turn| turn.0 != key.0) =>
                 {
                     prop_assert!(!is_running_anywhere);
-                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fence_of(key)));
-                    prop_assert!(fence <= node.assignment.fence_of(key));
+                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fences_of(key).current));
+                    prop_assert!(fence <= node.assignment.fences_of(key).current);
                     if session != node.session {
-                        prop_assert!(fence < node.assignment.fence_of(key) && !is_held_since(&store, key, fence));
+                        prop_assert!(fence < node.assignment.fences_of(key).current && !is_held_since(&store, key, fence));
                     }
-                    node.running.push((key.0, node.assignment.fence_of(key)));
+                    node.running.push((key.0, node.assignment.fences_of(key).current));
                 }
                 _ => {}
             }

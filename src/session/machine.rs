@@ -35,6 +35,11 @@ pub fn is_open(rows: &dyn Rows, session: u64) -> io::Result<bool> {
     OPEN.has(rows, session)
 }
 
+/// Returns the name of the session's node, or `None` if the session has closed.
+pub fn node_of(rows: &dyn Rows, session: u64) -> io::Result<Option<String>> {
+    OPEN.get(rows, session)
+}
+
 /// Returns the names of the nodes that have an open session.
 pub fn open_nodes(rows: &dyn Rows) -> io::Result<BTreeSet<String>> {
     Ok(OPEN.all(rows)?.into_iter().map(|(_, node)| node).collect())

@@ -14,7 +14,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use expiry::Renew;
-pub use machine::{Command, closed_holders, is_open, open_nodes};
+pub use machine::{Command, closed_holders, is_open, node_of, open_nodes};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;

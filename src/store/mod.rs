@@ -26,6 +26,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use backup::restore::{RestoreTarget, restore};
@@ -191,6 +192,11 @@ impl Store {
     /// Whether the store exists or is about to be founded. It is false in a cluster that runs without a store.
     pub fn is_expected(&self) -> bool {
         self.is_founded() || self.peers.view().members.iter().any(|member| member.profile.store.expect > 0)
+    }
+
+    /// Returns the flag that says whether one of this node's threads is stuck. Such a node does not lead the store.
+    pub fn stuck_flag(&self) -> Arc<AtomicBool> {
+        self.peers.is_stuck.clone()
     }
 
     pub fn is_founded(&self) -> bool {

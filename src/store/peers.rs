@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -18,13 +19,15 @@ pub struct Peers {
     pub me: Name,
     /// Publishes this node's part in the store to the other nodes.
     pub membership: Membership,
+    /// Whether one of this node's threads is stuck.
+    pub is_stuck: Arc<AtomicBool>,
     view: watch::Receiver<View>,
     links: Arc<Links>,
 }
 
 impl Peers {
     pub fn new(me: Name, membership: Membership, links: Arc<Links>) -> Self {
-        Self { me, view: membership.view(), membership, links }
+        Self { me, view: membership.view(), membership, is_stuck: Arc::default(), links }
     }
 
     pub fn view(&self) -> watch::Ref<'_, View> {

@@ -55,11 +55,15 @@ pub struct Visit {
 
 impl App {
     pub fn start_if_due(&self, host: &Rc<Host>) {
-        if !self.is_kept_down.get() && !self.process.get().is_some_and(Process::is_alive) {
+        if !self.is_kept_down.get() && self.process().is_none() {
             let process = Process::start(host.machine, &format!("{}'s app", host.name));
             self.process.set(Some(process));
             process.start_thread("main").spawn(serve(host.clone()));
         }
+    }
+
+    pub fn process(&self) -> Option<Process> {
+        self.process.get().filter(|process| process.is_alive())
     }
 
     pub fn kill(&self) {

@@ -120,7 +120,11 @@ impl Host {
 
     /// Whether the node has a lease, or had one so recently that it may have sent what is reaching the app now.
     pub fn has_recent_lease(&self) -> bool {
-        self.session().is_some() || now() - self.had_lease_at.get() < Duration::from_millis(60)
+        let lately = Duration::from_millis(60);
+        // A renewal that arrives late may give a lease that is too short for `had_lease_at` to have noticed.
+        let is_recent =
+            |node: &Node| runtime::uptime() < node.cluster.lease.watch().borrow().good_until + lately;
+        self.look(is_recent) == Some(true) || now() - self.had_lease_at.get() < lately
     }
 
     pub fn may_be_damaged(&self) -> bool {

@@ -24,6 +24,7 @@ pub const BOUNDED: &str = "Everything is bounded";
 pub const NO_OUTAGE: &str = "One sick node is not an outage";
 pub const NO_STARVATION: &str = "No caller starves another";
 pub const SAME_ROWS: &str = "Replicas hold the same rows";
+pub const EXACTLY_ONCE: &str = "A turn happens exactly once";
 pub const IN_ORDER: &str = "Events keep their order";
 pub const SAGAS_END: &str = "A saga is completed or undone";
 pub const WORK_FINISHES: &str = "All work finishes once the faults stop";
@@ -52,8 +53,10 @@ pub enum Milestone {
     VoterReplaced,
     #[strum(message = "waits for a spare to replace it")]
     VoterWaitedForSpare,
-    #[strum(message = "gives up leading the store")]
+    #[strum(message = "is slow, so it gives up leading the store")]
     SlowLeaderSteppedDown,
+    #[strum(message = "is stuck, so it gives up leading the store")]
+    StuckLeaderSteppedDown,
     #[strum(message = "will keep trying to restart it")]
     ReplicaRestarted,
     #[strum(message = "this node's replica is damaged")]
@@ -74,6 +77,13 @@ pub enum Milestone {
     TurnGivenUp,
     ActorMoved,
     StaleSaveRefused,
+    TurnHappenedOnce,
+    HeldSaveDiscarded,
+    CommitRefused,
+    CommittedTurnRanAgain,
+    SavedOutsideTurn,
+    ReleasedStateMoved,
+    IdleKeyReleased,
     StandInServed,
     OutcomeUnknown,
     BodyCutOff,
@@ -135,7 +145,13 @@ pub fn count(fault: Fault, what: impl Display) {
 }
 
 pub fn reach(milestone: Milestone) {
-    TRACE.with_borrow_mut(|trace| *trace.milestones.entry(milestone).or_default() += 1);
+    reach_times(milestone, 1);
+}
+
+pub fn reach_times(milestone: Milestone, times: u64) {
+    if times > 0 {
+        TRACE.with_borrow_mut(|trace| *trace.milestones.entry(milestone).or_default() += times);
+    }
 }
 
 pub fn reach_if(is_reached: bool, milestone: Milestone) {

@@ -36,7 +36,12 @@ pub fn fence(seen: &Seen) -> u64 {
     seen.header("ringway-fence").parse().unwrap()
 }
 
-/// A drain answers before actors have moved, so this asks for turns of an idle key until `owner` gives one.
+/// Sends a drain or an undrain without waiting for its answer, which a running turn would delay.
+pub fn order(node: &Node, member: &str, action: &str) {
+    tokio::spawn(node.call("POST", &format!("/v1/members/{member}/{action}"), "").into_future());
+}
+
+/// Asks for turns of an idle key until `owner` gives one.
 async fn until_moved(
     node: &Node,
     turns: &mut mpsc::UnboundedReceiver<(Seen, Latch)>,
@@ -116,7 +121,8 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
     let (path, state) = (format!("/carts/{key}"), format!("/v1/actors/cart/{key}"));
     let calls: JoinSet<_> = (0..4).map(|_| node.post(&path).into_future()).collect();
     let (old, end) = turns.recv().await.unwrap();
-    node.call("POST", "/v1/members/n2/drain", "").await.expect(200);
+    let draining = node.call("POST", "/v1/members/n2/drain", "").await.expect(202).json();
+    assert_eq!(draining["unfinished"], json!({ "keys": 0, "requests": 1, "batches": 0 }));
     let save = |version, seen| {
         node.send("PUT", &state, json!({ "state": 1, "version": version, "fence": fence(seen) }))
     };
@@ -132,6 +138,7 @@ async fn waiting_requests_follow_a_drained_key_and_its_old_fence_goes_stale() {
     }
     assert!(calls.join_all().await.into_iter().all(|answer| answer.status == 200) && latest > fence(&old));
     save(1, &old).await.problem(409, "stale");
+    node.call("POST", "/v1/members/n2/drain", "").await.expect(200);
 }
 
 #[tokio::test]
@@ -148,11 +155,11 @@ async fn requests_that_follow_a_key_in_both_directions_do_not_wait_for_each_othe
     };
     let on_n1 = fill(n1).await;
     let (_, mut end) = turns.recv().await.unwrap();
-    n1.call("POST", "/v1/members/n1/drain", "").await.expect(200);
+    order(n1, "n1", "drain");
     until_moved(n2, &mut turns, &idle_key, "n2").await;
     let on_n2 = fill(n2).await;
-    for (order, owner) in [("undrain", "n1"), ("drain", "n2")] {
-        n1.call("POST", &format!("/v1/members/n1/{order}"), "").await.expect(200);
+    for (action, owner) in [("undrain", "n1"), ("drain", "n2")] {
+        order(n1, "n1", action);
         until_moved(n2, &mut turns, &idle_key, owner).await;
     }
     for _ in 0..3 {
@@ -179,7 +186,7 @@ async fn a_request_that_follows_its_key_finds_room_in_a_full_mailbox() {
     };
     let early = fill(old, "early", 5).await;
     let (_, mut end) = turns.recv().await.unwrap();
-    old.call("POST", "/v1/members/n1/drain", "").await.expect(200);
+    order(old, "n1", "drain");
     until_moved(new, &mut turns, &idle_key, "n2").await;
     let late = fill(new, "late", 5).await;
     for _ in 0..7 {

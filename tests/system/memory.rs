@@ -4,7 +4,7 @@ use futures_util::{SinkExt, StreamExt};
 use serde_json::json;
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::actors::{CARTS, by_hand, fence};
+use crate::actors::{CARTS, by_hand, fence, order};
 use crate::streams::{echoes, is_told_to_reconnect, websocket};
 use crate::support::app::App;
 use crate::support::{Cluster, soon, until};
@@ -91,7 +91,8 @@ async fn concurrent_requests_take_no_turn_and_hold_a_moving_key_only_briefly() {
     end_turn.cancel();
     turn.await.unwrap().expect(200);
 
-    node.call("POST", "/v1/members/n2/drain", "").await.expect(200);
+    order(node, "n2", "drain");
+    node.await_ring(&["n1", "n3"]).await;
     end_first.cancel();
     let mut statuses = [short.await.unwrap().status, endless.await.unwrap().status];
     statuses.sort();

@@ -1,17 +1,22 @@
-//! Tells another node about some arcs of the ring, in the background. Arcs that are owed at the same time share a notice.
+//! Tells another node about some of its keys.
+//!
+//! A [`Notice`] names arcs of the ring, and is sent in the background. Arcs that are owed at the same time share a notice.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::Destination;
 use super::directory::Directory;
-use crate::proxy::{Outbound, SendOptions, headers};
+use super::{Destination, Kind};
+use crate::proxy::{Failure, Outbound, SendOptions, headers};
+use crate::ring::Position;
 use crate::runtime::{self, sleep};
 
+/// The header that asks a node to stop caching a key's state. It holds the node's session and the key's position.
+pub const RINGWAY_STOP_CACHING: HeaderName = HeaderName::from_static("ringway-stop-caching");
 const ARCS_PER_NOTICE: usize = 2000;
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// The pause after each notice, in which the next notice gathers its arcs.
@@ -46,7 +51,28 @@ impl Notice {
     }
 }
 
+impl Destination {
+    /// Sends a peer a request that consists of one header, and that the peer handles itself.
+    pub async fn tell(&self, name: HeaderName, value: HeaderValue) -> Result<(), Failure> {
+        let mut request =
+            Outbound::get(self.upstream.connector.host(), PathAndQuery::from_static("/_ringway"));
+        request.headers.insert(name, value);
+        self.upstream.send(&request, &SendOptions::within(TIME_LIMIT)).await.map(drop)
+    }
+}
+
 impl Directory {
+    /// Asks `node` to stop answering reads of the key from memory. Returns whether that node, in this session, has.
+    pub async fn stop_caching(&self, node: &str, session: u64, key: Position) -> bool {
+        let Some(peer) = self.topology().destination(node).filter(|found| found.kind == Kind::Peer).cloned()
+        else {
+            return false;
+        };
+        peer.tell(RINGWAY_STOP_CACHING, format!("{session} {}", key.0).try_into().expect("digits"))
+            .await
+            .is_ok()
+    }
+
     pub fn notify(self: &Arc<Self>, to: &Arc<Destination>, notice: Notice, arc: u32) {
         let mut owed = to.owed_notices.lock(notice);
         if owed.is_none() {
@@ -60,11 +86,8 @@ impl Directory {
         let is_known =
             || self.topology().destination(to.name.as_str()).is_some_and(|known| Arc::ptr_eq(known, &to));
         while let Some(arcs) = to.owed_notices.take_some(notice).filter(|_| is_known()) {
-            let mut request =
-                Outbound::get(to.upstream.connector.host(), PathAndQuery::from_static("/_ringway"));
             let list = Vec::from_iter(arcs.iter().map(u32::to_string)).join(",");
-            request.headers.insert(notice.header(), list.try_into().expect("digits and commas"));
-            if to.upstream.send(&request, &SendOptions::within(TIME_LIMIT)).await.is_err() {
+            if to.tell(notice.header(), list.try_into().expect("digits and commas")).await.is_err() {
                 to.owed_notices.lock(notice).get_or_insert_default().extend(arcs);
             }
             sleep(PAUSE).await;

@@ -4,6 +4,7 @@ use http::Response;
 
 use super::turns::{Actors, add_fence};
 use crate::dispatch::destination::{Admission, subject};
+use crate::idempotency::RINGWAY_CLAIM;
 use crate::mailbox::Actor;
 use crate::problem::Code;
 use crate::proxy::{Failure, Outbound, Reply, SendOptions};
@@ -32,6 +33,7 @@ impl Actors {
         };
         let permit =
             request.unless_abandoned(admission).await?.map_err(too_late)?.ok_or_else(|| self.not_here())?;
+        request.headers.remove(RINGWAY_CLAIM);
         add_fence(&mut request.headers, permit.fence);
         let mut reply = select! {
             biased;

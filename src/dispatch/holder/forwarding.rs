@@ -8,8 +8,6 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::uri::PathAndQuery;
 use http::{HeaderName, HeaderValue, Response};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use tokio_util::sync::CancellationToken;
@@ -23,10 +21,9 @@ use crate::runtime::{self, HashMap, select, sleep, timeout};
 use crate::store::RETRY_PAUSE;
 
 /// The header that carries a [`ForwardedTurn`] between nodes.
-pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
+pub const RINGWAY_MAILBOX: HeaderName = HeaderName::from_static("ringway-mailbox");
 /// The header that asks a node to withdraw a request whose caller has gone. Its value is the request's ticket.
 pub const RINGWAY_WITHDRAW: HeaderName = HeaderName::from_static("ringway-withdraw");
-const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a node waits for its roster to catch up with the sender's.
 const ROSTER_WAIT: Duration = Duration::from_secs(1);
 
@@ -118,7 +115,7 @@ impl Forwarder {
             actor: actor.clone(),
             ticket,
         };
-        request.headers.insert(RINGWAY_TURN, forwarded_turn.write());
+        request.headers.insert(RINGWAY_MAILBOX, forwarded_turn.write());
         let exchange =
             owner.send(request, Admission::Mailbox, || subject::of(request, Some(actor.position())), options);
         let result = match ticket.zip(request.abandoned.as_ref()) {
@@ -128,7 +125,7 @@ impl Forwarder {
                 never = Box::pin(withdraw(owner, ticket, abandoned)) => match never {},
             },
         };
-        request.headers.remove(RINGWAY_TURN);
+        request.headers.remove(RINGWAY_MAILBOX);
         result
     }
 
@@ -138,7 +135,7 @@ impl Forwarder {
         forwarded: &ForwardedTurn,
         request: &mut Outbound,
     ) -> Option<Withdrawable<'_>> {
-        request.headers.remove(RINGWAY_TURN);
+        request.headers.remove(RINGWAY_MAILBOX);
         let withdrawable = forwarded.ticket.map(|ticket| {
             self.withdrawable().insert(ticket, request.abandoned.get_or_insert_default().clone());
             Withdrawable { forwarder: self, ticket }
@@ -150,11 +147,11 @@ impl Forwarder {
     }
 
     /// Takes a forwarded request out of its mailbox, because its caller has gone.
-    pub fn withdraw(&self, ticket: &HeaderValue) -> Result<Response<Reply>, Failure> {
+    pub fn withdraw(&self, ticket: &HeaderValue) -> Result<(), Failure> {
         let request =
             ticket.to_str().ok().and_then(|ticket| self.withdrawable().remove(&ticket.parse().ok()?));
         request.ok_or_else(|| Failure::not_sent(Code::NotFound, "that request is not here"))?.cancel();
-        Ok(Response::new(Bytes::new().into()))
+        Ok(())
     }
 
     fn withdrawable(&self) -> MutexGuard<'_, HashMap<u64, CancellationToken>> {
@@ -165,10 +162,8 @@ impl Forwarder {
 /// Waits until the caller has gone, and then asks `owner` to withdraw the request. It never completes.
 async fn withdraw(owner: &Destination, ticket: u64, abandoned: &CancellationToken) -> Infallible {
     abandoned.cancelled().await;
-    let mut notice = Outbound::get(owner.upstream.connector.host(), PathAndQuery::from_static("/_ringway"));
-    notice.headers.insert(RINGWAY_WITHDRAW, ticket.into());
     // The notice fails if it overtakes the request, so it is repeated until it succeeds.
-    while owner.upstream.send(&notice, &SendOptions::within(WITHDRAW_TIMEOUT)).await.is_err() {
+    while owner.tell(RINGWAY_WITHDRAW, ticket.into()).await.is_err() {
         sleep(RETRY_PAUSE).await;
     }
     std::future::pending().await

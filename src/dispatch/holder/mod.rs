@@ -5,6 +5,8 @@ mod concurrent;
 mod copies;
 pub mod forwarding;
 pub mod leader;
+pub mod running;
+pub mod transaction;
 pub mod turns;
 
 use std::sync::Arc;
@@ -108,7 +110,7 @@ impl Holders {
     /// Completes when a role or a key may have a new holder.
     pub(super) async fn next_change(&self) {
         let mut roles = self.leaders.roles.watch_table();
-        let mut roster = self.actors.roster.changes();
+        let mut roster = self.actors.context.roster.changes();
         select! {
             _ = roles.changed() => {}
             _ = roster.changed() => {}

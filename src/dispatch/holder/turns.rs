@@ -1,31 +1,25 @@
 //! Runs an actor's requests on the actor's owner, one turn at a time.
-//!
-//! A turn ends when the app's reply ends, even if the caller has gone.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::TRAILER;
 use http::{HeaderMap, HeaderValue, Response};
-use http_body::Body;
 
 use super::forwarding::{ForwardedTurn, Forwarder};
+use super::running::{RunningTurn, TurnContext};
+use super::transaction::MailboxBatch;
 use crate::config::Config;
 use crate::dispatch::destination::directory::Directory;
 use crate::dispatch::destination::notices::Notice;
-use crate::dispatch::destination::{Admission, Destination, Kind, subject};
+use crate::dispatch::destination::{Destination, Kind};
 use crate::dispatch::plan::CurrentPlan;
-use crate::mailbox::{
-    Activation, ActiveKeys, Actor, ConcurrentRequests, MailboxSlot, Mailboxes, Refusal, Turn,
-};
-use crate::problem::{Code, Outcome};
+use crate::mailbox::{Activation, ActiveKeys, Actor, ConcurrentRequests, Mailboxes, Refusal};
+use crate::problem::Code;
 use crate::process::run_to_completion;
-use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_EPOCH, RINGWAY_FENCE};
-use crate::proxy::{Failure, Outbound, Read, Reply, SendOptions, grpc, headers};
-use crate::ring::{Arcs, Position};
-use crate::roster::Roster;
-use crate::runtime::{self, Instant, sleep, timeout_at};
+use crate::proxy::headers::{RINGWAY_CHAIN, RINGWAY_EPOCH, RINGWAY_FENCE, RINGWAY_TURN};
+use crate::proxy::{Failure, Outbound, Reply, SendOptions, grpc, headers};
+use crate::ring::Arcs;
+use crate::runtime::{Instant, timeout_at};
 use crate::units::Span;
 
 /// The longest chain of turns that may wait on each other, as listed in `Ringway-Chain`.
@@ -33,27 +27,20 @@ const MAX_CHAIN: usize = 64;
 /// How long a request that was made from another turn waits for its own turn. The limit breaks the deadlock of two
 /// turns that call each other's actors, which neither request's chain shows.
 const CHAINED_WAIT: Duration = Duration::from_secs(10);
-/// How long an app gets to notice that a turn's connection has broken, or that its gRPC deadline has passed.
-const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
-/// An app's timer for a gRPC deadline may fire this much earlier than ours.
-const DEADLINE_TOLERANCE: Duration = Duration::from_millis(5);
-/// A reply up to this size is read into memory at once, so that a slow caller cannot prolong the turn.
-const SMALL_REPLY: usize = 64 * 1024;
 
 /// How a request came to a mailbox.
-#[derive(Clone, Copy, PartialEq)]
 pub enum Arrival {
     /// The request comes from its entry node. If the key moves, the request follows it to the new owner.
     Fresh,
     /// The request was passed on by the key's previous owner, and is not passed on again.
     Followed,
     /// The request is a queue's batch from this node's consumer, and is never passed on.
-    Delivered,
+    Delivered(MailboxBatch),
 }
 
 pub struct Actors {
     pub(super) directory: Arc<Directory>,
-    pub(super) roster: Arc<Roster>,
+    pub context: Arc<TurnContext>,
     mailboxes: Arc<Mailboxes>,
     pub(super) concurrent_requests: Arc<ConcurrentRequests>,
     pub active: Arc<ActiveKeys>,
@@ -69,15 +56,15 @@ impl Actors {
     pub fn new(
         config: &Config,
         directory: Arc<Directory>,
-        roster: Arc<Roster>,
+        context: TurnContext,
         mailboxes: Arc<Mailboxes>,
         concurrent_requests: Arc<ConcurrentRequests>,
         plan: Arc<CurrentPlan>,
     ) -> Self {
         Self {
             directory,
-            forwarder: Forwarder::new(roster.clone()),
-            roster,
+            forwarder: Forwarder::new(context.roster.clone()),
+            context: context.into(),
             active: mailboxes.active.clone(),
             plan,
             mailboxes,
@@ -89,7 +76,7 @@ impl Actors {
 
     /// Returns the actor's owner according to the roster, if this node can reach that owner.
     pub(super) fn owner_of(&self, actor: &Actor) -> Option<Arc<Destination>> {
-        let assignment = self.roster.assignment();
+        let assignment = self.context.roster.assignment();
         let owner = assignment.owner(actor.position())?;
         self.directory.topology().destination(owner.node.as_str()).cloned()
     }
@@ -98,7 +85,7 @@ impl Actors {
     /// still holds the key is asked to release it first.
     pub(super) fn activate(&self, actor: &Actor) -> Option<Activation> {
         let activation = self.plan.activation_of(actor)?;
-        let (assignment, key) = (self.roster.assignment(), actor.position());
+        let (assignment, key) = (self.context.roster.assignment(), actor.position());
         for holder in assignment.earlier_holders(assignment.owner(key).map_or(0, |seat| seat.session), key) {
             match self.directory.topology().destination(holder.node.as_str()) {
                 Some(peer) if peer.kind == Kind::Peer => {
@@ -155,7 +142,7 @@ impl Actors {
         let deadline = Instant::now() + time_limit;
         let mut slot = self
             .mailboxes
-            .join(actor, &chain, arrival == Arrival::Followed)
+            .join(actor, &chain, matches!(arrival, Arrival::Followed))
             .map_err(|refusal| explain(refusal, actor))?;
         slot.activation = self.activate(actor);
         if chain.len() >= MAX_CHAIN {
@@ -184,7 +171,8 @@ impl Actors {
             if let Some(turn) = turn.await?.map_err(waited)? {
                 break turn;
             }
-            let owner = owner_if(Kind::Peer).filter(|_| arrival == Arrival::Fresh).ok_or_else(not_here)?;
+            let owner =
+                owner_if(Kind::Peer).filter(|_| matches!(arrival, Arrival::Fresh)).ok_or_else(not_here)?;
             let options = SendOptions {
                 time_limit: deadline.saturating_duration_since(Instant::now()),
                 ..options.clone()
@@ -197,15 +185,13 @@ impl Actors {
             }
         };
         let mut turn_request = request.duplicate();
-        let chain =
-            chain.iter().chain([&turn.id]).map(|id| format!("{id:016x}")).collect::<Vec<_>>().join(", ");
-        turn_request.headers.insert(RINGWAY_CHAIN, HeaderValue::try_from(chain).expect("digits and commas"));
+        add_turn(&mut turn_request.headers, &chain, turn.id);
         add_fence(&mut turn_request.headers, turn.fence);
         let running = RunningTurn {
-            _slot: slot,
-            key: actor.position(),
+            context: self.context.clone(),
+            slot,
+            actor: actor.clone(),
             turn,
-            roster: self.roster.clone(),
             limit: Instant::now() + self.turn_limit,
             grpc_deadline: grpc::timeout(&request.headers)
                 .filter(|_| request.is_grpc)
@@ -217,95 +203,13 @@ impl Actors {
                 format!("{} did not answer within {}", self.directory.me, Span::from(time_limit)),
             )
         };
-        let admission = if arrival == Arrival::Delivered { Admission::Delivery } else { Admission::Waiting };
+        let batch = if let Arrival::Delivered(batch) = arrival { Some(batch) } else { None };
         // The turn lasts until the app replies, even if the app turns unhealthy or the caller's time runs out.
         let options =
             SendOptions { ready_path: options.ready_path.clone(), ..SendOptions::within(self.turn_limit) };
-        timeout_at(deadline, run_to_completion(running.run(app, turn_request, admission, options)))
+        timeout_at(deadline, run_to_completion(running.run(app, turn_request, batch, options)))
             .await
             .map_err(too_slow)?
-    }
-}
-
-/// A turn that has started. Dropping it ends the turn, and lets the actor's next request run.
-struct RunningTurn {
-    _slot: MailboxSlot,
-    key: Position,
-    turn: Turn,
-    roster: Arc<Roster>,
-    /// When the turn reaches `actors.turn_limit`.
-    limit: Instant,
-    grpc_deadline: Option<Instant>,
-}
-
-impl RunningTurn {
-    /// Sends the request to the app. The turn outlasts this call if the reply streams, or the app may still be
-    /// working.
-    async fn run(
-        self,
-        app: Arc<Destination>,
-        request: Outbound,
-        admission: Admission,
-        options: SendOptions,
-    ) -> Result<Response<Reply>, Failure> {
-        // The flag in the result says whether the whole reply has been read.
-        let exchange = async {
-            let mut reply =
-                app.send(&request, admission, || subject::of(&request, Some(self.key)), &options).await?;
-            let is_small = reply.body().size_hint().exact().is_some_and(|size| size <= SMALL_REPLY as u64);
-            if !is_small || request.is_grpc || reply.headers().contains_key(TRAILER) {
-                return Ok((reply, false));
-            }
-            match reply.body_mut().read_up_to(SMALL_REPLY).await {
-                Read::Whole(body) => Ok((reply.map(|_| body.into()), true)),
-                _ => Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
-            }
-        };
-        let stuck = || Failure::unknown(Code::Timeout, "the turn reached `actors.turn_limit`");
-        match timeout_at(self.limit, exchange).await.unwrap_or_else(|_| Err(stuck())) {
-            Ok((reply, true)) => Ok(reply),
-            Ok((reply, false)) => Ok(reply.map(|body| {
-                let (piped, feed) = body.pipe(Bytes::new());
-                runtime::spawn(async move {
-                    let is_whole = timeout_at(self.limit, feed).await.unwrap_or(false);
-                    if !is_whole || self.is_past_grpc_deadline() {
-                        self.give_up_after(CUT_OFF_GRACE).await;
-                    }
-                });
-                piped
-            })),
-            Err(failure) => {
-                // The app may still be at work, even if it was the app's server that closed the connection.
-                if failure.outcome == Outcome::Unknown {
-                    let is_app_told = matches!(failure.code, Code::ConnectionLost | Code::BadReply)
-                        || request.body.failure().is_some()
-                        || self.is_past_grpc_deadline();
-                    runtime::spawn(self.give_up_after(if is_app_told {
-                        CUT_OFF_GRACE
-                    } else {
-                        Duration::MAX
-                    }));
-                }
-                Err(failure)
-            }
-        }
-    }
-
-    /// At a call's deadline the app's gRPC library ends the reply, although the handler may still run. So the end of
-    /// such a reply does not show that the turn is over.
-    fn is_past_grpc_deadline(&self) -> bool {
-        self.grpc_deadline.is_some_and(|deadline| Instant::now() + DEADLINE_TOLERANCE >= deadline)
-    }
-
-    /// Keeps the key for `grace` or until the turn's limit, whichever comes first. The key then stays blocked until the
-    /// next turn is sure to have a higher fence.
-    async fn give_up_after(self, grace: Duration) {
-        sleep(grace.min(self.limit.saturating_duration_since(Instant::now()))).await;
-        tracing::warn!(
-            fence = self.turn.fence,
-            "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose connection broke"
-        );
-        self.roster.raise(self.key, self.turn.fence).await;
     }
 }
 
@@ -314,6 +218,18 @@ pub(super) fn add_fence(headers: &mut HeaderMap, fence: u64) {
     let value = HeaderValue::from(fence);
     headers.insert(RINGWAY_EPOCH, value.clone());
     headers.insert(RINGWAY_FENCE, value);
+}
+
+/// Tells the app the turn's id, and the chain of turns that ends in this turn.
+fn add_turn(headers: &mut HeaderMap, chain: &[u64], id: u64) {
+    let list = |ids: &[u64]| {
+        let texts = Vec::from_iter(ids.iter().map(|id| format!("{id:016x}")));
+        HeaderValue::try_from(texts.join(", ")).expect("digits and commas")
+    };
+    let turn = list(&[id]);
+    headers
+        .insert(RINGWAY_CHAIN, if chain.is_empty() { turn.clone() } else { list(&[chain, &[id]].concat()) });
+    headers.insert(RINGWAY_TURN, turn);
 }
 
 /// Parses the ids of the turns in `Ringway-Chain`. Elements that are not ids are dropped.

@@ -17,10 +17,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
+use crate::problem::Code;
 use crate::session;
 use crate::store::{
-    ApplyContext, Command, Machines, Query, Rows, RowsMut, Table, cancel_timer, decode, register_commands,
-    set_timer,
+    ApplyContext, ApplyError, Command, Machines, Query, Rows, RowsMut, Table, cancel_timer, decode,
+    register_commands, set_timer,
 };
 use crate::units::{Span, Timestamp};
 use admin::{Clear, ClearRoute};
@@ -46,6 +47,9 @@ pub struct Record {
     /// Whether this attempt replaced an attempt whose outcome is unknown. The key can then no longer be freed,
     /// because the app may have acted on the earlier attempt.
     is_second_try: bool,
+    /// Whether an actor's turn stored the outcome, in one step with its save.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_committed: bool,
     pub started: Timestamp,
     /// The log time at which the record's expiry timer fires.
     pub expires_at: u64,
@@ -142,6 +146,16 @@ pub struct Settle {
     pub redirect: Option<Redirect>,
 }
 
+/// The outcome of a request, which an actor's turn stores in one step with its save.
+///
+/// The attempt that commits first wins, whichever claim it ran under. It may replace an unknown outcome.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TurnOutcome {
+    pub row: String,
+    pub fingerprint: Bytes,
+    pub ending: Ending,
+}
+
 /// Deletes the record in this row when its timer fires. If the request is still running, the timer is set again
 /// instead.
 #[derive(Serialize, Deserialize)]
@@ -214,6 +228,38 @@ impl Record {
     fn size(&self) -> Size {
         let reply_bytes = self.ending.as_ref().map_or(0, Ending::reply_size) as u64;
         Size { keys: 1, bytes: (OVERHEAD + self.claim.routing_key.len()) as u64 + reply_bytes, reply_bytes }
+    }
+
+    fn is_redirect(&self) -> bool {
+        matches!(
+            self.ending,
+            Some(
+                Ending::Replied { status: 307 | 308, .. }
+                    | Ending::TooLarge { status: 307 | 308 }
+                    | Ending::OverBudget { status: 307 | 308 }
+            )
+        )
+    }
+
+    /// Stores the request's outcome. A reply that the route has no room for is stored as its status alone.
+    fn end(self, rows: &mut dyn RowsMut, context: ApplyContext, mut ending: Ending) -> io::Result<()> {
+        let row = self.claim.row.clone();
+        let mut usage = RouteUsage::load(rows, route_of(&row))?;
+        if let (Ending::Replied { status, .. }, Some((budget, disk_room))) =
+            (&ending, self.claim.budget.zip(context.disk_room))
+            && ending.reply_size() as u64 > usage.reply_room(budget, disk_room)
+        {
+            ending = Ending::OverBudget { status: *status };
+        }
+        if matches!(ending, Ending::OverBudget { .. }) {
+            usage.count_reply_not_kept(context.now);
+        }
+        let size_before = self.size();
+        let record = Self { ending: Some(ending), ..self };
+        usage.resize(size_before, record.size());
+        usage.save(rows);
+        record.save(rows, context.now);
+        renew_redirects(rows, &row, context.now)
     }
 
     /// Writes the record, and restarts its expiry timer from `now`.
@@ -300,6 +346,7 @@ impl Command for Claim {
             ending: None,
             redirect: None,
             is_second_try: earlier.is_some(),
+            is_committed: false,
             started: Timestamp(context.wall),
             expires_at: earlier.as_ref().map_or(0, |earlier| earlier.expires_at),
         };
@@ -313,42 +360,54 @@ impl Command for Claim {
 
 impl Command for Settle {
     const NAME: &'static str = "settle_key";
-    type Reply = ();
+    /// Whether an actor's turn had already stored the outcome, which then stands.
+    type Reply = bool;
 
     fn flow(&self) -> &str {
         route_of(&self.row)
     }
 
-    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
-        let Some(record) = RECORDS.get(rows, &self.row)?.filter(|record| record.claim.token == self.token)
-        else {
-            return Ok(());
+    fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<bool> {
+        let Some(record) = RECORDS.get(rows, &self.row)? else { return Ok(false) };
+        let is_committed = record.is_committed;
+        match self.ending {
+            _ if record.claim.token != self.token => {}
+            // Only the entry node can tell which request a redirect asks for, so it adds that afterwards.
+            _ if is_committed && self.redirect.is_some() && record.is_redirect() => {
+                RECORDS.put(rows, &self.row, &Record { redirect: self.redirect, ..record });
+            }
+            _ if is_committed => {}
+            None if !record.is_second_try => record.remove(rows)?,
+            // A repeated `Settle` must not replace the stored reply, or be counted twice. Entries from before format 4
+            // have no `disk_room`, and are applied without this check.
+            _ if context.disk_room.is_some() && record.ending.is_some() => {}
+            ending => {
+                Record { redirect: self.redirect, ..record }.end(
+                    rows,
+                    context,
+                    ending.unwrap_or(Ending::Unknown),
+                )?;
+            }
+        }
+        Ok(is_committed)
+    }
+}
+
+impl TurnOutcome {
+    /// Returns the record that this outcome may end, or a refusal. It changes nothing.
+    pub fn validate(&self, rows: &dyn Rows) -> Result<Record, ApplyError> {
+        let is_open = |record: &Record| {
+            record.claim.fingerprint == self.fingerprint
+                && matches!(record.ending, None | Some(Ending::Unknown))
         };
-        if self.ending.is_none() && !record.is_second_try {
-            return record.remove(rows);
-        }
-        // A repeated `Settle` must not replace the stored reply, or be counted twice. Entries from before format 4
-        // have no `disk_room`, and are applied without this check.
-        if context.disk_room.is_some() && record.ending.is_some() {
-            return Ok(());
-        }
-        let mut usage = RouteUsage::load(rows, route_of(&self.row))?;
-        let mut ending = self.ending.unwrap_or(Ending::Unknown);
-        if let (Ending::Replied { status, .. }, Some((budget, disk_room))) =
-            (&ending, record.claim.budget.zip(context.disk_room))
-            && ending.reply_size() as u64 > usage.reply_room(budget, disk_room)
-        {
-            ending = Ending::OverBudget { status: *status };
-        }
-        if matches!(ending, Ending::OverBudget { .. }) {
-            usage.count_reply_not_kept(context.now);
-        }
-        let size_before = record.size();
-        let record = Record { ending: Some(ending), redirect: self.redirect, ..record };
-        usage.resize(size_before, record.size());
-        usage.save(rows);
-        record.save(rows, context.now);
-        renew_redirects(rows, &self.row, context.now)
+        let refusal =
+            || Code::Conflict.because("its `Idempotency-Key` already has an outcome, or was cleared").into();
+        RECORDS.get(rows, &self.row)?.filter(is_open).ok_or_else(refusal)
+    }
+
+    /// Stores the outcome in the record that [`Self::validate`] returned.
+    pub fn store(self, record: Record, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
+        Record { is_committed: true, ..record }.end(rows, context, self.ending)
     }
 }
 

@@ -124,7 +124,7 @@ fn usage_always_equals_a_fresh_count_of_the_records() {
                 token: running.token,
                 ending: None,
                 redirect: None,
-            })
+            });
         },
         &|store| store.pass(1000),
     ];

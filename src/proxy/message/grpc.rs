@@ -45,6 +45,11 @@ pub fn is_call(headers: &HeaderMap) -> bool {
     headers::has_media_type(headers, "application/grpc")
 }
 
+/// Whether a reply's headers already say that the call has failed.
+pub fn has_failed(headers: &HeaderMap) -> bool {
+    is_call(headers) && headers.get("grpc-status").is_some_and(|status| status != "0")
+}
+
 /// Formats a problem for the caller: as a trailers-only reply for gRPC, and otherwise as JSON.
 pub fn reply_to<B: From<Bytes>>(problem: &Problem, is_grpc: bool) -> Response<B> {
     let reply = problem.reply();

@@ -11,6 +11,7 @@ pub const RINGWAY_KEY: HeaderName = HeaderName::from_static("ringway-key");
 pub const RINGWAY_OWNER: HeaderName = HeaderName::from_static("ringway-owner");
 pub const RINGWAY_SOURCE: HeaderName = HeaderName::from_static("ringway-source");
 pub const RINGWAY_STAND_IN: HeaderName = HeaderName::from_static("ringway-stand-in");
+pub const RINGWAY_TURN: HeaderName = HeaderName::from_static("ringway-turn");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 

@@ -63,6 +63,10 @@ impl Reply {
         Self(Kind::Streamed(Streamed { body, pooled_connection, hides_length, interruption: None }))
     }
 
+    pub fn is_in_memory(&self) -> bool {
+        matches!(self.0, Kind::Whole(_))
+    }
+
     /// Reads the body until it ends or more than `limit` bytes have been read. Trailers are discarded.
     pub async fn read_up_to(&mut self, limit: usize) -> Read {
         let mut pieces = Vec::<Bytes>::new();

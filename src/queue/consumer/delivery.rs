@@ -11,7 +11,7 @@ use http::Response;
 use super::answer::read_failures;
 use super::scheduler::{Batch, BatchOutcome, EventOutcome};
 use crate::config::Name;
-use crate::dispatch::{OwnCalls, describe_reply};
+use crate::dispatch::{MailboxBatch, OwnCalls, SaveOutcome, describe_reply};
 use crate::json::excerpt;
 use crate::mailbox::Actor;
 use crate::path::parse_path;
@@ -62,6 +62,14 @@ struct BatchEvent {
     event: Event,
 }
 
+/// What the app said of a batch.
+struct Answer {
+    /// The errors of the events that the app named as failed, by event id.
+    failed: HashMap<String, String>,
+    /// Whether the batch has already been acknowledged, in one step with its turn's save.
+    is_committed: bool,
+}
+
 /// The outcome and error message of a batch for which the app gave no usable answer.
 struct BatchFailure(BatchOutcome, String);
 
@@ -80,20 +88,23 @@ impl Delivery {
             ticket: self.batch_id,
             wanted: batch.items.iter().map(|item| (item.seq, item.key.clone())).collect(),
         };
-        let events = match store.write(&claim).await {
+        let events: Arc<[_]> = match store.write(&claim).await {
             Ok(None) => return (batch, BatchOutcome::Deferred, event_outcomes),
-            Ok(Some(misses)) => self.fetch(misses, &mut event_outcomes).await,
+            Ok(Some(misses)) => self.fetch(misses, &mut event_outcomes).await.into(),
             // The claim may have been applied despite the error, so the batch must still be ended below.
-            Err(_) => Vec::new(),
+            Err(_) => Arc::default(),
         };
         let mut outcome = BatchOutcome::Deferred;
         if !events.is_empty() {
             let lease_expired = BatchFailure(BatchOutcome::Interrupted, "the node's lease ran out".into());
             let session = self.batch_id.grant.session;
             match lease.within(session, self.post(&events)).await.unwrap_or(Err(lease_expired)) {
-                Ok(failed) => {
+                Ok(Answer { failed, is_committed }) => {
                     outcome = BatchOutcome::Answered;
                     record_answer(&self.settings, &events, &failed, &mut event_outcomes, &mut ack);
+                    if is_committed {
+                        return (batch, outcome, event_outcomes);
+                    }
                 }
                 Err(BatchFailure(failure_outcome, error)) => {
                     outcome = failure_outcome;
@@ -142,8 +153,7 @@ impl Delivery {
         events
     }
 
-    /// Posts the events to the app. Returns the errors of the events that the app named as failed, by event id.
-    async fn post(&self, events: &[BatchEvent]) -> Result<HashMap<String, String>, BatchFailure> {
+    async fn post(&self, events: &Arc<[BatchEvent]>) -> Result<Answer, BatchFailure> {
         let settings = &self.settings;
         let first = &events[0].event;
         let path = |text| parse_path("path", text).map_err(Failure::from);
@@ -155,6 +165,7 @@ impl Delivery {
             request.headers.insert(TRACEPARENT, trace);
         }
         let actor = settings.actor.clone().map(|name| Actor { name, key: first.key.as_bytes().into() });
+        let mailbox = actor.map(|actor| (actor, self.mailbox_batch(events.clone())));
         let deadline = Instant::now() + settings.timeout.duration();
         let not_leader = || Failure::not_sent(Code::NoLeader, "this node no longer leads");
         let permit = settings
@@ -163,20 +174,38 @@ impl Delivery {
             .transpose()?;
         request.headers.extend(permit.as_ref().map(|permit| (RINGWAY_FENCE, permit.fence().into())));
         let exchange = async {
-            let mut reply =
-                self.context.calls.send_to_local_app(&mut request, actor.as_ref(), &options).await?;
+            let mut reply = self.context.calls.send_to_local_app(&mut request, mailbox, &options).await?;
             let body = timeout_at(deadline, reply.body_mut().read_up_to(MAX_REPLY_SIZE)).await;
             let body = body.unwrap_or(Read::CutOff);
             if let Read::Whole(body) | Read::Beginning(body) = &body {
                 self.context.calls.note_answer(&settings.path, reply.status(), body);
             }
-            read_answer(&reply, body, events)
+            let failed = read_answer(&reply, body, events)?;
+            let save = reply.extensions().get::<SaveOutcome>().copied();
+            // The events before a failed event lost their effects with the save. Failing the whole batch splits it, so
+            // they are delivered again without that event.
+            if save == Some(SaveOutcome::Discarded) && !failed.contains_key(&first.id) {
+                let error = "the app named a later event in `failed`, so the turn's save was discarded";
+                return Err(BatchFailure(BatchOutcome::FAILED, error.into()));
+            }
+            Ok(Answer { failed, is_committed: save == Some(SaveOutcome::Committed) })
         };
         let Some(permit) = permit else { return exchange.await };
         select! {
             biased;
             () = permit.ended(false) => Err(BatchFailure(BatchOutcome::Interrupted, "the node lost the role".into())),
             answer = exchange => answer,
+        }
+    }
+
+    fn mailbox_batch(&self, events: Arc<[BatchEvent]>) -> MailboxBatch {
+        MailboxBatch {
+            key: self.batch_id.key(),
+            seqs: events.iter().map(|entry| entry.seq).collect(),
+            max_reply_size: MAX_REPLY_SIZE,
+            is_accepted: Box::new(move |reply, body| {
+                read_answer(reply, Read::Whole(body.clone()), &events).is_ok_and(|failed| failed.is_empty())
+            }),
         }
     }
 }

@@ -189,6 +189,13 @@ pub struct AckBatch {
     pub error: Option<String>,
 }
 
+impl AckBatch {
+    /// Whether the batch has not ended yet, so that this command would have an effect.
+    pub fn is_in_flight(&self, rows: &dyn Rows) -> io::Result<bool> {
+        IN_FLIGHT.has(rows, &self.flight)
+    }
+}
+
 impl Command for AckBatch {
     const NAME: &'static str = "finish";
     /// The sequence numbers of the events that became dead letters.

@@ -45,6 +45,11 @@ pub struct Publish {
 }
 
 impl IncomingEvent {
+    /// Returns the bytes of the event's id, key and data.
+    pub fn size(&self) -> usize {
+        self.id.as_ref().map_or(0, String::len) + self.key.len() + self.data.bytes().len()
+    }
+
     /// Returns the original event's receipt if this event's `id` was seen within `id_window`.
     fn duplicate_receipt(
         &self,
@@ -80,8 +85,7 @@ impl Publish {
         let mut size = 0;
         for event in &self.events {
             if event.duplicate_receipt(rows, metadata, context.now)?.is_none() {
-                let id_len = event.id.as_ref().map_or(0, String::len);
-                size += (OVERHEAD + id_len + event.key.len() + event.data.bytes().len()) as u64;
+                size += (OVERHEAD + event.size()) as u64;
                 size += event
                     .id
                     .as_deref()

@@ -8,7 +8,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::{HISTORY, Member, Version, current_fence, load_state};
+use super::{HISTORY, HISTORY_LENGTH, Member, Version, current_fence, load_state};
 use crate::config::Name;
 use crate::ring::{self, Moves, Position};
 use crate::store::{Rows, Table};
@@ -16,7 +16,7 @@ use crate::store::{Rows, Table};
 /// A single row, which is separate from the roster because every save reads it. It is missing until the first roster
 /// command of format 4. Until then, the fence of every key is that of the current version.
 pub const KEY_FENCES: Table<KeyFences> = Table::new("roster/key-fences");
-/// The most keys that have a raised fence of their own. One more raises the fences of all keys instead.
+/// The most keys that have a raised fence of their own. One more makes the older half give way to a floor for all keys.
 const MAX_RAISED: usize = 256;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,22 +42,33 @@ impl KeyFences {
     pub(super) fn raise(&mut self, key: Position, fence: u64) {
         self.raised.insert(key.0, fence);
         if self.raised.len() > MAX_RAISED {
-            self.raised.clear();
-            self.floor = fence;
+            let mut fences = Vec::from_iter(self.raised.values().copied());
+            self.floor = *fences.select_nth_unstable(MAX_RAISED / 2).1;
+            self.raised.retain(|_, raised| *raised > self.floor);
         }
     }
 
-    /// Returns the highest fence that any key has had raised.
-    pub fn last_raised(&self) -> u64 {
-        self.raised.values().copied().fold(self.floor, u64::max)
+    pub(super) fn owner(&self, key: Position) -> Option<&Name> {
+        self.moves.owner(key)
     }
 
-    /// Returns the key's fence. `owner` is the key's owner in the current version, whose fence is `version_fence`.
-    pub fn of(&self, key: Position, owner: Option<&Name>, version_fence: u64) -> u64 {
+    /// Returns the key's fences. `owner` is the key's owner in the current version, whose fence is `version_fence`.
+    pub fn of(&self, key: Position, owner: Option<&Name>, version_fence: u64) -> Fences {
         let last_move = owner.and_then(|owner| self.moves.last_move(key, owner)).unwrap_or(version_fence);
         let raised = self.raised.get(&key.0).copied().unwrap_or(0);
-        last_move.max(raised).max(self.floor).max(self.moves.horizon)
+        let oldest = last_move.max(raised).max(self.moves.horizon);
+        Fences { oldest, current: oldest.max(self.floor) }
     }
+}
+
+/// The fences that are good for one key's requests.
+#[derive(Clone, Copy)]
+pub struct Fences {
+    /// When the key's ownership was last known to be broken. A node that remembers the key may keep any fence from
+    /// this one on.
+    pub oldest: u64,
+    /// The fence for a key that its node does not remember.
+    pub current: u64,
 }
 
 /// What the store knows of one key's fence.
@@ -76,9 +87,9 @@ impl KeyFence {
         let stored = KEY_FENCES.get(rows, "")?;
         let is_its_own = stored.is_some();
         let fences = stored.unwrap_or_default();
-        let owner = fences.moves.owner(key);
+        let owner = fences.owner(key);
         let last_move = owner.and_then(|owner| fences.moves.last_move(key, owner));
-        Ok(Self { key, current: fences.of(key, owner, current_fence(rows)?), last_move, is_its_own })
+        Ok(Self { key, current: fences.of(key, owner, current_fence(rows)?).current, last_move, is_its_own })
     }
 
     /// Whether the member that owned the key under this fence has held the key ever since. A key that has moved in the
@@ -94,6 +105,7 @@ impl KeyFence {
         // A key can keep its fence for longer than the history lasts. If the key has moved only since the history
         // began, then the owner in the oldest version had that fence.
         let has_moved_lately = self.is_its_own
+            && history.len() == HISTORY_LENGTH
             && history
                 .first()
                 .is_some_and(|(_, oldest)| oldest.fence < self.last_move.unwrap_or(self.current));

@@ -13,7 +13,7 @@ use std::io;
 use std::sync::Arc;
 
 use fences::KEY_FENCES;
-pub use fences::{KeyFence, KeyFences};
+pub use fences::{Fences, KeyFence, KeyFences};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Name;
@@ -159,6 +159,11 @@ impl store::Command for Command {
     const IS_URGENT: bool = true;
     type Reply = ();
 
+    /// Callers can cause any number of raises, which must not delay a report.
+    fn flow(&self) -> &str {
+        if matches!(self, Self::RaiseKey { .. }) { "raises" } else { "" }
+    }
+
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<()> {
         let mut state = load_state(rows)?;
         let must_rise = matches!(self, Command::Raise { above } if above >= state.current.fence);
@@ -166,10 +171,11 @@ impl store::Command for Command {
         let last = state.current.clone();
         match self {
             Command::Report { session, member } => drop(state.members.insert(session, member)),
-            Command::RaiseKey { position, above }
-                if KeyFence::load(rows, Position(position))?.current <= above =>
-            {
-                fences.raise(Position(position), context.fence);
+            Command::RaiseKey { position, above } => {
+                let key = Position(position);
+                if fences.of(key, fences.owner(key), last.fence).oldest <= above {
+                    fences.raise(key, context.fence);
+                }
             }
             _ => {}
         }

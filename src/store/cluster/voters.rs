@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use openraft::{ChangeMembers, RaftMetrics};
@@ -115,12 +116,13 @@ impl Replica {
             .map(|member| member.instance)
     }
 
-    /// Transfers the leadership when this node's disk hangs. Such a leader still sends heartbeats, so the followers
-    /// would never start an election.
+    /// Transfers the leadership when this node's disk hangs, or one of its threads is stuck so that it may accept no
+    /// links. Such a leader still sends heartbeats, so the followers would never start an election.
     pub async fn step_down_when_stalled(&self) -> Infallible {
         loop {
             sleep(WATCH_INTERVAL).await;
-            if self.state.disk.health.stall() < STALL_LIMIT || !self.raft.is_leader() {
+            let is_disk_slow = self.state.disk.health.stall() >= STALL_LIMIT;
+            if !(is_disk_slow || self.peers.is_stuck.load(Relaxed)) || !self.raft.is_leader() {
                 continue;
             }
             // Step down only if a majority keeps up. If all disks stall together, no other voter would do better.
@@ -130,7 +132,8 @@ impl Replica {
                 voter.is_working && self.delay(&metrics, voter.id).lag < STALL_LIMIT / 2
             };
             if seats.voters.iter().filter(is_prompt).count() > seats.voters.len() / 2 {
-                warn!("this node's disk is slow, so it gives up leading the store");
+                let cause = if is_disk_slow { "this node's disk is slow" } else { "this node is stuck" };
+                warn!("{cause}, so it gives up leading the store");
                 self.hand_over().await;
             }
         }

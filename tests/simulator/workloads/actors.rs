@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde_json::json;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -17,7 +18,7 @@ use crate::cluster::cluster;
 use crate::host::Host;
 use crate::plan::Opening;
 use crate::trace::{self, DURABLE, Milestone, ONE_AT_A_TIME, check};
-use crate::world::{random, wait};
+use crate::world::{now, random, wait};
 
 pub const ROUTES: &str = r#"
     [routes.counter]
@@ -35,6 +36,8 @@ pub const ROUTES: &str = r#"
     key = "path:id"
     mode = "actor"
 "#;
+/// How long `actors.turn_limit` lasts on the fastest clock.
+const SHORTEST_TURN_LIMIT: Duration = Duration::from_millis(3600);
 
 #[derive(Default)]
 pub struct Actors {
@@ -55,6 +58,7 @@ struct Turn {
     fence: u64,
     /// Whether the request takes no turn. It may then overlap other requests, but only on its own node.
     is_concurrent: bool,
+    began: Duration,
     /// The node's session when the turn began.
     session: Option<u64>,
     /// Cancelled when the node closes the turn's connection.
@@ -98,9 +102,11 @@ impl Actors {
         for earlier in counter.turns.iter().filter(|earlier| !may_overlap(earlier)) {
             let has_lost_lease = earlier.session.is_none() || earlier.host.session() != earlier.session;
             trace::reach_if(has_lost_lease, Milestone::SessionEndedDuringTurn);
+            // A stuck thread can keep a connection open after its turn was abandoned at the limit.
+            let is_abandoned = earlier.closed.is_cancelled() || now() - earlier.began >= SHORTEST_TURN_LIMIT;
             check!(
                 ONE_AT_A_TIME,
-                fence > earlier.fence && (has_lost_lease || earlier.closed.is_cancelled()),
+                fence > earlier.fence && (has_lost_lease || is_abandoned),
                 "{} began a turn of {key} with the fence {fence}, while {} ran one with the fence {}",
                 host.name,
                 earlier.host.name,
@@ -109,6 +115,7 @@ impl Actors {
         }
         let ended = CancellationToken::new();
         counter.turns.push(Turn {
+            began: now(),
             session: host.session(),
             host,
             fence,

@@ -6,9 +6,11 @@ mod actors;
 mod grants;
 mod keyed;
 mod leader;
+mod ledger;
 mod once;
 mod pauses;
 mod queues;
+mod rooms;
 mod sagas;
 mod sticky;
 
@@ -31,12 +33,14 @@ pub use keyed::check_reply_budget;
 pub use queues::{FLOODED_QUEUE, count_flooded_events};
 
 /// Each workload's part of the config file.
-pub const ROUTES: [&str; 3] = [actors::ROUTES, keyed::ROUTES, leader::ROUTES];
+pub const ROUTES: [&str; 5] = [actors::ROUTES, ledger::ROUTES, rooms::ROUTES, keyed::ROUTES, leader::ROUTES];
 
 #[derive(Default)]
 pub struct Workloads {
     sticky: sticky::Sticky,
     actors: actors::Actors,
+    ledger: ledger::Ledger,
+    rooms: rooms::Rooms,
     leader: leader::Leader,
     keyed: keyed::Keyed,
     queues: queues::Queues,
@@ -49,6 +53,8 @@ enum Kind {
     Sticky,
     Owners,
     Turn,
+    Ledger,
+    Room,
     Leader,
     Keyed,
     Publish,
@@ -58,6 +64,7 @@ enum Kind {
 impl Workloads {
     pub async fn set_up(&self) {
         self.queues.declare().await;
+        self.ledger.declare().await;
     }
 
     /// Calls every feature until `stop` is cancelled, and then waits for the last answers.
@@ -71,8 +78,8 @@ impl Workloads {
     async fn repeat(&'static self, kind: Kind, stop: &CancellationToken) {
         // Every run publishes, because an idle store would not notice a sick disk.
         let rates = if kind == Kind::Publish { [2.0, 2.0, 4.0, 12.0] } else { [0.0, 1.0, 2.0, 8.0] };
-        let rate: f64 =
-            random::one_of(rates) / if matches!(kind, Kind::Saga | Kind::Owners) { 3.0 } else { 1.0 };
+        let rate: f64 = random::one_of(rates)
+            / if matches!(kind, Kind::Saga | Kind::Owners | Kind::Ledger) { 3.0 } else { 1.0 };
         let calls = FuturesUnordered::new();
         while rate > 0.0 && !stop.is_cancelled() {
             calls.push(runtime::spawn(self.call(kind)));
@@ -88,6 +95,8 @@ impl Workloads {
             Kind::Sticky => self.sticky.call().await,
             Kind::Owners => self.sticky.look_up_owners().await,
             Kind::Turn => self.actors.call().await,
+            Kind::Ledger => self.ledger.call().await,
+            Kind::Room => self.rooms.call().await,
             Kind::Leader => self.leader.call().await,
             Kind::Keyed => self.keyed.call().await,
             Kind::Publish => self.queues.publish().await,
@@ -101,6 +110,10 @@ impl Workloads {
             "sticky" => self.sticky.serve(&visit).await,
             "counter" => self.actors.serve(&visit).await,
             "watch" => self.actors.watch(&visit).await,
+            "account" => self.ledger.serve_account(&visit).await,
+            "statement" => self.ledger.serve_statement(&visit).await,
+            "room" => self.rooms.serve(&visit, &self.actors).await,
+            "release" => self.rooms.serve_release(&visit).await,
             "leader" => self.leader.serve(&visit).await,
             "pay" => self.keyed.serve(&visit).await,
             "do" | "undo" => self.sagas.serve(&visit).await,
@@ -134,6 +147,7 @@ impl Workloads {
         self.keyed.finish().await;
         self.queues.finish().await;
         self.actors.finish(&self.queues).await;
+        self.ledger.finish(&self.queues).await;
     }
 }
 

@@ -47,7 +47,7 @@ impl Cluster {
         (Self::found(size, start).await, network)
     }
 
-    /// Waits until every node has a session and stands for `primary`.
+    /// Waits until every node has a session, owns actors and stands for `primary`.
     async fn found(size: usize, start: impl AsyncFn(Launch) -> Node) -> Self {
         let mut cluster = Self::configured(0, "").await;
         for number in 1..=size {
@@ -64,6 +64,9 @@ impl Cluster {
         }
         cluster.await_whole_ring().await;
         cluster.await_candidates("primary", size).await;
+        for node in &cluster.nodes {
+            until("every node owns actors", async || node.metric("actor_owners").await == size as f64).await;
+        }
         cluster
     }
 

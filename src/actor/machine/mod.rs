@@ -3,10 +3,13 @@
 //! A save names the version that the app read and the fence of the app's turn. The save is refused if either is
 //! stale. [`crate::mailbox`] grants the turns.
 
+mod turn;
+
 use std::collections::BTreeMap;
 use std::io;
 
 use serde::{Deserialize, Serialize};
+pub use turn::{CommitTurn, WasCommitted};
 
 use crate::config::Name;
 use crate::json::RawJson;
@@ -14,6 +17,7 @@ use crate::problem::Code;
 use crate::queue::{IncomingEvent, Publish};
 use crate::ring::Position;
 use crate::roster::{self, KeyFence};
+use crate::session;
 use crate::store::{
     ApplyContext, ApplyError, Command, CommandResult, Machines, Query, Rows, RowsMut, Table, refusable,
     register_commands, set_timer,
@@ -37,7 +41,26 @@ pub struct State {
     pub state: RawJson,
     pub version: u64,
     pub fence: u64,
+    /// The id of the turn that committed this state, if a turn did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u64>,
+    /// The session that may answer reads of this state from its memory. No write from outside a turn is accepted until
+    /// that session has stopped doing so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached_by: Option<u64>,
 }
+
+/// Why a write was put off: a node may have this version of the state in its cache. The writer must ask that node to stop
+/// caching the key, and then write again with this version as `uncached`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Cached {
+    pub node: String,
+    pub session: u64,
+    pub version: u64,
+}
+
+/// The reply to a write from outside a turn.
+pub type WriteResult<T> = CommandResult<Result<T, Cached>>;
 
 /// The name of one actor's key. As a query, an address reads the key's state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,10 +79,13 @@ pub struct Save {
     pub send: BTreeMap<Name, Vec<IncomingEvent>>,
     /// The `traceparent` to attach to the events.
     pub trace: Option<String>,
+    /// A version that is known to be in no node's cache.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uncached: Option<u64>,
 }
 
 /// Saves the states that an app has returned for the keys that it released. Each state has its key's fence, and replaces
-/// whatever version is saved.
+/// whatever version is saved. The sender has stopped caching these keys.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SaveReleased {
     pub actor: Name,
@@ -72,6 +98,9 @@ pub struct Erase {
     pub address: Address,
     pub version: Option<u64>,
     pub fence: Option<u64>,
+    /// A version that is known to be in no node's cache.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uncached: Option<u64>,
 }
 
 /// Lists the keys of one actor that have a saved state, starting at `from`.
@@ -83,7 +112,7 @@ pub struct Keys {
 }
 
 pub fn register(machines: &mut Machines) {
-    register_commands!(machines, Save, SaveReleased, Erase, ForgetFence);
+    register_commands!(machines, Save, SaveReleased, CommitTurn, WasCommitted, Erase, ForgetFence);
     machines
         .query(|address: Address, rows, _| address.load(rows))
         .query(|Keys { actor, from, limit }, rows, _| STATES.below::<State>(actor).keys(rows, from, limit));
@@ -102,7 +131,7 @@ impl Query for Keys {
 impl Command for Save {
     const NAME: &'static str = "save_actor";
     /// The new version.
-    type Reply = CommandResult<u64>;
+    type Reply = WriteResult<u64>;
 
     fn adds_data(&self) -> bool {
         true
@@ -113,26 +142,15 @@ impl Command for Save {
     }
 
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
-        let Self { address, state, send, trace } = self;
+        let Self { address, state, send, trace, uncached } = self;
         refusable(|| {
-            let key_fence = KeyFence::load(rows, address.position())?;
-            address.check(rows, context, &key_fence, Some(state.version), Some(state.fence))?;
+            let checked = address.check(rows, context, Some(state.version), Some(state.fence))?;
+            if let Some(cached) = checked.cached(rows, uncached)? {
+                return Ok(Err(cached));
+            }
             let sends =
                 send.into_iter().map(|(queue, events)| Publish { queue, events, trace: trace.clone() });
-            let sends: Vec<_> = sends.collect();
-            sends.iter().try_for_each(|send| send.validate(rows, context))?;
-            for send in sends {
-                send.apply(rows, context)??;
-            }
-            let previous_version = if state.version == 0 {
-                DELETED.get(rows, &address.actor)?.unwrap_or(0)
-            } else {
-                state.version
-            };
-            let version = previous_version + 1;
-            address.keep_turns_above(rows, context, &key_fence, state.fence)?;
-            STATES.put(rows, address.row(), &State { version, ..state });
-            Ok(version)
+            checked.save(rows, context, state, sends.collect()).map(Ok)
         })
     }
 }
@@ -152,9 +170,11 @@ impl Command for SaveReleased {
         let mut refused = 0;
         for (key, state, fence) in self.states {
             let address = Address { actor: self.actor.clone(), key };
-            let state = State { state, version: address.load(rows)?.version, fence };
-            let save = Save { address, state, send: BTreeMap::new(), trace: None };
-            refused += u64::from(save.apply(rows, context)?.is_err());
+            let save = || {
+                let checked = address.check(rows, context, None, Some(fence))?;
+                checked.save(rows, context, State { state, fence, ..State::default() }, Vec::new())
+            };
+            refused += u64::from(refusable(save)?.is_err());
         }
         Ok(refused)
     }
@@ -162,13 +182,16 @@ impl Command for SaveReleased {
 
 impl Command for Erase {
     const NAME: &'static str = "erase_actor";
-    type Reply = CommandResult<()>;
+    type Reply = WriteResult<()>;
 
     fn apply(self, rows: &mut dyn RowsMut, context: ApplyContext) -> io::Result<Self::Reply> {
-        let Self { address, version, fence } = self;
+        let Self { address, version, fence, uncached } = self;
         refusable(|| {
-            let key_fence = KeyFence::load(rows, address.position())?;
-            let saved = address.check(rows, context, &key_fence, version, fence)?;
+            let checked = address.check(rows, context, version, fence)?;
+            if let Some(cached) = checked.cached(rows, uncached)? {
+                return Ok(Err(cached));
+            }
+            let Checked { saved, key_fence, .. } = checked;
             let fence = saved.fence.max(fence.unwrap_or(0)).min(key_fence.current);
             let highest_deleted = DELETED.get(rows, &address.actor)?.unwrap_or(0);
             if saved.version > highest_deleted {
@@ -184,7 +207,7 @@ impl Command for Erase {
                     &ForgetFence(address.row(), fence),
                 );
             }
-            Ok(())
+            Ok(Ok(()))
         })
     }
 }
@@ -210,40 +233,23 @@ impl Address {
         format!("{}/{}", self.actor, self.key)
     }
 
-    fn position(&self) -> Position {
+    pub fn position(&self) -> Position {
         Position::of(self.key.as_bytes())
-    }
-
-    /// Raises the key's fence if a save has used a higher one, so that later turns can still save. An app may send such
-    /// a fence by mistake, such as a role's.
-    fn keep_turns_above(
-        &self,
-        rows: &mut dyn RowsMut,
-        context: ApplyContext,
-        key_fence: &KeyFence,
-        above: u64,
-    ) -> io::Result<()> {
-        match key_fence.is_its_own {
-            _ if above <= key_fence.current => Ok(()),
-            true => roster::Command::RaiseKey { position: self.position().0, above }.apply(rows, context),
-            false => roster::Command::Raise { above }.apply(rows, context),
-        }
     }
 
     fn load(&self, rows: &dyn Rows) -> io::Result<State> {
         Ok(STATES.get(rows, self.row())?.unwrap_or_default())
     }
 
-    /// Refuses a stale version or fence, and otherwise returns the saved state. An argument that is `None` is not
-    /// checked.
+    /// Refuses a stale version or fence. An argument that is `None` is not checked.
     fn check(
         &self,
         rows: &dyn Rows,
         context: ApplyContext,
-        key_fence: &KeyFence,
         version: Option<u64>,
         fence: Option<u64>,
-    ) -> Result<State, ApplyError> {
+    ) -> Result<Checked<'_>, ApplyError> {
+        let key_fence = KeyFence::load(rows, self.position())?;
         let mut saved = self.load(rows)?;
         if saved.version == 0 {
             saved.fence = LAST_FENCES.get(rows, self.row())?.unwrap_or(0);
@@ -262,8 +268,59 @@ impl Address {
             (_, Some(version)) if version != saved.version => {
                 format!("the version {version} is stale: the state is at {}; read it again", saved.version)
             }
-            _ => return Ok(saved),
+            _ => return Ok(Checked { address: self, saved, key_fence }),
         };
         Err(Code::Stale.because(fault).into())
+    }
+}
+
+/// A key whose version and fence allow a write.
+struct Checked<'a> {
+    address: &'a Address,
+    saved: State,
+    key_fence: KeyFence,
+}
+
+impl Checked<'_> {
+    /// Returns the node that may still answer reads of the saved state from its memory.
+    fn cached(&self, rows: &dyn Rows, uncached: Option<u64>) -> io::Result<Option<Cached>> {
+        let State { version, fence, cached_by, .. } = self.saved;
+        let Some(session) = cached_by.filter(|_| uncached != Some(version)) else { return Ok(None) };
+        let Some(node) = session::node_of(rows, session)? else { return Ok(None) };
+        Ok(self.key_fence.is_held_since(rows, fence)?.then_some(Cached { node, session, version }))
+    }
+
+    /// Saves the state under the next version and publishes the events, or refuses and changes nothing. Returns the
+    /// new version.
+    fn save(
+        self,
+        rows: &mut dyn RowsMut,
+        context: ApplyContext,
+        state: State,
+        sends: Vec<Publish>,
+    ) -> Result<u64, ApplyError> {
+        sends.iter().try_for_each(|send| send.validate(rows, context))?;
+        for send in sends {
+            send.apply(rows, context)??;
+        }
+        let version = 1 + match self.saved.version {
+            0 => DELETED.get(rows, &self.address.actor)?.unwrap_or(0),
+            version => version,
+        };
+        self.keep_turns_above(rows, context, state.fence)?;
+        STATES.put(rows, self.address.row(), &State { version, ..state });
+        Ok(version)
+    }
+
+    /// Raises the key's fence if a save has used a higher one, so that later turns can still save. An app may send such
+    /// a fence by mistake, such as a role's.
+    fn keep_turns_above(&self, rows: &mut dyn RowsMut, context: ApplyContext, above: u64) -> io::Result<()> {
+        match self.key_fence.is_its_own {
+            _ if above <= self.key_fence.current => Ok(()),
+            true => {
+                roster::Command::RaiseKey { position: self.address.position().0, above }.apply(rows, context)
+            }
+            false => roster::Command::Raise { above }.apply(rows, context),
+        }
     }
 }

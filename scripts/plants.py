@@ -111,7 +111,7 @@ PLANTS = {
         "src/actor/machine/mod.rs", "uncached != Some(version)", "!PLANTED && uncached != Some(version)"
     ),
     "move-before-the-release": Plant(
-        "src/roster/mod.rs", "if releasing.is_none() {", "if PLANTED || releasing.is_none() {"
+        "src/roster/machine/mod.rs", "!self.releasing.iter().any(holds_key)", "(PLANTED || !self.releasing.iter().any(holds_key))"
     ),
     "send-no-keepalives": Plant(
         "src/peer/stream.rs",

@@ -35,11 +35,7 @@ pub fn register(machines: &mut Machines) {
     machines.query(|WorkLeft(node), rows, _| {
         let reports = roster::reports_of(rows, &node)?;
         let version = roster::current_fence(rows)?;
-        let keys = reports
-            .iter()
-            .filter_map(|report| report.releasing.as_ref())
-            .map(|releasing| releasing.keys)
-            .sum();
+        let keys = reports.iter().flat_map(|report| &report.releasing).map(|releasing| releasing.keys).sum();
         let requests = reports.iter().map(|report| report.running.len() as u64).sum();
         let left = [keys, requests, queue::batches_in_flight_on(rows, &node)?];
         let has_let_go = reports.iter().all(|report| !report.is_fit && report.adopted >= version);
@@ -59,8 +55,7 @@ impl Members {
         let deadline = Instant::now() + DRAIN_WAIT;
         let work_left = WorkLeft(self.member(name)?.0.name.clone());
         let mut status = self.set_drained(name, true).await?;
-        // Without a working store, no node has a lease under which it could do such work.
-        while let Some([keys, requests, batches]) = self.work_left(&work_left).await {
+        while let Some([keys, requests, batches]) = self.work_left(&work_left).await? {
             if Instant::now() >= deadline {
                 status.unfinished = Some(Unfinished { keys, requests, batches });
                 break;
@@ -70,8 +65,15 @@ impl Members {
         Ok(status)
     }
 
-    async fn work_left(&self, query: &WorkLeft) -> Option<[u64; 3]> {
-        self.store.is_founded().then(|| self.store.read(query))?.await.ok().flatten()
+    async fn work_left(&self, query: &WorkLeft) -> Result<Option<[u64; 3]>, Problem> {
+        if !self.store.is_founded() {
+            return Ok(None);
+        }
+        self.store.read(query).await.map_err(|error| {
+            let name = &query.0;
+            Code::StoreUnavailable
+                .because(format!("{name} is draining, but may not have finished its work, because {error}"))
+        })
     }
 
     /// Undrains the member, and also reinstates it if it was retired.

@@ -9,16 +9,17 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::json;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tracing::warn;
 
 use crate::actor::{MAX_STATE_SIZE, SaveReleased, States};
 use crate::dispatch::{OwnCalls, Transactions, describe_reply};
 use crate::gossip::AppHealth;
 use crate::json::RawJson;
-use crate::mailbox::{ActiveKeys, Batch, DueKey, Reason};
+use crate::mailbox::{ActiveKeys, BATCH_SIZE, Batch, DueKey, Reason};
 use crate::problem::Outcome;
 use crate::process::spawn_forever;
-use crate::proxy::{Read, SendOptions};
+use crate::proxy::{Read, Reply, SendOptions};
 use crate::ring::Position;
 use crate::roster::Roster;
 use crate::runtime::{Handle, Instant, JoinSet, select, sleep, sleep_until, timeout_at};
@@ -30,7 +31,10 @@ const MAX_CONCURRENT_BATCHES: usize = 8;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an unhealthy app gets for all the keys that have moved.
 const UNHEALTHY_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_REPLY_SIZE: usize = 16 << 20;
+/// A reply has room for a state of the largest size for each of its keys.
+const MAX_REPLY_SIZE: usize = (BATCH_SIZE + 1) * MAX_STATE_SIZE;
+/// Only one reply that is larger than this is in memory at a time.
+const LARGE_REPLY_SIZE: usize = 4 << 20;
 /// The states of one reply are saved in parts of about this size.
 const SAVE_SIZE: usize = 2 << 20;
 
@@ -47,12 +51,17 @@ pub struct Releaser {
     /// Counts keys by their `outcome`, which is `released` or `not_released`.
     pub outcomes: Counters,
     pub warning: Throttle,
+    /// Held while a reply that is larger than [`LARGE_REPLY_SIZE`] is read and saved.
+    pub large_reply: Arc<Mutex<()>>,
 }
 
-/// The app's reply to the release of an actor's keys.
-#[derive(Default, Deserialize)]
+/// The app's 2xx reply to a release.
+#[derive(Default)]
 struct Released {
-    states: Option<BTreeMap<String, RawJson>>,
+    states: BTreeMap<String, RawJson>,
+    /// Why an earlier 2xx reply could not be used. The app may have forgotten the states that were in that reply.
+    lost_reply: Option<String>,
+    _large_reply: Option<OwnedMutexGuard<()>>,
 }
 
 /// Why an attempt failed.
@@ -60,6 +69,29 @@ struct Refusal {
     cause: String,
     /// Whether the app may still be working on the release.
     may_be_running: bool,
+    /// Whether the app answered with a 2xx that could not be used.
+    is_lost_reply: bool,
+}
+
+/// How many keys of a batch have lost what the app had not saved of them, and one of the causes.
+#[derive(Default)]
+struct Losses {
+    count: u64,
+    cause: String,
+}
+
+impl Losses {
+    fn add(&mut self, count: usize, cause: impl ToString) {
+        if count > 0 {
+            *self = Self { count: self.count + count as u64, cause: cause.to_string() };
+        }
+    }
+}
+
+impl Refusal {
+    fn because(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), may_be_running: false, is_lost_reply: false }
+    }
 }
 
 impl Releaser {
@@ -74,6 +106,17 @@ impl Releaser {
         while self.keys.count() > 0 {
             self.keys.mark_moved(|_, _| true);
             sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Reports the keys that are still active as lost, because the node can wait no longer to stop.
+    pub fn give_up(&self) {
+        let count = self.keys.count() as u64;
+        if count > 0 {
+            self.outcomes.get_or_create(&[("outcome", "not_released")]).inc_by(count);
+            warn!(
+                "{count} keys were not released before `shutdown.timeout`, so what the app had not saved of them is lost"
+            );
         }
     }
 
@@ -100,15 +143,16 @@ impl Releaser {
 
     async fn release(self: Arc<Self>, batch: Batch) {
         let count = batch.keys.len() as u64;
-        let (lost, cause) = match self.keep_posting(&batch).await {
+        let Losses { count: lost, cause } = match self.keep_posting(&batch).await {
             Ok(released) => self.save(&batch, released).await,
             Err(refusal) => {
                 if refusal.may_be_running && self.is_for_actors && batch.reason == Reason::Idle {
                     self.raise_fences(&batch).await;
                 }
-                (count, refusal.cause)
+                Losses { count, cause: refusal.cause }
             }
         };
+        let lost = lost.min(count);
         self.keys.finish(&batch);
         if self.is_for_actors {
             self.roster.note_release();
@@ -125,8 +169,8 @@ impl Releaser {
     /// only now.
     async fn keep_posting(&self, batch: &Batch) -> Result<Released, Refusal> {
         let began = if batch.reason == Reason::Moved { batch.ready_at } else { Instant::now() };
-        let mut refusal =
-            Refusal { cause: "the time for the move had run out".into(), may_be_running: false };
+        let mut refusal = Refusal::because("the time for the move had run out");
+        let mut lost_reply = None;
         loop {
             let is_healthy = self.is_app_healthy();
             let deadline =
@@ -135,12 +179,13 @@ impl Releaser {
                 return Err(refusal);
             }
             let too_slow =
-                || Refusal { cause: "the app did not answer in time".into(), may_be_running: true };
+                || Refusal { may_be_running: true, ..Refusal::because("the app did not answer in time") };
             match timeout_at(deadline, self.post(batch)).await.unwrap_or_else(|_| Err(too_slow())) {
-                Ok(released) => return Ok(released),
+                Ok(released) => return Ok(Released { lost_reply, ..released }),
                 Err(latest) => {
+                    lost_reply = lost_reply.or_else(|| latest.is_lost_reply.then(|| latest.cause.clone()));
                     refusal =
-                        Refusal { may_be_running: latest.may_be_running || refusal.may_be_running, ..latest }
+                        Refusal { may_be_running: latest.may_be_running || refusal.may_be_running, ..latest };
                 }
             }
             if !is_healthy {
@@ -156,20 +201,38 @@ impl Releaser {
         let mut reply =
             self.calls.send_to_local_app(&mut request, None, &options).await.map_err(|failure| Refusal {
                 may_be_running: failure.outcome == Outcome::Unknown,
-                cause: failure.detail,
+                ..Refusal::because(failure.detail)
             })?;
-        let refusal = |cause| Refusal { cause, may_be_running: false };
-        match reply.body_mut().read_up_to(MAX_REPLY_SIZE).await {
-            Read::Whole(body) | Read::Beginning(body) if !reply.status().is_success() => {
-                self.calls.note_answer(batch.policy.path.path(), reply.status(), &body);
-                Err(refusal(describe_reply(reply.status(), &body)))
-            }
-            Read::Whole(body) if self.is_for_actors => read_states(&body, batch).map_err(refusal),
-            Read::Whole(_) => Ok(Released::default()),
-            _ => {
-                Err(refusal(format!("the app's reply was cut off, or has more than {MAX_REPLY_SIZE} bytes")))
-            }
+        if !reply.status().is_success() {
+            let body = reply.body_mut().read_opening().await;
+            self.calls.note_answer(batch.policy.path.path(), reply.status(), &body);
+            return Err(Refusal::because(describe_reply(reply.status(), &body)));
         }
+        if !self.is_for_actors {
+            return Ok(Released::default());
+        }
+        self.read_reply(reply.body_mut())
+            .await
+            .map_err(|cause| Refusal { is_lost_reply: true, ..Refusal::because(cause) })
+    }
+
+    async fn read_reply(&self, reply: &mut Reply) -> Result<Released, String> {
+        let cut_off = || "the app's reply was cut off".into();
+        let (body, _large_reply) = match reply.read_up_to(LARGE_REPLY_SIZE).await {
+            Read::Whole(body) => (body, None),
+            Read::Beginning(beginning) => {
+                let guard = self.large_reply.clone().lock_owned().await;
+                match reply.read_up_to(MAX_REPLY_SIZE - beginning.len()).await {
+                    Read::Whole(rest) => ([beginning, rest].concat().into(), Some(guard)),
+                    Read::Beginning(_) => {
+                        return Err(format!("the app's reply has more than {MAX_REPLY_SIZE} bytes"));
+                    }
+                    Read::CutOff => return Err(cut_off()),
+                }
+            }
+            Read::CutOff => return Err(cut_off()),
+        };
+        Ok(Released { states: read_states(&body)?, lost_reply: None, _large_reply })
     }
 
     fn body_of(&self, Batch { policy, reason, keys, .. }: &Batch) -> bytes::Bytes {
@@ -185,39 +248,55 @@ impl Releaser {
         RawJson::of(&json!({ kind: policy.name, "reason": reason, "keys": keys })).into()
     }
 
-    /// Saves the states that the app has returned. Returns how many were lost, and why.
-    async fn save(&self, batch: &Batch, released: Released) -> (u64, String) {
-        let mut states = released.states.unwrap_or_default();
-        let mut lost = (0, String::new());
-        let mut keys = batch.keys.iter().filter(|due| !due.is_tainted).filter_map(|due| {
-            let (key, state) = states.remove_entry(str::from_utf8(&due.id.key).ok()?)?;
-            self.states.stop_caching(Position(due.id.position));
-            Some((key, state, due.epoch))
-        });
-        loop {
-            let mut size = 0;
-            let part = std::iter::from_fn(|| {
-                (size < SAVE_SIZE).then(|| keys.next())?.inspect(|(_, state, _)| size += state.bytes().len())
-            });
-            let save = SaveReleased { actor: batch.policy.name.clone(), states: part.collect() };
-            if save.states.is_empty() {
-                return lost;
-            }
-            // The app no longer has these states, so they are kept for as long as the store is unavailable.
-            match self.store.write_until_stored(&save).await {
-                Ok(0) => {}
-                Ok(refused) => {
-                    lost =
-                        (lost.0 + refused, "this node's session had ended, so its states were refused".into())
+    /// Saves the states that the app has returned. A state that cannot be saved does not keep the others from it.
+    async fn save(&self, batch: &Batch, mut released: Released) -> Losses {
+        let mut losses = Losses::default();
+        let mut states = Vec::new();
+        for due in &batch.keys {
+            match str::from_utf8(&due.id.key).ok().and_then(|key| released.states.remove_entry(key)) {
+                Some(_) if due.is_tainted => {
+                    losses.add(1, "a turn's save had been discarded, so the state may be wrong")
                 }
-                Err(error) => lost = (lost.0 + save.states.len() as u64, error.to_string()),
+                Some((_, state)) if state.bytes().len() > MAX_STATE_SIZE => {
+                    losses.add(1, format!("a state has more than {MAX_STATE_SIZE} bytes"));
+                }
+                Some((key, state)) => {
+                    self.states.stop_caching(Position(due.id.position));
+                    states.push((key, state, due.epoch));
+                }
+                None => released.lost_reply.iter().for_each(|cause| losses.add(1, cause)),
             }
         }
+        losses.add(
+            released.states.len(),
+            "`states` has a key that the release does not name, or that is not UTF-8",
+        );
+        let mut states = states.into_iter().peekable();
+        while states.peek().is_some() {
+            let mut size = 0;
+            let part = std::iter::from_fn(|| {
+                (size < SAVE_SIZE)
+                    .then(|| states.next())?
+                    .inspect(|(_, state, _)| size += state.bytes().len())
+            });
+            let save = SaveReleased { actor: batch.policy.name.clone(), states: part.collect() };
+            // The app no longer has these states, so they are kept for as long as the store is unavailable.
+            match self.store.write_until_stored(&save).await {
+                Ok(refused) => {
+                    losses.add(refused as usize, "this node's session had ended, so its states were refused")
+                }
+                Err(error) => losses.add(save.states.len(), error),
+            }
+        }
+        losses
     }
 
     /// An idle key stays on this node. If its release may still be running, its next turn needs a higher fence.
     async fn raise_fences(&self, batch: &Batch) {
-        let raises = batch.keys.iter().map(|due| self.roster.raise(Position(due.id.position), due.epoch));
+        let raises = batch
+            .keys
+            .iter()
+            .map(|due| self.roster.raise(&batch.policy.name, Position(due.id.position), due.epoch));
         futures_util::future::join_all(raises).await;
     }
 
@@ -232,24 +311,19 @@ impl Releaser {
 
 /// Reads the states in a 2xx reply. A reply that tries to return states and cannot be understood is an error, because
 /// accepting it would lose them.
-fn read_states(body: &[u8], batch: &Batch) -> Result<Released, String> {
-    if !body.trim_ascii_start().starts_with(b"{") {
-        let is_garbled = memchr::memmem::find(body, b"states").is_some() || str::from_utf8(body).is_err();
-        return if is_garbled {
-            Err("the app's reply is not a plain JSON object".into())
-        } else {
-            Ok(Released::default())
-        };
+fn read_states(body: &[u8]) -> Result<BTreeMap<String, RawJson>, String> {
+    #[derive(Deserialize)]
+    struct Body {
+        // Go writes an untagged field with a capital letter.
+        #[serde(alias = "States")]
+        states: Option<BTreeMap<String, RawJson>>,
     }
-    let released: Released = serde_json::from_slice(body)
-        .map_err(|error| format!("the app's `states` cannot be read: {error}"))?;
-    for (key, state) in released.states.iter().flatten() {
-        if !batch.keys.iter().any(|due| *due.id.key == *key.as_bytes()) {
-            return Err("the app's `states` has a key that the release does not name".into());
-        }
-        if state.bytes().len() > MAX_STATE_SIZE {
-            return Err(format!("a state in the app's reply has more than {MAX_STATE_SIZE} bytes"));
-        }
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    if json.starts_with(b"{") {
+        let body = serde_json::from_slice(json)
+            .map_err(|error| format!("the app's `states` cannot be read: {error}"));
+        return body.map(|Body { states }| states.unwrap_or_default());
     }
-    Ok(released)
+    let is_garbled = str::from_utf8(json).ok().is_none_or(|text| text.to_lowercase().contains("states"));
+    if is_garbled { Err("the app's reply is not a plain JSON object".into()) } else { Ok(BTreeMap::new()) }
 }

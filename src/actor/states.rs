@@ -47,7 +47,7 @@ struct OpenTurn {
     /// The version that the turn's work is based on. The commit is refused if the state has another version by then.
     read_version: Option<u64>,
     save: Option<TurnSave>,
-    /// The guards of the saves that have sent events.
+    /// The memory that is reserved for the saves whose events are held.
     event_reservations: Vec<Box<dyn Send>>,
 }
 
@@ -91,7 +91,7 @@ impl States {
             let shard = self.shard(key);
             (shard.turns.get(&actor).map(|open| open.turn.id), shard.cache.get(&actor).cloned())
         };
-        let saved = match cached.filter(|cached| self.0.ownership.has_held_since(key, cached.fence)) {
+        let saved = match cached.filter(|cached| self.0.ownership.has_held_since(&actor, cached.fence)) {
             Some(cached) => cached,
             None => self.0.store.read(address).await?,
         };

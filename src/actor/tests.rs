@@ -39,7 +39,7 @@ impl Rig {
             is_fit: true,
             adopted: 0,
             running: Vec::new(),
-            releasing: None,
+            releasing: Vec::new(),
         };
         self.store.apply(roster::Command::Report { session: self.session, member });
     }

@@ -77,7 +77,7 @@ pub async fn retire_member(
     (status = OK, description = "The member is drained, and has finished its releases, turns and deliveries", body = MemberStatus),
     (status = ACCEPTED, description = "The member is draining, and `unfinished` says what is left", body = MemberStatus),
     (status = NOT_FOUND, description = "No member has this name"),
-    (status = SERVICE_UNAVAILABLE, description = "The member cannot be reached"),
+    (status = SERVICE_UNAVAILABLE, description = "The member cannot be reached, or it is draining and the store cannot say whether it has finished"),
 ))]
 pub async fn drain_member(
     State(api): State<Arc<Api>>,

@@ -12,11 +12,11 @@ use tokio::sync::Notify;
 
 use crate::config::Name;
 use crate::ring::{Arcs, Position};
-use crate::roster::Fences;
+use crate::roster::{Fences, Releasing};
 use crate::runtime::Instant;
 
 /// The most keys in one release.
-const BATCH_SIZE: usize = 128;
+pub const BATCH_SIZE: usize = 128;
 /// How many due keys are looked at to fill one batch, when several actors or routes have due keys.
 const LOOK_AHEAD: usize = 8 * BATCH_SIZE;
 
@@ -61,8 +61,12 @@ struct Table {
     entries: BTreeMap<KeyId, Entry>,
     /// The due keys that no request is using and no batch holds, each with the time at which it became so.
     ready: BTreeMap<KeyId, Instant>,
-    /// How many keys of each arc are due because they have moved. No count is 0.
-    moved: BTreeMap<u32, u64>,
+    /// The fence of the roster's version for which moved keys were last marked.
+    version: u64,
+    /// How many keys are listed with each [`Listing::InArc`], by its version and the keys' arc. No count is 0.
+    moved: BTreeMap<(u64, u32), u64>,
+    /// The keys that are listed as [`Listing::Alone`].
+    moved_in_use: BTreeSet<KeyId>,
     /// The arcs for whose keys requests are waiting.
     wanted: BTreeSet<u32>,
 }
@@ -74,9 +78,20 @@ struct Entry {
     users: usize,
     last_used: Instant,
     due: Option<Reason>,
+    /// How the roster is told of the key, once the key has moved.
+    listing: Option<Listing>,
     is_in_batch: bool,
     /// Whether the app's memory of the key may hold a change that was discarded.
     is_tainted: bool,
+}
+
+/// How the roster is told that a moved key has not been released yet.
+#[derive(Clone, Copy, PartialEq)]
+enum Listing {
+    /// The key holds up its whole arc. The number is the last version in which this node saw the key as its own.
+    InArc(u64),
+    /// The key was in use when it moved. Its request may last long, so the key holds up no other key.
+    Alone,
 }
 
 /// A guard that keeps a key from being released while a request uses it.
@@ -135,7 +150,7 @@ impl ActiveKeys {
         } else if !is_leaving {
             return Some((fence, Some(self.mark_in_use(&mut table, id, activation, fence))));
         }
-        table.wanted.insert(Arcs::number_of(Position(id.position)));
+        table.wanted.insert(id.arc());
         self.has_work.notify_one();
         None
     }
@@ -160,6 +175,7 @@ impl ActiveKeys {
             users,
             last_used: Instant::now(),
             due: None,
+            listing: None,
             is_in_batch: false,
             is_tainted: false,
         };
@@ -171,6 +187,30 @@ impl ActiveKeys {
     pub fn mark_moved(&self, has_moved: impl Fn(Position, u64) -> bool) {
         self.table().mark_where(Reason::Moved, |id, entry| has_moved(Position(id.position), entry.epoch));
         self.has_work.notify_one();
+    }
+
+    /// Makes the keys due that have moved in this version of the roster, and returns the moved keys that hold up their
+    /// arcs. Later calls for the same version mark nothing.
+    pub fn follow_roster(&self, version: u64, has_moved: impl Fn(Position, u64) -> bool) -> Vec<Releasing> {
+        if self.table().version != version {
+            self.mark_moved(has_moved);
+        }
+        let mut table = self.table();
+        table.version = version;
+        let counts =
+            Vec::from_iter(table.moved.iter().map(|((owned_in, arc), keys)| (*owned_in, *arc, *keys)));
+        let releasing = counts.chunk_by(|one, next| one.0 == next.0).map(|group| Releasing {
+            owned_in: group[0].0,
+            arcs: group.iter().map(|(_, arc, _)| *arc).collect(),
+            keys: group.iter().map(|(.., keys)| keys).sum(),
+        });
+        releasing.collect()
+    }
+
+    /// Returns the position and epoch of each key that was in use when it moved, and has not been released yet.
+    pub fn moved_in_use(&self) -> Vec<(u32, u64)> {
+        let table = self.table();
+        table.moved_in_use.iter().map(|id| (id.position, table.entries[id].epoch)).collect()
     }
 
     /// Makes the keys due that have been idle for long enough. If there are too many keys, the tenth of them that has
@@ -193,23 +233,21 @@ impl ActiveKeys {
         });
     }
 
-    /// Lets the keys of these arcs be released first, because requests are waiting for them.
+    /// Lets the keys of these arcs be released first, because requests are waiting for them. The keys need not be
+    /// due yet, since their new owner may learn of the move before this node does.
     pub fn want(&self, arcs: impl Iterator<Item = u32>) {
-        let mut table = self.table();
-        let held = Vec::from_iter(arcs.filter(|arc| table.moved.contains_key(arc)));
-        table.wanted.extend(held);
+        self.table().wanted.extend(arcs.filter(|arc| (*arc as usize) < Arcs::COUNT));
     }
 
     /// Takes the keys for the next release. They stay active until [`Self::finish`].
     pub fn next_batch(&self) -> Option<Batch> {
         let table = &mut *self.table();
         let mut batch = None::<Batch>;
-        while batch.as_ref().is_none_or(|batch| batch.keys.len() < BATCH_SIZE) {
+        while !table.ready.is_empty() && batch.as_ref().is_none_or(|batch| batch.keys.len() < BATCH_SIZE) {
             let wanted = table.wanted.first().copied();
             let start =
                 KeyId { position: Arcs::start_of(wanted.unwrap_or(0)).0, name: None, key: Arc::default() };
-            let is_in_scope =
-                |id: &KeyId| wanted.is_none_or(|arc| Arcs::number_of(Position(id.position)) == arc);
+            let is_in_scope = |id: &KeyId| wanted.is_none_or(|arc| id.arc() == arc);
             let fits = |id: &KeyId| {
                 let entry = &table.entries[id];
                 batch
@@ -251,12 +289,6 @@ impl ActiveKeys {
         }
     }
 
-    /// Returns the arcs that have moved keys which are still active, and the number of those keys.
-    pub fn moved(&self) -> Option<(Arcs, u64)> {
-        let moved = &self.table().moved;
-        (!moved.is_empty()).then(|| (moved.keys().copied().collect(), moved.values().sum()))
-    }
-
     pub fn count(&self) -> usize {
         self.table().entries.len()
     }
@@ -281,8 +313,12 @@ impl Table {
             return;
         };
         entry.due = Some(reason);
-        if reason == Reason::Moved {
-            *self.moved.entry(Arcs::number_of(Position(id.position))).or_default() += 1;
+        if reason == Reason::Moved && entry.users > 0 {
+            entry.listing = Some(Listing::Alone);
+            self.moved_in_use.insert(id.clone());
+        } else if reason == Reason::Moved {
+            entry.listing = Some(Listing::InArc(self.version));
+            *self.moved.entry((self.version, id.arc())).or_default() += 1;
         }
         if entry.users == 0 && !entry.is_in_batch {
             self.ready.insert(id.clone(), now);
@@ -294,13 +330,16 @@ impl Table {
         if entry.due.is_some() {
             self.ready.remove(id);
         }
-        if entry.due == Some(Reason::Moved) {
-            let arc = Arcs::number_of(Position(id.position));
-            let count = self.moved.get_mut(&arc).expect("a moved key is counted");
-            *count -= 1;
-            if *count == 0 {
-                self.moved.remove(&arc);
+        match entry.listing {
+            Some(Listing::InArc(version)) => {
+                let count = self.moved.get_mut(&(version, id.arc())).expect("a moved key is counted");
+                *count -= 1;
+                if *count == 0 {
+                    self.moved.remove(&(version, id.arc()));
+                }
             }
+            Some(Listing::Alone) => drop(self.moved_in_use.remove(id)),
+            None => {}
         }
         Some(entry)
     }
@@ -316,6 +355,10 @@ impl Entry {
 impl KeyId {
     fn of(Activation { policy, key }: &Activation) -> Self {
         Self { position: Position::of(key).0, name: Some(policy.name.clone()), key: key.clone() }
+    }
+
+    fn arc(&self) -> u32 {
+        Arcs::number_of(Position(self.position))
     }
 }
 
@@ -341,6 +384,8 @@ impl Drop for InUse {
         entry.last_used = Instant::now();
         if entry.users == 0 && entry.due.is_some() {
             table.ready.insert(self.id.clone(), entry.last_used);
+            // The key was in use just now, so more requests are likely to be waiting for it.
+            table.wanted.insert(self.id.arc());
             self.keys.has_work.notify_one();
         }
     }
@@ -378,10 +423,22 @@ mod tests {
         drop(running);
         let batch = keys.next_batch().unwrap();
         assert_eq!((batch.reason, batch.keys[0].epoch), (Reason::Moved, 7));
-        assert!(keys.moved().is_some_and(|(arcs, count)| arcs.contains(Position::of(b"a")) && count == 1));
+        assert_eq!(keys.moved_in_use(), [(Position::of(b"a").0, 7)]);
         assert!(enter(&keys, "a", 8).is_none() && keys.next_batch().is_none());
         keys.finish(&batch);
-        assert!(keys.moved().is_none() && enter(&keys, "a", 8).is_some());
+        assert!(keys.moved_in_use().is_empty() && enter(&keys, "a", 8).is_some());
+    }
+
+    #[test]
+    fn only_idle_keys_hold_up_their_arcs_and_each_under_the_version_that_it_was_owned_in() {
+        let keys = ActiveKeys::new(10);
+        let _running = enter(&keys, "busy", 7);
+        ["first", "second"].iter().for_each(|key| drop(enter(&keys, key, 7)));
+        keys.follow_roster(10, |_, _| false);
+        keys.follow_roster(20, |key, _| key != Position::of(b"second"));
+        let [first, second] = keys.follow_roster(30, |_, _| true).try_into().unwrap();
+        assert_eq!([first.owned_in, first.keys, second.owned_in, second.keys], [10, 1, 20, 1]);
+        assert!(first.arcs.contains(Position::of(b"first")) && !first.arcs.contains(Position::of(b"busy")));
     }
 
     #[test]
@@ -402,7 +459,7 @@ mod tests {
         keys.mark_idle(Instant::now() + IDLE_TIME);
         assert!(enter(&keys, "back", 7).is_some());
         assert_eq!(keys_of(&keys.next_batch().unwrap()), ["idle"]);
-        assert!(enter(&keys, "idle", 7).is_none() && keys.moved().is_none());
+        assert!(enter(&keys, "idle", 7).is_none() && keys.follow_roster(0, |_, _| false).is_empty());
     }
 
     #[test]
@@ -418,10 +475,11 @@ mod tests {
     fn keys_that_requests_wait_for_go_first_and_every_key_is_released_once() {
         let keys = ActiveKeys::new(5000);
         (0..3000).for_each(|key| drop(enter(&keys, key, 7)));
-        keys.mark_moved(|_, _| true);
         let last =
             (0..3000).map(|key| key.to_string()).max_by_key(|key| Position::of(key.as_bytes()).0).unwrap();
         keys.want([Arcs::number_of(Position::of(last.as_bytes()))].into_iter());
+        assert!(keys.next_batch().is_none());
+        keys.mark_moved(|_, _| true);
         let batches = Vec::from_iter(std::iter::from_fn(|| keys.next_batch()));
         assert!(keys_of(&batches[0]).contains(&last));
         let released = Vec::from_iter(batches.iter().flat_map(keys_of));

@@ -60,7 +60,7 @@ impl ConcurrentRequests {
         let admit = || {
             // As for a turn, the lock is held from reading the assignment to recording the request.
             let mut groups = self.groups();
-            let (fence, in_use) = match self.ownership.permission(actor.position()) {
+            let (fence, in_use) = match self.ownership.permission(actor) {
                 Permission::Granted(fences) => self.active.try_use(activation, fences)?,
                 Permission::NotYet => return None,
                 Permission::Denied => return Some(None),
@@ -118,7 +118,7 @@ impl ConcurrentRequests {
     pub(super) fn stop_outdated(&self, now: Instant) -> Option<Instant> {
         let mut groups = self.groups();
         for (id, group) in groups.iter_mut() {
-            match (self.ownership.permission(id.0.position()), &group.in_use) {
+            match (self.ownership.permission(&id.0), &group.in_use) {
                 (Permission::Granted(fences), None) if id.1 == fences.current => continue,
                 (Permission::Granted(fences), Some(key)) if id.1 >= fences.oldest && !key.is_leaving() => {
                     continue;

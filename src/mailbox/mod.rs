@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use active::{Activation, ActiveKeys, Batch, DueKey, InUse, Reason, ReleasePolicy};
+pub use active::{Activation, ActiveKeys, BATCH_SIZE, Batch, DueKey, InUse, Reason, ReleasePolicy};
 pub use concurrent::ConcurrentRequests;
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};
@@ -203,7 +203,7 @@ impl MailboxSlot {
             // The shard stays locked from reading the assignment to recording the turn. A report to the roster
             // therefore either sees this turn, or adopts a version no newer than this turn's.
             let _shard = mailboxes.shard(mailbox.position);
-            match mailboxes.ownership.permission(mailbox.position) {
+            match mailboxes.ownership.permission(&self.actor) {
                 Permission::Granted(fences) => {
                     let (fence, in_use) = mailboxes.active.try_use(self.activation.as_ref(), fences)?;
                     let turn = Turn { fence, id: runtime::random_range(1..=u64::MAX) };

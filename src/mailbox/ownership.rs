@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use super::Actor;
 use crate::ring::Position;
 use crate::roster::{Fences, Roster};
 use crate::runtime::timeout;
@@ -20,7 +21,7 @@ pub enum Permission {
 }
 
 pub trait Ownership: Send + Sync {
-    fn permission(&self, key: Position) -> Permission;
+    fn permission(&self, actor: &Actor) -> Permission;
 
     /// Returns a receiver that is notified when a permission may have changed.
     fn changes(&self) -> watch::Receiver<()>;
@@ -56,12 +57,12 @@ pub struct RosterOwnership {
 }
 
 impl Ownership for RosterOwnership {
-    fn permission(&self, key: Position) -> Permission {
-        let assignment = self.roster.assignment();
+    fn permission(&self, actor: &Actor) -> Permission {
+        let (assignment, key) = (self.roster.assignment(), actor.position());
         let owner = assignment.owner(key).map(|seat| seat.session);
         match self.lease.live_session().filter(|session| owner == Some(*session)) {
             Some(session) if assignment.is_free_for(session, key) => {
-                Permission::Granted(assignment.fences_of(key))
+                Permission::Granted(assignment.fences_of(&actor.name, key))
             }
             Some(_) => Permission::NotYet,
             None => Permission::Denied,
@@ -73,7 +74,7 @@ impl Ownership for RosterOwnership {
     }
 
     fn end_request(&self, key: Position, fence: u64) {
-        if self.roster.assignment().is_outdated(key, fence) {
+        if self.roster.assignment().has_moved(key, fence) {
             self.roster.old_request_ended.notify_one();
         }
     }
@@ -85,7 +86,7 @@ impl Ownership for RosterOwnership {
 
 impl RosterOwnership {
     /// Whether this node holds the key now, and has done so ever since it had this fence.
-    pub fn has_held_since(&self, key: Position, fence: u64) -> bool {
-        matches!(self.permission(key), Permission::Granted(fences) if fence >= fences.oldest)
+    pub fn has_held_since(&self, actor: &Actor, fence: u64) -> bool {
+        matches!(self.permission(actor), Permission::Granted(fences) if fence >= fences.oldest)
     }
 }

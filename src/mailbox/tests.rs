@@ -23,7 +23,7 @@ impl Scripted {
 }
 
 impl Ownership for Scripted {
-    fn permission(&self, _: Position) -> Permission {
+    fn permission(&self, _: &Actor) -> Permission {
         *lock(&self.permission)
     }
 

@@ -75,6 +75,7 @@ impl Node {
         };
         if timeout(settings.timeout, finished).await.is_err() {
             warn!("`shutdown.timeout` has passed; cutting off the requests that are still open");
+            self.releasers.iter().for_each(|releaser| releaser.give_up());
         }
         // Check again that the store can spare this node, because another voter may have stopped in the meantime.
         leave_store().await;

@@ -175,6 +175,7 @@ pub fn start_releasers(
             timeout: config.store.leader_wait * 4 / 5,
             outcomes: outcomes.clone(),
             warning: Throttle::default(),
+            large_reply: Default::default(),
         };
         releaser.start(thread)
     })
@@ -199,14 +200,11 @@ fn start_mailboxes(
         let view = cluster.membership.view();
         let mailboxes = mailboxes.clone();
         let concurrent = concurrent.clone();
-        let mut checked_version = 0;
+        let busy = active.clone();
+        let running = move || [mailboxes.running(), concurrent.running(), busy.moved_in_use()].concat();
         let unreleased = move |assignment: &KeyAssignment| {
-            if std::mem::replace(&mut checked_version, assignment.fence()) != assignment.fence() {
-                active.mark_moved(|key, fence| assignment.is_outdated(key, fence));
-            }
-            active.moved()
+            active.follow_roster(assignment.fence(), |key, fence| assignment.has_moved(key, fence))
         };
-        let running = move || [mailboxes.running(), concurrent.running()].concat();
         let reporting = async move { roster.keep_reporting(&me, &lease, view, running, unreleased).await };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);
     }

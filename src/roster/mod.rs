@@ -20,7 +20,7 @@ use tokio::sync::{Notify, watch};
 use crate::config::Name;
 use crate::gossip::View;
 use crate::process::spawn_forever;
-use crate::ring::{Arcs, Position, Ring};
+use crate::ring::{Position, Ring};
 use crate::runtime::{self, HashSet, select, sleep};
 use crate::session::Lease;
 use crate::store::{RETRY_PAUSE, Store};
@@ -31,7 +31,7 @@ pub struct Roster {
     assignment: ArcSwap<KeyAssignment>,
     /// Notified each time `assignment` is replaced.
     changes: watch::Sender<()>,
-    /// Notified when a request ends whose fence is no longer its key's fence. The node then reports again, because a
+    /// Notified when a request ends whose key has moved. The node then reports again, because a
     /// new owner may be waiting for that request.
     pub old_request_ended: Notify,
 }
@@ -70,13 +70,17 @@ impl KeyAssignment {
 
     /// Returns the fences for the key's requests. They rise whenever the key's ownership is broken, so each fence of a
     /// key belongs to one session.
-    pub fn fences_of(&self, key: Position) -> Fences {
-        self.fences.of(key, self.owner(key).map(|seat| &seat.node), self.fence())
+    pub fn fences_of(&self, actor: &Name, key: Position) -> Fences {
+        self.fences.of(actor, key, self.moved_at(key))
     }
 
-    /// Whether the key's ownership has been broken since it had this fence.
-    pub fn is_outdated(&self, key: Position, fence: u64) -> bool {
-        fence < self.fences_of(key).oldest
+    /// Whether the key may have moved since it had this fence.
+    pub fn has_moved(&self, key: Position, fence: u64) -> bool {
+        fence < self.moved_at(key)
+    }
+
+    fn moved_at(&self, key: Position) -> u64 {
+        self.fences.moved_at(key, self.owner(key).map(|seat| &seat.node), self.fence())
     }
 
     pub fn owner(&self, key: Position) -> Option<&Seat> {
@@ -143,11 +147,12 @@ impl Roster {
         let _ = self.changes().wait_for(|()| self.assignment().fence() >= at_least).await;
     }
 
-    /// Raises one key's fence. Once this function returns, every turn that this node starts for the key has a higher
-    /// fence than `above`, unless the key is active and has not been made due for release.
-    pub async fn raise(&self, key: Position, above: u64) {
-        let _ = self.store.write_until_stored(&Command::RaiseKey { position: key.0, above }).await;
-        let _ = self.changes().wait_for(|()| self.assignment().fences_of(key).current > above).await;
+    /// Raises the fence of one actor's key. Once this function returns, every turn that this node starts for the key has a
+    /// higher fence than `above`. If the key is active, the caller must first make it due for release.
+    pub async fn raise(&self, actor: &Name, key: Position, above: u64) {
+        let raise = Command::RaiseKey { actor: actor.clone(), position: key.0, above };
+        let _ = self.store.write_until_stored(&raise).await;
+        let _ = self.changes().wait_for(|()| self.assignment().fences_of(actor, key).current > above).await;
     }
 
     /// Keeps reporting to the store whether this node can own keys, which version it has adopted, and which earlier
@@ -156,32 +161,27 @@ impl Roster {
     /// `running` must return the position and fence of every running request. A request that begins after that call
     /// must take its fence from the roster as it is then.
     ///
-    /// `unreleased` is called after `running`. It must return the arcs and the number of the keys that the app must
-    /// release before this node can adopt the assignment.
+    /// `unreleased` is called after `running`. It must return the keys that have moved in the assignment, and that
+    /// the app has yet to release.
     pub async fn keep_reporting(
         &self,
         me: &Name,
         lease: &Lease,
         mut view: watch::Receiver<View>,
         running: impl Fn() -> Vec<(u32, u64)>,
-        mut unreleased: impl FnMut(&KeyAssignment) -> Option<(Arcs, u64)>,
+        unreleased: impl Fn(&KeyAssignment) -> Vec<Releasing>,
     ) {
         let mut changes = self.changes();
         let mut renewals = lease.watch();
         let mut last_reported = None;
-        let mut adopted = 0;
         loop {
             let session = lease.await_session().await;
             let assignment = self.assignment().clone();
             let mut running = running();
-            running.retain(|(position, fence)| assignment.is_outdated(Position(*position), *fence));
+            running.retain(|(position, fence)| assignment.has_moved(Position(*position), *fence));
             running.sort_unstable();
             running.dedup();
-            let version = assignment.fence();
-            let releasing = unreleased(&assignment).map(|(arcs, keys)| Releasing { version, arcs, keys });
-            if releasing.is_none() {
-                adopted = version;
-            }
+            let (adopted, releasing) = (assignment.fence(), unreleased(&assignment));
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))

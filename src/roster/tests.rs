@@ -16,8 +16,12 @@ struct Node {
     running: Vec<(u32, u64)>,
 }
 
+fn cart() -> Name {
+    "cart".parse().unwrap()
+}
+
 fn is_held_since(store: &Sandbox, key: Position, fence: u64) -> bool {
-    KeyFence::load(&store.rows, key).unwrap().is_held_since(&store.rows, fence).unwrap()
+    KeyFence::load(&store.rows, &cart(), key).unwrap().is_held_since(&store.rows, fence).unwrap()
 }
 
 /// Reports for a node that has adopted the current version.
@@ -29,7 +33,7 @@ fn report(store: &mut Sandbox, node: &str, session: u64, is_fit: bool) {
         is_fit,
         adopted,
         running: Vec::new(),
-        releasing: None,
+        releasing: Vec::new(),
     };
     store.apply(Command::Report { session, member });
 }
@@ -49,16 +53,45 @@ fn a_key_that_stays_keeps_its_fence_through_more_versions_than_the_history_holds
         report(&mut store, "n2", second, round % 2 == 1);
         report(&mut store, "n1", first, true);
     }
-    store.apply(Command::RaiseKey { position: moving.0, above: u64::MAX });
-    let fence = before.fences_of(staying).current;
-    assert_eq!(assignment(&store).fences_of(staying).current, fence);
-    assert!(assignment(&store).fences_of(moving).current > before.fences_of(moving).current);
+    store.apply(Command::RaiseKey { actor: cart(), position: moving.0, above: u64::MAX });
+    let fence = before.fences_of(&cart(), staying).current;
+    assert_eq!(assignment(&store).fences_of(&cart(), staying).current, fence);
+    assert!(
+        assignment(&store).fences_of(&cart(), moving).current > before.fences_of(&cart(), moving).current
+    );
 
     // The key's old fence stays good until its owner has adopted a move.
     report(&mut store, "n1", first, false);
     assert!(is_held_since(&store, staying, fence));
     report(&mut store, "n1", first, false);
     assert!(!is_held_since(&store, staying, fence));
+}
+
+#[test]
+fn a_raise_leaves_another_actors_key_of_the_same_name_alone() {
+    let mut store = Sandbox::with(&[session::register, register]);
+    let session = store.apply(session::Command::Open { node: "n1".into() });
+    report(&mut store, "n1", session, true);
+    let fences = |store: &Sandbox| {
+        let assignment = KeyAssignment::new(store.current::<CurrentRoster>());
+        [cart(), "inbox".parse().unwrap()].map(|actor| assignment.fences_of(&actor, KEYS[0]).current)
+    };
+    let before = fences(&store);
+    store.apply(Command::RaiseKey { actor: cart(), position: KEYS[0].0, above: before[0] });
+    assert!(fences(&store)[0] > before[0] && fences(&store)[1] == before[1]);
+}
+
+#[test]
+fn keys_that_a_later_version_moves_do_not_undo_the_adoption_of_an_earlier_version() {
+    let arcs = [crate::ring::Arcs::number_of(KEYS[0])].into_iter().collect();
+    let releasing = vec![Releasing { owned_in: 20, arcs, keys: 1 }];
+    let member =
+        Member { node: cart(), weight: 1, is_fit: true, adopted: 30, running: Vec::new(), releasing };
+    assert!(
+        member.has_adopted(20, KEYS[0])
+            && !member.has_adopted(30, KEYS[0])
+            && member.has_adopted(30, KEYS[1])
+    );
 }
 
 proptest! {
@@ -85,11 +118,11 @@ proptest! {
                 3..=5 => {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();
-                    let running = node.running.iter().copied().filter(|turn| turn.1 != node.assignment.fences_of(Position(turn.0)).current).collect();
-                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: None };
+                    let running = node.running.iter().copied().filter(|turn| node.assignment.has_moved(Position(turn.0), turn.1)).collect();
+                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: Vec::new() };
                     store.apply(Command::Report { session: node.session, member });
                 }
-                7 if which == 1 => store.apply(Command::RaiseKey { position: key.0, above: latest[which].1 }),
+                7 if which == 1 => store.apply(Command::RaiseKey { actor: cart(), position: key.0, above: latest[which].1 }),
                 6 => node.running.retain(|turn| turn.0 != key.0),
                 7 if which == 0 => {
                     store.apply(session::Command::Close { session: node.session });
@@ -101,12 +134,12 @@ proptest! {
                     && node.running.iter().all(|turn| turn.0 != key.0) =>
                 {
                     prop_assert!(!is_running_anywhere);
-                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fences_of(key).current));
-                    prop_assert!(fence <= node.assignment.fences_of(key).current);
+                    let (session, fence) = std::mem::replace(&mut latest[which], (node.session, node.assignment.fences_of(&cart(), key).current));
+                    prop_assert!(fence <= node.assignment.fences_of(&cart(), key).current);
                     if session != node.session {
-                        prop_assert!(fence < node.assignment.fences_of(key).current && !is_held_since(&store, key, fence));
+                        prop_assert!(fence < node.assignment.fences_of(&cart(), key).current && !is_held_since(&store, key, fence));
                     }
-                    node.running.push((key.0, node.assignment.fences_of(key).current));
+                    node.running.push((key.0, node.assignment.fences_of(&cart(), key).current));
                 }
                 _ => {}
             }

@@ -12,7 +12,7 @@ use crate::app::App;
 use crate::config::{Config, Tokens};
 use crate::node::Node;
 use crate::plan::Plan;
-use crate::runtime::select;
+use crate::runtime::{self, select};
 use crate::trace::{self, WORK_FINISHES, check};
 use crate::world::{Machine, Process, clock, disk, now, random, wait};
 

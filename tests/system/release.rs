@@ -147,6 +147,33 @@ async fn a_discarded_save_does_not_come_back_through_the_release_and_spares_othe
     until("the keys are released", async || node.metric("active_keys").await == 1.0).await;
     assert_eq!(node.post("/rooms/bystander").await.text(), before);
     assert_eq!(node.ask("/v1/actors/rooms").await["keys"], json!([]));
+    assert_eq!(node.metric(r#"keys_released_total{outcome="not_released"}"#).await, 300.0);
+}
+
+#[tokio::test]
+async fn a_state_that_cannot_be_saved_is_counted_and_costs_no_other_state() {
+    let cluster = Cluster::with_store(1, &rooms("mode = 'actor'")).await;
+    let node = &cluster.nodes[0];
+    cluster.play(|_, seen| async move {
+        let size_of = |key: &str| if key == "huge" { 1 << 20 } else { 900_000 };
+        let keys = (seen.path() == "/internal/release").then(|| Vec::from_iter(keys_in(&seen.json())));
+        let states = keys.into_iter().flatten().map(|key| (key.clone(), json!("x".repeat(size_of(&key)))));
+        (200, json!({ "States": serde_json::Map::from_iter(states) }).to_string())
+    });
+    for key in ["huge", "%FF", "a", "b", "c", "d", "e"] {
+        node.post(&format!("/rooms/{key}")).await.expect(200);
+    }
+    node.cli("member drain n1").await.unwrap();
+    assert_eq!(node.ask("/v1/actors/rooms").await["keys"], json!(["a", "b", "c", "d", "e"]));
+    assert_eq!(node.metric(r#"keys_released_total{outcome="not_released"}"#).await, 2.0);
+}
+
+#[tokio::test]
+async fn a_drain_that_cannot_ask_the_store_does_not_claim_to_have_finished() {
+    let mut cluster = Cluster::with_store(2, "").await;
+    cluster.nodes[1].kill().await;
+    cluster.nodes[0].call("POST", "/v1/members/n1/drain", "").await.problem(503, "store_unavailable");
+    assert_eq!(cluster.nodes[0].member("n1").await["draining"], true);
 }
 
 #[tokio::test]

@@ -249,7 +249,7 @@ impl Address {
         version: Option<u64>,
         fence: Option<u64>,
     ) -> Result<Checked<'_>, ApplyError> {
-        let key_fence = KeyFence::load(rows, self.position())?;
+        let key_fence = KeyFence::load(rows, &self.actor, self.position())?;
         let mut saved = self.load(rows)?;
         if saved.version == 0 {
             saved.fence = LAST_FENCES.get(rows, self.row())?.unwrap_or(0);
@@ -317,9 +317,12 @@ impl Checked<'_> {
     fn keep_turns_above(&self, rows: &mut dyn RowsMut, context: ApplyContext, above: u64) -> io::Result<()> {
         match self.key_fence.is_its_own {
             _ if above <= self.key_fence.current => Ok(()),
-            true => {
-                roster::Command::RaiseKey { position: self.address.position().0, above }.apply(rows, context)
+            true => roster::Command::RaiseKey {
+                actor: self.address.actor.clone(),
+                position: self.address.position().0,
+                above,
             }
+            .apply(rows, context),
             false => roster::Command::Raise { above }.apply(rows, context),
         }
     }

@@ -56,7 +56,8 @@ struct Answer {
     is_whole: bool,
 }
 
-/// A future that says whether a turn's held save was discarded. It is `None` if the turn held no save or committed it.
+/// Whether a turn's held save was discarded. The answer is a future, because a commit that timed out is settled only
+/// later. `None` means that the turn held no save, or is known to have committed it.
 type Discard = Option<BoxFuture<'static, bool>>;
 
 impl RunningTurn {
@@ -188,7 +189,7 @@ impl RunningTurn {
         };
         if grace.is_some() || is_discarded {
             self.slot.in_use.iter().for_each(|key| key.end_epoch(is_discarded));
-            self.context.roster.raise(self.actor.position(), self.turn.fence).await;
+            self.context.roster.raise(&self.actor.name, self.actor.position(), self.turn.fence).await;
         }
     }
 }

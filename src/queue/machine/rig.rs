@@ -61,7 +61,7 @@ impl Rig {
             is_fit: true,
             adopted: 0,
             running: Vec::new(),
-            releasing: None,
+            releasing: Vec::new(),
         };
         self.store.apply(roster::Command::Report { session, member });
         session

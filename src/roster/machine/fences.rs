@@ -16,14 +16,15 @@ use crate::store::{Rows, Table};
 /// A single row, which is separate from the roster because every save reads it. It is missing until the first roster
 /// command of format 4. Until then, the fence of every key is that of the current version.
 pub const KEY_FENCES: Table<KeyFences> = Table::new("roster/key-fences");
-/// The most keys that have a raised fence of their own. One more makes the older half give way to a floor for all keys.
+/// The most raised fences that are remembered for single keys. At this limit the older half is forgotten, and the highest
+/// forgotten fence becomes the lowest fence of every key.
 const MAX_RAISED: usize = 256;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct KeyFences {
     /// When each key last moved. The times are the fences of the roster's versions.
     moves: Moves,
-    /// The fences that were raised for single keys, by the keys' positions.
+    /// The fences that were raised for single keys, by [`id_of`].
     raised: BTreeMap<u32, u64>,
     /// No key's fence is lower than this.
     floor: u64,
@@ -39,8 +40,8 @@ impl KeyFences {
         self.moves.update(&next.members(), has_new_session, next.fence);
     }
 
-    pub(super) fn raise(&mut self, key: Position, fence: u64) {
-        self.raised.insert(key.0, fence);
+    pub(super) fn raise(&mut self, actor: &Name, key: Position, fence: u64) {
+        self.raised.insert(id_of(actor, key), fence);
         if self.raised.len() > MAX_RAISED {
             let mut fences = Vec::from_iter(self.raised.values().copied());
             self.floor = *fences.select_nth_unstable(MAX_RAISED / 2).1;
@@ -52,22 +53,32 @@ impl KeyFences {
         self.moves.owner(key)
     }
 
-    /// Returns the key's fences. `owner` is the key's owner in the current version, whose fence is `version_fence`.
-    pub fn of(&self, key: Position, owner: Option<&Name>, version_fence: u64) -> Fences {
+    /// Returns the latest fence at which the key may have moved. `owner` is the key's owner in the current version, whose
+    /// fence is `version_fence`.
+    pub fn moved_at(&self, key: Position, owner: Option<&Name>, version_fence: u64) -> u64 {
         let last_move = owner.and_then(|owner| self.moves.last_move(key, owner)).unwrap_or(version_fence);
-        let raised = self.raised.get(&key.0).copied().unwrap_or(0);
-        let oldest = last_move.max(raised).max(self.moves.horizon);
+        last_move.max(self.moves.horizon)
+    }
+
+    /// Returns the fences of one actor's key, given its [`Self::moved_at`].
+    pub fn of(&self, actor: &Name, key: Position, moved_at: u64) -> Fences {
+        let oldest = self.raised.get(&id_of(actor, key)).map_or(moved_at, |raised| moved_at.max(*raised));
         Fences { oldest, current: oldest.max(self.floor) }
     }
+}
+
+/// Tells apart the keys of different actors, which often have the same text and so the same position.
+fn id_of(actor: &Name, key: Position) -> u32 {
+    key.0 ^ ring::fingerprint32(actor.as_str().as_bytes())
 }
 
 /// The fences that are good for one key's requests.
 #[derive(Clone, Copy)]
 pub struct Fences {
-    /// When the key's ownership was last known to be broken. A node that remembers the key may keep any fence from
-    /// this one on.
+    /// The fence at which the key's ownership was last known to be broken. An active key keeps the fence that it has,
+    /// unless that fence is lower than this.
     pub oldest: u64,
-    /// The fence for a key that its node does not remember.
+    /// The fence for a key that is not active.
     pub current: u64,
 }
 
@@ -83,13 +94,18 @@ pub struct KeyFence {
 }
 
 impl KeyFence {
-    pub fn load(rows: &dyn Rows, key: Position) -> io::Result<Self> {
+    pub fn load(rows: &dyn Rows, actor: &Name, key: Position) -> io::Result<Self> {
         let stored = KEY_FENCES.get(rows, "")?;
         let is_its_own = stored.is_some();
         let fences = stored.unwrap_or_default();
         let owner = fences.owner(key);
         let last_move = owner.and_then(|owner| fences.moves.last_move(key, owner));
-        Ok(Self { key, current: fences.of(key, owner, current_fence(rows)?).current, last_move, is_its_own })
+        Ok(Self {
+            key,
+            current: fences.of(actor, key, fences.moved_at(key, owner, current_fence(rows)?)).current,
+            last_move,
+            is_its_own,
+        })
     }
 
     /// Whether the member that owned the key under this fence has held the key ever since. A key that has moved in the

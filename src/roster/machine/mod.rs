@@ -65,31 +65,36 @@ pub struct Member {
     pub is_fit: bool,
     /// The fence of the latest version that the node has adopted. The node starts no turn under an earlier version.
     pub adopted: u64,
-    /// The ring position and fence of each request that the node is still running under a fence which is no longer its
-    /// key's fence.
+    /// The ring position and fence of each key that has moved while the node was running a request for it. A key is
+    /// listed until its requests have ended and its release, if it has one, is over.
     pub running: Vec<(u32, u64)>,
-    /// The node's progress towards adopting a version, while its app has yet to release keys that have moved.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub releasing: Option<Releasing>,
+    /// The other keys that have moved, and that the app has yet to release. For these, the node has not adopted the move.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub releasing: Vec<Releasing>,
 }
 
-/// A node that is releasing keys has adopted a later version in part, for all keys outside some arcs of the ring.
+/// Some keys that a node's app has yet to release.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Releasing {
-    /// The fence of that version.
-    pub version: u64,
-    /// The arcs that have keys which the app has yet to release.
+    /// The fence of the last version in which the node saw these keys as its own.
+    pub owned_in: u64,
+    /// The arcs of the ring that have the keys.
     pub arcs: Arcs,
-    /// How many such keys there are.
+    /// How many keys there are.
     pub keys: u64,
 }
 
 impl Member {
-    /// Whether the member has adopted, for this key, the version with this fence or a later one.
+    /// Whether the member has adopted, for this key, the version with this fence or a later one. Once this is true, it
+    /// stays true.
     pub fn has_adopted(&self, version: u64, key: Position) -> bool {
-        let is_released =
-            |releasing: &Releasing| releasing.version >= version && !releasing.arcs.contains(key);
-        self.adopted >= version || self.releasing.as_ref().is_some_and(is_released)
+        let holds_key = |releasing: &Releasing| releasing.owned_in < version && releasing.arcs.contains(key);
+        self.adopted >= version && !self.releasing.iter().any(holds_key)
+    }
+
+    /// Returns the fence of the latest version that the member has adopted for every key.
+    fn adopted_in_full(&self) -> u64 {
+        self.releasing.iter().map(|releasing| releasing.owned_in).fold(self.adopted, u64::min)
     }
 }
 
@@ -100,11 +105,11 @@ impl Member {
 pub enum Command {
     /// Records a member's report.
     Report { session: u64, member: Member },
-    /// Makes a new version if the current fence is not higher than `above`. Only logs from before format 4 have this
-    /// command, in which it raised the fences of all keys.
+    /// Makes a new version if the current fence is not higher than `above`. Before format 4, this raised the fences
+    /// of all keys. It now applies only when an entry from that time is replayed.
     Raise { above: u64 },
-    /// Raises the fence of the key at this position, unless it is already higher than `above`.
-    RaiseKey { position: u32, above: u64 },
+    /// Raises the fence of the actor's key at this position, unless it is already higher than `above`.
+    RaiseKey { actor: Name, position: u32, above: u64 },
     /// Has no effect of its own. The store's leader proposes this command when a member's session has closed.
     Settle,
 }
@@ -139,7 +144,7 @@ impl Version {
 impl RosterState {
     /// Whether the session may still start turns under this version, because it has not adopted a later version.
     pub fn still_uses(&self, session: u64, version: &Version) -> bool {
-        self.members.get(&session).is_some_and(|member| member.adopted <= version.fence)
+        self.members.get(&session).is_some_and(|member| member.adopted_in_full() <= version.fence)
     }
 
     /// Returns a seat for each node that is fit to own keys, sorted by name.
@@ -171,10 +176,11 @@ impl store::Command for Command {
         let last = state.current.clone();
         match self {
             Command::Report { session, member } => drop(state.members.insert(session, member)),
-            Command::RaiseKey { position, above } => {
+            Command::RaiseKey { actor, position, above } => {
                 let key = Position(position);
-                if fences.of(key, fences.owner(key), last.fence).oldest <= above {
-                    fences.raise(key, context.fence);
+                if fences.of(&actor, key, fences.moved_at(key, fences.owner(key), last.fence)).oldest <= above
+                {
+                    fences.raise(&actor, key, context.fence);
                 }
             }
             _ => {}

@@ -111,7 +111,9 @@ PLANTS = {
         "src/actor/machine/mod.rs", "uncached != Some(version)", "!PLANTED && uncached != Some(version)"
     ),
     "move-before-the-release": Plant(
-        "src/roster/machine/mod.rs", "!self.releasing.iter().any(holds_key)", "(PLANTED || !self.releasing.iter().any(holds_key))"
+        "src/roster/machine/mod.rs",
+        "!self.releasing.iter().any(holds_key)",
+        "(PLANTED || !self.releasing.iter().any(holds_key))",
     ),
     "send-no-keepalives": Plant(
         "src/peer/stream.rs",

@@ -81,25 +81,30 @@ def saves(settings: Settings) -> None:
     with Lab(settings) as lab:
         nodes, etcd = start_cluster(lab), Etcd(lab)
 
-        def turns(route: str, headers: str = "{}") -> Callable[[], float]:
+        def turns(route: str, key: str, headers: str) -> Callable[[], float]:
+            """`key` and `headers` are Lua expressions in `n`. RUN stands for a new number in each run."""
+
             def through(node: Node) -> float:
-                # wrk makes one request that it never sends, so the count begins at 1.
-                path = f'"/{route}/{next(_runs)}-" .. (n - 1) % {wrk.KEYS}'
-                script = wrk.stream(f'wrk.format("POST", {path}, {headers})')
+                request = f'wrk.format("POST", "/{route}/" .. {key}, {headers})'
+                script = wrk.stream(request.replace("RUN", str(next(_runs))))
                 return wrk.run(lab, node.port, script, 64, settings.seconds).rate
 
             return lambda: mean(map(through, nodes))
 
+        # wrk makes one request that it never sends, so the count begins at 1.
+        key, version = f"(n - 1) % {wrk.KEYS}", f"math.floor((n - 1) / {wrk.KEYS})"
         contenders: dict[str, Callable[[], float]] = {
-            "save with a version": turns("saves", f"{{ Version = math.floor((n - 1) / {wrk.KEYS}) }}"),
-            "read, and save with a turn": turns("turns"),
-            "the same with an idempotency key": turns("keyed", '{ ["Idempotency-Key"] = n }'),
+            # The caller knows the versions only of new keys.
+            "save with a version": turns("saves", f'"RUN-" .. {key}', f"{{ Version = {version} }}"),
+            "read, and save with a turn": turns("turns", key, "{}"),
+            "the same with an idempotency key": turns("keyed", key, '{ ["Idempotency-Key"] = "RUN-" .. n }'),
             "etcd": partial(etcd.puts, 64),
         }
         rates = take_turns(min(settings.rounds, 3), contenders)
-        _, plain, keyed, theirs = rates.values()
+        versioned, plain, keyed, theirs = rates.values()
         HEADLINES["Actor turns that read and save, against etcd's puts"] = ratio(plain, theirs)[0]
         print_rates(rates, "etcd")
+        print(f"With a read and a turn, against a version: {ratio(plain, versioned)[1]}")
         print(f"With an idempotency key, against without: {ratio(keyed, plain)[1]}")
 
 

@@ -94,7 +94,8 @@ fn main() -> ExitCode {
     let options = Options::parse_from(std::env::args().skip(1));
     let has_failed = match options.seeds {
         Some(count) => {
-            let report = Report::of(options.seed..options.seed.saturating_add(count), options.keep_going);
+            let report =
+                Report::of(options.seed..options.seed.saturating_add(count), options.keep_going, |_| false);
             process::print(&report);
             report.has_failed()
         }

@@ -9,7 +9,10 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use crate::report::Report;
 use crate::run;
 
-const QUICK_SEEDS: Range<u64> = 0..24;
+/// The quick set is the shortest start of this range that reaches every milestone and every kind of fault. Any change to
+/// the source changes what a seed does, so a list of chosen seeds would not stay complete.
+const QUICK_SEEDS: Range<u64> = 0..150;
+const MIN_QUICK_SEEDS: u64 = 20;
 const REPLAYED_SEEDS: [u64; 3] = [1, 2, 3];
 
 pub fn run_tests() -> ExitCode {
@@ -21,7 +24,9 @@ pub fn run_tests() -> ExitCode {
 }
 
 fn quick_seeds() -> Result<(), Failed> {
-    let report = Report::of(QUICK_SEEDS, false);
+    let report = Report::of(QUICK_SEEDS, false, |report| {
+        report.seeds >= MIN_QUICK_SEEDS && report.has_reached_everything()
+    });
     if report.has_failed() || !report.has_reached_everything() { Err(report.into()) } else { Ok(()) }
 }
 

@@ -14,7 +14,7 @@ use crate::trace::Milestone;
 
 #[derive(Default)]
 pub struct Report {
-    seeds: u64,
+    pub seeds: u64,
     failures: u64,
     /// The failed run with the lowest seed, unless the runs go on after a failure.
     first_failure: Option<Outcome>,
@@ -25,15 +25,17 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn of(seeds: Range<u64>, keeps_going: bool) -> Self {
+    /// Runs the seeds in order, on all cores. The runs end early once `is_enough` is true of the report so far.
+    pub fn of(seeds: Range<u64>, keeps_going: bool, is_enough: fn(&Self) -> bool) -> Self {
         let seeds = Mutex::new(seeds);
         let report = Mutex::new(Self::default());
         let lock_report = || report.lock().expect("no holder panics");
+        let is_over = |report: &Self| report.first_failure.is_some() || is_enough(report);
         let next_seed = || seeds.lock().expect("no holder panics").next();
         std::thread::scope(|threads| {
             for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
                 threads.spawn(|| {
-                    while let Some(seed) = next_seed().filter(|_| lock_report().first_failure.is_none()) {
+                    while let Some(seed) = next_seed().filter(|_| !is_over(&lock_report())) {
                         let outcome = run::apart(seed);
                         lock_report().add(outcome, keeps_going);
                     }

@@ -29,9 +29,20 @@ pub const ROUTES: &str = r#"
     mode = "actor"
     dedupes = true
     idempotency = { caller = "none", required = true }
+    [routes.hasty]
+    path = "/hasty/{id}"
+    key = "path:id"
+    mode = "actor"
+    actor = "account"
+    dedupes = true
+    idempotency = { caller = "none", required = true }
+    policy = "hasty"
+    [policies.hasty]
+    attempt_timeout = "500ms"
 "#;
 const POSTINGS: &str = "postings";
-/// This account also gets saves from outside its turns.
+/// This account also gets saves from outside its turns. Its turns often outlast their attempts, so a request is repeated
+/// while its first turn is still running.
 const SHARED_ACCOUNT: &str = "a0";
 
 #[derive(Default)]
@@ -57,7 +68,7 @@ impl Ledger {
     /// Makes one entry, and repeats the request a few times if it is not answered.
     pub async fn call(&self) -> bool {
         let number = self.next_number.replace(self.next_number.get() + 1);
-        if random::chance(0.1) {
+        if random::chance(0.2) {
             return self.save_from_outside(number).await;
         }
         // A flood slows every commit. With few keys, turns would then wait for each other and not for the flood.
@@ -65,8 +76,9 @@ impl Ledger {
         let key = format!("a{}", random::within(0..=last_key));
         self.unanswered.borrow_mut().insert(number, key.clone());
         let first = self.send(number, &key).await;
-        // A save from outside makes a turn's commit fail.
-        first.expect_service(if key == SHARED_ACCOUNT { &[200, 503] } else { &[200] });
+        if key != SHARED_ACCOUNT {
+            first.expect_service(&[200, 422]);
+        }
         for _ in 0..random::within(0..=3) {
             wait(random::seconds(0.001..=1.0)).await;
             self.send(number, &key).await;
@@ -75,7 +87,8 @@ impl Ledger {
     }
 
     async fn send(&self, number: u64, key: &str) -> Answer {
-        let answer = Call::post(&format!("/account/{key}"))
+        let route = if key == SHARED_ACCOUNT { "hasty" } else { "account" };
+        let answer = Call::post(&format!("/{route}/{key}"))
             .header("Idempotency-Key", number)
             .body(number)
             .send()
@@ -110,6 +123,7 @@ impl Ledger {
             json!({ "state": entries, "version": saved["version"], "fence": saved["fence"], "send": send });
         let answer =
             Call::api(&host, "PUT", &format!("/v1/actors/account/{SHARED_ACCOUNT}")).body(save).send().await;
+        trace::reach_if(answer.code() == "stale", Milestone::StaleSaveRefused);
         if answer.is(200) {
             trace::reach(Milestone::SavedOutsideTurn);
             self.acknowledge(SHARED_ACCOUNT, number, entries.len() - 1);
@@ -126,7 +140,11 @@ impl Ledger {
         let held =
             Call::api(&visit.host, "PUT", &format!("/v1/actors/account/{key}")).body(save).send().await;
         visit.host.app.work().await;
+        if key == SHARED_ACCOUNT && random::chance(0.3) {
+            wait(Duration::from_millis(600)).await;
+        }
         let failure = visit.host.app.fails(key).or((!held.is(200)).then_some(500));
+        let failure = failure.or(random::chance(0.05).then_some(422));
         trace::reach_if(failure.is_some() && held.is(200), Milestone::HeldSaveDiscarded);
         failure.map_or_else(|| reply(200, entries.len() - 1), |status| reply(status, ""))
     }

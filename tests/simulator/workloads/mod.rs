@@ -110,7 +110,7 @@ impl Workloads {
             "sticky" => self.sticky.serve(&visit).await,
             "counter" => self.actors.serve(&visit).await,
             "watch" => self.actors.watch(&visit).await,
-            "account" => self.ledger.serve_account(&visit).await,
+            "account" | "hasty" => self.ledger.serve_account(&visit).await,
             "statement" => self.ledger.serve_statement(&visit).await,
             "room" => self.rooms.serve(&visit, &self.actors).await,
             "release" => self.rooms.serve_release(&visit).await,

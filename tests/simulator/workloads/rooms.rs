@@ -15,6 +15,7 @@ use crate::client::Call;
 use crate::cluster::cluster;
 use crate::host::Host;
 use crate::plan::Opening;
+use crate::runtime;
 use crate::trace::{self, Milestone, NOTHING_DROPPED, check};
 use crate::world::{Process, random};
 
@@ -99,12 +100,16 @@ impl Rooms {
         trace::reach_if(saved.last().is_some_and(has_moved), Milestone::ReleasedStateMoved);
         expected.retain(|number, message| message.is_acknowledged && !saved.contains(number));
         for (number, message) in expected {
-            check!(
-                NOTHING_DROPPED,
-                message.may_be_lost().await,
-                "{} lost the message {number} of {key}",
-                message.host.name
-            );
+            // The other node may be frozen, and this request must not wait for it.
+            let key_name = key.to_owned();
+            runtime::spawn(async move {
+                let node = &message.host.name;
+                check!(
+                    NOTHING_DROPPED,
+                    message.may_be_lost().await,
+                    "{node} lost the message {number} of {key_name}"
+                );
+            });
             self.messages.borrow_mut().entry(key.into()).or_default().remove(&number);
         }
         Some(saved)

@@ -21,14 +21,20 @@ const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(2);
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
-/// Asks what a drained node has yet to finish. The answer counts unreleased keys, keys with running requests and
-/// batches in flight. It is `None` once the node has given up all its keys and has finished that work.
+/// Asks what a drained node has yet to finish.
 #[derive(Serialize, Deserialize)]
 struct WorkLeft(Name);
 
+#[derive(Default, Serialize, Deserialize)]
+struct Progress {
+    /// The work that is left, or `None` once the node has given up all its keys and has finished its work.
+    unfinished: Option<Unfinished>,
+    not_released: u64,
+}
+
 impl Query for WorkLeft {
     const NAME: &'static str = "work_left";
-    type Answer = Option<[u64; 3]>;
+    type Answer = Progress;
 }
 
 pub fn register(machines: &mut Machines) {
@@ -37,9 +43,13 @@ pub fn register(machines: &mut Machines) {
         let version = roster::current_fence(rows)?;
         let keys = reports.iter().flat_map(|report| &report.releasing).map(|releasing| releasing.keys).sum();
         let requests = reports.iter().map(|report| report.running.len() as u64).sum();
-        let left = [keys, requests, queue::batches_in_flight_on(rows, &node)?];
+        let batches = queue::batches_in_flight_on(rows, &node)?;
         let has_let_go = reports.iter().all(|report| !report.is_fit && report.adopted >= version);
-        Ok((!has_let_go || left != [0; 3]).then_some(left))
+        let is_done = has_let_go && [keys, requests, batches] == [0; 3];
+        Ok(Progress {
+            unfinished: (!is_done).then_some(Unfinished { keys, requests, batches }),
+            not_released: reports.iter().map(|report| report.not_released).sum(),
+        })
     });
 }
 
@@ -54,20 +64,20 @@ impl Members {
     pub async fn drain(&self, name: &str) -> Result<MemberStatus, Problem> {
         let deadline = Instant::now() + DRAIN_WAIT;
         let work_left = WorkLeft(self.member(name)?.0.name.clone());
-        let mut status = self.set_drained(name, true).await?;
-        while let Some([keys, requests, batches]) = self.work_left(&work_left).await? {
-            if Instant::now() >= deadline {
-                status.unfinished = Some(Unfinished { keys, requests, batches });
-                break;
+        let status = self.set_drained(name, true).await?;
+        loop {
+            let Progress { unfinished, not_released } = self.work_left(&work_left).await?;
+            if unfinished.is_none() || Instant::now() >= deadline {
+                let keys_not_released = Some(not_released).filter(|count| *count > 0);
+                return Ok(MemberStatus { unfinished, keys_not_released, ..status });
             }
             sleep(DRAIN_POLL).await;
         }
-        Ok(status)
     }
 
-    async fn work_left(&self, query: &WorkLeft) -> Result<Option<[u64; 3]>, Problem> {
+    async fn work_left(&self, query: &WorkLeft) -> Result<Progress, Problem> {
         if !self.store.is_founded() {
-            return Ok(None);
+            return Ok(Progress::default());
         }
         self.store.read(query).await.map_err(|error| {
             let name = &query.0;

@@ -66,7 +66,13 @@ pub async fn run(verb: Verb) -> Result<()> {
     };
     client.show(&status, |status| {
         print(format_args!("{member} is {verb}ed. Its place in the ring: {}.", place_in_ring(status)));
-    })
+    })?;
+    if let Some(count) = status.keys_not_released {
+        anyhow::bail!(
+            "{count} keys were not released, so what the app had not saved of them is lost; the log of {member} says why"
+        );
+    }
+    Ok(())
 }
 
 async fn retire(client: &Client, member: Name) -> Result<()> {

@@ -68,6 +68,11 @@ impl FromStr for ReleasePath {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains('{') || text.contains("/:") {
+            return Err(
+                "`on_release` takes no parameter, because each release names its keys in its body".into()
+            );
+        }
         crate::path::parse_path("on_release", text).map(Self).map_err(|problem| problem.detail)
     }
 }

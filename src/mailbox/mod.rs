@@ -13,7 +13,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use active::{Activation, ActiveKeys, BATCH_SIZE, Batch, DueKey, InUse, Reason, ReleasePolicy};
+pub use active::{
+    Activation, ActiveKeys, BATCH_SIZE, Batch, DueKey, InUse, MAX_CONCURRENT_BATCHES, Reason, ReleaseFailure,
+    ReleasePolicy,
+};
 pub use concurrent::ConcurrentRequests;
 pub use ownership::RosterOwnership;
 use ownership::{Ownership, Permission};

@@ -2,6 +2,7 @@
 //! that it uses.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::Result;
 use tokio::sync::Semaphore;
@@ -203,7 +204,9 @@ fn start_mailboxes(
         let busy = active.clone();
         let running = move || [mailboxes.running(), concurrent.running(), busy.moved_in_use()].concat();
         let unreleased = move |assignment: &KeyAssignment| {
-            active.follow_roster(assignment.fence(), |key, fence| assignment.has_moved(key, fence))
+            let releasing =
+                active.follow_roster(assignment.fence(), |key, fence| assignment.has_moved(key, fence));
+            (releasing, active.not_released.load(SeqCst))
         };
         let reporting = async move { roster.keep_reporting(&me, &lease, view, running, unreleased).await };
         spawn_forever(&cluster.store.thread, "reporting to the roster", reporting);

@@ -162,18 +162,19 @@ impl Roster {
     /// must take its fence from the roster as it is then.
     ///
     /// `unreleased` is called after `running`. It must return the keys that have moved in the assignment, and that
-    /// the app has yet to release.
+    /// the app has yet to release, and how many keys the app has ever failed to release.
     pub async fn keep_reporting(
         &self,
         me: &Name,
         lease: &Lease,
         mut view: watch::Receiver<View>,
         running: impl Fn() -> Vec<(u32, u64)>,
-        unreleased: impl Fn(&KeyAssignment) -> Vec<Releasing>,
+        unreleased: impl Fn(&KeyAssignment) -> (Vec<Releasing>, u64),
     ) {
         let mut changes = self.changes();
         let mut renewals = lease.watch();
         let mut last_reported = None;
+        let mut failures_when_fit = 0;
         loop {
             let session = lease.await_session().await;
             let assignment = self.assignment().clone();
@@ -181,12 +182,17 @@ impl Roster {
             running.retain(|(position, fence)| assignment.has_moved(Position(*position), *fence));
             running.sort_unstable();
             running.dedup();
-            let (adopted, releasing) = (assignment.fence(), unreleased(&assignment));
+            let (adopted, (releasing, failures)) = (assignment.fence(), unreleased(&assignment));
             let (weight, is_fit) = {
                 let view = view.borrow_and_update();
                 (view.me(me).profile.weight, view.is_fit(me))
             };
-            let member = Member { node: me.clone(), weight, is_fit, adopted, running, releasing };
+            if is_fit {
+                failures_when_fit = failures;
+            }
+            let not_released = failures - failures_when_fit;
+            let member =
+                Member { node: me.clone(), weight, is_fit, adopted, running, releasing, not_released };
             let current = (session, member);
             if last_reported.as_ref() != Some(&current) {
                 let report = Command::Report { session, member: current.1.clone() };

@@ -34,6 +34,7 @@ fn report(store: &mut Sandbox, node: &str, session: u64, is_fit: bool) {
         adopted,
         running: Vec::new(),
         releasing: Vec::new(),
+        not_released: 0,
     };
     store.apply(Command::Report { session, member });
 }
@@ -85,8 +86,15 @@ fn a_raise_leaves_another_actors_key_of_the_same_name_alone() {
 fn keys_that_a_later_version_moves_do_not_undo_the_adoption_of_an_earlier_version() {
     let arcs = [crate::ring::Arcs::number_of(KEYS[0])].into_iter().collect();
     let releasing = vec![Releasing { owned_in: 20, arcs, keys: 1 }];
-    let member =
-        Member { node: cart(), weight: 1, is_fit: true, adopted: 30, running: Vec::new(), releasing };
+    let member = Member {
+        node: cart(),
+        weight: 1,
+        is_fit: true,
+        adopted: 30,
+        running: Vec::new(),
+        releasing,
+        not_released: 0,
+    };
     assert!(
         member.has_adopted(20, KEYS[0])
             && !member.has_adopted(30, KEYS[0])
@@ -119,7 +127,7 @@ proptest! {
                     let adopted = node.assignment.fence();
                     let name = format!("n{index}").parse().unwrap();
                     let running = node.running.iter().copied().filter(|turn| node.assignment.has_moved(Position(turn.0), turn.1)).collect();
-                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: Vec::new() };
+                    let member = Member { node: name, weight: 1, is_fit: which > 0, adopted, running, releasing: Vec::new(), not_released: 0 };
                     store.apply(Command::Report { session: node.session, member });
                 }
                 7 if which == 1 => store.apply(Command::RaiseKey { actor: cart(), position: key.0, above: latest[which].1 }),

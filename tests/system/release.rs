@@ -163,9 +163,51 @@ async fn a_state_that_cannot_be_saved_is_counted_and_costs_no_other_state() {
     for key in ["huge", "%FF", "a", "b", "c", "d", "e"] {
         node.post(&format!("/rooms/{key}")).await.expect(200);
     }
-    node.cli("member drain n1").await.unwrap();
+    assert!(node.cli("member drain n1").await.unwrap_err().contains("2 keys were not released"));
     assert_eq!(node.ask("/v1/actors/rooms").await["keys"], json!(["a", "b", "c", "d", "e"]));
     assert_eq!(node.metric(r#"keys_released_total{outcome="not_released"}"#).await, 2.0);
+}
+
+#[tokio::test]
+async fn a_key_that_fails_its_release_costs_no_other_key_and_stays_active_while_it_is_only_idle() {
+    let config = format!("store.leader_wait = '3s'\n{}", rooms("mode = 'actor'\nrelease_after = '1s'"));
+    let cluster = Cluster::with_store(1, &config).await;
+    let node = &cluster.nodes[0];
+    cluster.play(|_, seen| async move {
+        let is_bad = seen.path() == "/internal/release" && keys_in(&seen.json()).any(|key| key == "7");
+        (if is_bad { 500 } else { 200 }, String::new())
+    });
+    let activate = async || {
+        for key in 0..40 {
+            node.post(&format!("/rooms/{key}")).await.expect(200);
+        }
+    };
+    activate().await;
+    until("only the bad key is left", async || node.metric("active_keys").await == 1.0).await;
+    assert_eq!(node.metric(r#"keys_released_total{outcome="not_released"}"#).await, 0.0);
+    activate().await;
+    assert!(node.cli("member drain n1").await.unwrap_err().contains("1 keys were not released"));
+}
+
+#[tokio::test]
+async fn stopping_a_whole_cluster_one_node_at_a_time_saves_every_key() {
+    let config = format!("shutdown.grace = '3s'\n{}", rooms("mode = 'actor'"));
+    let mut cluster = Cluster::with_store(3, &config).await;
+    release_with_states(&cluster);
+    for key in 0..30 {
+        cluster.nodes[0].post(&format!("/rooms/{key}")).await.expect(200);
+    }
+    for node in &mut cluster.nodes[..2] {
+        node.signal(Signal::SIGTERM);
+        node.exit().await;
+    }
+    cluster.nodes[2].kill().await;
+    for index in 0..3 {
+        let launch = cluster.nodes[..index].iter().fold(cluster.nodes[index].launch.clone(), Launch::join);
+        cluster.nodes[index] = launch.start().await;
+    }
+    cluster.await_store().await;
+    assert_eq!(cluster.nodes[0].ask("/v1/actors/rooms").await["keys"].as_array().unwrap().len(), 30);
 }
 
 #[tokio::test]
@@ -181,4 +223,6 @@ async fn a_release_path_that_callers_could_reach_is_refused() {
     let config = rooms("mode = 'actor'").replace("/internal/release", "/rooms/release");
     let error = Launch::named("n1").config(&config).try_start().await.err().unwrap();
     assert!(error.contains("on_release") && error.contains("internal"), "{error}");
+    let config = rooms("").replace("/internal/release", "/internal/release/{id}");
+    assert!(Launch::named("n1").config(&config).try_start().await.err().unwrap().contains("no parameter"));
 }

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use crate::actors::fence;
 use crate::queues::{QUEUE, declare, publish_many};
 use crate::support::app::{App, Seen};
-use crate::support::http::{Answer, Call};
+use crate::support::http::{Answer, Call, read_through};
 use crate::support::{Cluster, Launch, Node, soon, until};
 
 const CARTS: &str = "[routes.carts]\npath = '/carts/{id}'\nkey = 'path:id'\nmode = 'actor'\nactor = 'cart'\n";
@@ -247,24 +247,33 @@ async fn a_batch_that_has_timed_out_commits_nothing() {
 }
 
 #[tokio::test]
-async fn a_streamed_reply_commits_at_its_headers() {
+async fn a_streamed_reply_commits_at_its_headers_and_a_short_grpc_reply_at_its_status() {
     let (app, mut requests) = App::by_hand().await;
-    let node = Launch::named("n1")
-        .flag("--app", app.url())
-        .with_disk()
-        .flag("--expect", 1)
-        .config(CARTS)
-        .start()
-        .await;
+    let launch = Launch::named("n1").flag("--app", app.url()).with_disk().flag("--expect", 1);
+    let node = launch.config(CARTS).start().await;
     node.await_value("/v1/cluster", "/store/available", true).await;
-    let caller = tokio::spawn(node.post("/carts/a").open());
-    let (mut wire, head) = requests.next().await;
-    let turn =
-        head.lines().find_map(|line| line.to_lowercase().strip_prefix("ringway-turn: ").map(String::from));
-    let save = |state: u64| node.send("PUT", "/v1/actors/cart/a", json!({ "state": state, "turn": turn }));
-    save(1).await.expect(200);
-    wire.write("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n").await;
-    let _reply = caller.await.unwrap().unwrap();
-    assert_eq!(state_of(&node, "a").await, 1);
-    save(2).await.problem(409, "stale");
+    let grpc = |status| {
+        format!("Content-Type: application/grpc\r\n\r\n1\r\na\r\n0\r\ngrpc-status: {status}\r\n\r\n")
+    };
+    let replies = [
+        ("open", "\r\n1\r\na\r\n".into(), json!(1)),
+        ("ok", grpc(0), json!(1)),
+        ("error", grpc(9), Value::Null),
+    ];
+    for (key, rest, stored) in replies {
+        let caller = tokio::spawn(node.post(&format!("/carts/{key}")).open());
+        let (mut wire, head) = requests.next().await;
+        let turn = head
+            .lines()
+            .find_map(|line| line.to_lowercase().strip_prefix("ringway-turn: ").map(String::from));
+        let save =
+            || node.send("PUT", &format!("/v1/actors/cart/{key}"), json!({ "state": 1, "turn": turn }));
+        save().await.expect(200);
+        wire.write(format!("HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n{rest}"))
+            .await;
+        let mut reply = caller.await.unwrap().unwrap();
+        assert_eq!(state_of(&node, key).await, stored);
+        read_through(reply.body_mut(), "a").await;
+        save().await.problem(409, "stale");
+    }
 }

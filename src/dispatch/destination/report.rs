@@ -61,6 +61,11 @@ pub struct MemberStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub unfinished: Option<Unfinished>,
+    /// How many keys the member's app has failed to release in this drain. Only the reply to a drain has this field, and
+    /// only if there are such keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub keys_not_released: Option<u64>,
 }
 
 /// The work that a drained member has yet to finish.
@@ -96,6 +101,7 @@ impl Topology {
             version: profile.version.clone(),
             incarnation: member.incarnation,
             unfinished: None,
+            keys_not_released: None,
         }
     }
 

@@ -27,6 +27,8 @@ use crate::runtime::{self, Instant, sleep, timeout_at};
 const CUT_OFF_GRACE: Duration = Duration::from_secs(1);
 /// An app's timer for a gRPC deadline may fire this much earlier than ours.
 const DEADLINE_TOLERANCE: Duration = Duration::from_millis(5);
+/// How long after its headers a gRPC reply may take to end, before it counts as a stream.
+const GRPC_STATUS_WAIT: Duration = Duration::from_millis(250);
 /// A reply up to this size is read into memory at once, so that a slow caller cannot prolong the turn.
 const SMALL_REPLY: usize = 64 * 1024;
 
@@ -115,13 +117,13 @@ impl RunningTurn {
     /// Decides what to commit with the held save, or returns no companion if the save must be discarded.
     async fn prepare(
         &self,
-        answer: Answer,
+        mut answer: Answer,
         claim: Option<TurnClaim>,
         batch: Option<MailboxBatch>,
     ) -> Result<(Answer, Option<Companion>), Failure> {
-        let (status, headers) = (answer.reply.status(), answer.reply.headers());
+        let status = answer.reply.status();
         let is_success = status.is_success() || (status.is_redirection() && batch.is_none());
-        if !is_success || grpc::has_failed(headers) {
+        if !is_success || is_grpc_error(&mut answer.reply).await? {
             return Ok((answer, None));
         }
         if let Some(MailboxBatch { key, seqs, max_reply_size, is_accepted }) = batch {
@@ -179,6 +181,8 @@ impl RunningTurn {
         if let Some(grace) = grace {
             sleep(grace.min(self.limit.saturating_duration_since(Instant::now()))).await;
             tracing::warn!(
+                actor = %self.actor.name,
+                key = ?String::from_utf8_lossy(&self.actor.key),
                 fence = self.turn.fence,
                 "gave up on a turn that reached `actors.turn_limit` or its gRPC deadline, or whose connection broke"
             );
@@ -223,6 +227,20 @@ async fn conclude(
     }
 }
 
+/// Whether the reply is a gRPC error. A call's status usually comes last, so the end of a short reply is awaited.
+async fn is_grpc_error(reply: &mut Response<Reply>) -> Result<bool, Failure> {
+    if !grpc::is_call(reply.headers()) {
+        return Ok(false);
+    }
+    let trailers =
+        reply.body_mut().peek_trailers(SMALL_REPLY, GRPC_STATUS_WAIT).await.map_err(|_| cut_off())?;
+    Ok(grpc::has_failed(trailers.as_ref().unwrap_or(reply.headers())))
+}
+
+fn cut_off() -> Failure {
+    Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")
+}
+
 fn discarded() -> Discard {
     Some(std::future::ready(true).boxed())
 }
@@ -233,6 +251,6 @@ async fn read_whole(mut reply: Response<Reply>, limit: usize) -> Result<(Answer,
         Read::Beginning(_) => {
             Err(Failure::unknown(Code::BadReply, format!("the app's reply has more than {limit} bytes")))
         }
-        Read::CutOff => Err(Failure::unknown(Code::ConnectionLost, "the app's reply was cut off")),
+        Read::CutOff => Err(cut_off()),
     }
 }

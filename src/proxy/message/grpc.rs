@@ -45,9 +45,9 @@ pub fn is_call(headers: &HeaderMap) -> bool {
     headers::has_media_type(headers, "application/grpc")
 }
 
-/// Whether a reply's headers already say that the call has failed.
+/// Whether a gRPC reply's headers or trailers say that the call has failed.
 pub fn has_failed(headers: &HeaderMap) -> bool {
-    is_call(headers) && headers.get("grpc-status").is_some_and(|status| status != "0")
+    headers.get("grpc-status").is_some_and(|status| status != "0")
 }
 
 /// Formats a problem for the caller: as a trailers-only reply for gRPC, and otherwise as JSON.

@@ -1,5 +1,6 @@
 //! A reply's body, which is either held in memory or streamed from an upstream.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, select};
-use http::{Method, Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -30,6 +31,8 @@ pub struct Reply(Kind);
 enum Kind {
     Whole(Bytes),
     Streamed(Streamed),
+    /// Frames that [`Reply::peek_trailers`] has read, and the rest of the body.
+    Peeked(Box<(VecDeque<Frame<Bytes>>, Reply)>),
     /// Frames that are fed by [`Reply::pipe`], and the remaining length. `None` marks a clean end. If the channel
     /// closes without `None`, the body was cut off.
     Piped(mpsc::Receiver<Option<Frame<Bytes>>>, SizeHint),
@@ -82,6 +85,28 @@ impl Reply {
             }
         }
         Read::Whole(joined(pieces))
+    }
+
+    /// Returns the body's trailers, if they arrive within `limit` bytes and `wait`. The body loses none of its frames.
+    pub async fn peek_trailers(&mut self, limit: usize, wait: Duration) -> Result<Option<HeaderMap>, CutOff> {
+        let mut frames = VecDeque::new();
+        let read = async {
+            let mut size = 0;
+            while size <= limit
+                && let Some(frame) = self.frame().await.transpose()?
+            {
+                size += frame.data_ref().map_or(0, Bytes::len);
+                frames.push_back(frame);
+            }
+            Ok(())
+        };
+        runtime::timeout(wait, read).await.unwrap_or(Ok(()))?;
+        let trailers = frames.back().and_then(Frame::trailers_ref).cloned();
+        if !frames.is_empty() {
+            let rest = std::mem::replace(self, Bytes::new().into());
+            self.0 = Kind::Peeked(Box::new((frames, rest)));
+        }
+        Ok(trailers)
     }
 
     /// Reads the first few kilobytes, to quote in a message. Returns nothing if they are slow to arrive.
@@ -189,6 +214,10 @@ impl Body for Reply {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
             Kind::Streamed(streamed) => streamed.poll_frame(cx),
+            Kind::Peeked(peeked) => match peeked.0.pop_front() {
+                Some(frame) => Poll::Ready(Some(Ok(frame))),
+                None => Pin::new(&mut peeked.1).poll_frame(cx),
+            },
             Kind::Piped(frames, length) => {
                 let frame = ready!(frames.poll_recv(cx)).ok_or(CutOff)?;
                 match (&frame, length.exact()) {
@@ -207,7 +236,7 @@ impl Body for Reply {
         match &self.0 {
             Kind::Whole(bytes) => bytes.is_empty(),
             Kind::Streamed(streamed) => streamed.body.is_end_stream(),
-            Kind::Piped(..) => false,
+            Kind::Peeked(_) | Kind::Piped(..) => false,
         }
     }
 
@@ -216,6 +245,7 @@ impl Body for Reply {
             Kind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Kind::Streamed(streamed) if streamed.hides_length => SizeHint::default(),
             Kind::Streamed(streamed) => streamed.body.size_hint(),
+            Kind::Peeked(_) => SizeHint::default(),
             Kind::Piped(_, length) => *length,
         }
     }

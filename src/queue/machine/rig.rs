@@ -62,6 +62,7 @@ impl Rig {
             adopted: 0,
             running: Vec::new(),
             releasing: Vec::new(),
+            not_released: 0,
         };
         self.store.apply(roster::Command::Report { session, member });
         session

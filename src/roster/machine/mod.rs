@@ -71,6 +71,9 @@ pub struct Member {
     /// The other keys that have moved, and that the app has yet to release. For these, the node has not adopted the move.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub releasing: Vec<Releasing>,
+    /// How many keys the app has failed to release since the node was last fit.
+    #[serde(default)]
+    pub not_released: u64,
 }
 
 /// Some keys that a node's app has yet to release.

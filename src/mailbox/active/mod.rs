@@ -3,7 +3,11 @@
 //! Only a route with `on_release` has active keys. A key becomes active with its first request here. It becomes *due*
 //! for release when it moves or has been idle, and is handed to the releaser once no request is using it.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -17,6 +21,9 @@ use crate::runtime::Instant;
 
 /// The most keys in one release.
 pub const BATCH_SIZE: usize = 128;
+/// A few due keys are spread over several releases of at least this size, which a slow app can work on together.
+const MIN_BATCH_SIZE: usize = 16;
+pub const MAX_CONCURRENT_BATCHES: usize = 8;
 /// How many due keys are looked at to fill one batch, when several actors or routes have due keys.
 const LOOK_AHEAD: usize = 8 * BATCH_SIZE;
 
@@ -54,6 +61,8 @@ pub struct ActiveKeys {
     limit: usize,
     /// Notified when there may be a new batch.
     pub has_work: Notify,
+    /// How many keys have been forgotten without a release that succeeded.
+    pub not_released: AtomicU64,
 }
 
 #[derive(Default)]
@@ -69,6 +78,8 @@ struct Table {
     moved_in_use: BTreeSet<KeyId>,
     /// The arcs for whose keys requests are waiting.
     wanted: BTreeSet<u32>,
+    /// Where the search for the next batch begins. It goes round the ring, so keys that keep failing starve no others.
+    cursor: u32,
 }
 
 struct Entry {
@@ -83,6 +94,17 @@ struct Entry {
     is_in_batch: bool,
     /// Whether the app's memory of the key may hold a change that was discarded.
     is_tainted: bool,
+    failure: Option<Arc<ReleaseFailure>>,
+}
+
+/// What is known of the failed attempts to release some keys. The keys that failed together share one value.
+#[derive(PartialEq)]
+pub struct ReleaseFailure {
+    pub cause: String,
+    /// Whether the app has answered with a 2xx that could not be used. It may have forgotten the states in that reply.
+    pub has_lost_reply: bool,
+    /// The most keys in the next release of these keys.
+    pub max_batch_size: usize,
 }
 
 /// How the roster is told that a moved key has not been released yet.
@@ -107,6 +129,8 @@ pub struct Batch {
     pub keys: Vec<DueKey>,
     /// When the last of the keys became ready to be released.
     pub ready_at: Instant,
+    /// The last failure of these keys.
+    pub failure: Option<Arc<ReleaseFailure>>,
 }
 
 pub struct DueKey {
@@ -127,7 +151,12 @@ pub struct Activation {
 
 impl ActiveKeys {
     pub fn new(limit: u32) -> Arc<Self> {
-        Arc::new(Self { table: Mutex::default(), limit: limit as usize, has_work: Notify::new() })
+        Arc::new(Self {
+            table: Mutex::default(),
+            limit: limit as usize,
+            has_work: Notify::new(),
+            not_released: 0.into(),
+        })
     }
 
     /// Returns the fence for a request to an actor, and marks the key as in use if there is an `activation`. An active key
@@ -178,6 +207,7 @@ impl ActiveKeys {
             listing: None,
             is_in_batch: false,
             is_tainted: false,
+            failure: None,
         };
         table.entries.insert(id.clone(), entry);
         InUse { keys: self.clone(), id }
@@ -242,41 +272,46 @@ impl ActiveKeys {
     /// Takes the keys for the next release. They stay active until [`Self::finish`].
     pub fn next_batch(&self) -> Option<Batch> {
         let table = &mut *self.table();
-        let mut batch = None::<Batch>;
-        while !table.ready.is_empty() && batch.as_ref().is_none_or(|batch| batch.keys.len() < BATCH_SIZE) {
-            let wanted = table.wanted.first().copied();
-            let start =
-                KeyId { position: Arcs::start_of(wanted.unwrap_or(0)).0, name: None, key: Arc::default() };
-            let is_in_scope = |id: &KeyId| wanted.is_none_or(|arc| id.arc() == arc);
-            let fits = |id: &KeyId| {
-                let entry = &table.entries[id];
-                batch
-                    .as_ref()
-                    .is_none_or(|batch| batch.policy == entry.policy && Some(batch.reason) == entry.due)
-            };
-            let mut candidates =
-                table.ready.range(start..).take(LOOK_AHEAD).take_while(|(id, _)| is_in_scope(id)).peekable();
-            if candidates.peek().is_none() && table.wanted.pop_first().is_some() {
-                continue;
-            }
-            let Some((id, ready_at)) = candidates.find(|(id, _)| fits(id)).map(|(id, at)| (id.clone(), *at))
-            else {
-                break;
-            };
-            table.ready.remove(&id);
-            let entry = table.entries.get_mut(&id).expect("a ready key has an entry");
-            entry.is_in_batch = true;
-            let reason = entry.due.expect("a ready key is due");
-            let batch = batch.get_or_insert_with(|| Batch {
-                policy: entry.policy.clone(),
-                reason,
-                keys: Vec::new(),
-                ready_at,
-            });
-            batch.keys.push(DueKey { id, epoch: entry.epoch, is_tainted: entry.is_tainted });
+        let size = table.ready.len().div_ceil(MAX_CONCURRENT_BATCHES).clamp(MIN_BATCH_SIZE, BATCH_SIZE);
+        let first = table.next_ready(|_| true)?;
+        let (key, ready_at) = table.take(first);
+        let Entry { policy, due, failure, .. } = &table.entries[&key.id];
+        let (policy, reason, failure) = (policy.clone(), due.expect("a ready key is due"), failure.clone());
+        let size = failure.as_ref().map_or(size, |failure| failure.max_batch_size);
+        let mut batch = Batch { policy, reason, keys: vec![key], ready_at, failure };
+        while batch.keys.len() < size
+            && let Some(id) = table.next_ready(|entry| {
+                (&entry.policy, entry.due, &entry.failure) == (&batch.policy, Some(reason), &batch.failure)
+            })
+        {
+            let (key, ready_at) = table.take(id);
+            batch.keys.push(key);
             batch.ready_at = batch.ready_at.max(ready_at);
         }
-        batch
+        Some(batch)
+    }
+
+    /// Makes the keys of a failed release ready again. An idle key that has failed alone instead stays active, until it
+    /// has been idle for as long again.
+    pub fn put_back(&self, batch: &Batch, failure: ReleaseFailure) {
+        let (table, failure, now) = (&mut *self.table(), Arc::new(failure), Instant::now());
+        for DueKey { id, .. } in &batch.keys {
+            let Some(entry) = table.entries.get_mut(id).filter(|entry| entry.is_in_batch) else { continue };
+            entry.is_in_batch = false;
+            if entry.due == Some(Reason::Idle) && batch.keys.len() == 1 {
+                (entry.due, entry.failure, entry.last_used) = (None, None, now);
+            } else {
+                entry.failure = Some(failure.clone());
+                table
+                    .ready
+                    .insert(id.clone(), if entry.due == Some(batch.reason) { batch.ready_at } else { now });
+            }
+        }
+    }
+
+    /// Whether there are so many keys that those which the app fails to release must be forgotten.
+    pub fn is_overfull(&self) -> bool {
+        self.count() > 2 * self.limit
     }
 
     /// Forgets a batch's keys, whether or not the app has released them.
@@ -299,6 +334,34 @@ impl ActiveKeys {
 }
 
 impl Table {
+    /// Finds a ready key that `fits`. The keys that requests are waiting for come first.
+    fn next_ready(&mut self, fits: impl Fn(&Entry) -> bool) -> Option<KeyId> {
+        let from = |position: u32| {
+            self.ready.range(KeyId { position, name: None, key: Arc::default() }..).map(|(id, _)| id)
+        };
+        let fits = |id: &&KeyId| fits(&self.entries[*id]);
+        // A wanted arc is kept while no key is ready, because its keys may be about to become due.
+        self.ready.first_key_value()?;
+        while let Some(&arc) = self.wanted.first() {
+            let mut in_arc = from(Arcs::start_of(arc).0).take_while(|id| id.arc() == arc).peekable();
+            if in_arc.peek().is_some() {
+                return in_arc.take(LOOK_AHEAD).find(fits).cloned();
+            }
+            self.wanted.pop_first();
+        }
+        let found = from(self.cursor).chain(from(0)).take(LOOK_AHEAD).find(fits)?;
+        self.cursor = found.position.wrapping_add(1);
+        Some(found.clone())
+    }
+
+    /// Moves a ready key into a batch. Returns the key, and when it became ready.
+    fn take(&mut self, id: KeyId) -> (DueKey, Instant) {
+        let ready_at = self.ready.remove(&id).expect("the key is ready");
+        let entry = self.entries.get_mut(&id).expect("a ready key has an entry");
+        entry.is_in_batch = true;
+        (DueKey { id, epoch: entry.epoch, is_tainted: entry.is_tainted }, ready_at)
+    }
+
     fn mark_where(&mut self, reason: Reason, is_due: impl Fn(&KeyId, &Entry) -> bool) {
         let now = Instant::now();
         let due =
@@ -388,101 +451,5 @@ impl Drop for InUse {
             table.wanted.insert(self.id.arc());
             self.keys.has_work.notify_one();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const IDLE_TIME: Duration = Duration::from_secs(600);
-
-    fn room(key: impl ToString) -> Activation {
-        let policy = ReleasePolicy {
-            name: "room".parse().unwrap(),
-            path: "/release".parse().unwrap(),
-            idle_time: IDLE_TIME,
-        };
-        Activation { policy: policy.into(), key: key.to_string().into_bytes().into() }
-    }
-
-    fn enter(keys: &Arc<ActiveKeys>, key: impl ToString, fence: u64) -> Option<InUse> {
-        keys.try_use(Some(&room(key)), Fences { oldest: fence, current: fence })?.1
-    }
-
-    fn keys_of(batch: &Batch) -> Vec<String> {
-        batch.keys.iter().map(|due| String::from_utf8_lossy(&due.id.key).into()).collect()
-    }
-
-    #[test]
-    fn a_moved_key_is_released_after_its_last_request_and_before_its_next() {
-        let keys = ActiveKeys::new(10);
-        let running = enter(&keys, "a", 7).unwrap();
-        keys.mark_moved(|_, epoch| epoch == 7);
-        assert!(keys.next_batch().is_none() && enter(&keys, "a", 8).is_none());
-        drop(running);
-        let batch = keys.next_batch().unwrap();
-        assert_eq!((batch.reason, batch.keys[0].epoch), (Reason::Moved, 7));
-        assert_eq!(keys.moved_in_use(), [(Position::of(b"a").0, 7)]);
-        assert!(enter(&keys, "a", 8).is_none() && keys.next_batch().is_none());
-        keys.finish(&batch);
-        assert!(keys.moved_in_use().is_empty() && enter(&keys, "a", 8).is_some());
-    }
-
-    #[test]
-    fn only_idle_keys_hold_up_their_arcs_and_each_under_the_version_that_it_was_owned_in() {
-        let keys = ActiveKeys::new(10);
-        let _running = enter(&keys, "busy", 7);
-        ["first", "second"].iter().for_each(|key| drop(enter(&keys, key, 7)));
-        keys.follow_roster(10, |_, _| false);
-        keys.follow_roster(20, |key, _| key != Position::of(b"second"));
-        let [first, second] = keys.follow_roster(30, |_, _| true).try_into().unwrap();
-        assert_eq!([first.owned_in, first.keys, second.owned_in, second.keys], [10, 1, 20, 1]);
-        assert!(first.arcs.contains(Position::of(b"first")) && !first.arcs.contains(Position::of(b"busy")));
-    }
-
-    #[test]
-    fn an_active_key_keeps_its_fence_when_only_the_floor_for_all_keys_rises() {
-        let keys = ActiveKeys::new(10);
-        drop(enter(&keys, "active", 7));
-        let fence_of = |key| keys.try_use(Some(&room(key)), Fences { oldest: 7, current: 9 }).unwrap().0;
-        assert_eq!([fence_of("active"), fence_of("new")], [7, 9]);
-    }
-
-    #[test]
-    fn a_request_cancels_an_idle_release_that_has_not_begun_and_an_open_request_prevents_one() {
-        let keys = ActiveKeys::new(10);
-        let _open = enter(&keys, "open", 7);
-        ["idle", "back"].iter().for_each(|key| drop(enter(&keys, key, 7)));
-        keys.mark_idle(Instant::now());
-        assert!(keys.next_batch().is_none());
-        keys.mark_idle(Instant::now() + IDLE_TIME);
-        assert!(enter(&keys, "back", 7).is_some());
-        assert_eq!(keys_of(&keys.next_batch().unwrap()), ["idle"]);
-        assert!(enter(&keys, "idle", 7).is_none() && keys.follow_roster(0, |_, _| false).is_empty());
-    }
-
-    #[test]
-    fn past_the_limit_the_keys_that_have_been_idle_for_the_longest_are_released() {
-        let keys = ActiveKeys::new(20);
-        (0..21).for_each(|key| drop(enter(&keys, key, 7)));
-        keys.mark_idle(Instant::now());
-        let released = keys_of(&keys.next_batch().unwrap());
-        assert!(["0", "1", "2"].iter().all(|key| released.contains(&key.to_string())) && released.len() < 10);
-    }
-
-    #[test]
-    fn keys_that_requests_wait_for_go_first_and_every_key_is_released_once() {
-        let keys = ActiveKeys::new(5000);
-        (0..3000).for_each(|key| drop(enter(&keys, key, 7)));
-        let last =
-            (0..3000).map(|key| key.to_string()).max_by_key(|key| Position::of(key.as_bytes()).0).unwrap();
-        keys.want([Arcs::number_of(Position::of(last.as_bytes()))].into_iter());
-        assert!(keys.next_batch().is_none());
-        keys.mark_moved(|_, _| true);
-        let batches = Vec::from_iter(std::iter::from_fn(|| keys.next_batch()));
-        assert!(keys_of(&batches[0]).contains(&last));
-        let released = Vec::from_iter(batches.iter().flat_map(keys_of));
-        assert_eq!((released.len(), BTreeSet::from_iter(&released).len(), batches.len()), (3000, 3000, 24));
     }
 }

@@ -3,38 +3,35 @@
 //! An actor's next owner waits for the release, so the release is the key's last turn on this node. A sticky key's next
 //! owner does not wait, so that release is only a notice.
 
-use std::collections::BTreeMap;
+mod reply;
+
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use serde::Deserialize;
+use reply::Released;
 use serde_json::json;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 use tracing::warn;
 
 use crate::actor::{MAX_STATE_SIZE, SaveReleased, States};
 use crate::dispatch::{OwnCalls, Transactions, describe_reply};
 use crate::gossip::AppHealth;
 use crate::json::RawJson;
-use crate::mailbox::{ActiveKeys, BATCH_SIZE, Batch, DueKey, Reason};
+use crate::mailbox::{ActiveKeys, Batch, DueKey, MAX_CONCURRENT_BATCHES, Reason, ReleaseFailure};
 use crate::problem::Outcome;
 use crate::process::spawn_forever;
-use crate::proxy::{Read, Reply, SendOptions};
+use crate::proxy::SendOptions;
 use crate::ring::Position;
 use crate::roster::Roster;
 use crate::runtime::{Handle, Instant, JoinSet, select, sleep, sleep_until, timeout_at};
 use crate::store::{RETRY_PAUSE, Store};
 use crate::telemetry::{Counters, Throttle};
 
-const MAX_CONCURRENT_BATCHES: usize = 8;
 /// How often idle keys are looked for.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an unhealthy app gets for all the keys that have moved.
 const UNHEALTHY_TIMEOUT: Duration = Duration::from_secs(1);
-/// A reply has room for a state of the largest size for each of its keys.
-const MAX_REPLY_SIZE: usize = (BATCH_SIZE + 1) * MAX_STATE_SIZE;
-/// Only one reply that is larger than this is in memory at a time.
-const LARGE_REPLY_SIZE: usize = 4 << 20;
 /// The states of one reply are saved in parts of about this size.
 const SAVE_SIZE: usize = 2 << 20;
 
@@ -51,17 +48,8 @@ pub struct Releaser {
     /// Counts keys by their `outcome`, which is `released` or `not_released`.
     pub outcomes: Counters,
     pub warning: Throttle,
-    /// Held while a reply that is larger than [`LARGE_REPLY_SIZE`] is read and saved.
+    /// Held while a large reply is read and saved.
     pub large_reply: Arc<Mutex<()>>,
-}
-
-/// The app's 2xx reply to a release.
-#[derive(Default)]
-struct Released {
-    states: BTreeMap<String, RawJson>,
-    /// Why an earlier 2xx reply could not be used. The app may have forgotten the states that were in that reply.
-    lost_reply: Option<String>,
-    _large_reply: Option<OwnedMutexGuard<()>>,
 }
 
 /// Why an attempt failed.
@@ -125,6 +113,10 @@ impl Releaser {
         let mut next_sweep = Instant::now();
         loop {
             if Instant::now() >= next_sweep {
+                if self.is_for_actors && self.keys.count() > 0 && self.is_store_about_to_stop() {
+                    self.keys.mark_moved(|_, _| true);
+                    self.wake_waiters();
+                }
                 self.keys.mark_idle(Instant::now());
                 next_sweep = Instant::now() + SWEEP_INTERVAL;
             }
@@ -141,22 +133,40 @@ impl Releaser {
         }
     }
 
+    /// Makes one attempt to release the batch. Its keys are then forgotten, or put back for another attempt.
     async fn release(self: Arc<Self>, batch: Batch) {
         let count = batch.keys.len() as u64;
-        let Losses { count: lost, cause } = match self.keep_posting(&batch).await {
-            Ok(released) => self.save(&batch, released).await,
-            Err(refusal) => {
-                if refusal.may_be_running && self.is_for_actors && batch.reason == Reason::Idle {
-                    self.raise_fences(&batch).await;
-                }
+        let is_healthy = self.is_app_healthy();
+        // No one waits for an idle key, so its time begins only now.
+        let began = if batch.reason == Reason::Moved { batch.ready_at } else { Instant::now() };
+        let deadline = began + if is_healthy { self.timeout } else { self.timeout.min(UNHEALTHY_TIMEOUT) };
+        let result = if Instant::now() < deadline {
+            let too_slow =
+                |_| Refusal { may_be_running: true, ..Refusal::because("the app did not answer in time") };
+            timeout_at(deadline, self.post(&batch)).await.map_err(too_slow).flatten()
+        } else {
+            Err(Refusal::because(
+                batch.failure.as_ref().map_or("the time for the move had run out", |last| &last.cause),
+            ))
+        };
+        let Losses { count: lost, cause } = match (result, batch.reason) {
+            (Ok(released), _) => self.save(&batch, released).await,
+            (Err(refusal), Reason::Moved) if is_healthy && Instant::now() < deadline => {
+                return self.try_again(&batch, refusal).await;
+            }
+            (Err(refusal), Reason::Idle) if refusal.may_be_running && self.is_for_actors => {
+                self.raise_fences(&batch).await;
                 Losses { count, cause: refusal.cause }
             }
+            (Err(refusal), Reason::Idle) if !refusal.is_lost_reply && !self.keys.is_overfull() => {
+                return self.try_again(&batch, refusal).await;
+            }
+            (Err(refusal), _) => Losses { count, cause: refusal.cause },
         };
         let lost = lost.min(count);
+        self.keys.not_released.fetch_add(lost, SeqCst);
         self.keys.finish(&batch);
-        if self.is_for_actors {
-            self.roster.note_release();
-        }
+        self.wake_waiters();
         self.outcomes.get_or_create(&[("outcome", "released")]).inc_by(count - lost);
         self.outcomes.get_or_create(&[("outcome", "not_released")]).inc_by(lost);
         if lost > 0 && self.warning.allows() {
@@ -165,34 +175,36 @@ impl Releaser {
         }
     }
 
-    /// Posts the release until the app accepts it or its time is up. No one waits for an idle key, so its time begins
-    /// only now.
-    async fn keep_posting(&self, batch: &Batch) -> Result<Released, Refusal> {
-        let began = if batch.reason == Reason::Moved { batch.ready_at } else { Instant::now() };
-        let mut refusal = Refusal::because("the time for the move had run out");
-        let mut lost_reply = None;
-        loop {
-            let is_healthy = self.is_app_healthy();
-            let deadline =
-                began + if is_healthy { self.timeout } else { self.timeout.min(UNHEALTHY_TIMEOUT) };
-            if Instant::now() >= deadline {
-                return Err(refusal);
-            }
-            let too_slow =
-                || Refusal { may_be_running: true, ..Refusal::because("the app did not answer in time") };
-            match timeout_at(deadline, self.post(batch)).await.unwrap_or_else(|_| Err(too_slow())) {
-                Ok(released) => return Ok(Released { lost_reply, ..released }),
-                Err(latest) => {
-                    lost_reply = lost_reply.or_else(|| latest.is_lost_reply.then(|| latest.cause.clone()));
-                    refusal =
-                        Refusal { may_be_running: latest.may_be_running || refusal.may_be_running, ..latest };
-                }
-            }
-            if !is_healthy {
-                return Err(refusal);
-            }
+    /// Puts the keys back, to be released in halves. One key that the app cannot release then costs no other key.
+    async fn try_again(&self, batch: &Batch, refusal: Refusal) {
+        if batch.keys.len() == 1 {
             sleep(RETRY_PAUSE).await;
         }
+        let failure = ReleaseFailure {
+            cause: refusal.cause,
+            has_lost_reply: refusal.is_lost_reply
+                || batch.failure.as_ref().is_some_and(|last| last.has_lost_reply),
+            max_batch_size: batch.keys.len().div_ceil(2),
+        };
+        self.keys.put_back(batch, failure);
+        self.wake_waiters();
+    }
+
+    fn wake_waiters(&self) {
+        if self.is_for_actors {
+            self.roster.note_release();
+        }
+    }
+
+    /// Whether the voters that are stopping will leave the store without a majority, as when a whole cluster is stopped
+    /// one node at a time. No state can be saved after that.
+    fn is_store_about_to_stop(&self) -> bool {
+        let topology = self.calls.directory.topology();
+        let voters = self.store.shape().map(|shape| shape.voters).unwrap_or_default();
+        let live =
+            voters.iter().filter_map(|name| topology.member(name)).filter(|voter| voter.state.is_live());
+        let (stopping, staying): (Vec<_>, Vec<_>) = live.partition(|voter| voter.profile.is_stopping);
+        !stopping.is_empty() && staying.len() <= voters.len() / 2
     }
 
     async fn post(&self, batch: &Batch) -> Result<Released, Refusal> {
@@ -211,28 +223,9 @@ impl Releaser {
         if !self.is_for_actors {
             return Ok(Released::default());
         }
-        self.read_reply(reply.body_mut())
-            .await
-            .map_err(|cause| Refusal { is_lost_reply: true, ..Refusal::because(cause) })
-    }
-
-    async fn read_reply(&self, reply: &mut Reply) -> Result<Released, String> {
-        let cut_off = || "the app's reply was cut off".into();
-        let (body, _large_reply) = match reply.read_up_to(LARGE_REPLY_SIZE).await {
-            Read::Whole(body) => (body, None),
-            Read::Beginning(beginning) => {
-                let guard = self.large_reply.clone().lock_owned().await;
-                match reply.read_up_to(MAX_REPLY_SIZE - beginning.len()).await {
-                    Read::Whole(rest) => ([beginning, rest].concat().into(), Some(guard)),
-                    Read::Beginning(_) => {
-                        return Err(format!("the app's reply has more than {MAX_REPLY_SIZE} bytes"));
-                    }
-                    Read::CutOff => return Err(cut_off()),
-                }
-            }
-            Read::CutOff => return Err(cut_off()),
-        };
-        Ok(Released { states: read_states(&body)?, lost_reply: None, _large_reply })
+        let is_released = |key: &str| batch.keys.iter().any(|due| *due.id.key == *key.as_bytes());
+        let read = reply::read(reply.body_mut(), &self.large_reply, is_released).await;
+        read.map_err(|cause| Refusal { is_lost_reply: true, ..Refusal::because(cause) })
     }
 
     fn body_of(&self, Batch { policy, reason, keys, .. }: &Batch) -> bytes::Bytes {
@@ -252,6 +245,7 @@ impl Releaser {
     async fn save(&self, batch: &Batch, mut released: Released) -> Losses {
         let mut losses = Losses::default();
         let mut states = Vec::new();
+        let lost_reply = batch.failure.as_ref().filter(|failure| failure.has_lost_reply);
         for due in &batch.keys {
             match str::from_utf8(&due.id.key).ok().and_then(|key| released.states.remove_entry(key)) {
                 Some(_) if due.is_tainted => {
@@ -264,7 +258,7 @@ impl Releaser {
                     self.states.stop_caching(Position(due.id.position));
                     states.push((key, state, due.epoch));
                 }
-                None => released.lost_reply.iter().for_each(|cause| losses.add(1, cause)),
+                None => lost_reply.iter().for_each(|failure| losses.add(1, &failure.cause)),
             }
         }
         losses.add(
@@ -307,23 +301,4 @@ impl Releaser {
             .member(directory.me.as_str())
             .is_some_and(|me| me.profile.app == AppHealth::Healthy)
     }
-}
-
-/// Reads the states in a 2xx reply. A reply that tries to return states and cannot be understood is an error, because
-/// accepting it would lose them.
-fn read_states(body: &[u8]) -> Result<BTreeMap<String, RawJson>, String> {
-    #[derive(Deserialize)]
-    struct Body {
-        // Go writes an untagged field with a capital letter.
-        #[serde(alias = "States")]
-        states: Option<BTreeMap<String, RawJson>>,
-    }
-    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
-    if json.starts_with(b"{") {
-        let body = serde_json::from_slice(json)
-            .map_err(|error| format!("the app's `states` cannot be read: {error}"));
-        return body.map(|Body { states }| states.unwrap_or_default());
-    }
-    let is_garbled = str::from_utf8(json).ok().is_none_or(|text| text.to_lowercase().contains("states"));
-    if is_garbled { Err("the app's reply is not a plain JSON object".into()) } else { Ok(BTreeMap::new()) }
 }

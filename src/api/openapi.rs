@@ -47,7 +47,7 @@ pub fn complete(mut document: openapi::OpenApi) -> Value {
             replies.entry(status.into()).or_insert_with(|| Response::new(meaning).into());
         };
         let parameters = operation.parameters.as_deref().unwrap_or_default();
-        if !parameters.is_empty() {
+        if !parameters.is_empty() || operation.request_body.is_some() {
             may_get("400", "A name, parameter or body is not valid");
         }
         if parameters.iter().any(|it| matches!(it, RefOr::T(it) if it.parameter_in == ParameterIn::Path)) {
